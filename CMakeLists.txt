@@ -1,0 +1,13 @@
+cmake_minimum_required(VERSION 3.25)
+project(kvtier VERSION 0.1.0 LANGUAGES C CXX)
+
+include(cmake/Toolchain.cmake)
+include(cmake/Dependencies.cmake)
+
+option(KVTIER_BUILD_TESTS "Build the test suites" ON)
+
+add_subdirectory(base)
+add_subdirectory(proto)
+if(KVTIER_BUILD_TESTS)
+  enable_testing()
+endif()

@@ -1,0 +1,56 @@
+// The programs' flags and exit codes. It wraps CLI11, whose header is slow to compile.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "kvtier/units.h"
+
+namespace CLI {
+class App;
+}
+
+namespace kvtier {
+
+enum ExitCode : int { kExitSuccess = 0, kExitFailure = 1, kExitUsage = 2 };
+
+// A program or one of its subcommands. Targets must outlive Parse; their values beforehand are the
+// defaults. A name without dashes is a positional argument.
+class Command {
+ public:
+  enum Need { kOptional, kRequired };
+
+  Command(const std::string& name, const std::string& help);
+
+  Command Subcommand(const std::string& name, const std::string& help);
+
+  void Flag(const std::string& name, bool& target, const std::string& help);
+  void Option(const std::string& name, std::string& target, const std::string& help,
+              Need need = kOptional);
+  void Option(const std::string& name, Bytes& target, const std::string& help,
+              Need need = kOptional);
+  void Option(const std::string& name, uint64_t& target, uint64_t least, uint64_t most,
+              const std::string& help, Need need = kOptional);
+  // Collects a value each time the option is given.
+  void Repeated(const std::string& name, const std::string& value_name,
+                std::vector<std::string>& target, const std::string& help);
+
+  // Gives an exit code if the program is done: it has printed its help, its version or a usage
+  // error.
+  std::optional<int> Parse(int argc, const char* const* argv);
+  bool chosen() const;
+
+  // Prints the error, if it is one, and gives the exit code.
+  int Finish(const absl::Status& status) const;
+
+ private:
+  explicit Command(std::shared_ptr<CLI::App> app) : app_(std::move(app)) {}
+
+  std::shared_ptr<CLI::App> app_;
+};
+
+}  // namespace kvtier

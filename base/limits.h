@@ -1,0 +1,36 @@
+// Stated limits of the protocol. docs/protocol.md lists them.
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+
+#include "kvtier/units.h"
+
+namespace kvtier {
+
+// Twice a million-token prompt in 16-token segments.
+inline constexpr size_t kMaxKeysPerCall = 131072;
+inline constexpr Bytes kMaxMessageBytes = MiB(32);
+inline constexpr Bytes kMaxSegmentBytes = GiB(1);
+inline constexpr Bytes kInlineChunkBytes = MiB(1);
+
+inline constexpr size_t kMaxNameBytes = 256;
+inline constexpr size_t kMaxDescriptorBytes = 65536;
+inline constexpr size_t kMaxGroups = 32;
+inline constexpr size_t kMaxShards = 256;
+inline constexpr Tokens kMaxTokensPerSegment{1 << 20};
+inline constexpr size_t kMaxNamespaces = 4096;
+
+inline constexpr size_t kMaxWorkers = 1024;
+inline constexpr size_t kMaxRegionsPerWorker = 256;
+inline constexpr size_t kMaxBuffersPerRegion = 512;
+inline constexpr size_t kMaxPlanes = 4096;
+inline constexpr size_t kMaxRepeats = 4;
+inline constexpr size_t kMaxLeasesPerWorker = 4096;
+inline constexpr size_t kMaxTransfersPerWorker = 1024;
+
+inline constexpr std::chrono::seconds kDefaultLeaseTime{30};
+inline constexpr std::chrono::seconds kMaxLeaseTime{600};
+inline constexpr std::chrono::seconds kMaxHoldTime{60};
+
+}  // namespace kvtier

@@ -1,0 +1,62 @@
+#include "base/thread_pool.h"
+
+#include <pthread.h>
+#include <sched.h>
+
+#include <utility>
+
+#include "base/enum_array.h"
+
+namespace kvtier {
+
+ThreadPool::ThreadPool(std::string name, size_t max_threads)
+    : name_(std::move(name)), max_threads_(max_threads) {}
+
+void ThreadPool::Join() {
+  std::vector<std::jthread> threads;
+  {
+    const Lock lock(mutex_);
+    stopping_ = true;
+    threads.swap(threads_);
+  }
+  changed_.NotifyAll();
+}
+
+void ThreadPool::Post(Task task, Priority priority) {
+  const Lock lock(mutex_);
+  queues_[Index(priority)].push_back(std::move(task));
+  if (++queued_ > idle_ && threads_.size() < max_threads_ && !stopping_) {
+    threads_.emplace_back([this] { Work(); });
+  }
+  changed_.NotifyOne();
+}
+
+void ThreadPool::Work() {
+  NameThisThread(name_.c_str());
+  while (Task task = Next()) task();
+}
+
+ThreadPool::Task ThreadPool::Next() {
+  const Lock lock(mutex_);
+  ++idle_;
+  while (queued_ == 0 && !stopping_) changed_.Wait(mutex_);
+  --idle_;
+  for (std::deque<Task>& queue : queues_) {
+    if (queue.empty()) continue;
+    Task task = std::move(queue.front());
+    queue.pop_front();
+    --queued_;
+    return task;
+  }
+  return nullptr;
+}
+
+void NameThisThread(const char* name) { pthread_setname_np(pthread_self(), name); }
+
+size_t UsableCpus() {
+  cpu_set_t cpus;
+  return sched_getaffinity(0, sizeof cpus, &cpus) == 0 ? CPU_COUNT(&cpus)
+                                                       : std::thread::hardware_concurrency();
+}
+
+}  // namespace kvtier

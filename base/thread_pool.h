@@ -1,0 +1,49 @@
+#pragma once
+
+#include <array>
+#include <deque>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "absl/functional/any_invocable.h"
+#include "base/mutex.h"
+
+namespace kvtier {
+
+// Runs tasks in order of priority, then of arrival. Threads start when work finds none idle, up to
+// a limit.
+class ThreadPool {
+ public:
+  using Task = absl::AnyInvocable<void()>;
+  enum class Priority { kRestore, kPublish, kBackground };
+
+  // `name` shows in top and gdb; Linux allows 15 bytes.
+  ThreadPool(std::string name, size_t max_threads);
+  ~ThreadPool() { Join(); }
+
+  void Post(Task task, Priority priority = Priority::kRestore);
+  // Runs what is queued and ends the threads. Only their own tasks may post meanwhile.
+  void Join();
+
+ private:
+  void Work();
+  Task Next();
+
+  const std::string name_;
+  const size_t max_threads_;
+  Mutex mutex_;
+  Condition changed_;
+  std::array<std::deque<Task>, 3> queues_ ABSL_GUARDED_BY(mutex_);
+  size_t queued_ ABSL_GUARDED_BY(mutex_) = 0;
+  size_t idle_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
+  std::vector<std::jthread> threads_ ABSL_GUARDED_BY(mutex_);
+};
+
+void NameThisThread(const char* name);
+
+// The CPUs that this process may run on.
+size_t UsableCpus();
+
+}  // namespace kvtier

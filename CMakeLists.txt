@@ -8,6 +8,7 @@ option(KVTIER_BUILD_TESTS "Build the test suites" ON)
 
 add_subdirectory(base)
 add_subdirectory(proto)
+add_subdirectory(storage)
 if(KVTIER_BUILD_TESTS)
   enable_testing()
 endif()

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "kvtier/layout.h"
+#include "storage/extent.h"
+
+namespace kvtier {
+
+// A region's layout, proven to lie within its buffers. It turns block ids into the fewest copies,
+// and touches no memory itself.
+class Geometry {
+ public:
+  static absl::StatusOr<Geometry> Create(Layout layout, std::vector<Bytes> buffer_sizes);
+
+  // The size of the segment that `footprint` holds, or why it does not lie within the region.
+  absl::StatusOr<Bytes> Measure(const Footprint& footprint) const;
+
+  // Pairs bytes `part` of a segment in the region with the same bytes in a tier, where the segment
+  // lies in `extents`. Neighbouring runs are merged. `footprint` must have passed Measure.
+  void ForEachCopy(const Footprint& footprint, const ExtentList& extents, Extent part,
+                   absl::FunctionRef<void(const Range& in_region, Bytes tier_offset)> visit) const;
+
+ private:
+  using RunVisitor = absl::FunctionRef<void(const Range&)>;
+
+  Geometry() = default;
+  void ForEachBlockRun(const std::vector<uint32_t>& blocks, Extent part, RunVisitor visit) const;
+
+  Layout layout_;
+  std::vector<Bytes> buffer_sizes_;
+  // Element i is one block's bytes in the planes before plane i; the last is a whole block's.
+  std::vector<Bytes> bytes_before_plane_;
+};
+
+}  // namespace kvtier

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstddef>
+
+#include "absl/status/statusor.h"
+#include "kvtier/units.h"
+
+namespace kvtier {
+
+// With several directories, the data is dealt out to them in pieces of this size.
+inline constexpr Bytes kStripeSize = MiB(1);
+
+// How the SSD budget is divided. The parts and the file system's own blocks add up to no more than
+// the budget, so `du` stays within it.
+struct SsdBudget {
+  static absl::StatusOr<SsdBudget> Divide(Bytes total, size_t directories);
+
+  // What records may be charged, leaving room for the index's schema and inner pages.
+  Bytes records() const { return index - index / 32 - KiB(32); }
+
+  Bytes data;
+  Bytes index;
+  Bytes log;
+};
+
+}  // namespace kvtier

@@ -1,0 +1,146 @@
+#include "storage/ssd/directories.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <sys/statvfs.h>
+
+#include <map>
+
+#include "base/errors.h"
+#include "base/size_text.h"
+#include "base/text.h"
+
+namespace kvtier {
+namespace {
+
+namespace fs = std::filesystem;
+
+struct Contents {
+  std::vector<fs::path> files;
+  Bytes allocated;
+  std::optional<Manifest> manifest;
+};
+
+absl::StatusOr<UniqueFd> CreateAndLock(const fs::path& path) {
+  std::error_code error;
+  if (fs::create_directories(path, error)) fs::permissions(path, fs::perms::owner_all, error);
+  if (error) return SystemError(error.value(), "cannot create --ssd-dir {}", path.string());
+  UniqueFd fd(open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  if (!fd.valid()) return SystemError(errno, "cannot open --ssd-dir {}", path.string());
+  if (flock(fd.get(), LOCK_EX | LOCK_NB) == 0) return fd;
+  if (errno != EWOULDBLOCK) return SystemError(errno, "cannot lock --ssd-dir {}", path.string());
+  return Error(Code::kFailedPrecondition,
+               "--ssd-dir {} is held by another kvtierd, or named twice; stop that daemon or "
+               "choose another directory",
+               path.string());
+}
+
+absl::StatusOr<Contents> Inspect(const fs::path& path) {
+  Contents contents;
+  KVTIER_ASSIGN_OR_RETURN(contents.manifest, ReadManifest(path));
+  std::error_code error;
+  for (const fs::directory_entry& entry : fs::directory_iterator(path, error)) {
+    const std::string name = entry.path().filename();
+    if (name == kDataFileName || name.starts_with(kIndexFileName) ||
+        name.starts_with("kvtier.manifest")) {
+      struct stat info {};
+      if (stat(entry.path().c_str(), &info) == 0)
+        contents.allocated += Bytes(info.st_blocks) * S_BLKSIZE;
+      contents.files.push_back(entry.path());
+    } else if (!contents.manifest && name != "lost+found") {
+      return Error(Code::kFailedPrecondition,
+                   "--ssd-dir {} holds {}, which is not kvtier's; choose an empty or new directory",
+                   path.string(), Quoted(name));
+    }
+  }
+  if (error) return SystemError(error.value(), "cannot list --ssd-dir {}", path.string());
+  return contents;
+}
+
+// Only a new store is refused: a disk that others have filled since must not stop a restart.
+absl::Status CheckRoom(const Directories::Config& config, const std::vector<UniqueFd>& fds,
+                       const std::vector<Contents>& contents) {
+  std::map<dev_t, std::pair<Bytes, Bytes>> needed_and_owned;
+  for (size_t i = 0; i < fds.size(); ++i) {
+    struct stat info {};
+    if (fstat(fds[i].get(), &info) != 0)
+      return SystemError(errno, "cannot inspect {}", config.paths[i].string());
+    auto& [needed, owned] = needed_and_owned[info.st_dev];
+    needed += config.budget / fds.size();
+    owned += contents[i].allocated;
+    KVTIER_ASSIGN_OR_RETURN(const Bytes free, FreeSpace(fds[i].get()));
+    if (!contents[i].manifest && needed > free + owned) {
+      return Invalid(
+          "--ssd {} is more than the {} free in {}; lower it or choose another --ssd-dir",
+          FormatSize(config.budget), FormatSize(free + owned), config.paths[i].string());
+    }
+  }
+  return absl::OkStatus();
+}
+
+// The paths in their stored order, or nothing if they are not exactly one store.
+std::vector<fs::path> StoredOrder(const std::vector<fs::path>& paths,
+                                  const std::vector<Contents>& contents) {
+  std::vector<fs::path> order(paths.size());
+  for (size_t i = 0; i < paths.size(); ++i) {
+    const std::optional<Manifest>& manifest = contents[i].manifest;
+    if (!manifest || manifest->store_id != contents[0].manifest->store_id ||
+        manifest->directory_count != paths.size() || manifest->directory_number >= paths.size() ||
+        !order[manifest->directory_number].empty()) {
+      return {};
+    }
+    order[manifest->directory_number] = paths[i];
+  }
+  return order;
+}
+
+absl::Status BeginStore(const std::vector<Contents>& contents, Directories& store) {
+  store.manifest = {.store_id = RandomBytes(kStoreIdBytes),
+                    .directory_count = static_cast<uint32_t>(store.paths.size())};
+  for (uint32_t i = 0; i < store.paths.size(); ++i) {
+    for (const fs::path& file : contents[i].files) {
+      store.warning =
+          "the SSD tier starts empty: a manifest is missing or damaged, or the set of directories "
+          "changed";
+      std::error_code error;
+      fs::remove(file, error);
+      if (error) return SystemError(error.value(), "cannot remove {}", file.string());
+    }
+    Manifest manifest = store.manifest;
+    manifest.directory_number = i;
+    KVTIER_RETURN_IF_ERROR(WriteManifest(store.paths[i], manifest));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<Directories> Directories::Open(const Config& config) {
+  Directories store;
+  std::vector<Contents> contents;
+  for (const fs::path& path : config.paths) {
+    KVTIER_ASSIGN_OR_RETURN(store.locks.emplace_back(), CreateAndLock(path));
+    KVTIER_ASSIGN_OR_RETURN(contents.emplace_back(), Inspect(path));
+  }
+  KVTIER_RETURN_IF_ERROR(CheckRoom(config, store.locks, contents));
+
+  store.paths = StoredOrder(config.paths, contents);
+  if (store.paths.empty()) {
+    store.paths = config.paths;
+    KVTIER_RETURN_IF_ERROR(BeginStore(contents, store));
+    return store;
+  }
+  for (const Contents& found : contents) {
+    if (found.manifest->directory_number == 0) store.manifest = *found.manifest;
+  }
+  return store;
+}
+
+absl::StatusOr<Bytes> FreeSpace(int fd) {
+  struct statvfs info {};
+  if (fstatvfs(fd, &info) != 0) return SystemError(errno, "cannot read the SSD's free space");
+  return Bytes(info.f_frsize) * info.f_bavail;
+}
+
+}  // namespace kvtier

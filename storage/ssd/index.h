@@ -1,0 +1,51 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "storage/ssd/budget.h"
+#include "storage/ssd/index_records.h"
+#include "storage/ssd/sqlite.h"
+
+namespace kvtier {
+
+// Lists what the data files hold. The database stays within the budget by SQLite's page limit, and
+// its log by checkpoints and by splitting large commits.
+//
+// Not thread-safe.
+class SsdIndex {
+ public:
+  // Creates the file if it is missing. Gives kDataLoss if it is damaged.
+  static absl::StatusOr<std::unique_ptr<SsdIndex>> Open(const std::filesystem::path& path,
+                                                        const SsdBudget& budget);
+
+  // Offers every namespace and then every segment, oldest first. Erases segments that are malformed
+  // or not kept, and namespaces that are left without any, and shrinks the file to the budget. Call
+  // once, before Commit.
+  absl::Status Recover(const RecordFilters& filters);
+
+  // Durable on success. After a failure some leading changes may have been made; repeating the
+  // call is safe.
+  absl::Status Commit(std::span<const IndexChange> changes);
+
+ private:
+  SsdIndex(Database database, const SsdBudget& budget);
+  absl::Status SetUp();
+  absl::Status Scan(const RecordFilters& filters, std::vector<IndexChange>& erasures);
+  absl::Status CommitSome(std::span<const IndexChange>& changes);
+  absl::Status Apply(const IndexChange& change);
+
+  Database database_;
+  const uint64_t page_limit_;
+  const uint64_t frame_limit_;
+  uint64_t frames_ = 0;
+  Statement insert_namespace_;
+  Statement erase_namespace_;
+  Statement insert_segment_;
+  Statement erase_segment_;
+  Statement set_parent_;
+};
+
+}  // namespace kvtier

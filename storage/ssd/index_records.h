@@ -1,0 +1,72 @@
+// What the SSD index holds and how it changes. The cache core speaks these types, without SQLite.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <variant>
+
+#include "kvtier/namespace.h"
+#include "storage/extent.h"
+
+namespace kvtier {
+
+// Both grow over time, so the index lists segments oldest first.
+enum class NamespaceRow : int64_t {};
+enum class SegmentRow : int64_t {};
+
+struct NamespaceRecord {
+  NamespaceRow row{};
+  Digest digest{};
+  uint64_t generation = 0;
+  std::string model;
+  Shape shape;
+
+  bool operator==(const NamespaceRecord&) const = default;
+};
+
+struct SegmentRecord {
+  SegmentRow row{};
+  NamespaceRow space{};
+  std::string key;
+  std::string parent;  // Empty while unknown.
+  uint32_t slot = 0;   // Stands for a group and a shard.
+  Bytes size;
+  uint64_t checksum = 0;
+  ExtentList extents;
+
+  bool operator==(const SegmentRecord&) const = default;
+};
+
+struct SetParent {
+  SegmentRow row;
+  std::string parent;
+};
+
+// A record is inserted; a bare row is erased.
+using IndexChange =
+    std::variant<NamespaceRecord, SegmentRecord, SetParent, NamespaceRow, SegmentRow>;
+
+// Receives the index's records at start-up.
+struct RecordFilters {
+  std::function<void(const NamespaceRecord&)> offer_namespace;
+  std::function<bool(const SegmentRecord&)> keep_segment;
+};
+
+// Upper bounds on the index space that a record takes. Charging them keeps the index under its page
+// limit.
+Bytes IndexCost(const NamespaceRecord& record);
+Bytes IndexCost(size_t key_bytes, size_t extent_count);
+
+// What a segment's checksum covers besides its bytes, so that another segment's bytes never pass.
+struct SegmentIdentity {
+  Digest space{};
+  uint64_t generation = 0;
+  std::string key;
+  uint32_t slot = 0;
+  Bytes size;
+
+  bool operator==(const SegmentIdentity&) const = default;
+};
+
+}  // namespace kvtier

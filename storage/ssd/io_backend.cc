@@ -1,0 +1,51 @@
+#include "storage/ssd/io_backend.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include "base/errors.h"
+#include "base/thread_pool.h"
+
+namespace kvtier {
+namespace {
+
+class PlainBackend final : public IoBackend {
+ public:
+  void Start(IoCall call) override {
+    const auto priority =
+        call.op == IoOp::kRead ? ThreadPool::Priority::kRestore : ThreadPool::Priority::kBackground;
+    threads_.Post(
+        [call = std::move(call)]() mutable {
+          const auto transfer = call.op == IoOp::kRead ? preadv : pwritev;
+          const ssize_t result =
+              transfer(call.fd, call.memory.data(), static_cast<int>(call.memory.size()),
+                       static_cast<off_t>(call.offset.count()));
+          call.done(result < 0 ? -errno : result);
+        },
+        priority);
+  }
+
+ private:
+  ThreadPool threads_{"kvtier-io", kIoDepth / 2};
+};
+
+}  // namespace
+
+absl::Status IoBackend::Allocate(int fd, Extent range) {
+  const auto start = static_cast<off_t>(range.offset.count());
+  const auto size = static_cast<off_t>(range.size.count());
+  // Not posix_fallocate: where the file system has no fallocate, it writes, which O_DIRECT refuses.
+  if (fallocate(fd, 0, start, size) == 0 ||
+      (errno == EOPNOTSUPP && ftruncate(fd, start + size) == 0)) {
+    return absl::OkStatus();
+  }
+  return SystemError(errno, "cannot grow the data file");
+}
+
+absl::Status IoBackend::Sync(int fd) {
+  return fdatasync(fd) == 0 ? absl::OkStatus() : SystemError(errno, "cannot sync the data file");
+}
+
+std::unique_ptr<IoBackend> MakePlainBackend() { return std::make_unique<PlainBackend>(); }
+
+}  // namespace kvtier

@@ -1,0 +1,46 @@
+// Every access to the data files passes this interface, so that a test can fail or delay any call.
+#pragma once
+
+#include <sys/uio.h>
+
+#include <memory>
+
+#include "absl/container/inlined_vector.h"
+#include "absl/functional/any_invocable.h"
+#include "absl/status/statusor.h"
+#include "storage/extent.h"
+
+namespace kvtier {
+
+enum class IoOp : uint8_t { kRead, kWrite };
+
+// The most calls that a backend is given at once.
+inline constexpr size_t kIoDepth = 64;
+
+struct IoCall {
+  IoOp op;
+  int fd;
+  Bytes offset;
+  absl::InlinedVector<iovec, 1> memory;
+  // Gets the bytes transferred, or minus errno. Runs on a thread of the backend.
+  absl::AnyInvocable<void(int64_t)> done;
+};
+
+// Thread-safe. The destructor waits for the calls in flight.
+class IoBackend {
+ public:
+  virtual ~IoBackend() = default;
+
+  virtual void Start(IoCall call) = 0;
+  // These two block.
+  virtual absl::Status Allocate(int fd, Extent range);
+  virtual absl::Status Sync(int fd);
+};
+
+// Fails where io_uring is refused, as in many containers.
+absl::StatusOr<std::unique_ptr<IoBackend>> MakeUringBackend();
+
+// preadv and pwritev on a pool of threads.
+std::unique_ptr<IoBackend> MakePlainBackend();
+
+}  // namespace kvtier

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <array>
+#include <deque>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "base/mutex.h"
+#include "storage/ssd/io_backend.h"
+
+namespace kvtier {
+
+inline constexpr Bytes kMaxIoSize = MiB(1);
+inline constexpr size_t kReadDepth = 32;
+inline constexpr size_t kWriteDepth = 16;
+
+// At most kMaxIoSize bytes, contiguous in the file and in memory.
+struct IoPiece {
+  int fd;
+  Bytes offset;
+  std::span<std::byte> memory;
+};
+
+struct IoResult {
+  // kDataLoss if the file ends before the bytes do.
+  absl::Status status;
+  Time started;  // When the first piece went to the device.
+  Time finished;
+};
+
+// Keeps the device's queue full but short. Pieces that follow each other in a file become one
+// call, short transfers are continued, and writes all but stop while any read waits.
+//
+// Thread-safe. Must outlive its transfers.
+class IoScheduler {
+ public:
+  using Done = absl::AnyInvocable<void(IoResult)>;
+
+  explicit IoScheduler(IoBackend& backend) : backend_(backend) {}
+
+  // Nothing starts before Dispatch, so that the transfers of one batch can merge.
+  void Enqueue(IoOp op, std::span<const IoPiece> pieces, Done done);
+  void Dispatch();
+
+ private:
+  struct Transfer {
+    size_t pieces_left;
+    Done done;
+    IoResult result;
+  };
+  struct Queued {
+    IoPiece piece;
+    std::shared_ptr<Transfer> transfer;
+  };
+  struct Lane {
+    std::deque<Queued> waiting;
+    size_t in_flight = 0;
+  };
+
+  IoCall TakeCall(IoOp op) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Complete(IoOp op, std::vector<Queued> merged, int64_t result);
+
+  IoBackend& backend_;
+  Mutex mutex_;
+  std::array<Lane, 2> lanes_ ABSL_GUARDED_BY(mutex_);  // By IoOp.
+};
+
+}  // namespace kvtier

@@ -1,0 +1,156 @@
+#include "storage/ssd/ssd_store.h"
+
+#include <algorithm>
+
+#include "base/errors.h"
+#include "storage/ssd/checksum.h"
+#include "storage/ssd/index.h"
+
+namespace kvtier {
+namespace {
+
+std::unique_ptr<IoBackend> ChooseBackend(const SsdConfig& config, SsdStore::Mode& mode) {
+  if (config.io_uring) {
+    absl::StatusOr<std::unique_ptr<IoBackend>> uring = MakeUringBackend();
+    mode.io_uring = uring.ok();
+    if (uring.ok()) return *std::move(uring);
+    mode.fallback_reason = Message(uring.status());
+  }
+  return MakePlainBackend();
+}
+
+// Whatever was neither the device's time nor the checksum's was spent in a queue.
+void AddQueueTime(SegmentIoResult& result, Time ordered, Phase device_phase) {
+  const Duration busy = result.timings[device_phase].value_or(Duration()) +
+                        result.timings[Phase::kVerify].value_or(Duration());
+  result.timings.Add(Phase::kQueue, Clock::now() - ordered - busy);
+}
+
+}  // namespace
+
+SsdStore::SsdStore(Directories directories, SsdBudget budget, std::unique_ptr<IoBackend> backend,
+                   Mode mode, std::byte* memory, ThreadPool& cpu)
+    : directories_(std::move(directories)),
+      budget_(budget),
+      mode_(std::move(mode)),
+      memory_(memory),
+      cpu_(cpu),
+      backend_(std::move(backend)),
+      scheduler_(*backend_) {}
+
+SsdStore::~SsdStore() {
+  committer_.reset();
+  backend_.reset();  // Its threads may still be on their way out of the scheduler.
+}
+
+absl::StatusOr<std::unique_ptr<SsdStore>> SsdStore::Open(const SsdConfig& config, std::byte* memory,
+                                                         ThreadPool& cpu) {
+  KVTIER_ASSIGN_OR_RETURN(const SsdBudget budget,
+                          SsdBudget::Divide(config.budget, config.directories.size()));
+  KVTIER_ASSIGN_OR_RETURN(
+      Directories directories,
+      Directories::Open({{config.directories.begin(), config.directories.end()}, config.budget}));
+  Mode mode;
+  std::unique_ptr<IoBackend> backend = ChooseBackend(config, mode);
+  if (config.wrap_backend) backend = config.wrap_backend(std::move(backend));
+
+  std::unique_ptr<SsdStore> store(
+      new SsdStore(std::move(directories), budget, std::move(backend), mode, memory, cpu));
+  KVTIER_ASSIGN_OR_RETURN(store->files_, DataFiles::Open({store->directories_.paths, budget.data,
+                                                          config.min_free, config.direct_io},
+                                                         *store->backend_));
+  const std::string& refusal = store->files_->direct_refusal();
+  store->mode_.direct_io = config.direct_io && refusal.empty();
+  if (!refusal.empty())
+    store->mode_.fallback_reason += (mode.fallback_reason.empty() ? "" : "; ") + refusal;
+  KVTIER_RETURN_IF_ERROR(store->OpenIndex());
+  return store;
+}
+
+absl::Status SsdStore::OpenIndex() {
+  const std::string path = directories_.paths.front() / kIndexFileName;
+  absl::StatusOr<std::unique_ptr<SsdIndex>> index = SsdIndex::Open(path, budget_);
+  if (absl::IsDataLoss(index.status())) {
+    directories_.warning = fmt::format("the SSD tier starts empty: {}", Message(index.status()));
+    for (const char* suffix : {"", "-wal"}) std::remove((path + suffix).c_str());
+    index = SsdIndex::Open(path, budget_);
+  }
+  KVTIER_ASSIGN_OR_RETURN(index_, std::move(index));
+  return absl::OkStatus();
+}
+
+absl::Status SsdStore::Recover(const RecordFilters& filters, Committer::Report report_commits) {
+  KVTIER_RETURN_IF_ERROR(
+      index_->Recover({[&](const NamespaceRecord& record) {
+                         if (record.generation == manifest().GenerationOf(record.model))
+                           filters.offer_namespace(record);
+                       },
+                       [&](const SegmentRecord& record) {
+                         return files_->Cover(record.extents) && filters.keep_segment(record);
+                       }}));
+  committer_.emplace([this](std::span<const IndexChange> changes) { return Commit(changes); },
+                     std::move(report_commits));
+  return absl::OkStatus();
+}
+
+absl::Status SsdStore::Commit(std::span<const IndexChange> changes) {
+  const auto lists_new_data = [](const IndexChange& change) {
+    return std::holds_alternative<SegmentRecord>(change);
+  };
+  if (std::any_of(changes.begin(), changes.end(), lists_new_data))
+    KVTIER_RETURN_IF_ERROR(files_->Sync());
+  return index_->Commit(changes);
+}
+
+uint64_t SsdStore::Checksum(const SegmentIo& io, Timings& timings) const {
+  const Time start = Clock::now();
+  const uint64_t checksum =
+      SegmentChecksum(manifest().store_id, io.identity, memory_, io.in_memory);
+  timings.Add(Phase::kVerify, Clock::now() - start);
+  return checksum;
+}
+
+void SsdStore::Read(SegmentIo io, uint64_t checksum, Done done) {
+  const std::vector<IoPiece> pieces = files_->Pieces(io.on_disk, memory_, io.in_memory);
+  auto verify = [this, io = std::move(io), checksum, ordered = Clock::now(),
+                 done = std::move(done)](const IoResult& read) mutable {
+    SegmentIoResult result{read.status, checksum};
+    result.timings.Add(Phase::kRead, read.finished - read.started);
+    if (read.status.ok() && Checksum(io, result.timings) != checksum) {
+      result.status = absl::DataLossError("its checksum does not match");
+    }
+    AddQueueTime(result, ordered, Phase::kRead);
+    done(result);
+  };
+  scheduler_.Enqueue(
+      IoOp::kRead, pieces, [this, verify = std::move(verify)](IoResult read) mutable {
+        cpu_.Post([verify = std::move(verify), read = std::move(read)]() mutable { verify(read); });
+      });
+}
+
+void SsdStore::Write(SegmentIo io, Done done) {
+  const Time ordered = Clock::now();
+  if (files_->Cover(io.on_disk)) return ChecksumAndWrite(std::move(io), ordered, std::move(done));
+  grower_.Post([this, io = std::move(io), ordered, done = std::move(done)]() mutable {
+    if (absl::Status grown = files_->Grow(io.on_disk); !grown.ok()) return done({std::move(grown)});
+    ChecksumAndWrite(std::move(io), ordered, std::move(done));
+  });
+}
+
+void SsdStore::ChecksumAndWrite(SegmentIo io, Time ordered, Done done) {
+  auto task = [this, io = std::move(io), ordered, done = std::move(done)]() mutable {
+    SegmentIoResult result;
+    result.checksum = Checksum(io, result.timings);
+    scheduler_.Enqueue(IoOp::kWrite, files_->Pieces(io.on_disk, memory_, io.in_memory),
+                       [result, ordered, done = std::move(done)](const IoResult& written) mutable {
+                         result.status = written.status;
+                         result.timings.Add(Phase::kWrite, written.finished - written.started);
+                         AddQueueTime(result, ordered, Phase::kWrite);
+                         done(result);
+                       });
+    scheduler_.Dispatch();
+  };
+  cpu_.Post(std::move(task), ThreadPool::Priority::kBackground);
+}
+
+}  // namespace kvtier

@@ -1,0 +1,93 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/thread_pool.h"
+#include "kvtier/results.h"
+#include "storage/ssd/budget.h"
+#include "storage/ssd/committer.h"
+#include "storage/ssd/data_files.h"
+#include "storage/ssd/directories.h"
+#include "storage/ssd/ssd_config.h"
+
+namespace kvtier {
+
+class SsdIndex;
+
+// One segment's way between memory and the SSD. Both extent lists have its padded size.
+struct SegmentIo {
+  SegmentIdentity identity;
+  ExtentList in_memory;
+  ExtentList on_disk;
+};
+
+struct SegmentIoResult {
+  // kDataLoss if a read found the segment damaged.
+  absl::Status status;
+  uint64_t checksum = 0;
+  Timings timings;  // Queue, read or write, and verify.
+};
+
+// Carries out the SSD tier's transfers and index changes. Which extents are free is the cache
+// core's knowledge, not this class's. An index change is committed only after the data that was
+// written before it has been synced.
+//
+// Thread-safe after Recover. No transfer may be running when it is destroyed.
+class SsdStore {
+ public:
+  using Done = absl::AnyInvocable<void(const SegmentIoResult&)>;
+
+  struct Mode {
+    bool io_uring = false;
+    bool direct_io = false;
+    std::string fallback_reason;
+  };
+
+  // Transfers count memory offsets from `memory`. Checksums are computed on `cpu`.
+  static absl::StatusOr<std::unique_ptr<SsdStore>> Open(const SsdConfig& config, std::byte* memory,
+                                                        ThreadPool& cpu);
+  ~SsdStore();
+
+  // Offers the records that are of a current generation and lie within the data files.
+  absl::Status Recover(const RecordFilters& filters, Committer::Report report_commits);
+
+  // A read starts at the next Dispatch, so that neighbours merge.
+  void Read(SegmentIo io, uint64_t checksum, Done done);
+  void Dispatch() { scheduler_.Dispatch(); }
+  void Write(SegmentIo io, Done done);
+
+  void Change(IndexChange change) { committer_->Add(std::move(change)); }
+  void CommitNow() { committer_->Hurry(); }
+
+  const SsdBudget& budget() const { return budget_; }
+  const Mode& mode() const { return mode_; }
+  const Manifest& manifest() const { return directories_.manifest; }
+  // Why stored data had to be discarded at start-up, if it was.
+  const std::string& warning() const { return directories_.warning; }
+
+ private:
+  SsdStore(Directories directories, SsdBudget budget, std::unique_ptr<IoBackend> backend, Mode mode,
+           std::byte* memory, ThreadPool& cpu);
+  absl::Status OpenIndex();
+  absl::Status Commit(std::span<const IndexChange> changes);
+  uint64_t Checksum(const SegmentIo& io, Timings& timings) const;
+  void ChecksumAndWrite(SegmentIo io, Time ordered, Done done);
+
+  Directories directories_;
+  const SsdBudget budget_;
+  Mode mode_;
+  std::byte* const memory_;
+  ThreadPool& cpu_;
+  std::unique_ptr<IoBackend> backend_;
+  IoScheduler scheduler_;
+  std::unique_ptr<DataFiles> files_;
+  std::unique_ptr<SsdIndex> index_;
+  // Growing a file waits for the disk, which a thread that copies for warm hits must never do.
+  ThreadPool grower_{"kvtier-grow", 1};
+  std::optional<Committer> committer_;
+};
+
+}  // namespace kvtier

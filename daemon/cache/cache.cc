@@ -1,0 +1,187 @@
+#include "daemon/cache/cache.h"
+
+#include "base/errors.h"
+#include "base/limits.h"
+#include "daemon/cache/holds.h"
+#include "daemon/cache/loads.h"
+#include "daemon/cache/namespaces.h"
+
+namespace kvtier::daemon {
+
+CacheConfig CacheConfig::For(Bytes ram, Bytes ssd, Bytes index) {
+  return {.ram = ram,
+          .ssd = ssd,
+          .index = index,
+          .ssd_headroom = std::min(ssd / 256, MiB(256)),
+          .io_window = std::min(ram / 4, MiB(128))};
+}
+
+struct Cache::Parts {
+  Parts(const CacheConfig& config, std::unique_ptr<Policy> chosen)
+      : policy(std::move(chosen)), tiers(config, *policy) {}
+
+  void EndLease(LeaseId lease) {
+    loads.CloseViews(lease, std::nullopt);
+    leases.End(lease);
+  }
+
+  absl::StatusOr<Namespace*> ResolveLookup(WorkerId worker, const ChainRef& chain,
+                                           uint32_t have) const {
+    KVTIER_ASSIGN_OR_RETURN(Namespace * space, spaces.Resolve(worker, chain));
+    if (have > chain.keys.size())
+      return Invalid("have is {}, but the chain has {} keys", have, chain.keys.size());
+    return space;
+  }
+
+  absl::StatusOr<std::shared_ptr<Lease>> ResolveLease(LeaseId id) const {
+    if (std::shared_ptr<Lease> lease = leases.Find(id)) return lease;
+    return absl::NotFoundError(
+        "lease is unknown: it has expired, was released, or is from before a restart; call Acquire "
+        "again");
+  }
+
+  std::unique_ptr<Policy> policy;
+  Namespaces spaces;
+  Tiers tiers;
+  Leases leases{tiers};
+  Reads reads{tiers};
+  Loads loads{tiers, reads};
+  Holds holds{tiers};
+};
+
+Cache::Cache(const CacheConfig& config, std::unique_ptr<Policy> policy)
+    : parts_(std::make_unique<Parts>(config, std::move(policy))) {}
+
+Cache::~Cache() = default;
+
+absl::Status Cache::Recover(absl::FunctionRef<absl::Status(const RecordFilters&)> scan) {
+  Namespaces& spaces = parts_->spaces;
+  absl::Status status = scan({[&](const NamespaceRecord& record) { spaces.Recover(record); },
+                              [&](const SegmentRecord& record) {
+                                Namespace* space = spaces.RecoveredAs(record.space);
+                                return space != nullptr && parts_->tiers.Recover(*space, record);
+                              }});
+  spaces.EndRecovery();
+  return status;
+}
+
+void Cache::AdvanceTo(Time now) {
+  parts_->tiers.context.now = now;
+  for (const LeaseId lease : parts_->leases.Expired()) parts_->EndLease(lease);
+  parts_->holds.CancelExpired();
+}
+
+std::vector<Order> Cache::TakeOrders() {
+  std::vector<Order>& orders = parts_->tiers.context.orders;
+  WriteBehind& writes = parts_->tiers.writes;
+  writes.Pump();
+  // Each can unblock another: a skipped write frees a victim, and a finished hold its chain.
+  for (bool moved = true; moved;) {
+    const size_t ordered = orders.size();
+    parts_->loads.Retry();
+    parts_->holds.Retry();
+    const Bytes unwritten = writes.unwritten();
+    writes.Pump();
+    moved = orders.size() > ordered || writes.unwritten() < unwritten;
+  }
+  return std::exchange(orders, {});
+}
+
+absl::Status Cache::OpenNamespace(WorkerId worker, NamespaceRecord record) {
+  return parts_->spaces.Open(worker, std::move(record));
+}
+
+void Cache::DetachWorker(WorkerId worker) {
+  parts_->loads.CancelAllOf(worker);
+  parts_->holds.CancelAllOf(worker);
+  for (const LeaseId lease : parts_->leases.ForgetWorker(worker)) parts_->EndLease(lease);
+  parts_->spaces.ForgetWorker(worker);
+}
+
+absl::StatusOr<Hit> Cache::Probe(WorkerId worker, const ChainRef& chain, uint32_t have) const {
+  KVTIER_ASSIGN_OR_RETURN(const Namespace* space, parts_->ResolveLookup(worker, chain, have));
+  const std::vector<Node*> nodes = space->Find(chain.keys);
+  return DescribeHit(SegmentsOfHit(*space, nodes, have, LongestHit(*space, nodes, have)), have);
+}
+
+absl::StatusOr<Acquired> Cache::Acquire(const AcquireCall& call) {
+  KVTIER_ASSIGN_OR_RETURN(Namespace * space,
+                          parts_->ResolveLookup(call.worker, call.chain, call.have));
+  KVTIER_ASSIGN_OR_RETURN(Leases::Grant grant, parts_->leases.Acquire(call, *space));
+  if (grant.replaced != LeaseId{}) parts_->EndLease(grant.replaced);
+  if (grant.is_new) parts_->reads.ReadAhead(parts_->leases.Find(grant.answer.lease), call.have);
+  return std::move(grant.answer);
+}
+
+bool Cache::Release(WorkerId worker, LeaseId lease) {
+  const bool held = parts_->leases.Find(lease) != nullptr;
+  if (parts_->leases.IsOwner(worker, lease)) {
+    parts_->EndLease(lease);
+  } else {
+    parts_->loads.CloseViews(lease, worker);
+  }
+  return held;
+}
+
+absl::Status Cache::StartLoad(const LoadCall& call) {
+  KVTIER_ASSIGN_OR_RETURN(std::shared_ptr<Lease> lease, parts_->ResolveLease(call.lease));
+  return parts_->loads.StartLoad(call, std::move(lease));
+}
+
+absl::Status Cache::StartView(const ViewCall& call) {
+  KVTIER_ASSIGN_OR_RETURN(std::shared_ptr<Lease> lease, parts_->ResolveLease(call.lease));
+  return parts_->loads.StartView(call, std::move(lease));
+}
+
+absl::Status Cache::StartPublish(const PublishCall& call) {
+  KVTIER_ASSIGN_OR_RETURN(Namespace * space, parts_->spaces.Resolve(call.worker, call.chain));
+  return parts_->holds.Begin(call, *space);
+}
+
+void Cache::StartFlush(TransferId flush) { parts_->tiers.writes.Flush(flush); }
+
+void Cache::Confirm(TransferId publish) { parts_->holds.Confirm(publish); }
+
+void Cache::Cancel(TransferId transfer) {
+  if (!parts_->loads.Cancel(transfer)) parts_->holds.Cancel(transfer);
+}
+
+bool Cache::IsOpenView(WorkerId worker, TransferId view) const {
+  return parts_->loads.IsOpenView(view, worker);
+}
+
+void Cache::CopyDone(TransferId transfer, size_t batch) {
+  if (!parts_->loads.CopyDone(transfer, batch)) parts_->holds.CopyDone(transfer, batch);
+}
+
+void Cache::ReadDone(SegmentId segment, ReadOutcome outcome, const Timings& timings) {
+  parts_->loads.ReadDone(parts_->tiers.inventory[segment], outcome, timings);
+}
+
+void Cache::WriteDone(SegmentId segment, const absl::StatusOr<uint64_t>& checksum) {
+  parts_->tiers.writes.WriteDone(parts_->tiers.inventory[segment], checksum);
+}
+
+void Cache::IndexCommitted(uint64_t changes, const absl::Status& status) {
+  parts_->tiers.ssd.Committed(changes);
+  parts_->tiers.writes.CommitDone(status);
+}
+
+CacheStatus Cache::Status() const {
+  const Tiers& tiers = parts_->tiers;
+  CacheStatus status{.counters = tiers.context.counters,
+                     .unwritten = tiers.writes.unwritten(),
+                     .write_error = tiers.writes.last_error(),
+                     .entries = tiers.inventory.entries(),
+                     .namespaces = parts_->spaces.size(),
+                     .leases = parts_->leases.size(),
+                     .loads = parts_->loads.size(),
+                     .holds = parts_->holds.size()};
+  status.capacity[Tier::kRam] = tiers.ram.capacity();
+  status.capacity[Tier::kSsd] = tiers.context.config.ssd;
+  status.used[Tier::kRam] = tiers.ram.used();
+  status.used[Tier::kSsd] = tiers.ssd.used();
+  return status;
+}
+
+}  // namespace kvtier::daemon

@@ -1,0 +1,78 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "daemon/cache/orders.h"
+
+namespace kvtier::daemon {
+
+struct CacheStatus {
+  CacheCounters counters;
+  PerTier<Bytes> capacity;
+  PerTier<Bytes> used;
+  Bytes unwritten;
+  absl::Status write_error;
+  size_t entries = 0;
+  size_t namespaces = 0;
+  size_t leases = 0;
+  size_t loads = 0;
+  size_t holds = 0;
+};
+
+// The cache core: a state machine. Calls and completions go in; decisions come back, and orders
+// come out of TakeOrders. It does no I/O, copies no payload and reads no clock, so the daemon and
+// the tests drive the same code. A call that returns an error has changed nothing.
+//
+// Not thread-safe.
+class Cache {
+ public:
+  Cache(const CacheConfig& config, std::unique_ptr<Policy> policy);
+  ~Cache();
+
+  // Before any other call. `scan` passes the index's records to the filters.
+  absl::Status Recover(absl::FunctionRef<absl::Status(const RecordFilters&)> scan);
+
+  // Sets the time, which never goes back, and ends the leases and holds that have expired. Call it
+  // regularly: retries and patience also depend on it.
+  void AdvanceTo(Time now);
+  // Lets waiting work go on. Call it after every other call, or group of calls.
+  std::vector<Order> TakeOrders();
+
+  absl::Status OpenNamespace(WorkerId worker, NamespaceRecord record);
+  // Ends the worker's leases, and cancels its transfers.
+  void DetachWorker(WorkerId worker);
+
+  absl::StatusOr<Hit> Probe(WorkerId worker, const ChainRef& chain, uint32_t have) const;
+  absl::StatusOr<Acquired> Acquire(const AcquireCall& call);
+  // Returns whether the lease was still there.
+  bool Release(WorkerId worker, LeaseId lease);
+
+  // On success, each of these ends with a notice: LoadFinished, ViewReady, PublishFinished or
+  // FlushFinished.
+  absl::Status StartLoad(const LoadCall& call);
+  absl::Status StartView(const ViewCall& call);
+  absl::Status StartPublish(const PublishCall& call);
+  void StartFlush(TransferId flush);
+
+  void Confirm(TransferId publish);
+  void Cancel(TransferId transfer);
+  // Whether the view's bytes have stayed in place since ViewReady. Cancel closes it.
+  bool IsOpenView(WorkerId worker, TransferId view) const;
+
+  void CopyDone(TransferId transfer, size_t batch);
+  void ReadDone(SegmentId segment, ReadOutcome outcome, const Timings& timings);
+  void WriteDone(SegmentId segment, const absl::StatusOr<uint64_t>& checksum);
+  // `changes` counts all that are durable so far, whether or not this commit succeeded.
+  void IndexCommitted(uint64_t changes, const absl::Status& status);
+
+  CacheStatus Status() const;
+
+ private:
+  struct Parts;
+  std::unique_ptr<Parts> parts_;
+};
+
+}  // namespace kvtier::daemon

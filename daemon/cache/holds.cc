@@ -1,0 +1,210 @@
+#include "daemon/cache/holds.h"
+
+#include <utility>
+
+#include "base/errors.h"
+#include "base/limits.h"
+#include "base/size_text.h"
+
+namespace kvtier::daemon {
+
+absl::Status Holds::CheckItems(const PublishCall& call,
+                               const std::vector<TransferItem>& items) const {
+  for (const TransferItem& item : items) {
+    const SegmentRef& ref = item.ref;
+    const auto refuse = [&](const std::string& why) {
+      return Invalid("{}[{}]: {}", call.field, item.request_index, why);
+    };
+    if (ref.position >= call.chain.keys.size()) {
+      return refuse(fmt::format("position is {}, but the chain has {} keys", ref.position,
+                                call.chain.keys.size()));
+    }
+    if (ref.size == Bytes(0)) return refuse("the payload is empty");
+    if (ref.size > kMaxSegmentBytes) {
+      return refuse(fmt::format("the segment has {} bytes; the limit is {}", ref.size.count(),
+                                FormatSize(kMaxSegmentBytes)));
+    }
+    if (ref.size > tiers_.ram.capacity()) {
+      return refuse(
+          fmt::format("the segment of {} bytes is larger than the RAM tier of {}; use fewer tokens "
+                      "per segment or raise --ram",
+                      ref.size.count(), FormatSize(tiers_.ram.capacity())));
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Holds::Begin(const PublishCall& call, Namespace& space) {
+  KVTIER_RETURN_IF_ERROR(CheckShard(space.shape(), call.shard));
+  KVTIER_ASSIGN_OR_RETURN(std::vector<TransferItem> items,
+                          ItemsByPosition(space.shape(), call.segments, call.field));
+  KVTIER_RETURN_IF_ERROR(CheckItems(call, items));
+  const KeySpan keys = call.chain.keys;
+  std::vector<Node*> chain = space.Find(keys);
+  KVTIER_RETURN_IF_ERROR(CheckLinks(keys, chain));
+
+  for (size_t i = 0; i < chain.size(); ++i) {
+    if (chain[i] == nullptr) chain[i] = &tiers_.inventory.AddNode(space, keys[i]);
+  }
+  tiers_.Link(chain);
+  tiers_.inventory.AddDependant(*chain.back());
+  by_deadline_.emplace(call.deadline, call.transfer);
+  Hold& hold = holds_[call.transfer] = {call.transfer,
+                                        call.worker,
+                                        call.shard,
+                                        call.deadline,
+                                        std::move(chain),
+                                        std::move(items),
+                                        std::vector(call.segments.size(), Outcome::kAbandoned)};
+  Advance(hold);
+  return absl::OkStatus();
+}
+
+void Holds::Advance(Hold& hold) {
+  short_of_ram_.erase(hold.id);
+  Staging last = Staging::kDone;
+  const auto can_stage = [&] {
+    return hold.step == Step::kStaging && hold.next < hold.items.size() && last == Staging::kDone;
+  };
+  while (can_stage() && MayCopyMore(tiers_.context.config, hold.batches.size(), hold.copying)) {
+    CopySegments batch{hold.id, Direction::kFromWorker, hold.next};
+    const Bytes before = hold.copying;
+    while (can_stage() && hold.copying - before < kCopyBatch) last = StageNext(hold, batch);
+    if (batch.items.empty()) continue;
+    hold.batches.emplace(batch.batch, hold.copying - before);
+    tiers_.context.orders.emplace_back(std::move(batch));
+  }
+  if (!hold.batches.empty() || hold.step == Step::kAwaitingConfirmation) return;
+
+  if (hold.step == Step::kStaging && hold.staged > Bytes(0)) {
+    hold.step = Step::kAwaitingConfirmation;
+    tiers_.context.Notify(hold.id, PublishStaged{});
+  } else if (last == Staging::kShortOfRam) {
+    short_of_ram_.insert(hold.id);
+  } else {
+    Finish(hold);
+  }
+}
+
+Holds::Staging Holds::StageNext(Hold& hold, CopySegments& batch) {
+  TransferItem& item = hold.items[hold.next];
+  Node& node = *hold.chain[item.ref.position];
+  const size_t slot = node.space->SlotOf(item.ref.group, hold.shard);
+  const auto settle_as = [&](Outcome outcome) {
+    hold.outcomes[item.request_index] = outcome;
+    hold.out_of_room = hold.out_of_room || outcome == Outcome::kNoRoom;
+    ++hold.next;
+    return Staging::kDone;
+  };
+  if (node.StoredAt(slot) != nullptr) return settle_as(Outcome::kDuplicate);
+  if (node.at(slot) != nullptr && node.at(slot)->ram == RamState::kStaged)
+    return settle_as(Outcome::kBeingPublished);
+  const Bytes size = Padded(item.ref.size);
+  if (hold.staged > Bytes(0) && hold.staged + size > tiers_.ram.capacity() / 2)
+    return Staging::kRoundIsFull;
+  if (hold.out_of_room || !tiers_.MakeRoomForEntry()) return settle_as(Outcome::kNoRoom);
+
+  auto claim = tiers_.ram.Claim(size, RamSpace::Purpose::kPublish, hold.patience);
+  if (const auto* lack = std::get_if<RamSpace::Lack>(&claim)) {
+    return *lack == RamSpace::Lack::kForNow ? Staging::kShortOfRam : settle_as(Outcome::kNoRoom);
+  }
+  Segment& segment = tiers_.inventory.SegmentAt(node, slot);
+  segment.byte_count = item.ref.size.count();
+  segment.ram_extents = std::get<ExtentList>(std::move(claim));
+  segment.ram = RamState::kStaged;
+  item.segment = &segment;
+  if (hold.staged == Bytes(0)) tiers_.ram.BeginWork();
+  hold.staged += size;
+  hold.copying += size;
+  batch.items.push_back({item.request_index, item.ref.size, segment.ram_extents});
+  ++hold.next;
+  return Staging::kDone;
+}
+
+void Holds::CopyDone(TransferId id, size_t batch) {
+  Hold& hold = holds_.at(id);
+  hold.copying -= hold.batches.extract(batch).mapped();
+  Advance(hold);
+}
+
+void Holds::Confirm(TransferId id) {
+  const auto found = holds_.find(id);
+  if (found == holds_.end() || found->second.step != Step::kAwaitingConfirmation) return;
+  Hold& hold = found->second;
+  for (size_t i = hold.confirmed; i < hold.next; ++i) {
+    Segment* segment = std::exchange(hold.items[i].segment, nullptr);
+    if (segment == nullptr) continue;
+    hold.outcomes[hold.items[i].request_index] = Outcome::kStored;
+    tiers_.inventory.policy().Add(segment->id);
+    tiers_.ram.Filled(*segment);
+    tiers_.inventory.Settle(*segment);
+  }
+  hold.confirmed = hold.next;
+  hold.staged = {};
+  hold.step = Step::kStaging;
+  tiers_.ram.EndWork();
+  UseChain(hold);
+  Advance(hold);
+}
+
+// The shard's full-attention segments, and those of other groups that the publish names.
+void Holds::UseChain(const Hold& hold) {
+  const Namespace& space = *hold.chain.front()->space;
+  const std::vector<Group>& groups = space.shape().groups;
+  std::vector<Segment*> used;
+  const auto use = [&](size_t position, size_t group) {
+    if (Segment* segment = hold.chain[position]->StoredAt(space.SlotOf(group, hold.shard)))
+      used.push_back(segment);
+  };
+  auto item = hold.items.begin();
+  for (size_t position = 0; position < hold.chain.size(); ++position) {
+    for (size_t group = 0; group < groups.size(); ++group) {
+      if (groups[group].rule == HitRule::kEverySegment) use(position, group);
+    }
+    for (; item != hold.items.end() && item->ref.position == position; ++item) {
+      if (groups[item->ref.group].rule != HitRule::kEverySegment) use(position, item->ref.group);
+    }
+  }
+  tiers_.Use(used);
+}
+
+void Holds::Finish(Hold& hold) {
+  for (size_t i = hold.confirmed; i < hold.next; ++i) {
+    if (hold.items[i].segment != nullptr) tiers_.ram.Vacate(*hold.items[i].segment);
+  }
+  if (hold.staged > Bytes(0)) tiers_.ram.EndWork();
+  if (hold.step == Step::kStaging && hold.confirmed == 0) UseChain(hold);  // All were duplicates.
+  tiers_.inventory.RemoveDependant(*hold.chain.back());
+  const TransferId id = hold.id;
+  tiers_.context.Notify(id, PublishFinished{std::move(hold.outcomes)});
+  by_deadline_.erase({hold.deadline, id});
+  holds_.erase(id);
+}
+
+void Holds::Cancel(TransferId id) {
+  const auto found = holds_.find(id);
+  if (found == holds_.end() || found->second.step == Step::kAbandoned) return;
+  Hold& hold = found->second;
+  hold.step = Step::kAbandoned;
+  by_deadline_.erase({hold.deadline, id});
+  if (!hold.batches.empty()) tiers_.context.Notify(id, PublishAbandoned{});
+  Advance(hold);
+}
+
+void Holds::CancelAllOf(WorkerId worker) {
+  for (auto next = holds_.begin(); next != holds_.end();) {
+    const Hold& hold = (next++)->second;
+    if (hold.worker == worker) Cancel(hold.id);
+  }
+}
+
+void Holds::CancelExpired() {
+  while (!by_deadline_.empty() && by_deadline_.begin()->first <= tiers_.context.now)
+    Cancel(by_deadline_.begin()->second);
+}
+
+void Holds::Retry() {
+  for (const TransferId id : std::exchange(short_of_ram_, {})) Advance(holds_.at(id));
+}
+
+}  // namespace kvtier::daemon

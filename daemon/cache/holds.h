@@ -1,0 +1,72 @@
+#pragma once
+
+#include <map>
+#include <vector>
+
+#include "absl/container/btree_map.h"
+#include "absl/container/btree_set.h"
+#include "daemon/cache/segment_refs.h"
+#include "daemon/cache/tiers.h"
+
+namespace kvtier::daemon {
+
+// Publishes in progress. A hold counts as a child of its chain's last node, so the chain cannot
+// evict its own ancestors. It works in rounds: stage segments in up to half of RAM, wait for the
+// worker's confirmation, make them visible. Confirmed segments can go to the SSD and leave RAM, so
+// a publish larger than RAM streams through it.
+class Holds {
+ public:
+  explicit Holds(Tiers& tiers) : tiers_(tiers) {}
+
+  absl::Status Begin(const PublishCall& call, Namespace& space);
+  // Does nothing unless the hold waits for it.
+  void Confirm(TransferId id);
+
+  void CopyDone(TransferId id, size_t batch);
+  // Discards what is not confirmed. The publish finishes once its running copies have.
+  void Cancel(TransferId id);
+  void CancelAllOf(WorkerId worker);
+  void CancelExpired();
+
+  // Gives the holds that wait for RAM another try.
+  void Retry();
+
+  size_t size() const { return holds_.size(); }
+
+ private:
+  enum class Step { kStaging, kAwaitingConfirmation, kAbandoned };
+
+  // Of the items before `next`, those from `confirmed` on that have a segment are staged.
+  struct Hold {
+    TransferId id{};
+    WorkerId worker{};
+    uint32_t shard = 0;
+    Time deadline;
+    std::vector<Node*> chain;
+    std::vector<TransferItem> items;
+    std::vector<Outcome> outcomes;  // In the request's order.
+    Step step = Step::kStaging;
+    size_t confirmed = 0;
+    size_t next = 0;
+    bool out_of_room = false;
+    Bytes staged;
+    Bytes copying;
+    absl::btree_map<size_t, Bytes> batches;
+    RamSpace::Patience patience;
+  };
+
+  enum class Staging { kDone, kRoundIsFull, kShortOfRam };
+
+  absl::Status CheckItems(const PublishCall& call, const std::vector<TransferItem>& items) const;
+  void Advance(Hold& hold);
+  Staging StageNext(Hold& hold, CopySegments& batch);
+  void UseChain(const Hold& hold);
+  void Finish(Hold& hold);
+
+  Tiers& tiers_;
+  std::map<TransferId, Hold> holds_;
+  absl::btree_set<std::pair<Time, TransferId>> by_deadline_;
+  absl::btree_set<TransferId> short_of_ram_;
+};
+
+}  // namespace kvtier::daemon

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <deque>
+#include <vector>
+
+#include "daemon/cache/tree.h"
+
+namespace kvtier::daemon {
+
+// Creates and destroys segments and nodes, and keeps the policy's pools equal to what may leave:
+//  - Nothing leaves RAM under a pin, and no leased segment loses its last copy.
+//  - A full-attention segment loses its last copy only at the tip of its chain, and its SSD copy
+//    only when nothing below it is on the SSD or bound for it.
+//  - Any other copy may leave from anywhere.
+class Inventory {
+ public:
+  explicit Inventory(Policy& policy) : policy_(policy) {}
+
+  // A new node must get a segment or a dependant at once, or it is never freed.
+  Node& AddNode(Namespace& space, std::string_view key);
+  // `child` must have no parent, and must not be above `parent`.
+  void Link(Node& child, Node& parent);
+  void AddDependant(Node& node);
+  // May free the node and its ancestors.
+  void RemoveDependant(Node& node);
+
+  // The segment in that slot, without any copy if it is new.
+  Segment& SegmentAt(Node& node, size_t slot);
+  void SetSsdState(Segment& segment, SsdState state);
+  // Brings the pools up to date. Frees the segment, and then its nodes, if nothing needs it.
+  void Settle(Segment& segment);
+
+  Segment& operator[](SegmentId id);
+  Segment* Victim(Pool pool);
+  Policy& policy() { return policy_; }
+
+  size_t entries() const { return std::max(nodes_, segments_.size() - free_ids_.size()); }
+
+ private:
+  void UpdatePools(Segment& segment);
+  void UpdatePools(Node& node);
+  void ChangeSsdBranches(Node* node, bool added);
+  void Prune(Node* node);
+
+  Policy& policy_;
+  std::deque<Segment> segments_;  // By id.
+  std::vector<SegmentId> free_ids_;
+  size_t nodes_ = 0;
+};
+
+}  // namespace kvtier::daemon

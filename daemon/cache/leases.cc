@@ -1,0 +1,156 @@
+#include "daemon/cache/leases.h"
+
+#include <algorithm>
+
+#include "base/errors.h"
+#include "base/limits.h"
+
+namespace kvtier::daemon {
+
+Lease::Lease(Inventory& inventory, const Namespace& in, uint32_t from,
+             std::vector<PlacedSegment> needed)
+    : space(in),
+      have(from),
+      segments(std::move(needed)),
+      hit(DescribeHit(segments, have)),
+      inventory_(inventory) {
+  for (const PlacedSegment& placed : segments) {
+    ++placed.segment->leases;
+    inventory_.Settle(*placed.segment);
+  }
+}
+
+Lease::~Lease() {
+  for (const PlacedSegment& placed : segments) {
+    --placed.segment->leases;
+    inventory_.Settle(*placed.segment);
+  }
+}
+
+std::vector<PlacedSegment>::const_iterator Lease::From(uint32_t position) const {
+  return std::partition_point(segments.begin(), segments.end(), [&](const PlacedSegment& placed) {
+    return placed.position < position;
+  });
+}
+
+Segment* Lease::Find(uint32_t position, size_t slot) const {
+  for (auto next = From(position); next != segments.end() && next->position == position; ++next) {
+    if (next->segment->slot == slot) return next->segment;
+  }
+  return nullptr;
+}
+
+absl::StatusOr<Leases::Grant> Leases::Acquire(const AcquireCall& call, Namespace& space) {
+  const KeySpan keys = call.chain.keys;
+  WorkerState& worker = workers_[call.worker];
+  const bool named = !call.request_id.empty();
+  const Fingerprint request = absl::HashOf(call.request_id);
+  const Fingerprint arguments =
+      named ? absl::HashOf(&space, keys.packed, keys.key_bytes, call.have) : 0;
+
+  Grant grant;
+  const auto earlier = named ? worker.requests.find(request) : worker.requests.end();
+  const bool repeated = earlier != worker.requests.end();
+  if (const auto live = repeated ? entries_.find(earlier->second) : entries_.end();
+      live != entries_.end()) {
+    if (live->second.arguments == arguments) {
+      SetExpiry(live->first, live->second, call.lease_time);
+      return Grant{{live->second.lease->hit, live->first}};
+    }
+    grant.replaced = live->first;
+  } else if (worker.leases.size() >= kMaxLeasesPerWorker) {
+    return Error(Code::kResourceExhausted,
+                 "this worker holds {} leases, which is the limit; release some",
+                 kMaxLeasesPerWorker);
+  }
+
+  const std::vector<Node*> chain = space.Find(keys);
+  KVTIER_RETURN_IF_ERROR(CheckLinks(keys, chain));
+  tiers_.Link(chain);
+  const uint32_t length = LongestHit(space, chain, call.have);
+  auto lease = std::make_shared<Lease>(tiers_.inventory, space, call.have,
+                                       SegmentsOfHit(space, chain, call.have, length));
+  if (!repeated) Count(space, chain, call.have, *lease);
+  grant.answer.hit = lease->hit;
+  if (length > call.have) {
+    grant.answer.lease = call.fresh_id;
+    grant.is_new = true;
+    worker.leases.insert(call.fresh_id);
+    Entry& entry = entries_[call.fresh_id] = {std::move(lease), call.worker, arguments};
+    SetExpiry(call.fresh_id, entry, call.lease_time);
+  }
+  if (named) Remember(worker, request, grant.answer.lease);
+  return grant;
+}
+
+// What the engine already has is in use too, though it is not restored.
+void Leases::Count(const Namespace& space, const std::vector<Node*>& chain, uint32_t have,
+                   const Lease& lease) {
+  CacheCounters& counters = tiers_.context.counters;
+  const Tokens per_position = space.shape().tokens_per_segment;
+  ++counters.requests;
+  counters.requested_tokens += per_position * (chain.size() - have);
+  for (const TierRun& run : lease.hit.tiers)
+    counters.tiers[run.tier].hit_tokens += per_position * run.positions;
+
+  std::vector<Segment*> used;
+  for (uint32_t position = 0; position < have; ++position) {
+    for (size_t slot = 0; chain[position] != nullptr && slot < space.slot_count(); ++slot) {
+      Segment* segment = chain[position]->StoredAt(slot);
+      if (segment != nullptr && space.RuleOf(slot) == HitRule::kEverySegment)
+        used.push_back(segment);
+    }
+  }
+  for (const PlacedSegment& placed : lease.segments) used.push_back(placed.segment);
+  tiers_.Use(used);
+}
+
+void Leases::Remember(WorkerState& worker, Fingerprint request, LeaseId lease) {
+  if (!worker.requests.insert_or_assign(request, lease).second) return;
+  worker.request_order.push_back(request);
+  if (worker.request_order.size() > kMaxLeasesPerWorker) {
+    worker.requests.erase(worker.request_order.front());
+    worker.request_order.pop_front();
+  }
+}
+
+void Leases::SetExpiry(LeaseId id, Entry& entry, Duration lease_time) {
+  by_expiry_.erase({entry.expiry, id});
+  entry.expiry = tiers_.context.now + lease_time;
+  by_expiry_.emplace(entry.expiry, id);
+}
+
+std::shared_ptr<Lease> Leases::Find(LeaseId id) const {
+  const auto found = entries_.find(id);
+  return found == entries_.end() ? nullptr : found->second.lease;
+}
+
+bool Leases::IsOwner(WorkerId worker, LeaseId id) const {
+  const auto found = entries_.find(id);
+  return found != entries_.end() && found->second.owner == worker;
+}
+
+void Leases::End(LeaseId id) {
+  const auto found = entries_.find(id);
+  by_expiry_.erase({found->second.expiry, id});
+  if (const auto owner = workers_.find(found->second.owner); owner != workers_.end())
+    owner->second.leases.erase(id);
+  entries_.erase(found);
+}
+
+std::vector<LeaseId> Leases::Expired() const {
+  std::vector<LeaseId> expired;
+  for (const auto& [expiry, id] : by_expiry_) {
+    if (expiry > tiers_.context.now) break;
+    expired.push_back(id);
+  }
+  return expired;
+}
+
+std::vector<LeaseId> Leases::ForgetWorker(WorkerId worker) {
+  const auto forgotten = workers_.extract(worker);
+  if (forgotten.empty()) return {};
+  return {forgotten.mapped().leases.begin(), forgotten.mapped().leases.end()};
+}
+
+}  // namespace kvtier::daemon

@@ -1,0 +1,90 @@
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "absl/container/btree_set.h"
+#include "absl/container/flat_hash_map.h"
+#include "daemon/cache/hit_rules.h"
+#include "daemon/cache/tiers.h"
+
+namespace kvtier::daemon {
+
+// Keeps a hit's segments in the cache for as long as it lives. Running loads share its ownership,
+// so it can outlive its entry in the table.
+class Lease {
+ public:
+  Lease(Inventory& inventory, const Namespace& in, uint32_t from,
+        std::vector<PlacedSegment> needed);
+  ~Lease();
+  Lease(const Lease&) = delete;
+  Lease& operator=(const Lease&) = delete;
+
+  // The first of `segments` at or after `position`.
+  std::vector<PlacedSegment>::const_iterator From(uint32_t position) const;
+  Segment* Find(uint32_t position, size_t slot) const;
+
+  const Namespace& space;
+  const uint32_t have;
+  const std::vector<PlacedSegment> segments;
+  const Hit hit;
+  // Of reads ahead that finished before any load waited for them.
+  Timings unclaimed_timings;
+
+ private:
+  Inventory& inventory_;
+};
+
+// The leases that workers can name.
+class Leases {
+ public:
+  explicit Leases(Tiers& tiers) : tiers_(tiers) {}
+
+  struct Grant {
+    Acquired answer;
+    bool is_new = false;
+    LeaseId replaced{};  // For the caller to end.
+  };
+
+  absl::StatusOr<Grant> Acquire(const AcquireCall& call, Namespace& space);
+  std::shared_ptr<Lease> Find(LeaseId id) const;
+  bool IsOwner(WorkerId worker, LeaseId id) const;
+  void End(LeaseId id);
+
+  // Each returns leases for the caller to end.
+  std::vector<LeaseId> Expired() const;
+  std::vector<LeaseId> ForgetWorker(WorkerId worker);
+
+  size_t size() const { return entries_.size(); }
+
+ private:
+  using Fingerprint = size_t;
+
+  struct Entry {
+    std::shared_ptr<Lease> lease;
+    WorkerId owner;
+    Fingerprint arguments;
+    Time expiry;
+  };
+
+  struct WorkerState {
+    absl::btree_set<LeaseId> leases;
+    // The latest request ids, oldest first, and the lease that each was last given.
+    std::deque<Fingerprint> request_order;
+    absl::flat_hash_map<Fingerprint, LeaseId> requests;
+  };
+
+  void SetExpiry(LeaseId id, Entry& entry, Duration lease_time);
+  void Count(const Namespace& space, const std::vector<Node*>& chain, uint32_t have,
+             const Lease& lease);
+  static void Remember(WorkerState& worker, Fingerprint request, LeaseId lease);
+
+  Tiers& tiers_;
+  absl::flat_hash_map<LeaseId, Entry> entries_;
+  absl::flat_hash_map<WorkerId, WorkerState> workers_;
+  absl::btree_set<std::pair<Time, LeaseId>> by_expiry_;
+};
+
+}  // namespace kvtier::daemon

@@ -1,0 +1,285 @@
+#include "daemon/cache/loads.h"
+
+#include <algorithm>
+
+#include "base/errors.h"
+#include "base/limits.h"
+
+namespace kvtier::daemon {
+namespace {
+
+// One being read, one being verified and one being copied, however large they are.
+constexpr size_t kLeastItemsInWindow = 3;
+
+}  // namespace
+
+absl::Status Loads::StartLoad(const LoadCall& call, std::shared_ptr<Lease> lease) {
+  const Namespace& space = lease->space;
+  KVTIER_RETURN_IF_ERROR(CheckShard(space.shape(), call.shard));
+  KVTIER_ASSIGN_OR_RETURN(std::vector<TransferItem> items,
+                          ItemsByPosition(space.shape(), call.segments, "placements"));
+  for (TransferItem& item : items) {
+    item.segment = lease->Find(item.ref.position, space.SlotOf(item.ref.group, call.shard));
+    if (item.segment == nullptr) {
+      return Error(
+          Code::kOutOfRange,
+          "placements[{}]: position {} of group {} is not in the lease, which covers that group "
+          "from {} up to {}",
+          item.request_index, item.ref.position, item.ref.group,
+          FirstNeeded(space.shape().groups[item.ref.group], lease->have, lease->hit.length),
+          lease->hit.length);
+    }
+    if (item.segment->size() != item.ref.size) {
+      return Invalid("placements[{}]: it has room for {} bytes, but the segment has {}",
+                     item.request_index, item.ref.size.count(), item.segment->size().count());
+    }
+  }
+  Begin({.id = call.transfer,
+         .worker = call.worker,
+         .lease_id = call.lease,
+         .lease = std::move(lease),
+         .items = std::move(items)});
+  return absl::OkStatus();
+}
+
+absl::Status Loads::StartView(const ViewCall& call, std::shared_ptr<Lease> lease) {
+  const Namespace& space = lease->space;
+  KVTIER_RETURN_IF_ERROR(CheckShard(space.shape(), call.shard));
+  if (call.first_position >= lease->hit.length) {
+    return Error(Code::kOutOfRange, "first_position is {}, but the lease ends at {}",
+                 call.first_position, lease->hit.length);
+  }
+  const Bytes allowed = tiers_.ram.capacity() / 2;
+  const Bytes limit = call.max_size == Bytes(0) ? allowed : std::min(allowed, call.max_size);
+  std::vector<TransferItem> items;
+  Bytes total;
+  for (auto next = lease->From(call.first_position); next != lease->segments.end(); ++next) {
+    const uint32_t group = space.GroupOf(next->segment->slot);
+    if (next->segment->slot != space.SlotOf(group, call.shard)) continue;
+    total += Padded(next->segment->size());
+    if (!items.empty() && next->position != items.front().ref.position &&
+        (total > limit || items.size() >= kMaxKeysPerCall)) {
+      while (items.back().ref.position == next->position) items.pop_back();
+      break;
+    }
+    items.push_back({{next->position, group, next->segment->size()}, items.size(), next->segment});
+  }
+  views_.emplace(call.lease, call.transfer);
+  Begin({.id = call.transfer,
+         .worker = call.worker,
+         .lease_id = call.lease,
+         .lease = std::move(lease),
+         .is_view = true,
+         .items = std::move(items)});
+  return absl::OkStatus();
+}
+
+void Loads::Begin(Load load) {
+  load.end = load.items.size();
+  load.timings = std::exchange(load.lease->unclaimed_timings, {});
+  const TransferId id = load.id;
+  Advance(loads_.emplace(id, std::move(load)).first->second);
+}
+
+void Loads::Advance(Load& load) {
+  short_of_ram_.erase(load.id);
+  if (load.is_open) return;
+  for (bool moved = true; moved;) {
+    moved = Fetch(load);
+    moved = Deliver(load) || moved;
+  }
+  if (load.delivered < load.end || !load.batches.empty()) return;
+  short_of_ram_.erase(load.id);
+  if (load.is_view) return OpenView(load);
+  tiers_.context.Notify(load.id, ResultOf(load));
+  Remove(load);
+}
+
+bool Loads::Fetch(Load& load) {
+  const size_t before = load.fetched;
+  for (; load.fetched < load.end; ++load.fetched) {
+    const size_t oldest = load.batches.empty() ? load.delivered : load.batches.begin()->first;
+    if (load.fetched - oldest >= kLeastItemsInWindow &&
+        load.window >= tiers_.context.config.io_window)
+      break;
+    const TransferItem& item = load.items[load.fetched];
+    Segment& segment = *item.segment;
+    // After damage it is gone, or has been published anew, perhaps with another size.
+    if (!segment.stored() || segment.size() != item.ref.size) {
+      CutShort(load, load.fetched, Shortfall::kDamaged);
+      break;
+    }
+    const auto lack = segment.ram == RamState::kPresent
+                          ? std::nullopt
+                          : reads_.Fetch(segment, load.id, load.patience);
+    if (lack) {
+      // A view that has a whole position settles for less; its own pins may be what fills RAM.
+      const bool drained = load.delivered == load.fetched && load.batches.empty();
+      const bool has_some = load.is_view && item.ref.position != load.items.front().ref.position;
+      if (drained && (has_some || *lack == RamSpace::Lack::kForGood)) {
+        CutShort(load, load.fetched, has_some ? Shortfall::kNone : Shortfall::kNoRoom);
+      } else {
+        short_of_ram_.insert(load.id);
+      }
+      break;
+    }
+    ++segment.pins;
+    tiers_.inventory.Settle(segment);
+    load.window += Padded(item.ref.size);
+  }
+  return load.fetched > before;
+}
+
+bool Loads::NextIsReady(const Load& load) {
+  return load.delivered < load.fetched &&
+         load.items[load.delivered].segment->ram == RamState::kPresent;
+}
+
+bool Loads::Deliver(Load& load) {
+  const size_t before = load.delivered;
+  while (load.is_view && NextIsReady(load))
+    load.window -= Padded(load.items[load.delivered++].ref.size);
+  while (!load.is_view && MayCopyMore(tiers_.context.config, load.batches.size(), load.copying) &&
+         NextIsReady(load)) {
+    CopySegments order{load.id, Direction::kToWorker, load.delivered};
+    for (Bytes size; size < kCopyBatch && NextIsReady(load); ++load.delivered) {
+      const TransferItem& item = load.items[load.delivered];
+      order.items.push_back({item.request_index, item.ref.size, item.segment->ram_extents});
+      size += item.ref.size;
+      load.copying += item.ref.size;
+    }
+    load.batches.emplace(order.batch, load.delivered);
+    tiers_.ram.BeginWork();
+    tiers_.context.orders.emplace_back(std::move(order));
+  }
+  return load.delivered > before;
+}
+
+void Loads::CutShort(Load& load, size_t end, Shortfall why) {
+  if (end >= load.end) return;
+  Unpin(load, end, load.fetched);
+  load.fetched = std::min(load.fetched, end);
+  load.end = end;
+  load.shortfall = why;
+}
+
+void Loads::Unpin(Load& load, size_t from, size_t to) {
+  for (size_t i = from; i < to; ++i) {
+    Segment& segment = *load.items[i].segment;
+    --segment.pins;
+    tiers_.inventory.Settle(segment);
+  }
+}
+
+LoadFinished Loads::ResultOf(const Load& load) {
+  const Lease& lease = *load.lease;
+  const uint32_t reached = load.end < load.items.size() ? load.items[load.end].ref.position
+                                                        : load.items.back().ref.position + 1;
+  const bool complete = load.shortfall == Shortfall::kNone;
+  return {
+      complete ? reached : UsableLength(lease.space.shape(), lease.have, lease.hit.length, reached),
+      load.shortfall, load.timings};
+}
+
+void Loads::OpenView(Load& view) {
+  // A view holds whole positions only.
+  while (view.end > 0 && view.end < view.items.size() &&
+         view.items[view.end - 1].ref.position == view.items[view.end].ref.position) {
+    CutShort(view, view.end - 1, view.shortfall);
+  }
+  view.is_open = true;
+  ViewReady ready{.lease_length = view.lease->hit.length, .result = ResultOf(view)};
+  ready.end_position = ready.result.valid_length;
+  for (size_t i = 0; i < view.end; ++i)
+    ready.segments.push_back({view.items[i].ref, view.items[i].segment->ram_extents});
+  if (view.shortfall == Shortfall::kNone) reads_.ReadAhead(view.lease, ready.end_position);
+  tiers_.context.Notify(view.id, std::move(ready));
+}
+
+void Loads::Remove(Load& load) {
+  const TransferId id = load.id;
+  views_.erase({load.lease_id, id});
+  short_of_ram_.erase(id);
+  loads_.erase(id);
+}
+
+void Loads::ReadDone(Segment& segment, ReadOutcome outcome, const Timings& timings) {
+  const SegmentId id = segment.id;
+  const std::vector<TransferId> waiters = reads_.Done(segment, outcome, timings);
+  // All must learn of a failure before any moves on and perhaps reads the segment again.
+  for (const TransferId waiter : waiters) {
+    const auto found = loads_.find(waiter);
+    if (found == loads_.end()) continue;
+    Load& load = found->second;
+    load.timings.Add(timings);
+    for (size_t i = load.delivered; outcome != ReadOutcome::kVerified && i < load.fetched; ++i) {
+      if (load.items[i].segment->id != id) continue;
+      CutShort(load, i,
+               outcome == ReadOutcome::kDamaged ? Shortfall::kDamaged : Shortfall::kReadError);
+    }
+  }
+  for (const TransferId waiter : waiters) {
+    if (const auto found = loads_.find(waiter); found != loads_.end()) Advance(found->second);
+  }
+}
+
+bool Loads::CopyDone(TransferId id, size_t batch) {
+  const auto found = loads_.find(id);
+  if (found == loads_.end()) return false;
+  Load& load = found->second;
+  const bool was_oldest = load.batches.begin()->first == batch;
+  const size_t end = load.batches.extract(batch).mapped();
+  for (size_t i = batch; i < end; ++i) {
+    load.copying -= load.items[i].ref.size;
+    load.window -= Padded(load.items[i].ref.size);
+  }
+  Unpin(load, batch, end);
+  tiers_.ram.EndWork();
+  const size_t oldest = load.batches.empty() ? load.delivered : load.batches.begin()->first;
+  if (was_oldest && oldest < load.end)
+    tiers_.context.Notify(id, LoadProgress{load.items[oldest].ref.position});
+  Advance(load);
+  return true;
+}
+
+bool Loads::Cancel(TransferId id) {
+  const auto found = loads_.find(id);
+  if (found == loads_.end()) return false;
+  Load& load = found->second;
+  if (load.is_view) {
+    CutShort(load, 0, Shortfall::kCancelled);
+    if (!load.is_open) OpenView(load);
+    Remove(load);
+  } else {
+    CutShort(load, load.delivered, Shortfall::kCancelled);
+    Advance(load);
+  }
+  return true;
+}
+
+bool Loads::IsOpenView(TransferId id, WorkerId worker) const {
+  const auto found = loads_.find(id);
+  return found != loads_.end() && found->second.is_open && found->second.worker == worker;
+}
+
+void Loads::CloseViews(LeaseId lease, std::optional<WorkerId> worker) {
+  std::vector<TransferId> closing;
+  for (auto next = views_.lower_bound({lease, TransferId{}});
+       next != views_.end() && next->first == lease; ++next) {
+    if (!worker || loads_.at(next->second).worker == *worker) closing.push_back(next->second);
+  }
+  for (const TransferId id : closing) Cancel(id);
+}
+
+void Loads::CancelAllOf(WorkerId worker) {
+  for (auto next = loads_.begin(); next != loads_.end();) {
+    const Load& load = (next++)->second;
+    if (load.worker == worker) Cancel(load.id);
+  }
+}
+
+void Loads::Retry() {
+  for (const TransferId id : std::exchange(short_of_ram_, {})) Advance(loads_.at(id));
+}
+
+}  // namespace kvtier::daemon

@@ -1,0 +1,80 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <vector>
+
+#include "absl/container/btree_map.h"
+#include "absl/container/btree_set.h"
+#include "daemon/cache/reads.h"
+#include "daemon/cache/segment_refs.h"
+
+namespace kvtier::daemon {
+
+// Restores leased segments, in order of position. A load is a pipeline over a bounded window, so a
+// prefix larger than RAM restores too. A view is a load whose copies the worker makes itself: it
+// keeps its segments pinned until it is closed.
+class Loads {
+ public:
+  Loads(Tiers& tiers, Reads& reads) : tiers_(tiers), reads_(reads) {}
+
+  absl::Status StartLoad(const LoadCall& call, std::shared_ptr<Lease> lease);
+  absl::Status StartView(const ViewCall& call, std::shared_ptr<Lease> lease);
+
+  void ReadDone(Segment& segment, ReadOutcome outcome, const Timings& timings);
+  // These return false if `id` is not a load or view.
+  bool CopyDone(TransferId id, size_t batch);
+  // A load finishes once its running copies have. A view closes at once.
+  bool Cancel(TransferId id);
+
+  bool IsOpenView(TransferId id, WorkerId worker) const;
+  // Those of `worker`, or of every worker.
+  void CloseViews(LeaseId lease, std::optional<WorkerId> worker);
+  void CancelAllOf(WorkerId worker);
+
+  // Gives the loads that wait for RAM another try.
+  void Retry();
+
+  size_t size() const { return loads_.size(); }
+
+ private:
+  // The items before `fetched` have been pinned. Of those, the ones before `delivered` have been
+  // handed to a copy, which unpins them, or to the view.
+  struct Load {
+    TransferId id{};
+    WorkerId worker{};
+    LeaseId lease_id{};
+    std::shared_ptr<Lease> lease;
+    bool is_view = false;
+    bool is_open = false;
+    std::vector<TransferItem> items;
+    size_t fetched = 0;
+    size_t delivered = 0;
+    size_t end = 0;  // Lowered when the load is cut short.
+    Shortfall shortfall = Shortfall::kNone;
+    Bytes window;
+    Bytes copying;
+    absl::btree_map<size_t, size_t> batches;  // From a running batch's first item to its end.
+    RamSpace::Patience patience;
+    Timings timings;
+  };
+
+  void Begin(Load load);
+  void Advance(Load& load);
+  bool Fetch(Load& load);
+  bool Deliver(Load& load);
+  static bool NextIsReady(const Load& load);
+  void CutShort(Load& load, size_t end, Shortfall why);
+  void Unpin(Load& load, size_t from, size_t to);
+  static LoadFinished ResultOf(const Load& load);
+  void OpenView(Load& view);
+  void Remove(Load& load);
+
+  Tiers& tiers_;
+  Reads& reads_;
+  std::map<TransferId, Load> loads_;
+  absl::btree_set<std::pair<LeaseId, TransferId>> views_;
+  absl::btree_set<TransferId> short_of_ram_;
+};
+
+}  // namespace kvtier::daemon

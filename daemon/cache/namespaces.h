@@ -1,0 +1,35 @@
+#pragma once
+
+#include <memory>
+
+#include "absl/container/flat_hash_map.h"
+#include "daemon/cache/tree.h"
+#include "daemon/cache/types.h"
+
+namespace kvtier::daemon {
+
+// The namespaces, and which worker has opened which. One is forgotten when it is empty and no
+// worker has it open.
+class Namespaces {
+ public:
+  absl::Status Open(WorkerId worker, NamespaceRecord record);
+  void ForgetWorker(WorkerId worker);
+
+  // Checks the chain's keys, and that the worker has opened its namespace.
+  absl::StatusOr<Namespace*> Resolve(WorkerId worker, const ChainRef& chain) const;
+
+  void Recover(const NamespaceRecord& record);
+  Namespace* RecoveredAs(NamespaceRow row) const;
+  void EndRecovery();
+
+  size_t size() const { return spaces_.size(); }
+
+ private:
+  void Sweep();
+
+  absl::flat_hash_map<Digest, std::unique_ptr<Namespace>> spaces_;
+  absl::flat_hash_map<WorkerId, absl::flat_hash_map<Digest, Namespace*>> opened_;
+  absl::flat_hash_map<NamespaceRow, Namespace*> recovered_;
+};
+
+}  // namespace kvtier::daemon

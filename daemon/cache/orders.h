@@ -1,0 +1,134 @@
+// What the cache core asks of its driver. The driver must keep the order of index changes, and of
+// one transfer's notices; everything else may finish in any order.
+#pragma once
+
+#include <optional>
+#include <variant>
+#include <vector>
+
+#include "daemon/cache/types.h"
+#include "policy/policy.h"
+#include "storage/ssd/index_records.h"
+
+namespace kvtier::daemon {
+
+enum class Cause : uint8_t { kRequest, kReadAhead, kWriteBehind, kDemotion };
+inline constexpr size_t kCauseCount = 4;
+
+inline std::string_view Name(Cause cause) {
+  return NameFrom(cause, {"request", "read_ahead", "write_behind", "demotion"});
+}
+
+enum class ReadOutcome : uint8_t { kVerified, kDamaged, kFailed };
+
+// Answered by Cache::ReadDone.
+struct ReadSegment {
+  SegmentId segment;
+  Cause cause;
+  SegmentIdentity identity;
+  ExtentList ram;
+  ExtentList ssd;
+  uint64_t checksum;
+};
+
+// Answered by Cache::WriteDone.
+struct WriteSegment {
+  SegmentId segment;
+  Cause cause;
+  SegmentIdentity identity;
+  ExtentList ram;
+  ExtentList ssd;
+};
+
+enum class Direction : uint8_t { kToWorker, kFromWorker };
+
+struct CopyItem {
+  size_t request_index;  // Into the call's segments.
+  Bytes size;
+  ExtentList ram;
+};
+
+// Answered by Cache::CopyDone, with the same `batch`.
+struct CopySegments {
+  TransferId transfer;
+  Direction direction;
+  size_t batch;
+  std::vector<CopyItem> items;
+
+  Bytes size() const {
+    Bytes total;
+    for (const CopyItem& item : items) total += item.size;
+    return total;
+  }
+};
+
+// Changes are numbered from 1 as they are ordered, and answered by Cache::IndexCommitted.
+struct ChangeIndex {
+  IndexChange change;
+};
+
+// Somebody waits for the changes so far.
+struct CommitIndex {};
+
+struct LoadProgress {
+  uint32_t copied_length;
+};
+
+struct LoadFinished {
+  uint32_t valid_length;
+  Shortfall shortfall;
+  Timings timings;  // Of the SSD reads that served it.
+};
+
+struct ViewedSegment {
+  SegmentRef ref;
+  ExtentList ram;
+};
+
+// The segments stay in place until the view is closed or its lease ends.
+struct ViewReady {
+  std::vector<ViewedSegment> segments;
+  uint32_t end_position;
+  uint32_t lease_length;
+  LoadFinished result;
+};
+
+// Answered by Cache::Confirm or Cache::Cancel.
+struct PublishStaged {};
+
+// The publish is over but for copies that are still running; their results will be discarded.
+struct PublishAbandoned {};
+
+struct PublishFinished {
+  std::vector<Outcome> outcomes;
+};
+
+struct FlushFinished {
+  absl::Status status;
+};
+
+using Event = std::variant<LoadProgress, LoadFinished, ViewReady, PublishStaged, PublishAbandoned,
+                           PublishFinished, FlushFinished>;
+
+// News for whoever started a transfer.
+struct Notice {
+  TransferId transfer;
+  Event event;
+};
+
+using Order =
+    std::variant<ReadSegment, WriteSegment, CopySegments, ChangeIndex, CommitIndex, Notice>;
+
+// What all parts of the core share.
+struct CoreContext {
+  CacheConfig config;
+  Time now;
+  std::vector<Order> orders;
+  CacheCounters counters;
+
+  void Notify(TransferId transfer, Event event) {
+    orders.emplace_back(Notice{transfer, std::move(event)});
+  }
+};
+
+}  // namespace kvtier::daemon

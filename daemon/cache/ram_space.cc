@@ -1,0 +1,53 @@
+#include "daemon/cache/ram_space.h"
+
+#include <utility>
+
+namespace kvtier::daemon {
+
+std::variant<ExtentList, RamSpace::Lack> RamSpace::Claim(Bytes size, Purpose purpose,
+                                                         Patience& patience) {
+  while (true) {
+    if (std::optional<ExtentList> extents = allocator_.Allocate(size)) return *std::move(extents);
+    Segment* victim = inventory_.Victim(Pool::kRam);
+    if (victim == nullptr && purpose == Purpose::kLoad)
+      victim = inventory_.Victim(Pool::kLeasedRam);
+    if (victim == nullptr)
+      return running_ > 0 || writes_.working() ? Lack::kForNow : Lack::kForGood;
+
+    if (victim->ssd != SsdState::kPresent) {
+      if (purpose == Purpose::kReadAhead) return Lack::kForNow;
+      const Time since = patience.waiting_since.value_or(context_.now);
+      if (context_.now - since < context_.config.patience && writes_.Demote(*victim)) {
+        patience.waiting_since = since;
+        return Lack::kForNow;
+      }
+    }
+    Evict(*victim);
+  }
+}
+
+void RamSpace::Filled(Segment& segment) {
+  segment.ram = RamState::kPresent;
+  ++context_.counters.tiers[Tier::kRam].segments;
+}
+
+void RamSpace::Vacate(Segment& segment) {
+  if (segment.ram == RamState::kPresent) --context_.counters.tiers[Tier::kRam].segments;
+  if (segment.ssd == SsdState::kQueued) writes_.Dequeue(segment);
+  allocator_.Free(std::exchange(segment.ram_extents, {}));
+  segment.ram = RamState::kAbsent;
+  inventory_.Settle(segment);
+}
+
+bool RamSpace::EvictOne() {
+  Segment* victim = inventory_.Victim(Pool::kRam);
+  if (victim != nullptr) Evict(*victim);
+  return victim != nullptr;
+}
+
+void RamSpace::Evict(Segment& victim) {
+  ++context_.counters.tiers[Tier::kRam].evictions;
+  Vacate(victim);
+}
+
+}  // namespace kvtier::daemon

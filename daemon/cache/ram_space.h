@@ -1,0 +1,58 @@
+#pragma once
+
+#include <optional>
+
+#include "daemon/cache/write_behind.h"
+#include "storage/extent_allocator.h"
+
+namespace kvtier::daemon {
+
+// Accounts for the arena, and evicts to make room in it.
+class RamSpace {
+ public:
+  enum class Purpose {
+    kReadAhead,  // Takes only room that costs no stored segment.
+    kPublish,
+    kLoad,  // May also push leased segments back to the SSD.
+  };
+
+  // Why there is no room.
+  enum class Lack {
+    kForNow,   // Running transfers will free some; ask again after each completion.
+    kForGood,  // All of it is leased, viewed, or the head of a chain that is being published.
+  };
+
+  // Remembers since when one transfer has had to wait for other chains' writes.
+  struct Patience {
+    std::optional<Time> waiting_since;
+  };
+
+  RamSpace(CoreContext& context, Inventory& inventory, WriteBehind& writes)
+      : context_(context), inventory_(inventory), writes_(writes), allocator_(context.config.ram) {}
+
+  // Eviction can free any segment or node that has no lease or hold.
+  std::variant<ExtentList, Lack> Claim(Bytes size, Purpose purpose, Patience& patience);
+  // The segment's `ram_extents` now hold its bytes. The caller settles it.
+  void Filled(Segment& segment);
+  // Gives its `ram_extents` back. May free the segment.
+  void Vacate(Segment& segment);
+  bool EvictOne();
+
+  // Bracket work that occupies RAM and ends by itself: a read, a copy, a staged publish.
+  void BeginWork() { ++running_; }
+  void EndWork() { --running_; }
+
+  Bytes used() const { return allocator_.used(); }
+  Bytes capacity() const { return allocator_.capacity(); }
+
+ private:
+  void Evict(Segment& victim);
+
+  CoreContext& context_;
+  Inventory& inventory_;
+  WriteBehind& writes_;
+  ExtentAllocator allocator_;
+  size_t running_ = 0;
+};
+
+}  // namespace kvtier::daemon

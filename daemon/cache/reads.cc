@@ -1,0 +1,73 @@
+#include "daemon/cache/reads.h"
+
+namespace kvtier::daemon {
+namespace {
+
+// One failed read drops nothing, but a segment that can never be read must stop being a hit.
+constexpr uint8_t kMostFailedReads = 3;
+
+}  // namespace
+
+void Reads::ReadAhead(const std::shared_ptr<Lease>& lease, uint32_t position) {
+  RamSpace::Patience patience;
+  Bytes window;
+  for (auto next = lease->From(position); next != lease->segments.end(); ++next) {
+    Segment& segment = *next->segment;
+    if (segment.ram != RamState::kAbsent && segment.ram != RamState::kReading) continue;
+    if (window >= tiers_.context.config.io_window || reading_ >= tiers_.ram.capacity() / 2) return;
+    window += Padded(segment.size());
+    if (segment.ram == RamState::kReading) continue;
+    if (!segment.stored() || Start(segment, RamSpace::Purpose::kReadAhead, patience)) return;
+    reads_[segment.id].ahead_for = lease;
+  }
+}
+
+std::optional<RamSpace::Lack> Reads::Fetch(Segment& segment, TransferId load,
+                                           RamSpace::Patience& patience) {
+  if (segment.ram != RamState::kReading) {
+    if (const auto lack = Start(segment, RamSpace::Purpose::kLoad, patience)) return lack;
+  }
+  reads_[segment.id].waiters.push_back(load);
+  return std::nullopt;
+}
+
+std::optional<RamSpace::Lack> Reads::Start(Segment& segment, RamSpace::Purpose purpose,
+                                           RamSpace::Patience& patience) {
+  auto claim = tiers_.ram.Claim(segment.size(), purpose, patience);
+  if (const auto* lack = std::get_if<RamSpace::Lack>(&claim)) return *lack;
+  segment.ram_extents = std::get<ExtentList>(std::move(claim));
+  segment.ram = RamState::kReading;
+  reading_ += Padded(segment.size());
+  tiers_.ram.BeginWork();
+  tiers_.inventory.Settle(segment);
+  const Cause cause =
+      purpose == RamSpace::Purpose::kReadAhead ? Cause::kReadAhead : Cause::kRequest;
+  tiers_.context.orders.emplace_back(ReadSegment{segment.id, cause, IdentityOf(segment),
+                                                 segment.ram_extents, segment.ssd_extents,
+                                                 segment.checksum});
+  return std::nullopt;
+}
+
+std::vector<TransferId> Reads::Done(Segment& segment, ReadOutcome outcome, const Timings& timings) {
+  Read read = std::move(reads_.extract(segment.id).mapped());
+  if (const auto lease = read.ahead_for.lock(); lease && read.waiters.empty())
+    lease->unclaimed_timings.Add(timings);
+  reading_ -= Padded(segment.size());
+  tiers_.ram.EndWork();
+
+  if (outcome == ReadOutcome::kVerified) {
+    segment.failed_reads = 0;
+    tiers_.ram.Filled(segment);
+    tiers_.inventory.Settle(segment);
+  } else {
+    tiers_.ram.Vacate(segment);
+    if (outcome == ReadOutcome::kDamaged || ++segment.failed_reads == kMostFailedReads) {
+      segment.failed_reads = 0;
+      ++tiers_.context.counters.damaged_segments;
+      tiers_.ssd.Drop(segment);
+    }
+  }
+  return std::move(read.waiters);
+}
+
+}  // namespace kvtier::daemon

@@ -1,0 +1,73 @@
+#pragma once
+
+#include <deque>
+
+#include "daemon/cache/inventory.h"
+#include "daemon/cache/orders.h"
+#include "storage/extent_allocator.h"
+
+namespace kvtier::daemon {
+
+// Accounts for the SSD's data and index space, and orders the changes to the index. A segment's
+// space is reused only once the erasure of its row is committed, so a row never lists another
+// segment's bytes.
+class SsdSpace {
+ public:
+  SsdSpace(CoreContext& context, Inventory& inventory);
+
+  // Gives the segment its `ssd_extents`, if there is room right now.
+  [[nodiscard]] bool Allocate(Segment& segment);
+  // Takes them back after a failed write.
+  void Deallocate(Segment& segment);
+  // Lists a segment that has been written.
+  void List(Segment& segment);
+  // Records the parent that a provisional root has been given.
+  void NoteParent(const Node& node);
+
+  // Removes a segment's SSD copy. May free the segment.
+  void Drop(Segment& segment);
+  bool EvictOne();
+  // Evicts, as far as possible, until this much is free once all erasures are committed.
+  void EvictFor(Bytes data, Bytes index);
+  // Restores the headroom, in batches.
+  void EvictAhead();
+
+  void HurryCommit();
+  void Committed(uint64_t changes);
+
+  // Takes the space of a row found at start-up; false if it does not fit or overlaps another.
+  [[nodiscard]] bool Recover(const SegmentRecord& record, Namespace& space);
+  SegmentRow NextRow() { return SegmentRow{++last_row_}; }
+
+  bool awaits_commit() const { return !erasures_.empty(); }
+  uint64_t changes() const { return changes_; }
+  uint64_t committed() const { return committed_; }
+  Bytes used() const { return allocator_.used() - erasing_data_; }
+
+ private:
+  struct Erasure {
+    uint64_t change;
+    ExtentList extents;
+    Bytes index_cost;
+  };
+
+  void LeaveNamespace(Namespace& space);
+  void Order(IndexChange change);
+  void Erase(IndexChange row, ExtentList extents, Bytes index_cost);
+  Bytes IndexHeadroom() const;
+  bool WillHave(Bytes data, Bytes index) const;
+
+  CoreContext& context_;
+  Inventory& inventory_;
+  ExtentAllocator allocator_;
+  Bytes index_free_;
+  std::deque<Erasure> erasures_;
+  Bytes erasing_data_;
+  Bytes erasing_index_;
+  int64_t last_row_ = 0;
+  uint64_t changes_ = 0;
+  uint64_t hurried_ = 0;
+  uint64_t committed_ = 0;
+};
+
+}  // namespace kvtier::daemon

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "daemon/cache/ram_space.h"
+
+namespace kvtier::daemon {
+
+// What is stored where. Leases, loads and holds work on this.
+struct Tiers {
+  Tiers(const CacheConfig& config, Policy& policy) : context{config}, inventory(policy) {}
+
+  // Makes each node the parent of the next, where both exist. The chain must have passed
+  // CheckLinks.
+  void Link(const std::vector<Node*>& chain);
+  // A request passed through these stored segments, in prompt order. Every segment is written
+  // through, so those that only RAM holds are queued for the SSD.
+  void Use(std::span<Segment* const> chain);
+  // Evicts until there are fewer than `max_entries`; false if too many are in use.
+  bool MakeRoomForEntry();
+  // Adds a row that the index held at start-up; false if it is unusable or does not fit.
+  bool Recover(Namespace& space, const SegmentRecord& record);
+
+  CoreContext context;
+  Inventory inventory;
+  SsdSpace ssd{context, inventory};
+  WriteBehind writes{context, inventory, ssd};
+  RamSpace ram{context, inventory, writes};
+};
+
+}  // namespace kvtier::daemon

@@ -1,0 +1,86 @@
+#include "daemon/cache/tree.h"
+
+#include <algorithm>
+
+#include "base/errors.h"
+#include "base/limits.h"
+
+namespace kvtier::daemon {
+
+static_assert(kMaxGroups * kMaxShards <= UINT16_MAX && kMaxSegmentBytes.count() <= UINT32_MAX);
+
+Namespace::Namespace(NamespaceRecord description) : record(std::move(description)) {
+  for (size_t group = 0; group < shape().groups.size(); ++group) {
+    first_slot_.push_back(group_of_slot_.size());
+    const size_t copies =
+        shape().groups[group].replicated ? shape().pipeline_parallel : shape().shards();
+    group_of_slot_.insert(group_of_slot_.end(), copies, group);
+  }
+  first_slot_.push_back(group_of_slot_.size());
+}
+
+size_t Namespace::SlotOf(size_t group, uint32_t shard) const {
+  return first_slot_[group] +
+         (shape().groups[group].replicated ? shard / shape().tensor_parallel : shard);
+}
+
+Node* Namespace::Find(std::string_view key) const {
+  const auto found = nodes_.find(key);
+  return found == nodes_.end() ? nullptr : found->get();
+}
+
+std::vector<Node*> Namespace::Find(KeySpan keys) const {
+  std::vector<Node*> nodes(keys.size());
+  // From the tip, because checking a parent's key is cheaper than hashing it.
+  Node* expected = nullptr;
+  for (size_t i = nodes.size(); i-- > 0;) {
+    nodes[i] = expected != nullptr && expected->key() == keys[i] ? expected : Find(keys[i]);
+    expected = nodes[i] == nullptr ? nullptr : nodes[i]->parent;
+  }
+  return nodes;
+}
+
+Node& Namespace::Insert(std::string_view key) {
+  auto node = std::make_unique<Node>();
+  node->space = this;
+  node->key_size = key.copy(node->key_bytes.data(), node->key_bytes.size());
+  return **nodes_.insert(std::move(node)).first;
+}
+
+void Namespace::Erase(Node& node) { nodes_.erase(nodes_.find(node.key())); }
+
+SegmentIdentity IdentityOf(const Segment& segment) {
+  const NamespaceRecord& space = segment.node->space->record;
+  return {space.digest, space.generation, std::string(segment.node->key()), segment.slot,
+          segment.size()};
+}
+
+const Node& RootOf(const Node& node) {
+  const Node* root = &node;
+  while (root->parent != nullptr) root = root->parent;
+  return *root;
+}
+
+absl::Status CheckLinks(KeySpan keys, const std::vector<Node*>& nodes) {
+  // A new link starts at a key without a parent. A cycle needs such a key to come twice, or to be
+  // the root above the chain's first key.
+  absl::flat_hash_set<std::string_view> parentless;
+  for (size_t i = 1; i < nodes.size(); ++i) {
+    if (nodes[i] != nullptr && nodes[i]->parent != nullptr) {
+      if (nodes[i]->parent == nodes[i - 1]) continue;
+      return Invalid(
+          "chain.keys: the key at position {} is already stored under a conflicting parent; a key "
+          "must stand for its whole prefix",
+          i);
+    }
+    if (parentless.empty())
+      parentless.insert(nodes[0] == nullptr ? keys[0] : RootOf(*nodes[0]).key());
+    if (!parentless.insert(keys[i]).second) {
+      return Invalid(
+          "chain.keys: the key at position {} would be its own ancestor, which is a cycle", i);
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace kvtier::daemon

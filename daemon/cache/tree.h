@@ -1,0 +1,119 @@
+// The prefix tree. A node is a position in a prompt, and has one slot for each group and stored
+// shard. Nodes are found by key; the links serve eviction, so a missing link never costs a hit.
+#pragma once
+
+#include <array>
+#include <memory>
+#include <string_view>
+#include <vector>
+
+#include "absl/container/flat_hash_set.h"
+#include "absl/container/inlined_vector.h"
+#include "kvtier/keys.h"
+#include "policy/policy.h"
+#include "storage/ssd/index_records.h"
+
+namespace kvtier::daemon {
+
+struct Node;
+class Namespace;
+
+enum class RamState : uint8_t {
+  kAbsent,
+  kStaged,  // Being published, and invisible until confirmed.
+  kReading,
+  kPresent,
+};
+
+enum class SsdState : uint8_t { kAbsent, kQueued, kWriting, kPresent };
+
+// Lives while it has a copy, a lease or a pin. After changing it, call Inventory::Settle.
+struct Segment {
+  bool stored() const { return ram == RamState::kPresent || ssd == SsdState::kPresent; }
+  Bytes size() const { return Bytes(byte_count); }
+
+  Node* node = nullptr;
+  ExtentList ram_extents;
+  ExtentList ssd_extents;
+  uint64_t checksum = 0;
+  SegmentRow row{};  // Also its place in the queue for the SSD.
+  SegmentId id{};
+  uint32_t byte_count = 0;
+  uint32_t leases = 0;  // Each keeps the segment in some tier.
+  uint32_t pins = 0;    // Each keeps it where it is in RAM, for a transfer or a view.
+  uint16_t slot = 0;
+  RamState ram = RamState::kAbsent;
+  SsdState ssd = SsdState::kAbsent;  // Set through Inventory::SetSsdState.
+  uint8_t pools = 0;                 // One bit for each Pool that it is in.
+  uint8_t failed_reads = 0;          // In a row.
+  bool demoting = false;             // RAM is waiting for its write.
+  bool ssd_declined = false;         // The SSD has evicted or refused it since its last use.
+};
+
+// Lives while it has a segment or a dependant.
+struct Node {
+  std::string_view key() const { return {key_bytes.data(), key_size}; }
+  Segment* at(size_t slot) const { return slot < slots.size() ? slots[slot] : nullptr; }
+  Segment* StoredAt(size_t slot) const {
+    Segment* segment = at(slot);
+    return segment != nullptr && segment->stored() ? segment : nullptr;
+  }
+
+  Namespace* space = nullptr;
+  Node* parent = nullptr;  // Null for a root, provisional or not.
+  absl::InlinedVector<Segment*, 2> slots;
+  uint32_t dependants = 0;    // Children, and holds whose chain ends here.
+  uint32_t ssd_branches = 0;  // Children with a segment on, or bound for, the SSD at or below them.
+  uint16_t segments = 0;
+  uint16_t ssd_segments = 0;
+  uint8_t key_size = 0;
+  std::array<char, kMaxKeyBytes> key_bytes{};
+};
+
+// Owns the nodes of one namespace.
+class Namespace {
+ public:
+  explicit Namespace(NamespaceRecord description);
+
+  const Shape& shape() const { return record.shape; }
+  size_t slot_count() const { return group_of_slot_.size(); }
+  // A group's slots are those from its first up to the next group's first.
+  size_t FirstSlot(size_t group) const { return first_slot_[group]; }
+  size_t SlotOf(size_t group, uint32_t shard) const;
+  uint32_t GroupOf(size_t slot) const { return group_of_slot_[slot]; }
+  HitRule RuleOf(size_t slot) const { return shape().groups[GroupOf(slot)].rule; }
+
+  Node* Find(std::string_view key) const;
+  // One for each key; null where there is no node.
+  std::vector<Node*> Find(KeySpan keys) const;
+  Node& Insert(std::string_view key);
+  void Erase(Node& node);
+  bool empty() const { return nodes_.empty(); }
+
+  NamespaceRecord record;
+  uint64_t indexed_segments = 0;  // The record is in the index while there are any.
+  uint32_t openers = 0;
+
+ private:
+  struct ByKey {
+    using is_transparent = void;
+    static std::string_view KeyOf(std::string_view key) { return key; }
+    static std::string_view KeyOf(const std::unique_ptr<Node>& node) { return node->key(); }
+    size_t operator()(const auto& a) const { return absl::Hash<std::string_view>()(KeyOf(a)); }
+    bool operator()(const auto& a, const auto& b) const { return KeyOf(a) == KeyOf(b); }
+  };
+
+  std::vector<uint16_t> first_slot_;
+  std::vector<uint8_t> group_of_slot_;
+  absl::flat_hash_set<std::unique_ptr<Node>, ByKey, ByKey> nodes_;
+};
+
+SegmentIdentity IdentityOf(const Segment& segment);
+
+const Node& RootOf(const Node& node);
+
+// Fails if making each key the parent of the next would give a node a second parent or close a
+// cycle. `nodes` is what Namespace::Find gave for `keys`.
+absl::Status CheckLinks(KeySpan keys, const std::vector<Node*>& nodes);
+
+}  // namespace kvtier::daemon

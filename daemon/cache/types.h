@@ -1,0 +1,106 @@
+// The cache core's settings, requests and counters.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+#include "base/enum_array.h"
+#include "kvtier/keys.h"
+#include "kvtier/namespace.h"
+
+namespace kvtier::daemon {
+
+// The driver chooses all of these, and never uses one twice.
+enum class WorkerId : uint64_t {};
+enum class LeaseId : uint64_t {};
+enum class TransferId : uint64_t {};
+
+struct CacheConfig {
+  // Settings that suit tiers of these sizes. Zero for `ssd` means no SSD tier.
+  static CacheConfig For(Bytes ram, Bytes ssd, Bytes index);
+
+  Bytes ram;
+  Bytes ssd;
+  // What the index's records may cost; see IndexCost.
+  Bytes index;
+  // Kept free by evicting ahead of need, since freed space is usable only after a commit.
+  Bytes ssd_headroom;
+  // How far a restore reads ahead of its copies, and how much is being written at once.
+  Bytes io_window;
+  // One transfer's copies in flight. Small, so that transfers take turns.
+  Bytes copy_window = MiB(16);
+  // How long a transfer waits for other chains' writes before it drops them from RAM unwritten.
+  Duration patience = std::chrono::milliseconds(200);
+  // Caps the segments and the tree's nodes, and with them the memory that metadata takes.
+  size_t max_entries = size_t{1} << 22;
+};
+
+struct ChainRef {
+  Digest space{};
+  KeySpan keys;
+};
+
+struct AcquireCall {
+  WorkerId worker{};
+  ChainRef chain;
+  uint32_t have = 0;
+  std::string_view request_id;
+  Duration lease_time{};
+  LeaseId fresh_id{};  // For the lease, unless an earlier one is repeated.
+};
+
+struct Acquired {
+  Hit hit;
+  LeaseId lease{};  // Zero on a miss.
+};
+
+// One segment of a load or publish.
+struct SegmentRef {
+  uint32_t position = 0;
+  uint32_t group = 0;
+  Bytes size;
+};
+
+struct LoadCall {
+  TransferId transfer{};
+  WorkerId worker{};
+  LeaseId lease{};
+  uint32_t shard = 0;
+  std::vector<SegmentRef> segments;
+};
+
+struct ViewCall {
+  TransferId transfer{};
+  WorkerId worker{};
+  LeaseId lease{};
+  uint32_t shard = 0;
+  uint32_t first_position = 0;
+  Bytes max_size;  // Zero for as large as allowed.
+};
+
+struct PublishCall {
+  TransferId transfer{};
+  WorkerId worker{};
+  ChainRef chain;
+  uint32_t shard = 0;
+  std::vector<SegmentRef> segments;
+  Time deadline;
+  // The request's name for `segments`, for error messages.
+  std::string_view field = "placements";
+};
+
+struct TierCounters {
+  Tokens hit_tokens;
+  uint64_t segments = 0;
+  uint64_t evictions = 0;
+};
+
+struct CacheCounters {
+  uint64_t requests = 0;
+  Tokens requested_tokens;
+  uint64_t damaged_segments = 0;
+  PerTier<TierCounters> tiers;
+};
+
+}  // namespace kvtier::daemon

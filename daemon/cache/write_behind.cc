@@ -1,0 +1,166 @@
+#include "daemon/cache/write_behind.h"
+
+#include "base/errors.h"
+
+namespace kvtier::daemon {
+namespace {
+
+constexpr std::chrono::seconds kPauseAfterError{1};
+
+// The nearest stored segment without which this one is of no use, unless the SSD has that one too
+// or will get it.
+Segment* AncestorMissingFromSsd(const Segment& segment) {
+  if (segment.node->space->RuleOf(segment.slot) != HitRule::kEverySegment) return nullptr;
+  for (const Node* node = segment.node->parent; node != nullptr; node = node->parent) {
+    if (Segment* ancestor = node->StoredAt(segment.slot))
+      return ancestor->ssd == SsdState::kAbsent ? ancestor : nullptr;
+  }
+  return nullptr;
+}
+
+}  // namespace
+
+void WriteBehind::Queue(Segment& segment) {
+  if (segment.ssd != SsdState::kAbsent || Padded(segment.size()) > context_.config.ssd) return;
+  std::vector<Segment*> upwards;
+  for (Segment* next = &segment; next != nullptr; next = AncestorMissingFromSsd(*next))
+    upwards.push_back(next);
+  for (auto next = upwards.rbegin(); next != upwards.rend(); ++next) {
+    (*next)->row = space_.NextRow();
+    Enqueue(**next);
+  }
+}
+
+void WriteBehind::Enqueue(Segment& segment) {
+  queue_.emplace(segment.row, &segment);
+  queued_bytes_ += Padded(segment.size());
+  inventory_.SetSsdState(segment, SsdState::kQueued);
+  inventory_.Settle(segment);
+}
+
+bool WriteBehind::Demote(Segment& segment) {
+  if (paused()) return false;
+  if (!segment.ssd_declined) Queue(segment);
+  segment.demoting = segment.ssd == SsdState::kQueued;
+  return segment.demoting;
+}
+
+void WriteBehind::Dequeue(Segment& segment) {
+  queue_.erase(segment.row);
+  queued_bytes_ -= Padded(segment.size());
+  inventory_.SetSsdState(segment, SsdState::kAbsent);
+}
+
+void WriteBehind::Pump() {
+  const size_t writing = writing_.size();
+  while (!paused() && !queue_.empty() && StartNext()) {
+  }
+  if (writing_.size() > writing) space_.EvictAhead();
+  FinishFlushes();
+}
+
+// Returns false when the queue's head has to wait.
+bool WriteBehind::StartNext() {
+  Segment& segment = *queue_.begin()->second;
+  const Bytes size = Padded(segment.size());
+  if (!writing_.empty() && writing_bytes_ + size > context_.config.io_window) return false;
+  if (size > context_.config.ssd || AncestorMissingFromSsd(segment) != nullptr) {
+    Skip(segment);
+    return true;
+  }
+  if (!space_.Allocate(segment)) {
+    if (MakeRoom(segment)) return false;
+    Skip(segment);
+    return true;
+  }
+  queue_.erase(queue_.begin());
+  queued_bytes_ -= size;
+  writing_.insert(segment.row);
+  writing_bytes_ += size;
+  ++segment.pins;
+  inventory_.SetSsdState(segment, SsdState::kWriting);
+  inventory_.Settle(segment);
+  const Cause cause =
+      std::exchange(segment.demoting, false) ? Cause::kDemotion : Cause::kWriteBehind;
+  context_.orders.emplace_back(WriteSegment{segment.id, cause, IdentityOf(segment),
+                                            segment.ram_extents, segment.ssd_extents});
+  return true;
+}
+
+// Evicts for a whole window, so that one commit serves many writes. Returns whether waiting can
+// bring room.
+bool WriteBehind::MakeRoom(const Segment& segment) {
+  const Bytes size = Padded(segment.size());
+  const Bytes batch =
+      std::max(size, std::min({queued_bytes_, context_.config.io_window, context_.config.ssd / 8}));
+  space_.EvictFor(batch, IndexCost(segment.node->key_size, 1) *
+                             std::min<uint64_t>(batch / size, queue_.size()));
+  // A row of many extents costs more than was made room for.
+  if (!space_.awaits_commit()) space_.EvictOne();
+  if (space_.awaits_commit()) space_.HurryCommit();
+  return space_.awaits_commit() || !writing_.empty();
+}
+
+void WriteBehind::Skip(Segment& segment) {
+  Dequeue(segment);
+  segment.demoting = false;
+  segment.ssd_declined = true;
+  inventory_.Settle(segment);
+}
+
+void WriteBehind::WriteDone(Segment& segment, const absl::StatusOr<uint64_t>& checksum) {
+  writing_.erase(segment.row);
+  writing_bytes_ -= Padded(segment.size());
+  --segment.pins;
+  if (!checksum.ok()) {
+    space_.Deallocate(segment);
+    Enqueue(segment);
+    Fail(checksum.status());
+    return;
+  }
+  if (!paused()) last_error_ = absl::OkStatus();
+  segment.checksum = *checksum;
+  space_.List(segment);
+  inventory_.SetSsdState(segment, SsdState::kPresent);
+  inventory_.Settle(segment);
+}
+
+void WriteBehind::CommitDone(const absl::Status& status) {
+  if (!status.ok()) {
+    Fail(status);
+  } else if (queue_.empty() && writing_.empty()) {
+    last_error_ = absl::OkStatus();
+  }
+}
+
+void WriteBehind::Fail(const absl::Status& status) {
+  last_error_ = status;
+  paused_until_ = context_.now + kPauseAfterError;
+  for (const PendingFlush& flush : std::exchange(flushes_, {})) {
+    context_.Notify(flush.id,
+                    FlushFinished{Error(Code::kUnavailable, "the SSD does not take writes: {}",
+                                        Message(status))});
+  }
+}
+
+void WriteBehind::Flush(TransferId flush) {
+  paused_until_ = Time::min();
+  flushes_.push_back({flush, space_.NextRow()});
+}
+
+void WriteBehind::FinishFlushes() {
+  for (PendingFlush& flush : flushes_) {
+    const bool written = (queue_.empty() || queue_.begin()->first > flush.before) &&
+                         (writing_.empty() || *writing_.begin() > flush.before);
+    if (flush.change || !written) continue;
+    flush.change = space_.changes();
+    space_.HurryCommit();
+  }
+  std::erase_if(flushes_, [this](const PendingFlush& flush) {
+    const bool durable = flush.change && *flush.change <= space_.committed();
+    if (durable) context_.Notify(flush.id, FlushFinished{});
+    return durable;
+  });
+}
+
+}  // namespace kvtier::daemon

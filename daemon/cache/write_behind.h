@@ -1,0 +1,66 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "absl/container/btree_map.h"
+#include "absl/container/btree_set.h"
+#include "daemon/cache/ssd_space.h"
+
+namespace kvtier::daemon {
+
+// Writes segments from RAM to the SSD, oldest first and ancestors before descendants. Only a
+// window of bytes is in flight and pinned. The rest wait in RAM, where they stay evictable, so a
+// slow disk costs stored segments and never blocks the cache. A segment for which no room can be
+// made is skipped, and tried again at its next use.
+class WriteBehind {
+ public:
+  WriteBehind(CoreContext& context, Inventory& inventory, SsdSpace& space)
+      : context_(context), inventory_(inventory), space_(space) {}
+
+  // Queues a segment that only RAM holds, behind those of its ancestors that need it too.
+  void Queue(Segment& segment);
+  // RAM wants its last copy gone. Returns whether a write is on its way.
+  bool Demote(Segment& segment);
+  // Takes a segment out of the queue. The caller settles it.
+  void Dequeue(Segment& segment);
+
+  void Flush(TransferId flush);
+  // Starts the writes that can start, and finishes the flushes that are done.
+  void Pump();
+  void WriteDone(Segment& segment, const absl::StatusOr<uint64_t>& checksum);
+  void CommitDone(const absl::Status& status);
+
+  // Whether writes will finish, and so make RAM evictable, without anything else happening.
+  bool working() const { return !writing_.empty() || (!queue_.empty() && !paused()); }
+  Bytes unwritten() const { return queued_bytes_ + writing_bytes_; }
+  const absl::Status& last_error() const { return last_error_; }
+
+ private:
+  struct PendingFlush {
+    TransferId id;
+    SegmentRow before;               // It waits for the writes of earlier rows,
+    std::optional<uint64_t> change;  // and then for the commit of this change.
+  };
+
+  bool paused() const { return context_.now < paused_until_; }
+  void Enqueue(Segment& segment);
+  bool StartNext();
+  bool MakeRoom(const Segment& segment);
+  void Skip(Segment& segment);
+  void Fail(const absl::Status& status);
+  void FinishFlushes();
+
+  CoreContext& context_;
+  Inventory& inventory_;
+  SsdSpace& space_;
+  absl::btree_map<SegmentRow, Segment*> queue_;
+  absl::btree_set<SegmentRow> writing_;
+  Bytes queued_bytes_;
+  Bytes writing_bytes_;
+  Time paused_until_ = Time::min();
+  absl::Status last_error_;
+  std::vector<PendingFlush> flushes_;
+};
+
+}  // namespace kvtier::daemon

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "daemon/log.h"
+#include "storage/ssd/ssd_config.h"
+
+namespace kvtier::daemon {
+
+struct Config {
+  std::string runtime_dir;
+  Bytes ram;
+  SsdConfig ssd;  // No SSD tier without directories.
+  std::string policy;
+  std::string metrics;  // Empty for none.
+  // Whether to stop if the metrics port is taken, which is not worth it for a default.
+  bool metrics_required = false;
+  bool arena_view = true;
+  size_t max_segments = 0;
+  Duration drain_time{};
+  Level log_level = Level::kInfo;
+};
+
+// "min-free" is the flag --min-free, the variable KVTIER_MIN_FREE and the TOML key min_free.
+struct Setting {
+  std::string_view name;
+  std::string_view value_name;
+  std::string_view default_value;  // Empty if there is none, or it is computed.
+  std::string_view help;
+  absl::Status (*apply)(const std::string& value, Config& config);
+  bool is_list = false;
+};
+
+std::span<const Setting> Settings();
+
+// Each setting comes from its flag, else the environment, else the file, else its default.
+// `flags` holds the values given for each of Settings(), and may be shorter; `file` may be empty.
+// An error names where the value came from.
+absl::StatusOr<Config> LoadConfig(const std::vector<std::vector<std::string>>& flags,
+                                  const std::string& file);
+
+}  // namespace kvtier::daemon

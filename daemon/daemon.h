@@ -1,0 +1,41 @@
+#pragma once
+
+#include <memory>
+
+#include "base/posix.h"
+#include "daemon/config.h"
+
+namespace kvtier::daemon {
+
+class Driver;
+class GrpcServers;
+class MemoryServer;
+class MetricsServer;
+struct DaemonFacts;
+
+// A running daemon: the tiers and the servers in front of them.
+class Daemon {
+ public:
+  // Returns once it serves.
+  static absl::StatusOr<std::unique_ptr<Daemon>> Start(const Config& config);
+  // Waits for the I/O in flight, which a hung disk can make endless.
+  ~Daemon();
+
+  // Lets running transfers finish, ends the workers' streams, and makes durable what waits for the
+  // SSD, all within the configured drain time.
+  absl::Status Drain();
+
+ private:
+  Daemon();
+  absl::Status StartMetrics();
+  void StopServers();
+
+  UniqueFd runtime_lock_;
+  std::unique_ptr<DaemonFacts> facts_;
+  std::unique_ptr<Driver> driver_;
+  std::unique_ptr<MetricsServer> metrics_;
+  std::unique_ptr<MemoryServer> memory_;
+  std::unique_ptr<GrpcServers> grpc_;
+};
+
+}  // namespace kvtier::daemon

@@ -1,0 +1,22 @@
+// The daemon's log, on standard error. Never pass keys or digests of them, and pass workers' text
+// through Quoted. It wraps spdlog, whose header is slow to compile.
+#pragma once
+
+#include <fmt/core.h>
+
+#include <string_view>
+#include <utility>
+
+namespace kvtier::daemon {
+
+enum class Level { kDebug, kInfo, kWarning, kError };
+
+void StartLog(Level least);
+void WriteLog(Level level, std::string_view message);
+
+template <typename... Args>
+void Log(Level level, fmt::format_string<Args...> format, Args&&... args) {
+  WriteLog(level, fmt::format(format, std::forward<Args>(args)...));
+}
+
+}  // namespace kvtier::daemon

@@ -1,0 +1,71 @@
+// The handlers of the Cache service. Each validates, calls the core and translates the answer.
+// They see gRPC only through Call, which keeps its headers out of their files.
+#pragma once
+
+#include <functional>
+
+#include "daemon/transfer/driver.h"
+#include "kvtier/v1/cache.pb.h"
+
+namespace kvtier::daemon {
+
+struct Call {
+  Driver& driver;
+  Time deadline;  // Time::max() if there is none.
+  std::function<bool()> is_cancelled;
+  // Breaks the stream, so that a blocked read or write returns.
+  std::function<void()> interrupt;
+};
+
+// Each returns false once the stream has ended or broken.
+template <typename Message>
+using Reader = absl::FunctionRef<bool(Message&)>;
+template <typename Message>
+using Writer = absl::FunctionRef<bool(const Message&)>;
+
+// worker_calls.cc
+absl::Status ServeAttach(Driver& driver, bool arena_view, Reader<v1::AttachRequest> read,
+                         Writer<v1::AttachReply> write);
+absl::Status Serve(Driver& driver, const v1::OpenNamespaceRequest& request,
+                   v1::OpenNamespaceReply& reply);
+absl::Status Serve(Driver& driver, const v1::RegisterRequest& request, v1::RegisterReply& reply);
+absl::Status Serve(Driver& driver, const v1::UnregisterRequest& request,
+                   v1::UnregisterReply& reply);
+absl::Status Serve(Driver& driver, const v1::ProbeRequest& request, v1::ProbeReply& reply);
+absl::Status Serve(Driver& driver, const v1::AcquireRequest& request, v1::AcquireReply& reply);
+absl::Status Serve(Driver& driver, const v1::ReleaseRequest& request, v1::ReleaseReply& reply);
+absl::Status Serve(Driver& driver, const v1::CancelRequest& request, v1::CancelReply& reply);
+
+// restore_calls.cc. A stream's last message is left in `last`, to be sent along with the status.
+absl::Status ServeLoad(const Call& call, const v1::LoadRequest& request,
+                       Writer<v1::LoadReply> write, v1::LoadReply& last);
+absl::Status ServeView(const Call& call, const v1::ViewRequest& request, v1::ViewReply& reply);
+absl::Status Serve(Driver& driver, const v1::CloseViewRequest& request, v1::CloseViewReply& reply);
+absl::Status ServeRead(const Call& call, const v1::ReadRequest& request,
+                       Writer<v1::ReadReply> write, v1::ReadReply& last);
+
+// publish_calls.cc
+absl::Status ServePublish(const Call& call, Reader<v1::PublishRequest> read,
+                          Writer<v1::PublishReply> write, v1::PublishReply& last);
+absl::Status ServeWrite(const Call& call, Reader<v1::WriteRequest> read, v1::PublishResult& reply);
+
+// ---- Shared by the handlers, in calls.cc ----
+
+absl::Status ArenaViewIsOff();
+
+// Points into `chain`.
+absl::StatusOr<ChainRef> ChainOf(const v1::Chain& chain);
+
+struct ResolvedPlacements {
+  std::vector<SegmentRef> segments;
+  std::vector<Placement> placements;
+};
+
+// Checks that each placement lies within one of the worker's regions.
+absl::StatusOr<ResolvedPlacements> Resolve(
+    const Worker& worker, const google::protobuf::RepeatedPtrField<v1::Placement>& placements);
+
+// Fails once the caller has given up.
+absl::StatusOr<Transfer::Message> Await(const Call& call, Transfer& transfer);
+
+}  // namespace kvtier::daemon

@@ -1,0 +1,122 @@
+#include "daemon/rpc/memory_server.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <sys/eventfd.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <deque>
+
+#include "base/errors.h"
+#include "base/limits.h"
+#include "daemon/rpc/calls.h"
+#include "kvtier/v1/memory.pb.h"
+
+namespace kvtier::daemon {
+namespace {
+
+constexpr std::chrono::seconds kRequestTime{5};
+constexpr std::chrono::milliseconds kPauseWithoutDescriptors{10};
+
+// A pidfd works across PID namespaces. Some sandboxes refuse it; a pipe whose other end only this
+// process holds then tells the same.
+int ExitSignal() {
+  static const int signal = [] {
+    std::array<int, 2> ends = {static_cast<int>(syscall(SYS_pidfd_open, getpid(), 0)), -1};
+    if (ends[0] < 0) KVTIER_INVARIANT(pipe2(ends.data(), O_CLOEXEC) == 0);
+    return ends[0];
+  }();
+  return signal;
+}
+
+struct Connection {
+  UniqueFd fd;
+  Time expiry;
+};
+
+}  // namespace
+
+MemoryServer::MemoryServer(UniqueFd listener, Driver& driver, bool arena_view)
+    : driver_(driver),
+      arena_view_(arena_view),
+      listener_(std::move(listener)),
+      stop_(eventfd(0, EFD_CLOEXEC)),
+      thread_([this] { Run(); }) {}
+
+absl::StatusOr<std::unique_ptr<MemoryServer>> MemoryServer::Start(const std::string& path,
+                                                                  Driver& driver, bool arena_view) {
+  KVTIER_ASSIGN_OR_RETURN(UniqueFd listener, ListenForPackets(path));
+  if (chmod(path.c_str(), 0660) != 0) return SystemError(errno, "cannot set the mode of {}", path);
+  ExitSignal();
+  return std::unique_ptr<MemoryServer>(new MemoryServer(std::move(listener), driver, arena_view));
+}
+
+MemoryServer::~MemoryServer() {
+  eventfd_write(stop_.get(), 1);
+  thread_.join();
+}
+
+void MemoryServer::Run() {
+  NameThisThread("kvtier-memory");
+  std::deque<Connection> waiting;
+  while (true) {
+    std::vector<pollfd> watched = {{stop_.get(), POLLIN}, {listener_.get(), POLLIN}};
+    for (const Connection& connection : waiting) watched.push_back({connection.fd.get(), POLLIN});
+    poll(watched.data(), watched.size(), waiting.empty() ? -1 : 1000);
+    if (watched[0].revents != 0) return;
+
+    for (size_t i = 0; i < waiting.size(); ++i) {
+      if (watched[i + 2].revents == 0) continue;
+      Serve(waiting[i].fd.get());
+      waiting[i].expiry = Time::min();
+    }
+    std::erase_if(waiting, [now = Clock::now()](const Connection& connection) {
+      return connection.expiry < now;
+    });
+
+    if (watched[1].revents == 0) continue;
+    if (waiting.size() >= kMaxWorkers) waiting.pop_front();
+    if (UniqueFd fd(accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
+        fd.valid()) {
+      waiting.push_back({std::move(fd), Clock::now() + kRequestTime});
+    } else {
+      std::this_thread::sleep_for(kPauseWithoutDescriptors);
+    }
+  }
+}
+
+void MemoryServer::Serve(int connection) {
+  const absl::StatusOr<Answer> answer = AnswerTo(connection);
+  v1::MemoryReply reply;
+  reply.set_code(static_cast<int>(answer.status().code()));
+  // Never empty, because an empty packet reads like a closed connection.
+  reply.set_message(answer.ok() ? "OK" : std::string(Message(answer.status())));
+  if (answer.ok()) reply.set_descriptor_id(answer->descriptor_id);
+  SendPacket(connection, reply.SerializeAsString(), answer.ok() ? answer->fd : -1).IgnoreError();
+}
+
+absl::StatusOr<MemoryServer::Answer> MemoryServer::AnswerTo(int connection) {
+  KVTIER_ASSIGN_OR_RETURN(Packet packet, ReceivePacket(connection, Clock::now()));
+  v1::MemoryRequest request;
+  if (!request.ParseFromString(packet.bytes)) return Invalid("the packet is not a MemoryRequest");
+  KVTIER_ASSIGN_OR_RETURN(const auto worker, driver_.FindWorker(request.worker_token()));
+  switch (request.action()) {
+    case v1::MEMORY_ACTION_GIVE_BUFFER: {
+      KVTIER_ASSIGN_OR_RETURN(const DescriptorId id,
+                              worker->regions.AddDescriptor(std::move(packet.fd)));
+      return Answer{.descriptor_id = static_cast<uint64_t>(id)};
+    }
+    case v1::MEMORY_ACTION_GET_ARENA:
+      if (!arena_view_) return ArenaViewIsOff();
+      return Answer{.fd = driver_.arena().fd()};
+    case v1::MEMORY_ACTION_GET_EXIT_SIGNAL:
+      return Answer{.fd = ExitSignal()};
+    default:
+      return Invalid("action {} is unknown", static_cast<int>(request.action()));
+  }
+}
+
+}  // namespace kvtier::daemon

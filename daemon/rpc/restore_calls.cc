@@ -1,0 +1,159 @@
+// Load, View and Read: the three ways out of the cache.
+#include "base/errors.h"
+#include "base/limits.h"
+#include "daemon/rpc/calls.h"
+#include "proto/convert.h"
+
+namespace kvtier::daemon {
+namespace {
+
+// Small, so that a slow reader pins little.
+constexpr Bytes kViewSizeForRead = MiB(16);
+
+void Describe(const LoadFinished& finished, Timings timings, v1::LoadResult& result) {
+  result.set_valid_length(finished.valid_length);
+  result.set_shortfall(ToProto(finished.shortfall));
+  timings.Add(finished.timings);
+  ToProto(timings, *result.mutable_timings());
+}
+
+struct OpenedView {
+  TransferId id;
+  ViewReady ready;
+};
+
+absl::StatusOr<OpenedView> OpenView(const Call& call, const std::shared_ptr<Worker>& worker,
+                                    ViewCall wanted) {
+  Transfer transfer(call.driver, {.worker = worker});
+  KVTIER_RETURN_IF_ERROR(call.driver.Start(transfer, [&](Cache& cache, TransferId id) {
+    wanted.transfer = id;
+    wanted.worker = worker->id;
+    return cache.StartView(wanted);
+  }));
+  KVTIER_ASSIGN_OR_RETURN(Transfer::Message message, Await(call, transfer));
+  return OpenedView{transfer.id(), std::get<ViewReady>(std::get<Event>(std::move(message)))};
+}
+
+bool CloseView(Driver& driver, const Worker& worker, TransferId view) {
+  bool held = false;
+  driver.Run([&](Cache& cache) {
+    held = cache.IsOpenView(worker.id, view);
+    if (held) cache.Cancel(view);
+  });
+  return held;
+}
+
+// A reader that stalls loses its view with its lease, so each chunk is sent only if the view was
+// still open after the chunk was copied.
+absl::Status SendSegment(Driver& driver, const Worker& worker, TransferId view,
+                         const ViewedSegment& segment, Writer<v1::ReadReply> write) {
+  const Time start = Clock::now();
+  v1::ReadReply reply;
+  v1::Chunk& chunk = *reply.mutable_chunk();
+  chunk.set_position(segment.ref.position);
+  chunk.set_group(segment.ref.group);
+  chunk.set_segment_bytes(segment.ref.size.count());
+  ExtentCursor cursor(segment.ram);
+  for (Bytes sent; sent < segment.ref.size; sent += Bytes(chunk.data().size())) {
+    chunk.set_offset_bytes(sent.count());
+    chunk.mutable_data()->clear();
+    cursor.Consume(std::min(kInlineChunkBytes, segment.ref.size - sent), [&](Extent piece) {
+      chunk.mutable_data()->append(reinterpret_cast<const char*>(driver.arena().at(piece.offset)),
+                                   piece.size.count());
+    });
+    bool held = false;
+    driver.Run([&](Cache& cache) { held = cache.IsOpenView(worker.id, view); });
+    if (!held)
+      return absl::NotFoundError("lease ended while it was being read; call Acquire again");
+    if (!write(reply)) return absl::CancelledError("the call was cancelled");
+  }
+  driver.CountViewed(1, segment.ref.size, Clock::now() - start);
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status ServeLoad(const Call& call, const v1::LoadRequest& request,
+                       Writer<v1::LoadReply> write, v1::LoadReply& last) {
+  KVTIER_ASSIGN_OR_RETURN(const auto worker, call.driver.FindWorker(request.worker_token()));
+  KVTIER_ASSIGN_OR_RETURN(ResolvedPlacements resolved, Resolve(*worker, request.placements()));
+  Transfer transfer(call.driver, {worker, request.transfer_id(), std::move(resolved.placements),
+                                  request.progress()});
+  KVTIER_RETURN_IF_ERROR(call.driver.Start(transfer, [&](Cache& cache, TransferId id) {
+    return cache.StartLoad(
+        {id, worker->id, LeaseId{request.lease()}, request.shard(), std::move(resolved.segments)});
+  }));
+  while (true) {
+    KVTIER_ASSIGN_OR_RETURN(const Transfer::Message message, Await(call, transfer));
+    const auto& event = std::get<Event>(message);
+    if (const auto* finished = std::get_if<LoadFinished>(&event)) {
+      Describe(*finished, transfer.timings(), *last.mutable_result());
+      return absl::OkStatus();
+    }
+    v1::LoadReply progress;
+    progress.set_copied_length(std::get<LoadProgress>(event).copied_length);
+    if (!write(progress)) return absl::CancelledError("the call was cancelled");
+  }
+}
+
+absl::Status ServeView(const Call& call, const v1::ViewRequest& request, v1::ViewReply& reply) {
+  const Time start = Clock::now();
+  KVTIER_ASSIGN_OR_RETURN(const auto worker, call.driver.FindWorker(request.worker_token()));
+  KVTIER_ASSIGN_OR_RETURN(const OpenedView view,
+                          OpenView(call, worker,
+                                   {.lease = LeaseId{request.lease()},
+                                    .shard = request.shard(),
+                                    .first_position = request.first_position(),
+                                    .max_size = Bytes(request.max_bytes())}));
+  Bytes total;
+  for (const ViewedSegment& segment : view.ready.segments) {
+    v1::ViewedSegment& added = *reply.add_segments();
+    added.set_position(segment.ref.position);
+    added.set_group(segment.ref.group);
+    ExtentCursor(segment.ram).Consume(segment.ref.size, [&](Extent piece) {
+      v1::Extent& extent = *added.add_extents();
+      extent.set_offset_bytes(piece.offset.count());
+      extent.set_size_bytes(piece.size.count());
+    });
+    total += segment.ref.size;
+  }
+  call.driver.CountViewed(view.ready.segments.size(), total, Clock::now() - start);
+  reply.set_view(static_cast<uint64_t>(view.id));
+  reply.set_end_position(view.ready.end_position);
+  Describe(view.ready.result, {}, *reply.mutable_result());
+  return absl::OkStatus();
+}
+
+absl::Status Serve(Driver& driver, const v1::CloseViewRequest& request, v1::CloseViewReply& reply) {
+  KVTIER_ASSIGN_OR_RETURN(const auto worker, driver.FindWorker(request.worker_token()));
+  reply.set_held(CloseView(driver, *worker, TransferId{request.view()}));
+  return absl::OkStatus();
+}
+
+absl::Status ServeRead(const Call& call, const v1::ReadRequest& request,
+                       Writer<v1::ReadReply> write, v1::ReadReply& last) {
+  KVTIER_ASSIGN_OR_RETURN(const auto worker, call.driver.FindWorker(request.worker_token()));
+  ViewCall wanted{.lease = LeaseId{request.lease()},
+                  .shard = request.shard(),
+                  .first_position = request.first_position(),
+                  .max_size = kViewSizeForRead};
+  Timings earlier;
+  while (true) {
+    KVTIER_ASSIGN_OR_RETURN(const OpenedView view, OpenView(call, worker, wanted));
+    absl::Status sent;
+    for (const ViewedSegment& segment : view.ready.segments) {
+      if (sent.ok()) sent = SendSegment(call.driver, *worker, view.id, segment, write);
+    }
+    CloseView(call.driver, *worker, view.id);
+    KVTIER_RETURN_IF_ERROR(sent);
+    if (view.ready.result.shortfall != Shortfall::kNone ||
+        view.ready.end_position == view.ready.lease_length) {
+      Describe(view.ready.result, earlier, *last.mutable_result());
+      return absl::OkStatus();
+    }
+    earlier.Add(view.ready.result.timings);
+    wanted.first_position = view.ready.end_position;
+  }
+}
+
+}  // namespace kvtier::daemon

@@ -1,0 +1,148 @@
+// The calls that move no payload.
+#include "base/errors.h"
+#include "base/limits.h"
+#include "base/sha256.h"
+#include "base/text.h"
+#include "daemon/rpc/calls.h"
+#include "proto/convert.h"
+
+namespace kvtier::daemon {
+namespace {
+
+absl::Status CheckLength(std::string_view field, const std::string& value) {
+  if (value.size() <= kMaxNameBytes) return absl::OkStatus();
+  return Invalid("{} has {} bytes; the limit is {}", field, value.size(), kMaxNameBytes);
+}
+
+void DescribeLimits(const Driver& driver, v1::Limits& limits) {
+  limits.set_max_key_bytes(kMaxKeyBytes);
+  limits.set_max_keys_per_call(kMaxKeysPerCall);
+  limits.set_max_message_bytes(kMaxMessageBytes.count());
+  limits.set_max_segment_bytes(std::min(kMaxSegmentBytes, driver.arena().size()).count());
+  limits.set_max_regions_per_worker(kMaxRegionsPerWorker);
+  limits.set_max_leases_per_worker(kMaxLeasesPerWorker);
+  limits.set_max_transfers_per_worker(kMaxTransfersPerWorker);
+}
+
+}  // namespace
+
+absl::Status ServeAttach(Driver& driver, bool arena_view, Reader<v1::AttachRequest> read,
+                         Writer<v1::AttachReply> write) {
+  v1::AttachRequest request;
+  if (!read(request)) return Invalid("the stream ended before its first message");
+  KVTIER_RETURN_IF_ERROR(CheckLength("worker_name", request.worker_name()));
+  KVTIER_ASSIGN_OR_RETURN(const std::shared_ptr<Worker> worker, driver.Attach());
+  const std::string name = Quoted(request.worker_name());
+  Log(Level::kInfo, "worker {} attached", name);
+
+  v1::AttachReply reply;
+  reply.set_worker_token(worker->token);
+  reply.set_boot_id(driver.boot_id());
+  reply.set_arena_view(arena_view);
+  DescribeLimits(driver, *reply.mutable_limits());
+  if (write(reply)) {
+    while (read(request)) {
+    }
+  }
+  driver.Detach(*worker);
+  Log(Level::kInfo, "worker {} detached", name);
+  return absl::OkStatus();
+}
+
+absl::Status Serve(Driver& driver, const v1::OpenNamespaceRequest& request,
+                   v1::OpenNamespaceReply& reply) {
+  KVTIER_ASSIGN_OR_RETURN(const auto worker, driver.FindWorker(request.worker_token()));
+  const NamespaceSpec spec = FromProto(request);
+  KVTIER_RETURN_IF_ERROR(Validate(spec));
+  const NamespaceRecord record{.digest = DigestOf(spec),
+                               .generation = driver.GenerationOf(spec.model),
+                               .model = spec.model,
+                               .shape = spec.shape};
+  // A lower generation comes from a store that began anew, which says nothing against the worker.
+  if (request.has_expected_generation() && request.expected_generation() < record.generation) {
+    return Error(Code::kFailedPrecondition,
+                 "expected_generation is {}, but the model is now at {}; open the namespace anew",
+                 request.expected_generation(), record.generation);
+  }
+  KVTIER_RETURN_IF_ERROR(driver.RunFor(
+      *worker, [&](Cache& cache) { return cache.OpenNamespace(worker->id, record); }));
+  Log(Level::kDebug, "a worker opened a namespace of model {}", Quoted(spec.model));
+  reply.set_namespace_id(std::string(AsText(record.digest)));
+  reply.set_generation(record.generation);
+  return absl::OkStatus();
+}
+
+absl::Status Serve(Driver& driver, const v1::RegisterRequest& request, v1::RegisterReply& reply) {
+  KVTIER_ASSIGN_OR_RETURN(const auto worker, driver.FindWorker(request.worker_token()));
+  std::vector<DescriptorId> memfds;
+  for (const v1::Buffer& buffer : request.buffers()) {
+    if (!buffer.has_memfd()) return Invalid("buffers[{}]: it names no memory", memfds.size());
+    memfds.push_back(DescriptorId{buffer.memfd()});
+  }
+  KVTIER_ASSIGN_OR_RETURN(const RegionId region,
+                          worker->regions.Register(memfds, FromProto(request.layout())));
+  reply.set_region(static_cast<uint64_t>(region));
+  return absl::OkStatus();
+}
+
+absl::Status Serve(Driver& driver, const v1::UnregisterRequest& request,
+                   v1::UnregisterReply& /*reply*/) {
+  KVTIER_ASSIGN_OR_RETURN(const auto worker, driver.FindWorker(request.worker_token()));
+  return worker->regions.Unregister(RegionId{request.region()});
+}
+
+absl::Status Serve(Driver& driver, const v1::ProbeRequest& request, v1::ProbeReply& reply) {
+  KVTIER_ASSIGN_OR_RETURN(const auto worker, driver.FindWorker(request.worker_token()));
+  KVTIER_ASSIGN_OR_RETURN(const ChainRef chain, ChainOf(request.chain()));
+  return driver.RunFor(*worker, [&](Cache& cache) -> absl::Status {
+    KVTIER_ASSIGN_OR_RETURN(const Hit hit, cache.Probe(worker->id, chain, request.have()));
+    ToProto(hit, *reply.mutable_hit());
+    return absl::OkStatus();
+  });
+}
+
+absl::Status Serve(Driver& driver, const v1::AcquireRequest& request, v1::AcquireReply& reply) {
+  const Time start = Clock::now();
+  KVTIER_ASSIGN_OR_RETURN(const auto worker, driver.FindWorker(request.worker_token()));
+  KVTIER_ASSIGN_OR_RETURN(const ChainRef chain, ChainOf(request.chain()));
+  KVTIER_RETURN_IF_ERROR(CheckLength("request_id", request.request_id()));
+  const std::chrono::milliseconds asked(request.lease_milliseconds());
+  if (asked > kMaxLeaseTime) {
+    return Invalid("lease_milliseconds is {}; the limit is {} seconds", asked.count(),
+                   kMaxLeaseTime.count());
+  }
+  const AcquireCall call{worker->id,
+                         chain,
+                         request.have(),
+                         request.request_id(),
+                         asked.count() == 0 ? kDefaultLeaseTime : asked,
+                         LeaseId{RandomId()}};
+  KVTIER_RETURN_IF_ERROR(driver.RunFor(*worker, [&](Cache& cache) -> absl::Status {
+    KVTIER_ASSIGN_OR_RETURN(const Acquired acquired, cache.Acquire(call));
+    ToProto(acquired.hit, *reply.mutable_hit());
+    reply.set_lease(static_cast<uint64_t>(acquired.lease));
+    return absl::OkStatus();
+  }));
+  reply.mutable_timings()->set_lookup_seconds(Seconds(Clock::now() - start));
+  return absl::OkStatus();
+}
+
+absl::Status Serve(Driver& driver, const v1::ReleaseRequest& request, v1::ReleaseReply& reply) {
+  KVTIER_ASSIGN_OR_RETURN(const auto worker, driver.FindWorker(request.worker_token()));
+  return driver.RunFor(*worker, [&](Cache& cache) {
+    reply.set_held(cache.Release(worker->id, LeaseId{request.lease()}));
+    return absl::OkStatus();
+  });
+}
+
+absl::Status Serve(Driver& driver, const v1::CancelRequest& request, v1::CancelReply& /*reply*/) {
+  if (request.transfer_id() == 0) return Invalid("transfer_id is 0, which names no transfer");
+  if (request.boot_id() != driver.boot_id()) {
+    return absl::FailedPreconditionError(
+        "boot_id is not this daemon's; wait for the exit signal of the one that had the transfer");
+  }
+  driver.Cancel(request.worker_token(), request.transfer_id());
+  return absl::OkStatus();
+}
+
+}  // namespace kvtier::daemon

@@ -1,0 +1,119 @@
+// What each setting means. config.cc finds their values.
+#include <unistd.h>
+
+#include <array>
+
+#include "absl/strings/numbers.h"
+#include "base/errors.h"
+#include "base/size_text.h"
+#include "base/text.h"
+#include "daemon/config.h"
+#include "policy/policy.h"
+#include "storage/extent.h"
+
+namespace kvtier::daemon {
+namespace {
+
+template <typename Target, typename Value>
+absl::Status Store(Target& target, const absl::StatusOr<Value>& value) {
+  if (value.ok()) target = static_cast<Target>(*value);
+  return value.status();
+}
+
+absl::StatusOr<std::string> ParsePath(const std::string& text) {
+  if (text.empty()) return Invalid("the path is empty");
+  if (text.starts_with('~'))
+    return Invalid("{} starts with ~, which only a shell expands; write the full path",
+                   Quoted(text));
+  return text;
+}
+
+absl::StatusOr<bool> ParseSwitch(const std::string& text) {
+  bool on = text == "on";
+  if (on || text == "off" || absl::SimpleAtob(text, &on)) return on;
+  return Invalid("{} is neither on nor off", Quoted(text));
+}
+
+absl::StatusOr<Bytes> ParseRam(const std::string& text) {
+  KVTIER_ASSIGN_OR_RETURN(const Bytes size, ParseSize(text));
+  const Bytes installed = Bytes(sysconf(_SC_PAGESIZE)) * sysconf(_SC_PHYS_PAGES);
+  if (size < kPageSize)
+    return Invalid("{} is less than one page of {}", Quoted(text), FormatSize(kPageSize));
+  if (size > installed)
+    return Invalid("{} is more than this machine's {} of memory; lower it", Quoted(text),
+                   FormatSize(installed));
+  return RoundDown(size, kPageSize);
+}
+
+// The host is required, because the HTTP server takes a bare port to mean every interface.
+absl::StatusOr<std::string> ParseAddress(const std::string& text) {
+  if (text == "off") return "";
+  const size_t colon = text.rfind(':');
+  if (colon == 0 || colon == std::string::npos || text.find(',') != std::string::npos ||
+      !ParseCount(text.substr(colon + 1), 0, UINT16_MAX).ok()) {
+    return Invalid("{} is neither off nor an address like 127.0.0.1:9477", Quoted(text));
+  }
+  return text;
+}
+
+absl::StatusOr<Level> ParseLevel(const std::string& text) {
+  static constexpr std::array<std::string_view, 4> kNames = {"debug", "info", "warning", "error"};
+  const auto* found = std::find(kNames.begin(), kNames.end(), text);
+  if (found == kNames.end())
+    return Invalid("{} is not debug, info, warning or error", Quoted(text));
+  return static_cast<Level>(found - kNames.begin());
+}
+
+using Text = const std::string&;
+
+constexpr std::array kSettings = {
+    Setting{"runtime-dir", "DIR", "", "Where the sockets go (default: $XDG_RUNTIME_DIR/kvtier)",
+            [](Text text, Config& config) { return Store(config.runtime_dir, ParsePath(text)); }},
+    Setting{"ram", "SIZE", "1GiB", "Size of the RAM tier",
+            [](Text text, Config& config) { return Store(config.ram, ParseRam(text)); }},
+    Setting{"ssd-dir", "DIR", "", "Turns the SSD tier on; repeat it to stripe over several disks",
+            [](Text text, Config& config) {
+              return Store(config.ssd.directories.emplace_back(), ParsePath(text));
+            },
+            true},
+    Setting{"ssd", "SIZE", "8GiB", "Budget for everything in the SSD directories together",
+            [](Text text, Config& config) { return Store(config.ssd.budget, ParseSize(text)); }},
+    Setting{"min-free", "SIZE", "1GiB", "Free space that the SSD tier leaves on its file systems",
+            [](Text text, Config& config) { return Store(config.ssd.min_free, ParseSize(text)); }},
+    Setting{"policy", "NAME", "lru", "What to keep",
+            [](Text text, Config& config) {
+              config.policy = text;
+              return MakePolicy(text).status();
+            }},
+    Setting{"metrics", "HOST:PORT", "127.0.0.1:9477", "Where to serve Prometheus metrics, or off",
+            [](Text text, Config& config) { return Store(config.metrics, ParseAddress(text)); }},
+    Setting{"arena-view", "on|off", "on",
+            "Let workers map the RAM tier read-only, which shows them every tenant's bytes",
+            [](Text text, Config& config) { return Store(config.arena_view, ParseSwitch(text)); }},
+    Setting{
+        "io-uring", "on|off", "on", "Use io_uring where it is allowed",
+        [](Text text, Config& config) { return Store(config.ssd.io_uring, ParseSwitch(text)); }},
+    Setting{
+        "direct-io", "on|off", "on", "Use O_DIRECT where it is allowed",
+        [](Text text, Config& config) { return Store(config.ssd.direct_io, ParseSwitch(text)); }},
+    Setting{"max-segments", "N", "4194304",
+            "Most segments in all tiers; bounds the memory for metadata",
+            [](Text text, Config& config) {
+              return Store(config.max_segments, ParseCount(text, 16, 1 << 30));
+            }},
+    Setting{"drain-seconds", "N", "60", "How long a stop may take to finish the SSD's writes",
+            [](Text text, Config& config) {
+              std::chrono::seconds time{};
+              absl::Status status = Store(time, ParseCount(text, 1, 86400));
+              config.drain_time = time;
+              return status;
+            }},
+    Setting{"log-level", "LEVEL", "info", "debug, info, warning or error",
+            [](Text text, Config& config) { return Store(config.log_level, ParseLevel(text)); }},
+};
+
+}  // namespace
+
+std::span<const Setting> Settings() { return kSettings; }
+
+}  // namespace kvtier::daemon

@@ -1,0 +1,193 @@
+#include "daemon/transfer/driver.h"
+
+#include "base/errors.h"
+#include "base/limits.h"
+#include "base/size_text.h"
+#include "storage/ssd/ssd_store.h"
+
+namespace kvtier::daemon {
+namespace {
+
+constexpr std::chrono::milliseconds kTick{50};
+constexpr size_t kTokenBytes = 16;
+// A few threads fill the memory bus; more only take cores from the engines.
+constexpr size_t kMostCopyThreads = 8;
+
+absl::Status UnknownWorker() {
+  return absl::UnauthenticatedError(
+      "worker_token is unknown; call Attach and keep its stream open");
+}
+
+absl::Status Stopping() { return absl::UnavailableError("the daemon is stopping"); }
+
+}  // namespace
+
+Driver::Driver(std::unique_ptr<Arena> arena)
+    : boot_id_(RandomBytes(kTokenBytes)),
+      arena_(std::move(arena)),
+      cpu_("kvtier-copy", std::min(UsableCpus(), kMostCopyThreads)) {}
+
+absl::StatusOr<std::unique_ptr<Driver>> Driver::Open(const Config& config) {
+  KVTIER_ASSIGN_OR_RETURN(std::unique_ptr<Arena> arena, Arena::Create(config.ram));
+  std::unique_ptr<Driver> driver(new Driver(std::move(arena)));
+  KVTIER_RETURN_IF_ERROR(driver->OpenTiers(config));
+  driver->clock_ = std::jthread([self = driver.get()](const std::stop_token& stop) {
+    NameThisThread("kvtier-clock");
+    for (; !stop.stop_requested(); std::this_thread::sleep_for(kTick)) self->Run([](Cache&) {});
+  });
+  return driver;
+}
+
+absl::Status Driver::OpenTiers(const Config& config) {
+  if (!config.ssd.directories.empty()) {
+    KVTIER_ASSIGN_OR_RETURN(ssd_, SsdStore::Open(config.ssd, arena_->at(Bytes(0)), cpu_));
+    for (const std::string& warning : {ssd_->warning(), ssd_->mode().fallback_reason}) {
+      if (!warning.empty()) Log(Level::kWarning, "{}", warning);
+    }
+  }
+  CacheConfig sizes = CacheConfig::For(config.ram, ssd_ ? ssd_->budget().data : Bytes(0),
+                                       ssd_ ? ssd_->budget().records() : Bytes(0));
+  sizes.max_entries = config.max_segments;
+  KVTIER_ASSIGN_OR_RETURN(std::unique_ptr<Policy> policy, MakePolicy(config.policy));
+  const Lock lock(mutex_);
+  cache_ = std::make_unique<Cache>(sizes, std::move(policy));
+  if (!ssd_) return absl::OkStatus();
+
+  const auto report_commit = [this](const CommitResult& commit) {
+    LogFault("a commit failed", commit.status);
+    Run([&](Cache& cache) { cache.IndexCommitted(commit.committed, commit.status); });
+  };
+  return cache_->Recover(
+      [&](const RecordFilters& filters) { return ssd_->Recover(filters, report_commit); });
+}
+
+Driver::~Driver() {
+  clock_ = {};
+  {
+    const Lock lock(mutex_);
+    closing_ = true;
+    while (open_orders_ > 0) progress_.Wait(mutex_);
+  }
+  cpu_.Join();
+  ssd_.reset();
+}
+
+absl::StatusOr<std::shared_ptr<Worker>> Driver::Attach() {
+  const Lock lock(mutex_);
+  if (quiescing_) return Stopping();
+  if (workers_.size() >= kMaxWorkers)
+    return Error(Code::kResourceExhausted, "{} workers are attached, which is the limit",
+                 kMaxWorkers);
+  const std::shared_ptr<Worker> worker(new Worker{WorkerId{++last_id_}, RandomBytes(kTokenBytes)});
+  workers_.emplace(worker->token, worker);
+  return worker;
+}
+
+void Driver::Detach(Worker& worker) {
+  const Lock lock(mutex_);
+  worker.attached = false;
+  cache_->DetachWorker(worker.id);
+  ExecuteOrders();
+  ForgetIfIdle(worker);
+}
+
+void Driver::ForgetIfIdle(const Worker& worker) {
+  if (!worker.attached && worker.transfers.size() == 0) workers_.erase(worker.token);
+}
+
+absl::StatusOr<std::shared_ptr<Worker>> Driver::FindWorker(std::string_view token) const {
+  const Lock lock(mutex_);
+  const auto found = workers_.find(std::string(token));
+  if (found == workers_.end() || !found->second->attached) return UnknownWorker();
+  return found->second;
+}
+
+void Driver::Run(absl::FunctionRef<void(Cache&)> call) {
+  const Lock lock(mutex_);
+  cache_->AdvanceTo(Clock::now());
+  call(*cache_);
+  ExecuteOrders();
+}
+
+absl::Status Driver::RunFor(const Worker& worker, absl::FunctionRef<absl::Status(Cache&)> call) {
+  absl::Status status;
+  Run([&](Cache& cache) { status = worker.attached ? call(cache) : UnknownWorker(); });
+  return status;
+}
+
+absl::Status Driver::Start(Transfer& transfer,
+                           absl::FunctionRef<absl::Status(Cache&, TransferId)> call) {
+  Worker* worker = transfer.options_.worker.get();
+  const Lock lock(mutex_);
+  if (worker != nullptr) {
+    if (quiescing_) return Stopping();
+    if (!worker->attached) return UnknownWorker();
+    KVTIER_RETURN_IF_ERROR(worker->transfers.Admit(transfer.options_.name));
+  }
+  cache_->AdvanceTo(Clock::now());
+  const TransferId id{++last_id_};
+  absl::Status status = call(*cache_, id);
+  if (status.ok()) {
+    transfer.id_ = id;
+    transfers_.emplace(id, &transfer);
+    if (worker != nullptr) worker->transfers.Add(transfer.options_.name, id);
+  }
+  ExecuteOrders();
+  return status;
+}
+
+void Driver::Cancel(std::string_view token, uint64_t name) {
+  std::shared_ptr<Worker>
+      worker;  // If this is its last owner, it unmaps after the lock is released.
+  const Lock lock(mutex_);
+  const auto found = workers_.find(std::string(token));
+  if (found == workers_.end()) return;
+  worker = found->second;
+  if (const std::optional<TransferId> running = worker->transfers.Cancel(name)) {
+    cache_->Cancel(*running);
+    ExecuteOrders();
+  }
+  while (worker->transfers.IsRunning(name)) progress_.Wait(mutex_);
+}
+
+absl::Status Driver::Flush(absl::FunctionRef<bool()> give_up) {
+  Transfer flush(*this, {});
+  KVTIER_RETURN_IF_ERROR(Start(flush, [](Cache& cache, TransferId id) {
+    cache.StartFlush(id);
+    return absl::OkStatus();
+  }));
+  do {
+    if (const auto message = flush.Next(Clock::now() + kTick))
+      return std::get<FlushFinished>(std::get<Event>(*message)).status;
+  } while (!give_up());
+  return Error(Code::kDeadlineExceeded, "{} still wait for the SSD",
+               FormatSize(TakeSnapshot().cache.unwritten));
+}
+
+void Driver::StopWaitingForFlush(const Transfer& flush) {
+  const Lock lock(mutex_);
+  transfers_.erase(flush.id());
+}
+
+void Driver::Quiesce(Time deadline) {
+  const Lock lock(mutex_);
+  quiescing_ = true;
+  while (!transfers_.empty() && progress_.Wait(mutex_, deadline)) {
+  }
+}
+
+Snapshot Driver::TakeSnapshot() const {
+  Snapshot snapshot{.tiers = {Tier::kRam}, .totals = meter_.Read()};
+  if (ssd_) snapshot.tiers.push_back(Tier::kSsd);
+  const Lock lock(mutex_);
+  snapshot.cache = cache_->Status();
+  snapshot.workers = workers_.size();
+  for (const auto& [token, worker] : workers_) snapshot.regions += worker->regions.size();
+  return snapshot;
+}
+
+uint64_t Driver::GenerationOf(std::string_view model) const {
+  return ssd_ ? ssd_->manifest().GenerationOf(model) : 0;
+}
+
+}  // namespace kvtier::daemon

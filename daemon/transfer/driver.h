@@ -1,0 +1,104 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <thread>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/functional/function_ref.h"
+#include "base/thread_pool.h"
+#include "daemon/cache/cache.h"
+#include "daemon/config.h"
+#include "daemon/telemetry/snapshot.h"
+#include "daemon/transfer/transfer.h"
+#include "storage/arena.h"
+
+namespace kvtier {
+class SsdStore;
+}  // namespace kvtier
+
+namespace kvtier::daemon {
+
+// Drives the cache core with the real tiers. One lock guards the core; no copy and no I/O happens
+// under it. Every order passes Execute, and every completion is metered on its way back.
+//
+// Thread-safe.
+class Driver {
+ public:
+  // Opens the tiers and recovers what the SSD holds.
+  static absl::StatusOr<std::unique_ptr<Driver>> Open(const Config& config);
+  // No Transfer may be left. Waits for the I/O in flight, and starts no more.
+  ~Driver();
+
+  absl::StatusOr<std::shared_ptr<Worker>> Attach();
+  void Detach(Worker& worker);
+  absl::StatusOr<std::shared_ptr<Worker>> FindWorker(std::string_view token) const;
+
+  // Calls into the core and carries out what it orders.
+  void Run(absl::FunctionRef<void(Cache&)> call);
+  // The same, if the worker is still attached.
+  absl::Status RunFor(const Worker& worker, absl::FunctionRef<absl::Status(Cache&)> call);
+  // The same, for a call that starts a transfer under the id that it is given.
+  absl::Status Start(Transfer& transfer, absl::FunctionRef<absl::Status(Cache&, TransferId)> call);
+
+  // `busy` is the time that the copy took, or nullopt if it was not made.
+  void FinishOwnCopy(Transfer& transfer, const Transfer::OwnCopy& copy,
+                     std::optional<Duration> busy);
+  // Counts segments that the caller has read out of a view.
+  void CountViewed(uint64_t segments, Bytes bytes, Duration latency);
+
+  // Returns once that transfer of that worker no longer touches its memory, and never will.
+  void Cancel(std::string_view token, uint64_t name);
+
+  // `give_up` is asked several times a second.
+  absl::Status Flush(absl::FunctionRef<bool()> give_up);
+  // Refuses new workers and transfers, and waits for the running ones.
+  void Quiesce(Time deadline);
+
+  Snapshot TakeSnapshot() const;
+  uint64_t GenerationOf(std::string_view model) const;
+  const Arena& arena() const { return *arena_; }
+  const SsdStore* ssd() const { return ssd_.get(); }
+  const std::string& boot_id() const { return boot_id_; }
+
+ private:
+  friend class Transfer;
+
+  explicit Driver(std::unique_ptr<Arena> arena);
+  absl::Status OpenTiers(const Config& config);
+  void StopWaitingForFlush(const Transfer& flush);
+  void ForgetIfIdle(const Worker& worker) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  // In driver_orders.cc.
+  void ExecuteOrders() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Execute(ReadSegment order) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Execute(WriteSegment order) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Execute(CopySegments order) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Execute(ChangeIndex order);
+  void Execute(CommitIndex order);
+  void Execute(Notice notice) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Complete(Movement movement, Time ordered, absl::FunctionRef<void(Cache&)> report);
+  void LogFault(std::string_view what, const absl::Status& status);
+
+  const std::string boot_id_;
+  const std::unique_ptr<Arena> arena_;
+  Meter meter_;
+  std::atomic<Time> next_fault_log_{};
+
+  mutable Mutex mutex_;
+  Condition progress_;  // A transfer or an order has ended.
+  std::unique_ptr<Cache> cache_ ABSL_GUARDED_BY(mutex_);
+  // A detached worker stays until its transfers have ended.
+  absl::flat_hash_map<std::string, std::shared_ptr<Worker>> workers_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_map<TransferId, Transfer*> transfers_ ABSL_GUARDED_BY(mutex_);
+  uint64_t last_id_ ABSL_GUARDED_BY(mutex_) = 0;
+  size_t open_orders_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool quiescing_ ABSL_GUARDED_BY(mutex_) = false;
+  bool closing_ ABSL_GUARDED_BY(mutex_) = false;
+
+  ThreadPool cpu_;
+  std::unique_ptr<SsdStore> ssd_;
+  std::jthread clock_;
+};
+
+}  // namespace kvtier::daemon

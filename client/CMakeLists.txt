@@ -1,0 +1,15 @@
+kvtier_library(kvtier_client
+  SOURCES channel.cc client.cc connection.cc lease.cc load.cc publish.cc restore.cc
+          session.cc shared_memory.cc staging.cc store.cc
+  PUBLIC kvtier_base
+  PRIVATE kvtier_host_copy kvtier_messages PkgConfig::grpc)
+target_include_directories(kvtier_client PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
+add_library(kvtier::client ALIAS kvtier_client)
+
+kvtier_library(kvtier_admin
+  SOURCES admin.cc
+  PUBLIC kvtier_messages
+  PRIVATE kvtier_client)
+
+add_executable(kvtier cli/json.cc cli/main.cc cli/status_text.cc)
+target_link_libraries(kvtier PRIVATE kvtier_admin kvtier_command_line nlohmann_json::nlohmann_json)

@@ -1,0 +1,40 @@
+#include "client/admin.h"
+
+#include "base/errors.h"
+#include "base/runtime_dir.h"
+
+namespace kvtier {
+
+absl::StatusOr<Admin> Admin::Connect(const std::string& runtime_dir) {
+  KVTIER_ASSIGN_OR_RETURN(client::Channel channel,
+                          client::Channel::Connect(SocketPath(runtime_dir, kAdminSocket)));
+  return Admin(std::move(channel));
+}
+
+template <typename Reply>
+absl::StatusOr<Reply> Admin::Call(const char* method, const client::Proto& request,
+                                  Duration timeout) const {
+  Reply reply;
+  const absl::Status status = channel_.Call(method, request, reply, client::DeadlineAfter(timeout));
+  if (absl::IsDeadlineExceeded(status))
+    return Error(status.code(), "the daemon did not answer within {:g} s", Seconds(timeout));
+  KVTIER_RETURN_IF_ERROR(status);
+  return reply;
+}
+
+absl::StatusOr<v1::StatusReply> Admin::Status(Duration timeout) const {
+  return Call<v1::StatusReply>("/kvtier.v1.Admin/Status", v1::StatusRequest(), timeout);
+}
+
+absl::StatusOr<v1::FlushReply> Admin::Flush(Duration timeout) const {
+  return Call<v1::FlushReply>("/kvtier.v1.Admin/Flush", v1::FlushRequest(), timeout);
+}
+
+const v1::TierStatus& TierIn(const v1::StatusReply& status, Tier tier) {
+  for (const v1::TierStatus& found : status.tiers()) {
+    if (found.name() == Name(tier)) return found;
+  }
+  return v1::TierStatus::default_instance();
+}
+
+}  // namespace kvtier

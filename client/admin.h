@@ -1,0 +1,33 @@
+// The Admin service, for the kvtier command, the benchmarks and the tests.
+#pragma once
+
+#include <string>
+
+#include "client/channel.h"
+#include "kvtier/results.h"
+#include "kvtier/v1/admin.pb.h"
+
+namespace kvtier {
+
+class Admin {
+ public:
+  // Fails at once if no daemon runs there.
+  static absl::StatusOr<Admin> Connect(const std::string& runtime_dir);
+
+  absl::StatusOr<v1::StatusReply> Status(Duration timeout = std::chrono::seconds(10)) const;
+  absl::StatusOr<v1::FlushReply> Flush(Duration timeout = std::chrono::minutes(10)) const;
+
+ private:
+  explicit Admin(client::Channel channel) : channel_(std::move(channel)) {}
+
+  template <typename Reply>
+  absl::StatusOr<Reply> Call(const char* method, const client::Proto& request,
+                             Duration timeout) const;
+
+  client::Channel channel_;
+};
+
+// All zeros if the daemon has no such tier.
+const v1::TierStatus& TierIn(const v1::StatusReply& status, Tier tier);
+
+}  // namespace kvtier

@@ -1,0 +1,59 @@
+#include "base/command_line.h"
+#include "base/errors.h"
+#include "base/runtime_dir.h"
+#include "base/size_text.h"
+#include "client/admin.h"
+#include "client/cli/json.h"
+#include "client/cli/status_text.h"
+
+namespace kvtier {
+namespace {
+
+struct Options {
+  std::string runtime_dir = DefaultRuntimeDir();
+  bool json = false;
+  uint64_t flush_seconds = 600;
+};
+
+absl::Status ShowStatus(const Admin& admin, const Options& options) {
+  KVTIER_ASSIGN_OR_RETURN(const v1::StatusReply status, admin.Status());
+  fmt::print("{}", options.json ? ToJson(status) + "\n" : StatusText(status));
+  return absl::OkStatus();
+}
+
+absl::Status Flush(const Admin& admin, const Options& options) {
+  KVTIER_ASSIGN_OR_RETURN(const v1::FlushReply flushed,
+                          admin.Flush(std::chrono::seconds(options.flush_seconds)));
+  KVTIER_ASSIGN_OR_RETURN(const v1::StatusReply status, admin.Status());
+  if (options.json) {
+    fmt::print("{}\n", ToJson(flushed));
+  } else if (status.has_ssd()) {
+    fmt::print("Flushed: {} segments ({}) are safe on the SSD.\n", flushed.ssd_segments(),
+               FormatSize(Bytes(flushed.ssd_bytes())));
+  } else {
+    fmt::print("Nothing to flush: the daemon has no SSD tier.\n");
+  }
+  return absl::OkStatus();
+}
+
+int Main(int argc, char** argv) {
+  Options options;
+  Command program("kvtier", "Inspects and controls a running kvtierd.");
+  Command status = program.Subcommand("status", "Show the tiers, hit rates and workers");
+  Command flush = program.Subcommand("flush", "Wait until what is bound for the SSD is durable");
+  flush.Option("--timeout-seconds", options.flush_seconds, 1, 86400, "Give up after this long");
+  for (Command* command : {&program, &status, &flush}) {
+    command->Option("--runtime-dir", options.runtime_dir, "The daemon's runtime directory");
+    command->Flag("--json", options.json, "Print JSON");
+  }
+  if (const std::optional<int> code = program.Parse(argc, argv)) return *code;
+
+  const absl::StatusOr<Admin> admin = Admin::Connect(options.runtime_dir);
+  if (!admin.ok()) return program.Finish(admin.status());
+  return program.Finish(status.chosen() ? ShowStatus(*admin, options) : Flush(*admin, options));
+}
+
+}  // namespace
+}  // namespace kvtier
+
+int main(int argc, char** argv) { return kvtier::Main(argc, argv); }

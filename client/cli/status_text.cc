@@ -1,0 +1,63 @@
+#include "client/cli/status_text.h"
+
+#include <fmt/format.h>
+
+#include "base/size_text.h"
+#include "base/text.h"
+
+namespace kvtier {
+namespace {
+
+std::string Size(uint64_t bytes) { return FormatSize(Bytes(bytes)); }
+
+std::string Uptime(double seconds) {
+  const auto whole = static_cast<uint64_t>(seconds);
+  return fmt::format("{}:{:02}:{:02}", whole / 3600, whole / 60 % 60, whole % 60);
+}
+
+std::string TierTable(const v1::StatusReply& status) {
+  constexpr const char* kRow = "{:<5}{:>11}{:>11}{:>10}{:>8}{:>11}{:>11}{:>11}\n";
+  std::string text = fmt::format(kRow, "tier", "used", "capacity", "segments", "hits", "read",
+                                 "written", "evictions");
+  for (const v1::TierStatus& tier : status.tiers()) {
+    text += fmt::format(kRow, tier.name(), Size(tier.used_bytes()), Size(tier.capacity_bytes()),
+                        tier.segments(), Percent(tier.hit_tokens(), status.requested_tokens()),
+                        Size(tier.read_bytes()), Size(tier.written_bytes()), tier.evictions());
+  }
+  return text;
+}
+
+std::string SsdLines(const v1::SsdStatus& ssd) {
+  std::string text = fmt::format(
+      "SSD: budget {} in {}; {}, {}; {} waiting to be written; {} damaged segments dropped\n",
+      Size(ssd.budget_bytes()), fmt::join(ssd.directories(), ", "),
+      ssd.io_uring() ? "io_uring" : "plain I/O", ssd.direct_io() ? "O_DIRECT" : "page cache",
+      Size(ssd.unwritten_bytes()), ssd.damaged_segments());
+  if (!ssd.fallback_reason().empty())
+    text += fmt::format("SSD is slower than it could be: {}\n", ssd.fallback_reason());
+  if (!ssd.write_error().empty())
+    text += fmt::format("SSD writes are failing: {}\n", ssd.write_error());
+  return text;
+}
+
+}  // namespace
+
+std::string StatusText(const v1::StatusReply& status) {
+  uint64_t hit_tokens = 0;
+  for (const v1::TierStatus& tier : status.tiers()) hit_tokens += tier.hit_tokens();
+  std::string text =
+      fmt::format("kvtierd {}, policy {}, up {}\n\n{}\n", status.version(), status.policy(),
+                  Uptime(status.uptime_seconds()), TierTable(status));
+  text += fmt::format("Requests: {}, for {} tokens; hit rate {}\n", status.requests(),
+                      status.requested_tokens(), Percent(hit_tokens, status.requested_tokens()));
+  text += fmt::format("Now: {} workers, {} regions, {} namespaces, {} leases, {} loads, {} holds\n",
+                      status.workers(), status.regions(), status.namespaces(), status.leases(),
+                      status.loads(), status.holds());
+  text += status.has_ssd() ? SsdLines(status.ssd())
+                           : "SSD: off; nothing survives a restart without --ssd-dir\n";
+  if (!status.metrics_address().empty())
+    text += fmt::format("Metrics: http://{}/metrics\n", status.metrics_address());
+  return text;
+}
+
+}  // namespace kvtier

@@ -1,0 +1,87 @@
+#include "kvtier/client.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include "base/errors.h"
+#include "base/limits.h"
+#include "base/runtime_dir.h"
+#include "client/connection.h"
+#include "client/staging.h"
+#include "storage/copy/geometry.h"
+
+namespace kvtier {
+namespace {
+
+constexpr std::chrono::seconds kIntroductionTime{10};
+
+ClientOptions WithDefaults(ClientOptions options) {
+  if (options.runtime_dir.empty()) options.runtime_dir = DefaultRuntimeDir();
+  if (options.worker_name.empty())
+    options.worker_name = fmt::format("{}[{}]", program_invocation_short_name, getpid());
+  return options;
+}
+
+// Tells the daemon now if it is there, so that a refusal shows early and the first request is fast.
+absl::Status Introduce(client::Connection& connection,
+                       absl::FunctionRef<absl::Status(client::Session&, Time)> tell) {
+  const Time deadline = Clock::now() + kIntroductionTime;
+  const auto session = connection.Current(deadline);
+  if (!session.ok()) return absl::OkStatus();
+  absl::Status status = tell(**session, deadline);
+  const bool refused = absl::IsInvalidArgument(status) || absl::IsOutOfRange(status) ||
+                       absl::IsResourceExhausted(status);
+  return refused ? status : absl::OkStatus();
+}
+
+}  // namespace
+
+Client::Client(const ClientOptions& options)
+    : connection_(std::make_shared<client::Connection>(WithDefaults(options))),
+      staging_(std::make_unique<client::Staging>(connection_)) {}
+
+Client::~Client() { connection_->Close(); }
+
+absl::Status Client::CheckDaemon(Duration timeout) {
+  return connection_->Current(client::DeadlineAfter(timeout)).status();
+}
+
+absl::StatusOr<Namespace> Client::Open(const NamespaceSpec& spec) {
+  KVTIER_RETURN_IF_ERROR(Validate(spec));
+  const Namespace space(new client::NamespaceState{spec, DigestOf(spec)});
+  KVTIER_RETURN_IF_ERROR(Introduce(*connection_, [&](client::Session& session, Time deadline) {
+    return session.Open(*space, deadline);
+  }));
+  connection_->Remember(space);
+  return space;
+}
+
+absl::StatusOr<Region> Client::Register(const std::vector<Buffer>& buffers, const Layout& layout) {
+  KVTIER_ASSIGN_OR_RETURN(const Region region, client::NewRegion(connection_, buffers, layout));
+  KVTIER_RETURN_IF_ERROR(Introduce(*connection_, [&](client::Session& session, Time deadline) {
+    return session.Register(*region, deadline).status();
+  }));
+  connection_->Remember(region);
+  return region;
+}
+
+absl::StatusOr<Region> client::NewRegion(const std::shared_ptr<Connection>& connection,
+                                         const std::vector<Buffer>& buffers, const Layout& layout) {
+  if (buffers.empty() || buffers.size() > kMaxBuffersPerRegion) {
+    return Invalid("buffers has {} entries; it must have 1 to {}", buffers.size(),
+                   kMaxBuffersPerRegion);
+  }
+  std::vector<UniqueFd> memfds;
+  std::vector<Bytes> sizes;
+  for (const Buffer& buffer : buffers) {
+    KVTIER_RETURN_IF_ERROR(
+        Within(fmt::format("buffers[{}]", sizes.size()), CheckShareable(buffer.fd())));
+    KVTIER_ASSIGN_OR_RETURN(sizes.emplace_back(), FileSize(buffer.fd()));
+    if (!memfds.emplace_back(fcntl(buffer.fd(), F_DUPFD_CLOEXEC, 0)).valid())
+      return SystemError(errno, "cannot duplicate the memfd");
+  }
+  KVTIER_RETURN_IF_ERROR(Geometry::Create(layout, sizes).status());
+  return Region(new RegionState{connection, RandomId(), std::move(memfds), layout});
+}
+
+}  // namespace kvtier

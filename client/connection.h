@@ -1,0 +1,82 @@
+#pragma once
+
+#include <memory>
+#include <thread>
+#include <vector>
+
+#include "base/thread_pool.h"
+#include "client/session.h"
+
+namespace kvtier::client {
+
+// Keeps a Session alive for as long as there is a daemon, and runs the client's background work.
+//
+// Thread-safe.
+class Connection : public std::enable_shared_from_this<Connection> {
+ public:
+  explicit Connection(ClientOptions options);
+  // Cancels every call and waits for the background work. Must be called before destruction.
+  void Close();
+
+  // Without a session it tries to attach now, which fails at once if no daemon listens.
+  absl::StatusOr<std::shared_ptr<Session>> Current(Time deadline);
+
+  // Runs the task on a thread of its own, or not at all after Close.
+  void Post(ThreadPool::Task task);
+  // Runs the task in the background if there is a session.
+  void PostIfAttached(absl::AnyInvocable<void(Session&)> task);
+
+  // Both are told to each new session before they are needed.
+  void Remember(const Namespace& space);
+  void Remember(const Region& region);
+
+  // One state for all who have acquired or joined this lease.
+  std::shared_ptr<LeaseState> ShareLease(uint64_t id);
+  void ForgetLease(uint64_t id);
+
+ private:
+  void KeepAttached();
+  bool BeginAttempt();
+  void EndAttempt(absl::StatusOr<std::shared_ptr<Session>> result);
+  void Reintroduce(Session& session);
+
+  const ClientOptions options_;
+  const std::shared_ptr<Canceller> closer_ = std::make_shared<Canceller>();
+
+  Mutex mutex_;
+  Condition changed_;
+  absl::StatusOr<std::shared_ptr<Session>> session_ ABSL_GUARDED_BY(mutex_);
+  bool closed_ ABSL_GUARDED_BY(mutex_) = false;
+  bool attempt_wanted_ ABSL_GUARDED_BY(mutex_) = true;
+  std::optional<Time> attempt_began_ ABSL_GUARDED_BY(mutex_);
+  uint64_t attempts_ended_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::vector<std::weak_ptr<NamespaceState>> namespaces_ ABSL_GUARDED_BY(mutex_);
+  std::vector<std::weak_ptr<RegionState>> regions_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_map<uint64_t, std::weak_ptr<LeaseState>> leases_ ABSL_GUARDED_BY(mutex_);
+
+  ThreadPool tasks_;
+  std::thread attacher_;
+};
+
+// Checks and describes a region, without telling the daemon.
+absl::StatusOr<Region> NewRegion(const std::shared_ptr<Connection>& connection,
+                                 const std::vector<Buffer>& buffers, const Layout& layout);
+
+// A miss has nothing to load.
+inline absl::Status CheckIsHit(const Lease& lease) {
+  if (lease.token().id != 0) return absl::OkStatus();
+  return lease.status().ok()
+             ? absl::NotFoundError("the lease is a miss, so there is nothing to load")
+             : lease.status();
+}
+
+// The last owner releases it in the background.
+struct LeaseState {
+  ~LeaseState();
+
+  const std::shared_ptr<Connection> connection;
+  const uint64_t id;
+  std::atomic<bool> released = false;
+};
+
+}  // namespace kvtier::client

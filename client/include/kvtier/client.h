@@ -1,0 +1,123 @@
+// kvtier's C++ client; docs/client.md has a worked example.
+#pragma once
+
+#include <chrono>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "kvtier/keys.h"
+#include "kvtier/layout.h"
+#include "kvtier/memory.h"
+#include "kvtier/namespace.h"
+#include "kvtier/transfers.h"
+
+namespace kvtier {
+
+namespace client {
+class Connection;
+class Staging;
+struct NamespaceState;
+struct RegionState;
+}  // namespace client
+
+using Namespace = std::shared_ptr<client::NamespaceState>;
+// Unregistered when the last copy goes.
+using Region = std::shared_ptr<client::RegionState>;
+
+// Where one segment lies in a region.
+struct Placement {
+  uint32_t position = 0;
+  uint32_t group = 0;
+  Region region;
+  Footprint footprint;
+};
+
+// One segment in memory that the daemon cannot see.
+template <typename Byte>
+struct SegmentBytes {
+  uint32_t position = 0;
+  uint32_t group = 0;
+  std::span<Byte> bytes;
+};
+using Source = SegmentBytes<const std::byte>;
+using Target = SegmentBytes<std::byte>;
+
+struct ClientOptions {
+  std::string runtime_dir;  // Empty for the daemon's default.
+  std::string worker_name;  // For the daemon's log; empty for the program's name and process id.
+};
+
+struct LookupOptions {
+  uint32_t have = 0;       // The length that the engine already has.
+  std::string request_id;  // Acquire calls with one id count as one request, and share a lease.
+  Duration lease_time{};   // Zero for 30 seconds.
+  Duration timeout = std::chrono::seconds(2);
+};
+
+struct TransferOptions {
+  uint32_t shard = 0;
+  Duration timeout = std::chrono::seconds(30);
+  bool progress = false;  // Keep PendingLoad::copied_length up to date.
+};
+
+struct ProbeResult {
+  Hit hit;
+  absl::Status status;
+};
+
+// One worker's link to the daemon. A cache fault never throws or outlasts a call's timeout: it
+// gives a miss, or a short result, whose `status` says why. While the daemon is absent that
+// happens at once. When it is back, the client attaches, opens and registers again by itself.
+//
+// Thread-safe. Create it after any fork.
+class Client {
+ public:
+  explicit Client(const ClientOptions& options = {});
+  ~Client();
+  Client(const Client&) = delete;
+  Client& operator=(const Client&) = delete;
+
+  // OK if the daemon is there; otherwise why not.
+  absl::Status CheckDaemon(Duration timeout = std::chrono::seconds(2));
+
+  // These fail only for bad arguments and limits, not because the daemon is absent.
+  absl::StatusOr<Namespace> Open(const NamespaceSpec& spec);
+  absl::StatusOr<Region> Register(const std::vector<Buffer>& buffers, const Layout& layout = {});
+
+  ProbeResult Probe(const Namespace& space, KeySpan keys, const LookupOptions& options = {});
+  Lease Acquire(const Namespace& space, KeySpan keys, const LookupOptions& options = {});
+  // Uses a lease that another worker holds. Only that worker can end it.
+  Lease Join(const LeaseToken& token);
+
+  // The fast path: the daemon copies straight to and from registered regions.
+  PendingLoad Load(const Lease& lease, std::vector<Placement> placements,
+                   const TransferOptions& options = {});
+  PendingPublish Publish(const Namespace& space, KeySpan keys, std::vector<Placement> placements,
+                         const TransferOptions& options = {});
+
+  // For memory that cannot be shared, or must be free again by the deadline. They copy from a view
+  // or through a staging region, and never touch the caller's memory after returning.
+  LoadResult Restore(const Lease& lease, std::span<const Target> targets,
+                     const TransferOptions& options = {});
+  PublishResult Store(const Namespace& space, KeySpan keys, std::span<const Source> sources,
+                      const TransferOptions& options = {});
+
+  // The same with the bytes inside gRPC messages, which is slower but needs no shared memory.
+  LoadResult Read(const Lease& lease, std::span<const Target> targets,
+                  const TransferOptions& options = {});
+  PublishResult Write(const Namespace& space, KeySpan keys, std::span<const Source> sources,
+                      const TransferOptions& options = {});
+
+  // No copy at all. `max_size` asks for a smaller view than the daemon allows.
+  View OpenView(const Lease& lease, uint32_t first_position, Bytes max_size = {},
+                const TransferOptions& options = {});
+
+ private:
+  std::shared_ptr<client::Connection> connection_;
+  std::unique_ptr<client::Staging> staging_;
+};
+
+}  // namespace kvtier

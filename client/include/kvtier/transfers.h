@@ -1,0 +1,149 @@
+// Handles on what a worker holds or has started. All may outlive their Client.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "kvtier/results.h"
+
+namespace kvtier {
+
+namespace client {
+struct LeaseState;
+struct LoadState;
+struct PublishState;
+struct ViewState;
+}  // namespace client
+
+// Plain data that lets another worker, such as another rank, load by a lease.
+struct LeaseToken {
+  uint64_t id = 0;
+  uint32_t have = 0;
+  uint32_t length = 0;
+};
+
+// Keeps a hit in the cache until it is released or expires. Copies share the lease, and the last
+// one to go releases it without blocking.
+class Lease {
+ public:
+  const Hit& hit() const { return hit_; }
+  uint32_t length() const { return token_.length; }
+  bool is_hit() const { return token_.length > token_.have; }
+  // Why the daemon could not be asked. A plain miss is OK.
+  const absl::Status& status() const { return status_; }
+  const Timings& timings() const { return timings_; }
+  const LeaseToken& token() const { return token_; }
+
+  // Ends the lease now, for every copy. Returns whether it had held until now.
+  bool Release();
+
+ private:
+  friend class Client;
+
+  Hit hit_;
+  absl::Status status_;
+  Timings timings_;
+  LeaseToken token_;
+  std::shared_ptr<client::LeaseState> state_;
+};
+
+struct LoadResult {
+  // The engine may use its cache up to this length, and computes the rest. After an error it is the
+  // length that the engine had.
+  uint32_t valid_length = 0;
+  Shortfall shortfall = Shortfall::kNone;
+  absl::Status status;
+  Timings timings;
+};
+
+// A load in progress. A result does not mean that the blocks are free: a daemon that stalled past
+// the deadline can wake up and write into them. Give them back to the engine only after
+// BlocksAreFree. Destroying this cancels the load but does not wait for that.
+class [[nodiscard]] PendingLoad {
+ public:
+  PendingLoad(PendingLoad&&) noexcept = default;
+  PendingLoad& operator=(PendingLoad&& other) noexcept;
+  ~PendingLoad();
+
+  // Returns by the load's deadline.
+  LoadResult Wait() const;
+  std::optional<LoadResult> Poll() const;
+  // Every segment before this length is in place. Moves on early only with
+  // TransferOptions::progress.
+  uint32_t copied_length() const;
+
+  // True along with any result that the daemon sent. After a timeout, a cancel or a lost
+  // connection, true once the daemon has acknowledged the cancel or its process has exited.
+  bool BlocksAreFree(Duration wait = {}) const;
+  void Cancel();
+
+ private:
+  friend class Client;
+  explicit PendingLoad(std::shared_ptr<client::LoadState> state) : state_(std::move(state)) {}
+
+  std::shared_ptr<client::LoadState> state_;
+};
+
+struct PublishResult {
+  // One for each segment given. After an error all are kAbandoned, though some may be stored.
+  std::vector<Outcome> outcomes;
+  absl::Status status;
+  Timings timings;
+
+  size_t Count(Outcome outcome) const;
+};
+
+// A publish in progress. The source must stay untouched until there is a result, or until this is
+// abandoned or destroyed. Whatever the daemon reads after that is never stored.
+class [[nodiscard]] PendingPublish {
+ public:
+  PendingPublish(PendingPublish&&) noexcept = default;
+  PendingPublish& operator=(PendingPublish&& other) noexcept;
+  ~PendingPublish();
+
+  // Returns by the publish's deadline.
+  PublishResult Wait() const;
+  std::optional<PublishResult> Poll() const;
+  // Does not block.
+  void Abandon();
+
+ private:
+  friend class Client;
+  explicit PendingPublish(std::shared_ptr<client::PublishState> state) : state_(std::move(state)) {}
+
+  std::shared_ptr<client::PublishState> state_;
+};
+
+// Leased segments, read in place from the daemon's RAM. If the lease ends meanwhile, they can be
+// replaced by others, so what was read counts only if Close returns true.
+class View {
+ public:
+  struct Segment {
+    uint32_t position = 0;
+    uint32_t group = 0;
+    std::vector<std::span<const std::byte>> pieces;  // Usually one.
+  };
+
+  const std::vector<Segment>& segments() const { return segments_; }
+  // Where the next view starts; the lease's length when nothing is left.
+  uint32_t end_position() const { return end_position_; }
+  // With a shortfall or an error there is no next view.
+  const LoadResult& result() const { return result_; }
+
+  bool Close(Duration timeout = std::chrono::seconds(2));
+
+ private:
+  friend class Client;
+
+  std::vector<Segment> segments_;
+  uint32_t end_position_ = 0;
+  LoadResult result_;
+  std::shared_ptr<client::ViewState> state_;
+};
+
+}  // namespace kvtier

@@ -1,0 +1,195 @@
+#include "client/session.h"
+
+#include <sys/socket.h>
+
+#include "base/errors.h"
+#include "base/runtime_dir.h"
+#include "base/sha256.h"
+#include "proto/convert.h"
+
+namespace kvtier::client {
+namespace {
+
+constexpr std::chrono::seconds kHandshakeTime{5};
+constexpr std::chrono::seconds kCancelTime{10};
+constexpr std::chrono::milliseconds kCancelRetryTime{50};
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<Session>> Session::Attach(const ClientOptions& options,
+                                                         const std::shared_ptr<Canceller>& closer) {
+  KVTIER_ASSIGN_OR_RETURN(Channel channel,
+                          Channel::Connect(SocketPath(options.runtime_dir, kCacheSocket), closer));
+  const std::shared_ptr<Session> session(
+      new Session(options.runtime_dir, std::move(channel), closer));
+  session->attachment_ = session->channel_.Open("/kvtier.v1.Cache/Attach", Time::max());
+  v1::AttachRequest request;
+  request.set_worker_name(options.worker_name);
+  session->attachment_->Write(request);
+  if (!session->attachment_->Read(session->attached_)) return session->AwaitEnd();
+  KVTIER_ASSIGN_OR_RETURN(
+      MemoryAnswer answer,
+      session->AskForMemory(v1::MEMORY_ACTION_GET_EXIT_SIGNAL, -1, Clock::now() + kHandshakeTime));
+  session->exit_signal_ = std::move(answer.fd);
+  return session;
+}
+
+absl::Status Session::AwaitEnd() {
+  for (v1::AttachReply later; attachment_->Read(later);) {
+  }
+  const absl::Status status = attachment_->Finish();
+  const Lock lock(mutex_);
+  arena_.reset();  // A dead daemon's RAM is freed only when the last mapping goes.
+  return status.ok() || absl::IsCancelled(status) ? absl::UnavailableError("the daemon has stopped")
+                                                  : status;
+}
+
+absl::StatusOr<Session::MemoryAnswer> Session::AskForMemory(v1::MemoryAction action, int fd,
+                                                            Time deadline) const {
+  v1::MemoryRequest request;
+  request.set_worker_token(token());
+  request.set_action(action);
+  KVTIER_ASSIGN_OR_RETURN(const UniqueFd socket,
+                          ConnectToDaemon(SocketPath(runtime_dir_, kMemorySocket), SOCK_SEQPACKET));
+  KVTIER_RETURN_IF_ERROR(SendPacket(socket.get(), request.SerializeAsString(), fd));
+  KVTIER_ASSIGN_OR_RETURN(Packet packet, ReceivePacket(socket.get(), deadline));
+  v1::MemoryReply reply;
+  if (!reply.ParseFromString(packet.bytes))
+    return absl::InternalError("the answer on memory.sock is not a MemoryReply");
+  if (reply.code() != 0) return absl::Status(static_cast<Code>(reply.code()), reply.message());
+  return MemoryAnswer{reply.descriptor_id(), std::move(packet.fd)};
+}
+
+absl::Status Session::Open(NamespaceState& space, Time deadline) {
+  {
+    const Lock lock(mutex_);
+    const auto opened = generations_.find(space.digest);
+    if (opened != generations_.end() && opened->second == space.generation) return absl::OkStatus();
+  }
+  v1::OpenNamespaceRequest request;
+  ToProto(space.spec, request);
+  if (space.generation != NamespaceState::kUnknown)
+    request.set_expected_generation(space.generation);
+  v1::OpenNamespaceReply reply;
+  KVTIER_RETURN_IF_ERROR(Call("/kvtier.v1.Cache/OpenNamespace", request, reply, deadline));
+  space.generation = reply.generation();
+  const Lock lock(mutex_);
+  generations_[space.digest] = reply.generation();
+  return absl::OkStatus();
+}
+
+absl::StatusOr<uint64_t> Session::Register(const RegionState& region, Time deadline) {
+  {
+    const Lock lock(mutex_);
+    if (const auto known = region_by_serial_.find(region.serial); known != region_by_serial_.end())
+      return known->second;
+  }
+  v1::RegisterRequest request;
+  ToProto(region.layout, *request.mutable_layout());
+  for (const UniqueFd& memfd : region.memfds) {
+    KVTIER_ASSIGN_OR_RETURN(const MemoryAnswer answer,
+                            AskForMemory(v1::MEMORY_ACTION_GIVE_BUFFER, memfd.get(), deadline));
+    request.add_buffers()->set_memfd(answer.descriptor_id);
+  }
+  v1::RegisterReply reply;
+  KVTIER_RETURN_IF_ERROR(Call("/kvtier.v1.Cache/Register", request, reply, deadline));
+  uint64_t first = 0;
+  {
+    const Lock lock(mutex_);
+    first = region_by_serial_.emplace(region.serial, reply.region()).first->second;
+  }
+  if (first != reply.region())
+    UnregisterId(reply.region(), deadline);  // Another thread was quicker.
+  return first;
+}
+
+void Session::Unregister(uint64_t serial) {
+  uint64_t region = 0;
+  {
+    const Lock lock(mutex_);
+    const auto known = region_by_serial_.extract(serial);
+    if (known.empty()) return;
+    region = known.mapped();
+  }
+  // No deadline: a stalled daemon must still let go of the memory when it wakes.
+  UnregisterId(region, Time::max());
+}
+
+void Session::UnregisterId(uint64_t region, Time deadline) const {
+  v1::UnregisterRequest request;
+  request.set_region(region);
+  v1::UnregisterReply reply;
+  Call("/kvtier.v1.Cache/Unregister", request, reply, deadline).IgnoreError();
+}
+
+absl::StatusOr<std::shared_ptr<const Mapping>> Session::Arena(Time deadline) {
+  {
+    const Lock lock(mutex_);
+    if (arena_) return arena_;
+  }
+  KVTIER_ASSIGN_OR_RETURN(const MemoryAnswer answer,
+                          AskForMemory(v1::MEMORY_ACTION_GET_ARENA, -1, deadline));
+  KVTIER_ASSIGN_OR_RETURN(const Bytes size, FileSize(answer.fd.get()));
+  KVTIER_ASSIGN_OR_RETURN(Mapping mapping,
+                          Mapping::Create(answer.fd.get(), size, Mapping::Access::kRead));
+  const Lock lock(mutex_);
+  if (!arena_) arena_ = std::make_shared<Mapping>(std::move(mapping));
+  return arena_;
+}
+
+absl::Status Session::Describe(const Namespace& space, KeySpan keys, v1::Chain& out,
+                               Time deadline) {
+  if (!space) return Invalid("the namespace is null; get it from Client::Open");
+  out.set_namespace_id(std::string(AsText(space->digest)));
+  out.set_keys(std::string(keys.packed));
+  out.set_key_bytes(keys.key_bytes);
+  return Open(*space, deadline);
+}
+
+absl::Status Session::Describe(const std::vector<Placement>& placements,
+                               google::protobuf::RepeatedPtrField<v1::Placement>& out,
+                               Time deadline) {
+  for (const Placement& placement : placements) {
+    if (!placement.region)
+      return Invalid("placements[{}]: the region is null; get it from Client::Register",
+                     out.size());
+    KVTIER_ASSIGN_OR_RETURN(const uint64_t region, Register(*placement.region, deadline));
+    v1::Placement& added = *out.Add();
+    added.set_position(placement.position);
+    added.set_group(placement.group);
+    added.set_region(region);
+    ToProto(placement.footprint, added);
+  }
+  return absl::OkStatus();
+}
+
+bool Session::CancelTransfer(uint64_t transfer_id) const {
+  v1::CancelRequest request;
+  request.set_worker_token(token());
+  request.set_boot_id(attached_.boot_id());
+  request.set_transfer_id(transfer_id);
+  v1::CancelReply reply;
+  // A broken connection proves nothing: the daemon may still be there, and copying.
+  for (absl::StatusOr<Channel> channel = channel_; !closer_->cancelled();) {
+    if (channel.ok() &&
+        channel->Call("/kvtier.v1.Cache/Cancel", request, reply, Clock::now() + kCancelTime).ok())
+      return true;
+    if (WaitReadable(exit_signal_.get(), Clock::now() + kCancelRetryTime)) return true;
+    channel = Channel::Connect(SocketPath(runtime_dir_, kCacheSocket), closer_);
+  }
+  return false;
+}
+
+LoadResult FromProto(const v1::LoadResult& result) {
+  return {result.valid_length(), kvtier::FromProto(result.shortfall()), absl::OkStatus(),
+          kvtier::FromProto(result.timings())};
+}
+
+PublishResult FromProto(const v1::PublishResult& result) {
+  PublishResult out{.timings = kvtier::FromProto(result.timings())};
+  for (int i = 0; i < result.outcomes_size(); ++i)
+    out.outcomes.push_back(kvtier::FromProto(result.outcomes(i)));
+  return out;
+}
+
+}  // namespace kvtier::client

@@ -1,0 +1,117 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "base/descriptor_socket.h"
+#include "client/channel.h"
+#include "kvtier/client.h"
+#include "kvtier/v1/cache.pb.h"
+#include "kvtier/v1/memory.pb.h"
+
+namespace kvtier::client {
+
+class Connection;
+
+struct NamespaceState {
+  const NamespaceSpec spec;
+  const Digest digest;
+  // Set by the first daemon to open it, and shown to every later one.
+  std::atomic<uint64_t> generation = kUnknown;
+
+  static constexpr uint64_t kUnknown = UINT64_MAX;
+};
+
+struct RegionState {
+  ~RegionState();
+
+  const std::weak_ptr<Connection> connection;
+  const uint64_t serial;
+  const std::vector<UniqueFd> memfds;
+  const Layout layout;
+};
+
+// One attachment to one run of the daemon, and what that run knows of this worker.
+//
+// Thread-safe.
+class Session {
+ public:
+  // Waits for the daemon's answer until `closer` cancels.
+  static absl::StatusOr<std::shared_ptr<Session>> Attach(const ClientOptions& options,
+                                                         const std::shared_ptr<Canceller>& closer);
+  // Returns why the attachment ended. Call once.
+  absl::Status AwaitEnd();
+
+  // Sets the request's token.
+  template <typename Request>
+  absl::Status Call(const char* method, Request& request, Proto& reply, Time deadline) const {
+    request.set_worker_token(token());
+    return channel_.Call(method, request, reply, deadline);
+  }
+  const Channel& channel() const { return channel_; }
+  const std::string& token() const { return attached_.worker_token(); }
+  bool has_arena_view() const { return attached_.arena_view(); }
+  const v1::Limits& limits() const { return attached_.limits(); }
+  uint64_t NextTransferId() { return ++last_transfer_id_; }
+
+  // These tell the daemon at their first use in this session.
+  absl::Status Open(NamespaceState& space, Time deadline);
+  absl::StatusOr<uint64_t> Register(const RegionState& region, Time deadline);
+  absl::StatusOr<std::shared_ptr<const Mapping>> Arena(Time deadline);
+
+  absl::Status Describe(const Namespace& space, KeySpan keys, v1::Chain& out, Time deadline);
+  absl::Status Describe(const std::vector<Placement>& placements,
+                        google::protobuf::RepeatedPtrField<v1::Placement>& out, Time deadline);
+
+  void Unregister(uint64_t serial);
+
+  // Returns true once the transfer can no longer touch this worker's memory, or false when the
+  // client closes first.
+  bool CancelTransfer(uint64_t transfer_id) const;
+
+ private:
+  Session(std::string runtime_dir, Channel channel, std::shared_ptr<Canceller> closer)
+      : runtime_dir_(std::move(runtime_dir)),
+        channel_(std::move(channel)),
+        closer_(std::move(closer)) {}
+
+  struct MemoryAnswer {
+    uint64_t descriptor_id;
+    UniqueFd fd;
+  };
+  absl::StatusOr<MemoryAnswer> AskForMemory(v1::MemoryAction action, int fd, Time deadline) const;
+  void UnregisterId(uint64_t region, Time deadline) const;
+
+  const std::string runtime_dir_;
+  const Channel channel_;
+  const std::shared_ptr<Canceller> closer_;
+  std::unique_ptr<Stream> attachment_;
+  v1::AttachReply attached_;
+  UniqueFd exit_signal_;
+  std::atomic<uint64_t> last_transfer_id_ = 0;
+
+  Mutex mutex_;
+  absl::flat_hash_map<Digest, uint64_t> generations_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_map<uint64_t, uint64_t> region_by_serial_ ABSL_GUARDED_BY(mutex_);
+  std::shared_ptr<const Mapping> arena_ ABSL_GUARDED_BY(mutex_);
+};
+
+// For calls that give something back, and whose failure leaves it to expire.
+inline constexpr std::chrono::seconds kCleanUpTime{2};
+
+inline absl::Status NoResult() {
+  return absl::InternalError("the daemon ended the call without a result");
+}
+
+inline PublishResult FailedPublish(size_t segments, absl::Status status) {
+  return {std::vector(segments, Outcome::kAbandoned), std::move(status)};
+}
+
+LoadResult FromProto(const v1::LoadResult& result);
+PublishResult FromProto(const v1::PublishResult& result);
+
+}  // namespace kvtier::client

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "bench/process.h"
+#include "client/admin.h"
+
+namespace kvtier::bench {
+
+// A real kvtierd that serves.
+struct DaemonProcess {
+  // Metrics are off unless `flags` turn them on.
+  static absl::StatusOr<DaemonProcess> Start(const std::string& runtime_dir,
+                                             const std::vector<std::string>& flags);
+
+  Process process;
+  Admin admin;
+};
+
+}  // namespace kvtier::bench

@@ -1,0 +1,88 @@
+#include "base/command_line.h"
+#include "base/errors.h"
+#include "base/limits.h"
+#include "base/runtime_dir.h"
+#include "bench/demo.h"
+#include "bench/reports.h"
+
+namespace kvtier::bench {
+namespace {
+
+struct ReplayCommand {
+  explicit ReplayCommand(Command& program)
+      : command(program.Subcommand(
+            "replay", "Send a trace through a running daemon, comparing every restored byte")) {
+    command.Option("TRACE", path, "JSON Lines in Mooncake's format, or - for standard input",
+                   Command::kRequired);
+    command.Option("--runtime-dir", options.runtime_dir, "The daemon's runtime directory");
+    command.Option("--bytes-per-token", options.bytes_per_token, 1, kMaxSegmentBytes.count(),
+                   "KV size of one token", Command::kRequired);
+    command.Option("--block-tokens", options.block_tokens, 1, kMaxTokensPerSegment.count(),
+                   "Tokens that one of the trace's ids stands for");
+    command.Option("--requests", requests, 1, UINT32_MAX, "Stop after this many requests");
+    command.Option("--workers", options.workers, 1, kMaxWorkers,
+                   "Concurrent workers; one keeps the trace's order");
+    command.Flag("--settle", options.settle, "Let SSD writes finish between requests");
+    command.Flag("--json", json, "Print JSON");
+  }
+
+  absl::Status Run() const {
+    KVTIER_ASSIGN_OR_RETURN(
+        const Trace trace,
+        ReadTraceFile(path, {Tokens(options.block_tokens), requests == 0 ? SIZE_MAX : requests}));
+    KVTIER_ASSIGN_OR_RETURN(const ReplayReport report, Replay(trace, options));
+    fmt::print("{}", json ? ToJson(report) : ToText(report));
+    if (report.wrong_segments > 0)
+      return Error(Code::kDataLoss, "{} segments came back wrong", report.wrong_segments);
+    if (report.failed_requests > 0)
+      return Error(Code::kUnavailable, "{} requests failed; the first: {}", report.failed_requests,
+                   report.first_failure);
+    return absl::OkStatus();
+  }
+
+  Command command;
+  std::string path;
+  ReplayOptions options{.runtime_dir = DefaultRuntimeDir()};
+  uint64_t requests = 0;
+  bool json = false;
+};
+
+struct SpeedCommand {
+  explicit SpeedCommand(Command& program)
+      : command(program.Subcommand(
+            "speed", "Time restores and publishes against this machine's own limits")) {
+    command.Option("--dir", options.dir,
+                   "A directory on the disk to measure (default: $TMPDIR or /var/tmp)");
+    command.Option("--prefix", options.prefix,
+                   "Size of the prefix; it takes four times as much memory");
+    command.Option("--pairs", options.pairs, 1, 1000, "Pairs of runs for each ratio");
+    command.Flag("--json", json, "Print JSON");
+  }
+
+  absl::Status Run() const {
+    KVTIER_ASSIGN_OR_RETURN(const SpeedReport report, MeasureSpeed(options));
+    fmt::print("{}", json ? ToJson(report) : ToText(report));
+    return absl::OkStatus();
+  }
+
+  Command command;
+  SpeedOptions options;
+  bool json = false;
+};
+
+int Main(int argc, char** argv) {
+  Command program("kvtier-bench", "Workloads and measurements for kvtier.");
+  ReplayCommand replay(program);
+  SpeedCommand speed(program);
+  program.Subcommand("demo", "Serve generated conversations across a crash of the daemon");
+  if (const std::optional<int> code = program.Parse(argc, argv)) return *code;
+
+  if (replay.command.chosen()) return program.Finish(replay.Run());
+  DeferInterrupts();
+  return program.Finish(speed.command.chosen() ? speed.Run() : RunDemo());
+}
+
+}  // namespace
+}  // namespace kvtier::bench
+
+int main(int argc, char** argv) { return kvtier::bench::Main(argc, argv); }

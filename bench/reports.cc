@@ -1,0 +1,109 @@
+#include "bench/reports.h"
+
+#include <nlohmann/json.hpp>
+
+#include "base/errors.h"
+#include "base/size_text.h"
+#include "base/text.h"
+
+namespace kvtier::bench {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+double GigabytesPerSecond(Bytes size, double seconds) {
+  return static_cast<double>(size.count()) / seconds / 1e9;
+}
+
+Json RateOf(Bytes size, const Sample& sample) {
+  return {{"gigabytes_per_second", GigabytesPerSecond(size, sample.seconds)},
+          {"cpu_seconds", sample.cpu_seconds}};
+}
+
+}  // namespace
+
+std::string ToText(const ReplayReport& report) {
+  const uint64_t input = report.input_tokens.count();
+  std::string text = fmt::format(
+      "Requests:     {} in {:.1f} s, {} failed\nInput tokens: {}\nHit tokens:   {} ({})\n",
+      report.requests, Seconds(report.time), report.failed_requests, input,
+      report.hit_tokens().count(), Percent(report.hit_tokens().count(), input));
+  for (const Tier tier : kTiers) {
+    const uint64_t hit = report.hit_tokens_by_tier[tier].count();
+    if (hit > 0)
+      text += fmt::format("  from {}:   {} ({})\n", Name(tier), hit, Percent(hit, input));
+  }
+  return text + fmt::format("Compared:     {}, {} wrong segments\nSSD written:  {}\n",
+                            FormatSize(report.compared), report.wrong_segments,
+                            FormatSize(report.ssd_written));
+}
+
+std::string ToJson(const ReplayReport& report) {
+  Json by_tier;
+  for (const Tier tier : kTiers)
+    by_tier[std::string(Name(tier))] = report.hit_tokens_by_tier[tier].count();
+  const Json json = {{"requests", report.requests},
+                     {"input_tokens", report.input_tokens.count()},
+                     {"hit_tokens", report.hit_tokens().count()},
+                     {"hit_tokens_by_tier", by_tier},
+                     {"ssd_written_bytes", report.ssd_written.count()},
+                     {"compared_bytes", report.compared.count()},
+                     {"wrong_segments", report.wrong_segments},
+                     {"failed_requests", report.failed_requests},
+                     {"seconds", Seconds(report.time)}};
+  return json.dump(2) + "\n";
+}
+
+absl::StatusOr<ReplayReport> ReplayReportFromJson(const std::string& text) {
+  try {
+    const Json json = Json::parse(text);
+    const auto count = [&](const char* name) { return json.at(name).get<uint64_t>(); };
+    ReplayReport report{.requests = count("requests"),
+                        .input_tokens = Tokens(count("input_tokens")),
+                        .compared = Bytes(count("compared_bytes")),
+                        .wrong_segments = count("wrong_segments"),
+                        .failed_requests = count("failed_requests")};
+    for (const Tier tier : kTiers)
+      report.hit_tokens_by_tier[tier] =
+          Tokens(json.at("hit_tokens_by_tier").at(std::string(Name(tier))).get<uint64_t>());
+    return report;
+  } catch (const Json::exception& error) {
+    return Invalid("not a replay report: {}", error.what());
+  }
+}
+
+std::string ToText(const SpeedReport& report) {
+  std::string text = fmt::format(
+      "A prefix of {}; medians of {} alternating pairs. CPU is worker and daemon together.\n\n",
+      FormatSize(report.prefix), report.pairs);
+  text += fmt::format("{:<28}{:>9}{:>13}{:>8}{:>15}{:>8}{:>7}  {}\n", "", "segment", "kvtier GB/s",
+                      "CPU s", "baseline GB/s", "CPU s", "ratio", "range");
+  for (const Comparison& row : report.comparisons) {
+    text += fmt::format("{:<28}{:>9}{:>13.2f}{:>8.3f}{:>15.2f}{:>8.3f}{:>7.2f}  {:.2f} to {:.2f}\n",
+                        row.name, FormatSize(row.segment),
+                        GigabytesPerSecond(report.prefix, row.ours.seconds), row.ours.cpu_seconds,
+                        GigabytesPerSecond(report.prefix, row.baseline.seconds),
+                        row.baseline.cpu_seconds, row.ratio, row.ratios.front(), row.ratios.back());
+  }
+  text += "\nRatios, the lower of the segment sizes:\n";
+  for (const auto& [name, ratio] : report.Ratios())
+    text += fmt::format("  {:<28}{:.2f}\n", name, ratio);
+  return text;
+}
+
+std::string ToJson(const SpeedReport& report) {
+  Json json = {{"ratios", report.Ratios()},
+               {"prefix_bytes", report.prefix.count()},
+               {"pairs", report.pairs}};
+  for (const Comparison& row : report.comparisons) {
+    json["comparisons"].push_back({{"name", row.name},
+                                   {"segment_bytes", row.segment.count()},
+                                   {"kvtier", RateOf(report.prefix, row.ours)},
+                                   {"baseline", RateOf(report.prefix, row.baseline)},
+                                   {"ratio", row.ratio},
+                                   {"pair_ratios", row.ratios}});
+  }
+  return json.dump(2) + "\n";
+}
+
+}  // namespace kvtier::bench

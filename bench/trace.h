@@ -1,0 +1,40 @@
+// Request traces: JSON Lines in Mooncake's format; see docs/benchmarks.md.
+#pragma once
+
+#include <cstdint>
+#include <iosfwd>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "kvtier/keys.h"
+
+namespace kvtier::bench {
+
+inline constexpr Tokens kTraceBlock{512};
+
+struct TraceRequest {
+  Tokens input;
+  // One for each whole block. A partial last block is not cached, so it is left out.
+  std::vector<uint64_t> ids;
+
+  bool operator==(const TraceRequest&) const = default;
+};
+
+using Trace = std::vector<TraceRequest>;
+
+struct TraceOptions {
+  Tokens block = kTraceBlock;
+  size_t most_requests = SIZE_MAX;
+};
+
+// An error names the line and the cause.
+absl::StatusOr<Trace> ReadTrace(std::istream& in, const TraceOptions& options);
+// "-" is standard input.
+absl::StatusOr<Trace> ReadTraceFile(const std::string& path, const TraceOptions& options);
+void WriteTrace(const Trace& trace, std::ostream& out);
+
+// Each key covers all the ids before it too, since in some traces an id stands for its block alone.
+KeyChain KeysOf(const TraceRequest& request);
+
+}  // namespace kvtier::bench

@@ -22,8 +22,10 @@ enum class Pool : uint8_t {
   // Leased segments that the SSD also holds. They leave RAM only so that a load can go on.
   kLeasedRam,
   kSsd,
+  // Only in RAM, but with descendants on the SSD. They can leave RAM once they are written.
+  kStrandedRam,
 };
-inline constexpr size_t kPoolCount = 3;
+inline constexpr size_t kPoolCount = 4;
 
 class Policy {
  public:

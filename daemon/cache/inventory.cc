@@ -21,6 +21,8 @@ bool MayLeave(const Segment& segment, Pool pool) {
     case Pool::kSsd:
       return on_ssd && segment.leases == 0 && segment.ram != RamState::kReading &&
              (free_of_chain || node.ssd_branches == 0) && (in_ram || may_vanish);
+    case Pool::kStrandedRam:
+      return in_ram && segment.ssd == SsdState::kAbsent && !free_of_chain && node.ssd_branches > 0;
   }
   return false;
 }

@@ -25,6 +25,7 @@ class RamSpace {
   // Remembers since when one transfer has had to wait for other chains' writes.
   struct Patience {
     std::optional<Time> waiting_since;
+    bool retried_stranded = false;
   };
 
   RamSpace(CoreContext& context, Inventory& inventory, WriteBehind& writes)

@@ -1,0 +1,58 @@
+#include "bench/trace.h"
+
+#include <sstream>
+
+#include "bench/payload.h"
+#include "tests/support/checks.h"
+
+namespace kvtier::bench {
+namespace {
+
+absl::StatusOr<Trace> Read(const std::string& text, const TraceOptions& options = {}) {
+  std::istringstream in(text);
+  return ReadTrace(in, options);
+}
+
+TEST_CASE("a trace is read as people save it and only whole blocks count") {
+  const std::string first = R"({"timestamp": 0, "input_length": 1100, "hash_ids": [7, 8, 9]})";
+  const std::string second = R"({"hash_ids": [7], "input_length": 512.0, "note": "extra"})";
+  const Trace expected = {{Tokens(1100), {7, 8}}, {Tokens(512), {7}}};
+  CHECK(Must(Read(first + "\n" + second + "\n")) == expected);
+  CHECK(Must(Read("\xEF\xBB\xBF" + first + "\r\n\r\n  \n" + second)) == expected);
+  CHECK(Must(Read(first + "\nnot read", {.most_requests = 1})).size() == 1);
+}
+
+TEST_CASE("a bad trace is refused by line and cause") {
+  const auto [line, cause] = GENERATE(table<std::string, std::string>({
+      {R"({"input_length": 512,)", "invalid JSON"},
+      {"[1, 2]", "JSON array"},
+      {R"({"hash_ids": [1]})", "input_length"},
+      {R"({"input_length": -512, "hash_ids": [1]})", "input_length"},
+      {R"({"input_length": 512})", "hash_ids"},
+      {R"({"input_length": 512, "hash_ids": ["a"]})", "hash_ids[0]"},
+      {R"({"input_length": 64, "hash_ids": [1, 2, 3, 4]})", "--block-tokens"},
+  }));
+  CHECK_THAT(Read("\n" + line).status(), IsError(Code::kInvalidArgument, "line 2", cause));
+}
+
+TEST_CASE("one id under two parents gives two keys") {
+  const KeyChain first = KeysOf({.ids = {1, 3}});
+  const KeyChain second = KeysOf({.ids = {2, 3}});
+  CHECK(KeySpan(first)[1] != KeySpan(second)[1]);
+}
+
+TEST_CASE("the payload check sees any wrong byte and any other key") {
+  std::vector<std::byte> bytes(37);
+  FillPayload("key", 0, bytes);
+  CHECK(IsPayload("key", 0, bytes));
+  CHECK_FALSE(IsPayload("kez", 0, bytes));
+  CHECK_FALSE(IsPayload("key", 1, bytes));
+  for (std::byte& byte : bytes) {
+    byte ^= std::byte{4};
+    CHECK_FALSE(IsPayload("key", 0, bytes));
+    byte ^= std::byte{4};
+  }
+}
+
+}  // namespace
+}  // namespace kvtier::bench

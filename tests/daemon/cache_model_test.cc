@@ -1,0 +1,266 @@
+// Random operations on the core, compared with trivial references. CoreRig adds the checks that
+// hold for every order.
+#include <algorithm>
+#include <list>
+#include <random>
+
+#include "tests/support/checks.h"
+#include "tests/support/core_rig.h"
+
+namespace kvtier::daemon {
+namespace {
+
+std::string RandomChain(std::mt19937& random, size_t longest) {
+  std::string chain(1 + random() % longest, 'a');
+  for (size_t i = 0; i < chain.size(); ++i) chain[i] += i == 0 ? random() % 4 : random() % 4 / 3;
+  return chain;
+}
+
+// A list, most recent first. Touching a chain from its tip keeps every ancestor ahead of its
+// descendants, so cutting off the tail evicts leaves first.
+struct ReferenceLru {
+  uint32_t Serve(const std::string& chain) {
+    uint32_t hit = 0;
+    while (hit < chain.size() && std::count(keys.begin(), keys.end(), chain.substr(0, hit + 1)) > 0)
+      ++hit;
+    for (size_t length = chain.size(); length > 0; --length) {
+      keys.remove(chain.substr(0, length));
+      keys.push_front(chain.substr(0, length));
+    }
+    keys.resize(std::min(keys.size(), capacity));
+    return hit;
+  }
+
+  size_t capacity;
+  std::list<std::string> keys;
+};
+
+TEST_CASE("requests served one by one hit exactly what a plain LRU list hits") {
+  const auto [ram, ssd] = GENERATE(table<uint64_t, uint64_t>({{40, 0}, {7, 0}, {16, 60}, {4, 30}}));
+  const unsigned seed = GENERATE(1U, 2U, 3U);
+  CAPTURE(ram, ssd, seed);
+  std::mt19937 random(seed);
+  CoreRig rig(CoreRig::Pages(ram, ssd));
+  ReferenceLru reference{std::max(ram, ssd)};
+  for (int request = 0; request < 300; ++request) {
+    const std::string chain = RandomChain(random, 10);
+    CAPTURE(request, chain);
+    const uint32_t hit = rig.Restore(chain).valid_length;
+    REQUIRE(hit == reference.Serve(chain));
+    if (hit < chain.size()) rig.Publish(chain, {.from = hit});
+    if (ssd == 0) continue;
+    std::set<std::string> indexed;
+    for (const auto& [key, parent] : rig.Indexed()) indexed.insert(key);
+    REQUIRE(indexed == std::set(reference.keys.begin(), reference.keys.end()));
+  }
+}
+
+TEST_CASE("with room for everything the hit is the longest length that satisfies every group") {
+  const unsigned seed = GENERATE(range(0U, 24U));
+  CAPTURE(seed);
+  std::mt19937 random(seed);
+  Shape shape{Tokens(1), {}, 1 + seed % 2, 1 + seed / 2 % 2};
+  for (size_t count = 1 + random() % 3; count > 0; --count) {
+    const auto rule = static_cast<HitRule>(random() % 3);
+    shape.groups.push_back(
+        {rule, rule == HitRule::kTrailingWindow ? 1 + static_cast<uint32_t>(random() % 3) : 0,
+         random() % 2 == 0});
+  }
+  CoreRig rig(CoreRig::Pages(2048, 0), shape);
+  std::set<std::tuple<std::string, uint32_t, uint32_t>> published;
+  const auto stored_as = [&](uint32_t group, uint32_t shard) {
+    return shape.groups[group].replicated ? shard / shape.tensor_parallel : shard;
+  };
+  const auto satisfied = [&](const std::string& chain, uint32_t have, uint32_t length) {
+    for (uint32_t group = 0; group < shape.groups.size(); ++group) {
+      const Group& needs = shape.groups[group];
+      const uint32_t window =
+          needs.rule == HitRule::kEverySegment ? length : std::max(needs.window_segments, 1U);
+      for (uint32_t end = length; end > have && length - end < window; --end) {
+        for (uint32_t shard = 0; shard < shape.shards(); ++shard) {
+          if (!published.contains({chain.substr(0, end), group, stored_as(group, shard)}))
+            return false;
+        }
+      }
+    }
+    return true;
+  };
+
+  for (int round = 0; round < 200; ++round) {
+    const std::string chain = "a" + RandomChain(random, 5).substr(1);
+    const uint32_t from = random() % chain.size();
+    const uint32_t group = random() % shape.groups.size();
+    const uint32_t shard = random() % shape.shards();
+    const std::vector<Outcome> outcomes =
+        rig.Publish(chain, {.from = from,
+                            .to = from + 2,
+                            .group = group,
+                            .shard = shard,
+                            .chain_from = random() % 2 == 0 ? from : 0});
+    for (uint32_t i = 0; i < outcomes.size(); ++i) {
+      const bool fresh =
+          published.emplace(chain.substr(0, from + i + 1), group, stored_as(group, shard)).second;
+      REQUIRE(outcomes[i] == (fresh ? Outcome::kStored : Outcome::kDuplicate));
+    }
+    const uint32_t have = random() % chain.size();
+    uint32_t expected = chain.size();
+    while (expected > have && !satisfied(chain, have, expected)) --expected;
+    CAPTURE(round, chain, have);
+    REQUIRE(rig.Probe(chain, have).length == expected);
+  }
+}
+
+// Starts, completes, cancels and breaks things in random order.
+class Churn {
+ public:
+  Churn(CoreRig& rig, const Shape& shape, unsigned seed) : rig_(rig), shape_(shape), random_(seed) {
+    rig_.Attach(kOther);
+  }
+
+  void Act() {
+    const unsigned roll = random_() % 200;
+    if (roll < 120) {
+      rig_.Step(random_());
+    } else if (roll < 142) {
+      Publish();
+    } else if (roll < 158) {
+      Acquire();
+    } else if (roll < 180) {
+      UseLease();
+    } else {
+      Disturb(roll - 180);
+    }
+    std::erase_if(views_, [&](const auto& view) {
+      const bool open = rig_.cache().IsOpenView(view.second, view.first);
+      if (open) rig_.CheckView(view.first);
+      return !open && rig_.IsFinished(view.first);
+    });
+  }
+
+  // With nothing else happening, everything that was started must end by itself.
+  void WindDown() {
+    rig_.reads_to_fail = rig_.writes_to_fail = rig_.commits_to_fail = 0;
+    for (int second = 0; second < 3; ++second) {
+      rig_.Settle();
+      rig_.Wait(std::chrono::seconds(1));
+    }
+    for (const TransferId id : started_) REQUIRE(rig_.IsFinished(id));
+    rig_.cache().DetachWorker(kOther);
+    rig_.cache().DetachWorker(CoreRig::kWorker);
+    rig_.Attach(CoreRig::kWorker);
+    rig_.Settle();
+  }
+
+ private:
+  static constexpr WorkerId kOther{2};
+  struct Held {
+    std::string chain;
+    uint32_t have;
+    Acquired acquired;
+    WorkerId owner;
+  };
+
+  WorkerId AnyWorker() { return random_() % 2 == 0 ? CoreRig::kWorker : kOther; }
+  uint32_t Below(size_t bound) { return random_() % bound; }
+
+  void Publish() {
+    const std::string chain = RandomChain(random_, 8);
+    const uint32_t from = random_() % 4 == 0 ? Below(chain.size()) : 0;
+    started_.push_back(
+        Must(rig_.StartPublish(chain, {from, UINT32_MAX, Below(shape_.groups.size()),
+                                       Below(shape_.shards()), Below(from + 1), AnyWorker()})));
+  }
+
+  void Acquire() {
+    Held held{RandomChain(random_, 8), 0, {}, AnyWorker()};
+    if (random_() % 4 == 0) held.have = Below(held.chain.size());
+    held.acquired = rig_.Acquire(held.chain, held.have,
+                                 random_() % 2 == 0 ? "" : held.chain.substr(0, 2), held.owner);
+    if (held.acquired.lease != LeaseId{}) leases_.push_back(held);
+  }
+
+  void UseLease() {
+    if (leases_.empty()) return;
+    const auto held = leases_.begin() + Below(leases_.size());
+    const uint32_t length = held->acquired.hit.length;
+    const uint32_t group = Below(shape_.groups.size());
+    const CoreRig::Part part{group == 0 ? held->have : length - 1,
+                             length,
+                             group,
+                             Below(shape_.shards()),
+                             0,
+                             AnyWorker()};
+    const unsigned use = random_() % 5;
+    if (use < 2) {
+      rig_.cache().Release(held->owner, held->acquired.lease);
+      leases_.erase(held);
+      return;
+    }
+    const auto id = use == 2 ? rig_.StartView(held->chain, held->acquired.lease, part)
+                             : rig_.StartLoad(held->chain, held->acquired.lease, part);
+    if (absl::IsNotFound(id.status())) return;  // It has expired or been replaced.
+    started_.push_back(Must(id));
+    if (use == 2) views_.emplace_back(*id, part.worker);
+  }
+
+  void Disturb(unsigned roll) {
+    if (roll < 5 && !started_.empty())
+      rig_.cache().Cancel(
+          started_[started_.size() - 1 - Below(std::min<size_t>(started_.size(), 4))]);
+    if (roll >= 5 && roll < 12) rig_.Wait(std::chrono::milliseconds(roll == 5 ? 8000 : 300));
+    if (roll == 12) rig_.DamageOnSsd(RandomChain(random_, 3));
+    if (roll == 13) ++rig_.reads_to_fail;
+    if (roll == 14) ++(random_() % 2 == 0 ? rig_.writes_to_fail : rig_.commits_to_fail);
+    if (roll == 15) started_.push_back(rig_.StartFlush());
+    if (roll == 16) {
+      rig_.cache().DetachWorker(kOther);
+      rig_.Attach(kOther);
+    }
+    if (roll == 17 && random_() % 4 == 0) {
+      rig_.Crash();
+      rig_.Attach(kOther);
+      started_.clear();
+      views_.clear();
+    }
+  }
+
+  CoreRig& rig_;
+  const Shape shape_;
+  std::mt19937 random_;
+  std::vector<Held> leases_;
+  std::vector<TransferId> started_;
+  std::vector<std::pair<TransferId, WorkerId>> views_;
+};
+
+TEST_CASE("under churn and faults no page is wrong and nothing hangs or leaks") {
+  const unsigned seed = GENERATE(range(0U, 120U));
+  CAPTURE(seed);
+  const uint64_t ram = std::array{6, 16, 48}[seed % 3];
+  const uint64_t ssd = std::array{0, 12, 64, 200}[seed / 3 % 4];
+  CacheConfig config = CoreRig::Pages(ram, ssd);
+  if (seed % 2 == 0) config.ssd_headroom = config.ssd / 16;
+  if (seed % 7 == 0) config.index = KiB(8);
+  if (seed % 11 == 0) config.max_entries = 24;
+  config.copy_window = kPageSize * 2;
+  Shape shape{.tokens_per_segment = Tokens(1)};
+  if (seed % 5 == 0) shape = {Tokens(1), {{.replicated = true}, {HitRule::kSnapshot}}, 2, 1};
+  CoreRig rig(config, shape);
+  rig.pages_of = [](const std::string& key) { return 1 + std::hash<std::string>()(key) % 3; };
+
+  Churn churn(rig, shape, seed);
+  for (int step = 0; step < 1500; ++step) churn.Act();
+  churn.WindDown();
+
+  const CacheStatus status = rig.cache().Status();
+  CHECK(status.leases + status.loads + status.holds == 0);
+  CHECK(status.unwritten == Bytes(0));
+  CHECK(status.counters.tiers[Tier::kSsd].segments >= rig.Indexed().size());
+  // A leaked pin or extent would leave less than the whole of RAM for one segment.
+  rig.pages_of = [&, usual = rig.pages_of](const std::string& key) {
+    return key == "z" ? ram : usual(key);
+  };
+  CHECK(rig.Publish("z") == std::vector{Outcome::kStored});
+}
+
+}  // namespace
+}  // namespace kvtier::daemon

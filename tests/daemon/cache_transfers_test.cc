@@ -1,0 +1,155 @@
+// How the core moves segments, and what it does when a move fails or stalls.
+#include "tests/support/checks.h"
+#include "tests/support/core_rig.h"
+
+namespace kvtier::daemon {
+namespace {
+
+using enum Outcome;
+
+TEST_CASE("concurrent requests for a segment share one read and one write") {
+  CoreRig rig(CoreRig::Pages(16, 16));
+  for (int i = 0; i < 100; ++i) Must(rig.StartPublish("abc", {}));
+  rig.Settle();
+  CHECK(rig.copies == 3);
+  CHECK(rig.writes == 3);
+
+  rig.Crash();
+  std::vector<TransferId> loads(100);
+  for (TransferId& load : loads) load = Must(rig.StartLoad("abc", rig.Acquire("abc").lease, {}));
+  rig.Settle();
+  CHECK(rig.reads == 3);
+  for (const TransferId load : loads)
+    CHECK(rig.ResultOf<LoadFinished>(load).value().valid_length == 3);
+}
+
+TEST_CASE("acquire reads ahead and the segments stay promoted") {
+  CoreRig rig(CoreRig::Pages(16, 16));
+  rig.Publish("abc");
+  rig.Crash();
+  CHECK(rig.Acquire("abc").hit == Hit{3, {{Tier::kSsd, 3}}});
+  rig.Settle();
+  CHECK(rig.Probe("abc") == Hit{3, {{Tier::kRam, 3}}});
+}
+
+TEST_CASE("a damaged segment shortens the hit and can be published again") {
+  CoreRig rig(CoreRig::Pages(4, 16));
+  rig.Publish("abcd");
+  rig.Crash();
+  rig.DamageOnSsd("abc");
+  const LoadFinished load = rig.Restore("abcd");
+  CHECK(load.valid_length == 2);
+  CHECK(load.shortfall == Shortfall::kDamaged);
+  CHECK(rig.Probe("abcd").length == 2);
+  CHECK(rig.Publish("abcd") == std::vector{kDuplicate, kDuplicate, kStored, kDuplicate});
+  CHECK(rig.Restore("abcd").valid_length == 4);
+}
+
+TEST_CASE("a failed load of a hybrid model leaves the engine with what it had") {
+  CoreRig rig(CoreRig::Pages(4, 16), {Tokens(1), {{}, {HitRule::kSnapshot}}});
+  rig.Publish("abc");
+  rig.Publish("abc", {.from = 2, .group = 1});
+  rig.Crash();
+  rig.DamageOnSsd("ab");
+  CHECK(rig.Restore("abc").valid_length == 0);
+}
+
+TEST_CASE("a read error drops nothing unless it keeps coming") {
+  CoreRig rig(CoreRig::Pages(4, 16));
+  rig.Publish("a");
+  rig.Crash();
+  const size_t failures = GENERATE(2, 3);
+  rig.reads_to_fail = failures;
+  for (size_t i = 0; i < failures; ++i) CHECK(rig.Restore("a").shortfall == Shortfall::kReadError);
+  CHECK(rig.Restore("a").valid_length == (failures == 2 ? 1 : 0));
+}
+
+TEST_CASE("a publish is invisible until it is confirmed and is discarded at its deadline") {
+  CoreRig rig(CoreRig::Pages(8, 8));
+  rig.confirm = false;
+  const TransferId first = Must(rig.StartPublish("ab", {}));
+  rig.Settle();
+  CHECK(rig.Probe("ab").length == 0);
+  CHECK(rig.Publish("ab") == std::vector(2, kBeingPublished));
+
+  rig.Wait(std::chrono::minutes(1));
+  rig.confirm = true;
+  rig.Settle();
+  CHECK(rig.ResultOf<PublishFinished>(first).value().outcomes == std::vector(2, kAbandoned));
+  CHECK(rig.cache().Status().used[Tier::kRam] == Bytes(0));
+  CHECK(rig.cache().Status().entries == 0);
+  CHECK(rig.writes == 0);
+}
+
+TEST_CASE("a running load outlives its lease and a cancelled one waits for its copies") {
+  CoreRig rig(CoreRig::Pages(2, 0));
+  rig.Publish("ab");
+  const TransferId load = Must(rig.StartLoad("ab", rig.Acquire("ab").lease, {}));
+  rig.Wait(std::chrono::minutes(1));
+  rig.cache().Cancel(load);
+  const TransferId publish = Must(rig.StartPublish("xy", {}));
+  CHECK_FALSE(rig.ResultOf<LoadFinished>(load));
+  rig.Settle();
+  CHECK(rig.ResultOf<LoadFinished>(load).value().valid_length == 2);
+  CHECK(rig.ResultOf<PublishFinished>(publish).value().outcomes == std::vector(2, kStored));
+}
+
+TEST_CASE("a stalled SSD delays neither a warm hit nor publishes beyond the patience") {
+  CoreRig rig(CoreRig::Pages(4, 16));
+  rig.stall_writes = true;
+  for (const char* chain : {"a", "b", "c", "d"}) rig.Publish(chain);
+  CHECK(rig.Restore("d").valid_length == 1);
+
+  const TransferId publish = Must(rig.StartPublish("e", {}));
+  rig.Settle();
+  CHECK_FALSE(rig.IsFinished(publish));
+  const bool recovers = GENERATE(false, true);
+  rig.stall_writes = !recovers;
+  if (!recovers) rig.Wait(std::chrono::milliseconds(200));
+  rig.Settle();
+  CHECK(rig.ResultOf<PublishFinished>(publish).value().outcomes == std::vector{kStored});
+  CHECK(rig.Probe("b").length == (recovers ? 1 : 0));
+}
+
+TEST_CASE("a failed write fails the flush and is tried again") {
+  CoreRig rig(CoreRig::Pages(4, 16));
+  rig.writes_to_fail = 2;
+  rig.Publish("a");
+  const TransferId flush = rig.StartFlush();
+  rig.Settle();
+  CHECK_THAT(rig.ResultOf<FlushFinished>(flush).value().status,
+             IsError(Code::kUnavailable, "injected"));
+  CHECK(rig.Indexed().empty());
+
+  rig.Wait(std::chrono::seconds(1));
+  rig.Settle();
+  CHECK(rig.Indexed().size() == 1);
+  CHECK(rig.cache().Status().write_error.ok());
+}
+
+TEST_CASE("a flush ends only after the commit of everything before it") {
+  CoreRig rig(CoreRig::Pages(8, 16));
+  rig.stall_writes = true;
+  rig.Publish("abcdef");
+  const TransferId flush = rig.StartFlush();
+  rig.stall_writes = false;
+  while (!rig.IsFinished(flush)) REQUIRE(rig.Step());
+  rig.Crash();
+  CHECK(rig.Probe("abcdef").length == 6);
+}
+
+TEST_CASE("a view takes at most half of RAM and ends with its lease") {
+  CoreRig rig(CoreRig::Pages(4, 16));
+  rig.Publish("abcdef");
+  const TransferId view = Must(rig.StartView("abcdef", rig.Acquire("abcdef").lease, {.from = 3}));
+  rig.Settle();
+  CHECK(rig.ResultOf<ViewReady>(view).value().end_position == 5);
+  rig.Publish("uvwxyz");
+  REQUIRE(rig.cache().IsOpenView(CoreRig::kWorker, view));
+  rig.CheckView(view);
+  rig.Wait(std::chrono::seconds(30));
+  CHECK_FALSE(rig.cache().IsOpenView(CoreRig::kWorker, view));
+}
+
+}  // namespace
+}  // namespace kvtier::daemon

@@ -1,0 +1,179 @@
+// The whole daemon on real files, with a disk that the test disturbs.
+#include <filesystem>
+
+#include "base/sha256.h"
+#include "storage/ssd/manifest.h"
+#include "tests/support/checks.h"
+#include "tests/support/test_daemon.h"
+#include "tests/support/test_worker.h"
+
+namespace kvtier {
+namespace {
+
+namespace fs = std::filesystem;
+
+struct SsdRig : EmbeddedDaemon {
+  SsdRig() : EmbeddedDaemon(MiB(4), MiB(16)) {}
+
+  // Leaves the chain on the SSD only.
+  void PublishAndRestart() {
+    Restart();
+    REQUIRE(worker.Publish(keys).Count(Outcome::kStored) == 8);
+    Restart();
+  }
+
+  // The client may need a moment to notice that its old daemon has gone.
+  void Restart() {
+    EmbeddedDaemon::Restart();
+    REQUIRE(Eventually([&] { return worker.client.Probe(worker.space, keys).status.ok(); }));
+  }
+
+  const KeyChain keys = ChainNamed(1, 8);
+  TestWorker worker{config.runtime_dir, KiB(256), 8};
+};
+
+TEST_CASE_METHOD(SsdRig,
+                 "every kind of I/O restores the same bytes and status says which is in use") {
+  config.ssd.io_uring = GENERATE(true, false);
+  config.ssd.direct_io = GENERATE(true, false);
+  disk.short_transfers = GENERATE(true, false);
+  PublishAndRestart();
+  CHECK(worker.Restore(keys).valid_length == 8);
+  CHECK(worker.last_hit.PositionsIn(Tier::kSsd) == 8);
+  CHECK(disk.syncs > 0);
+  const v1::SsdStatus ssd = Status().ssd();
+  CHECK((ssd.io_uring() == config.ssd.io_uring && ssd.direct_io() == config.ssd.direct_io) ==
+        ssd.fallback_reason().empty());
+}
+
+TEST_CASE_METHOD(SsdRig, "several directories share the data and may be named in any order") {
+  config.ssd.directories = {dir / "a", dir / "b"};
+  PublishAndRestart();
+  std::swap(config.ssd.directories[0], config.ssd.directories[1]);
+  Restart();
+  CHECK(worker.Restore(keys).valid_length == 8);
+  CHECK(DiskUsage(dir / "a") + DiskUsage(dir / "b") <= MiB(16));
+
+  FlipByte(dir / "b/kvtier.data", Bytes(0));
+  Restart();
+  CHECK(worker.Restore(keys).valid_length == 4);
+}
+
+TEST_CASE_METHOD(SsdRig, "a flipped bit on the disk shortens the hit on every path") {
+  const Path path = GENERATE(Path::kRegion, Path::kPrivate, Path::kInline);
+  config.arena_view = GENERATE(true, false);
+  PublishAndRestart();
+  disk.Stall();  // Or the read-ahead could drop the segment before the load asks for it.
+  FlipByte(dir / "ssd/kvtier.data", KiB(256) * 5 + Bytes(77));
+  const Lease lease = worker.client.Acquire(worker.space, keys);
+  disk.Resume();
+  const LoadResult result = worker.Load(lease, keys, path);
+  Must(result.status);
+  CHECK(result.valid_length == 5);
+  CHECK(result.shortfall == Shortfall::kDamaged);
+  CHECK(Status().ssd().damaged_segments() == 1);
+  CHECK(worker.Publish(keys, path).Count(Outcome::kStored) == 1);
+  CHECK(worker.Restore(keys, path).valid_length == 8);
+}
+
+TEST_CASE_METHOD(SsdRig, "a passing read error is a short load and drops nothing") {
+  PublishAndRestart();
+  disk.read_error = EIO;
+  CHECK(worker.Restore(keys).shortfall == Shortfall::kReadError);
+  disk.read_error = 0;
+  CHECK(Eventually([&] { return worker.Restore(keys).valid_length == 8; }));
+  CHECK(Status().ssd().damaged_segments() == 0);
+}
+
+TEST_CASE_METHOD(SsdRig, "when writes fail RAM keeps serving and flush and status say why") {
+  const bool at_reserve = GENERATE(false, true);
+  if (at_reserve) config.ssd.min_free = GiB(1 << 20);
+  if (!at_reserve) disk.write_error = ENOSPC;
+  const char* cause = at_reserve ? "--min-free" : "No space left";
+  Restart();
+  worker.Publish(keys);
+  CHECK_THAT(admin().Flush().status(), IsError(Code::kUnavailable, cause));
+  CHECK_THAT(Status().ssd().write_error(), Catch::Contains(cause));
+  CHECK(worker.Restore(keys).valid_length == 8);
+  if (at_reserve) return;
+  disk.write_error = 0;
+  CHECK(Eventually([&] { return TierIn(Status(), Tier::kSsd).segments() == 8; }));
+}
+
+TEST_CASE_METHOD(
+    SsdRig, "a hung disk does not stall warm hits and a load that waits for it can be cancelled") {
+  PublishAndRestart();
+  disk.Stall();
+  const KeyChain warm = ChainNamed(2, 4);
+  CHECK(worker.Publish(warm).Count(Outcome::kStored) == 4);
+  CHECK(worker.Restore(warm).valid_length == 4);
+
+  const PendingLoad load =
+      worker.client.Load(worker.client.Acquire(worker.space, keys), worker.Place(0, 8),
+                         {.timeout = std::chrono::milliseconds(50)});
+  CHECK(absl::IsDeadlineExceeded(load.Wait().status));
+  REQUIRE(load.BlocksAreFree(std::chrono::seconds(30)));
+  std::ranges::fill(worker.memory.bytes(), std::byte{7});
+  disk.Resume();
+  REQUIRE(Eventually([&] {
+    return worker.client.Probe(worker.space, keys).hit.PositionsIn(Tier::kRam) > 0 &&
+           Status().loads() == 0;
+  }));
+  CHECK(std::ranges::count(worker.memory.bytes(), std::byte{7}) ==
+        std::ssize(worker.memory.bytes()));
+}
+
+TEST_CASE_METHOD(SsdRig,
+                 "damage to the store's files costs hits but neither the start nor a wrong byte") {
+  PublishAndRestart();
+  const fs::path copy = dir / "copy";
+  config.ssd.directories = {dir / "unused"};
+  Restart();
+  fs::copy(dir / "ssd", copy);
+  config.ssd.directories = {copy};
+  uint32_t expected = 0;
+  SECTION("the index is garbage") { WriteFile(copy / "kvtier.index", std::string(8192, 'x')); }
+  SECTION("the manifest is gone") { fs::remove(copy / "kvtier.manifest"); }
+  SECTION("the data is cut off") {
+    fs::resize_file(copy / "kvtier.data", (KiB(256) * 3 + Bytes(100)).count());
+    expected = 3;
+  }
+  SECTION("nothing is damaged") { expected = 8; }
+  Restart();
+  CHECK(worker.Restore(keys).valid_length == expected);
+  CHECK(worker.Publish(keys).Count(Outcome::kStored) == 8 - expected);
+  Restart();
+  CHECK(worker.Restore(keys).valid_length == 8);
+}
+
+TEST_CASE_METHOD(
+    SsdRig, "a raised generation outdates the stored segments and the workers that made them") {
+  PublishAndRestart();
+  Manifest manifest = Must(ReadManifest(dir / "ssd")).value();
+  manifest.generations[Sha256("test")] = 1;
+  Must(WriteManifest(dir / "ssd", manifest));
+  EmbeddedDaemon::Restart();
+  CHECK(TierIn(Status(), Tier::kSsd).segments() == 0);
+  CHECK(Eventually([&] { return absl::IsFailedPrecondition(worker.Publish(keys).status); }));
+  CHECK(TestWorker(config.runtime_dir, KiB(256), 8).Publish(keys).Count(Outcome::kStored) == 8);
+}
+
+TEST_CASE("the SSD stays within its budget under churn and after the budget is lowered") {
+  EmbeddedDaemon daemon(MiB(2), MiB(24));
+  const Bytes segment = GENERATE(KiB(4), KiB(200));
+  const uint32_t length = MiB(1) / segment;
+  for (const Bytes budget : {MiB(24), MiB(5)}) {
+    daemon.config.ssd.budget = budget;
+    daemon.Restart();
+    TestWorker worker(daemon.config.runtime_dir, segment, length);
+    for (uint32_t name = 0; name < 3 * (budget / MiB(1)); ++name) {
+      REQUIRE(DiskUsage(daemon.dir / "ssd") <= budget);
+      Must(worker.Publish(ChainNamed(name, length)).status);
+    }
+    CHECK(Bytes(Must(daemon.admin().Flush()).ssd_bytes()) > budget / 2);
+    CHECK(DiskUsage(daemon.dir / "ssd") <= budget);
+  }
+}
+
+}  // namespace
+}  // namespace kvtier

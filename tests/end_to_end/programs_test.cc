@@ -1,0 +1,182 @@
+// The three programs, run as a user would.
+#include <csignal>
+#include <nlohmann/json.hpp>
+#include <sstream>
+
+#include "bench/workloads.h"
+#include "tests/support/checks.h"
+#include "tests/support/test_daemon.h"
+#include "tests/support/test_worker.h"
+
+namespace kvtier {
+namespace {
+
+using Catch::Contains;
+using nlohmann::json;
+
+json RunForJson(std::vector<std::string> arguments) {
+  arguments.emplace_back("--json");
+  const Ran ran = RunProgram(arguments);
+  CAPTURE(ran.err);
+  REQUIRE(ran.code == 0);
+  return json::parse(ran.out);
+}
+
+void CheckRefused(const std::vector<std::string>& arguments, int code, const std::string& words) {
+  const Ran ran = RunProgram(arguments);
+  CHECK(ran.code == code);
+  CHECK_THAT(ran.err, Contains(words));
+}
+
+TEST_CASE("replay hits every repeated block through both tiers and status agrees") {
+  TestDaemon daemon({"--ram", "2MiB", "--ssd", "64MiB"});
+  std::ostringstream trace;
+  std::set<uint64_t> seen;
+  uint64_t blocks = 0;
+  for (const bench::Trace& turn : bench::GrowingConversations(12, 4, 1)) {
+    bench::WriteTrace(turn, trace);
+    for (const bench::TraceRequest& request : turn) {
+      blocks += request.ids.size();
+      seen.insert(request.ids.begin(), request.ids.end());
+    }
+  }
+  WriteFile(daemon.dir / "trace.jsonl", trace.str());
+  const std::vector<std::string> replay = {"kvtier-bench",
+                                           "replay",
+                                           daemon.dir / "trace.jsonl",
+                                           "--runtime-dir",
+                                           daemon.runtime_dir(),
+                                           "--bytes-per-token",
+                                           "128"};
+  const auto with = [&](std::vector<std::string> more) {
+    more.insert(more.begin(), replay.begin(), replay.end());
+    return more;
+  };
+
+  const json first = RunForJson(with({"--settle"}));
+  CHECK(first["requests"] == 48);
+  CHECK(first["hit_tokens"] == (blocks - seen.size()) * 512);
+  CHECK(first["hit_tokens_by_tier"]["gpu"] == 0);
+  CHECK(first["hit_tokens_by_tier"]["ram"] > 0);
+  CHECK(first["hit_tokens_by_tier"]["ssd"] > 0);
+  CHECK(first["ssd_written_bytes"] == seen.size() * 512 * 128);
+  CHECK(first["wrong_segments"] == 0);
+  CHECK(first["failed_requests"] == 0);
+
+  const json status = RunForJson({"kvtier", "status", "--runtime-dir", daemon.runtime_dir()});
+  CHECK(status["tiers"][1]["hit_tokens"] == first["hit_tokens_by_tier"]["ssd"]);
+  CHECK(RunForJson({"kvtier", "flush", "--runtime-dir", daemon.runtime_dir()})["ssd_segments"] ==
+        seen.size());
+  CHECK_THAT(RunProgram({"kvtier", "status", "--runtime-dir", daemon.runtime_dir()}).out,
+             Contains("Requests: 48"));
+  CHECK(RunForJson(with({"--workers", "4"}))["hit_tokens"] == blocks * 512);
+  CHECK(RunForJson(with({"--requests", "5"}))["requests"] == 5);
+}
+
+TEST_CASE("replay notices wrong bytes") {
+  TestDaemon daemon({"--ram", "2MiB"});
+  const bench::TraceRequest request{Tokens(1024), {1, 2}};
+  TestWorker impostor(daemon.runtime_dir(), KiB(4), 2,
+                      {.model = "replay",
+                       .engine = "kvtier-bench",
+                       .extras = {{"bytes_per_token", "8"}},
+                       .shape = {Tokens(512)}});
+  Must(impostor.Publish(bench::KeysOf(request)).status);
+  std::ostringstream trace;
+  bench::WriteTrace({request}, trace);
+  WriteFile(daemon.dir / "trace.jsonl", trace.str());
+  CheckRefused({"kvtier-bench", "replay", daemon.dir / "trace.jsonl", "--runtime-dir",
+                daemon.runtime_dir(), "--bytes-per-token", "8"},
+               1, "2 segments came back wrong");
+}
+
+TEST_CASE("the demo shows hits from both tiers across a crash") {
+  const Ran ran = RunProgram({"kvtier-bench", "demo"});
+  CAPTURE(ran.err);
+  CHECK(ran.code == 0);
+  CHECK_THAT(ran.out,
+             Contains("from SSD") && Contains("kill -9") && Contains("byte by byte: 0 wrong"));
+}
+
+TEST_CASE("speed reports each ratio as the lower of its two segment sizes") {
+  const json report = RunForJson({"kvtier-bench", "speed", "--prefix", "32MiB", "--pairs", "1"});
+  for (const char* name :
+       {"ram_restore_vs_memcpy", "publish_vs_memcpy", "ssd_restore_vs_direct_read"}) {
+    std::vector<double> ratios;
+    for (const json& comparison : report["comparisons"]) {
+      if (comparison["name"] == name) ratios.push_back(comparison["ratio"]);
+    }
+    REQUIRE(ratios.size() == 2);
+    CHECK(report["ratios"][name] == std::min(ratios[0], ratios[1]));
+  }
+}
+
+TEST_CASE("the metrics endpoint counts transfers and the manual lists every metric") {
+  TestDaemon daemon({"--ram", "2MiB", "--ssd", "8MiB", "--metrics", "127.0.0.1:0"});
+  TestWorker(daemon.runtime_dir(), KiB(4), 3).Publish(ChainNamed(1, 3));
+  daemon.Flush();
+  const std::string metrics =
+      RunProgram({"/usr/bin/curl", "-sS", "--noproxy", "*",
+                  "http://" + daemon.Status().metrics_address() + "/metrics"})
+          .out;
+  CHECK_THAT(
+      metrics,
+      Contains(R"(kvtier_tier_io_bytes_total{tier="ssd",op="write",cause="write_behind"} 12288)"));
+  CHECK_THAT(
+      metrics,
+      Contains(R"(kvtier_tier_io_seconds_count{tier="ram",op="read",cause="write_behind"} 3)"));
+  const std::string manual = ReadFile(KVTIER_SOURCE_DIR "/docs/metrics.md");
+  std::istringstream lines(metrics);
+  for (std::string line; std::getline(lines, line);) {
+    if (line.starts_with("# TYPE kvtier_"))
+      CHECK_THAT(manual, Contains("`" + line.substr(7, line.rfind(' ') - 7) + "`"));
+  }
+}
+
+TEST_CASE("a daemon that cannot start says why and disturbs no other") {
+  TestDaemon daemon({"--ram", "2MiB", "--ssd", "8MiB", "--metrics", "127.0.0.1:0"});
+  const auto kvtierd = [&](std::vector<std::string> flags) {
+    flags.insert(flags.begin(), {"kvtierd", "--runtime-dir", daemon.dir / "other", "--ram", "1MiB",
+                                 "--metrics", "off"});
+    return flags;
+  };
+  CheckRefused(kvtierd({"--ram", "1024"}), 2, "--ram: \"1024\" has no unit");
+  CheckRefused(kvtierd({"--rum", "1GiB"}), 2, "--rum");
+  CheckRefused(kvtierd({"--config", daemon.dir / "none.toml"}), 2, "none.toml");
+  CheckRefused(kvtierd({"--runtime-dir", daemon.runtime_dir()}), 1,
+               "--runtime-dir " + daemon.runtime_dir() + " is held by another kvtierd");
+  CheckRefused(kvtierd({"--ssd-dir", daemon.dir / "ssd"}), 1,
+               "--ssd-dir " + daemon.dir / "ssd" + " is held by another kvtierd");
+  CheckRefused(kvtierd({"--ssd-dir", daemon.dir / "new", "--ssd", "900TiB"}), 1,
+               "--ssd 900 TiB is more than");
+  CheckRefused(kvtierd({"--metrics", daemon.Status().metrics_address()}), 1, "--metrics");
+  CheckRefused(kvtierd({"--runtime-dir", daemon.dir / std::string(120, 'x')}), 1,
+               "shorter --runtime-dir");
+  CHECK(TestWorker(daemon.runtime_dir(), KiB(4), 1)
+            .Publish(ChainNamed(1, 1))
+            .Count(Outcome::kStored) == 1);
+  CHECK(daemon.Flush().ssd_segments() == 1);
+}
+
+TEST_CASE("the tools say what is wrong and exit 1 for a failure and 2 for wrong usage") {
+  const auto dir = Must(bench::TempDir::Create());
+  CheckRefused({"kvtier", "status", "--runtime-dir", dir.path()}, 1, "no daemon is running");
+  CheckRefused({"kvtier"}, 2, "status");
+  CheckRefused({"kvtier-bench", "replay", dir / "none", "--runtime-dir", dir.path()}, 2,
+               "--bytes-per-token");
+  CheckRefused({"kvtier-bench", "replay", dir / "none", "--runtime-dir", dir.path(),
+                "--bytes-per-token", "-1"},
+               2, "whole number");
+  CheckRefused({"kvtier-bench", "replay", dir / "none", "--runtime-dir", dir.path(),
+                "--bytes-per-token", "1"},
+               1, "cannot open");
+}
+
+TEST_CASE("a worker's name stays one line of text in the log") {
+  TestDaemon daemon({"--ram", "2MiB"});
+  Must(Client({daemon.runtime_dir(), "a\nerror {} %s"}).CheckDaemon());
+  CHECK_THAT(daemon.process().err(), Contains(R"(worker "a\nerror {} %s" attached)"));
+}
+
+}  // namespace
+}  // namespace kvtier

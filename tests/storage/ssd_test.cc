@@ -1,0 +1,156 @@
+#include <filesystem>
+#include <future>
+#include <random>
+
+#include "base/sha256.h"
+#include "kvtier/keys.h"
+#include "storage/ssd/checksum.h"
+#include "storage/ssd/index.h"
+#include "storage/ssd/ssd_store.h"
+#include "tests/support/checks.h"
+#include "tests/support/test_daemon.h"
+
+namespace kvtier {
+namespace {
+
+namespace fs = std::filesystem;
+
+TEST_CASE("a segment's checksum covers its store and its whole identity") {
+  const std::vector<std::byte> page(kPageSize.count());
+  const auto checksum = [&](std::string_view store, const SegmentIdentity& identity) {
+    return SegmentChecksum(store, identity, page.data(), {{Bytes(0), kPageSize}});
+  };
+  const std::set<uint64_t> all = {
+      checksum("a", {{}, 0, "k", 0, Bytes(9)}),  checksum("b", {{}, 0, "k", 0, Bytes(9)}),
+      checksum("a", {{1}, 0, "k", 0, Bytes(9)}), checksum("a", {{}, 1, "k", 0, Bytes(9)}),
+      checksum("a", {{}, 0, "l", 0, Bytes(9)}),  checksum("a", {{}, 0, "k", 1, Bytes(9)}),
+      checksum("a", {{}, 0, "k", 0, Bytes(8)})};
+  CHECK(all.size() == 7);
+}
+
+TEST_CASE("a manifest with any damaged byte reads as missing") {
+  const auto dir = Must(bench::TempDir::Create());
+  const Manifest manifest{std::string(kStoreIdBytes, 'i'), 1, 2, {{Sha256("model"), 7}}, 3};
+  Must(WriteManifest(dir.path(), manifest));
+  CHECK(Must(ReadManifest(dir.path())) == manifest);
+  CHECK(manifest.GenerationOf("model") == 7);
+  CHECK(manifest.GenerationOf("other") == 3);
+  for (Bytes at; at < Bytes(fs::file_size(dir / "kvtier.manifest")); at += Bytes(1)) {
+    FlipByte(dir / "kvtier.manifest", at);
+    CHECK_FALSE(Must(ReadManifest(dir.path())));
+    FlipByte(dir / "kvtier.manifest", at);
+  }
+}
+
+TEST_CASE("a directory with a newer format or other files is refused untouched") {
+  const auto dir = Must(bench::TempDir::Create());
+  const auto [name, content, cause] = GENERATE(table<std::string, std::string, std::string>(
+      {{"kvtier.manifest", WithChecksum(std::string("KVTIER\r\n\2\0\0\0", 12)), "format 2"},
+       {"thesis.tex", "text", "thesis.tex"}}));
+  WriteFile(dir / name, content);
+  CHECK_THAT(Directories::Open({{dir.path()}, MiB(8)}).status(),
+             IsError(Code::kFailedPrecondition, dir.path(), cause));
+  CHECK(ReadFile(dir / name) == content);
+  CHECK(std::distance(fs::directory_iterator(dir.path()), {}) == 1);
+}
+
+TEST_CASE("an index that is charged by its costs stays within its budget under random churn") {
+  const auto dir = Must(bench::TempDir::Create());
+  const SsdBudget budget = Must(SsdBudget::Divide(MiB(16), 1));
+  const NamespaceRecord space{NamespaceRow{1},
+                              {9},
+                              2,
+                              "model",
+                              {Tokens(16), {{}, {HitRule::kTrailingWindow, 3, true}}, 2, 3}};
+  std::map<SegmentRow, SegmentRecord> rows;
+  {
+    const auto index = Must(SsdIndex::Open(dir / "index", budget));
+    Must(index->Recover({}));
+    std::mt19937_64 random(1);
+    std::vector<IndexChange> changes = {space};
+    Bytes charged = IndexCost(space);
+    for (int64_t row = 2; row < 30000; ++row) {
+      const size_t key_bytes = 1 + random() % kMaxKeyBytes;
+      const size_t extents = random() % 500 == 0 ? 400 : 1;
+      const SegmentRecord record{SegmentRow{row},
+                                 space.row,
+                                 std::string(key_bytes, 'k'),
+                                 std::string(key_bytes, 'p'),
+                                 0,
+                                 kPageSize * extents,
+                                 random(),
+                                 ExtentList(extents, {GiB(row), kPageSize})};
+      for (charged += IndexCost(key_bytes, extents); charged > budget.records();) {
+        const auto victim = std::next(rows.begin(), random() % rows.size());
+        charged -= IndexCost(victim->second.key.size(), victim->second.extents.size());
+        changes.emplace_back(rows.extract(victim).key());
+      }
+      changes.emplace_back(rows[record.row] = record);
+      if (row % 3000 != 2999) continue;
+      Must(index->Commit(std::exchange(changes, {})));
+      REQUIRE(Bytes(fs::file_size(dir / "index")) <= budget.index);
+      REQUIRE(Bytes(fs::file_size(dir / "index-wal")) <= budget.log);
+    }
+  }
+  std::map<SegmentRow, SegmentRecord> recovered;
+  Must(Must(SsdIndex::Open(dir / "index", budget))
+           ->Recover({[&](const NamespaceRecord& record) { CHECK(record == space); },
+                      [&](const SegmentRecord& record) {
+                        return recovered.emplace(record.row, record).second;
+                      }}));
+  CHECK((recovered == rows));
+}
+
+struct SchedulerRig {
+  SchedulerRig() {
+    SsdConfig config;
+    disk.InstallIn(config);
+    backend = config.wrap_backend(MakePlainBackend());
+    scheduler.emplace(*backend);
+  }
+  ~SchedulerRig() { backend.reset(); }
+
+  std::future<absl::Status> Enqueue(IoOp op, Bytes offset, Bytes size) {
+    std::promise<absl::Status> promise;
+    auto future = promise.get_future();
+    const IoPiece piece{file.get(), offset,
+                        std::span(memory).subspan(offset.count(), size.count())};
+    scheduler->Enqueue(op, {&piece, 1},
+                       [promise = std::move(promise)](const IoResult& result) mutable {
+                         promise.set_value(result.status);
+                       });
+    return future;
+  }
+
+  UniqueFd file = Must(CreateMemfd("data", MiB(1)));
+  std::vector<std::byte> memory = std::vector<std::byte>(MiB(2).count());
+  FaultyDisk disk;
+  std::optional<IoScheduler> scheduler;
+  std::unique_ptr<IoBackend> backend;
+};
+
+TEST_CASE_METHOD(SchedulerRig, "adjacent reads merge and writes make way for reads") {
+  std::vector<std::future<absl::Status>> done;
+  for (size_t page = 0; page < 8; ++page) {
+    done.push_back(Enqueue(IoOp::kWrite, kPageSize * (20 + 2 * page), kPageSize));
+    done.push_back(Enqueue(IoOp::kRead, kPageSize * page, kPageSize));
+  }
+  disk.Stall();
+  scheduler->Dispatch();
+  CHECK(disk.reads == 1);
+  CHECK(disk.writes == 2);
+  disk.Resume();
+  for (auto& status : done) Must(status.get());
+  CHECK(disk.writes == 8);
+}
+
+TEST_CASE_METHOD(SchedulerRig, "a read past the end of the file fails alone") {
+  auto inside = Enqueue(IoOp::kRead, MiB(1) - kPageSize, kPageSize);
+  auto outside = Enqueue(IoOp::kRead, MiB(1), kPageSize);
+  scheduler->Dispatch();
+  Must(inside.get());
+  CHECK_THAT(outside.get(), IsError(Code::kDataLoss, "ends early"));
+}
+
+}  // namespace
+}  // namespace kvtier

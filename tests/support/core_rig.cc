@@ -1,0 +1,375 @@
+#include "tests/support/core_rig.h"
+
+#include "base/overloaded.h"
+#include "tests/support/checks.h"
+
+namespace kvtier::daemon {
+namespace {
+
+constexpr size_t kKeyBytes = 32;
+constexpr uint64_t kGarbage = 0xdead;
+
+// Catch's own assertions are too slow for the inner loops.
+void Expect(bool condition, const char* what) {
+  if (!condition) FAIL(what);
+}
+
+std::string KeyOf(std::string prefix) {
+  prefix.resize(kKeyBytes, '.');
+  return prefix;
+}
+
+std::string PrefixOf(const std::string& key) { return key.substr(0, key.find('.')); }
+
+KeyChain KeysOf(const std::string& chain, size_t from = 0) {
+  KeyChain keys{.key_bytes = kKeyBytes};
+  for (size_t length = from + 1; length <= chain.size(); ++length)
+    keys.packed += KeyOf(chain.substr(0, length));
+  return keys;
+}
+
+std::vector<uint64_t> PagesIn(const ExtentList& extents) {
+  std::vector<uint64_t> pages;
+  for (const Extent& extent : extents) {
+    for (Bytes at = extent.offset; at < extent.end(); at += kPageSize)
+      pages.push_back(at / kPageSize);
+  }
+  return pages;
+}
+
+std::vector<uint64_t> Get(const std::vector<uint64_t>& tier, const ExtentList& extents) {
+  std::vector<uint64_t> content;
+  for (const uint64_t page : PagesIn(extents)) content.push_back(tier.at(page));
+  return content;
+}
+
+void Put(std::vector<uint64_t>& tier, const ExtentList& extents,
+         const std::vector<uint64_t>& content) {
+  const std::vector<uint64_t> pages = PagesIn(extents);
+  Expect(pages.size() == content.size(), "the extents do not have the segment's size");
+  for (size_t i = 0; i < pages.size(); ++i) tier.at(pages[i]) = content[i];
+}
+
+void Mark(std::vector<int>& users, const ExtentList& extents, bool writing, bool begin) {
+  for (const uint64_t page : PagesIn(extents)) {
+    if (begin)
+      Expect(writing ? users.at(page) == 0 : users.at(page) >= 0,
+             "two transfers collide on a page");
+    users.at(page) += (writing ? -1 : 1) * (begin ? 1 : -1);
+  }
+}
+
+bool TakeOne(size_t& count) { return count > 0 && count-- > 0; }
+
+}  // namespace
+
+CacheConfig CoreRig::Pages(uint64_t ram, uint64_t ssd) {
+  CacheConfig config = CacheConfig::For(kPageSize * ram, kPageSize * ssd, MiB(64));
+  config.ssd_headroom = {};
+  return config;
+}
+
+CoreRig::CoreRig(const CacheConfig& config, Shape shape)
+    : config_(config), shape_(std::move(shape)), ssd_(config.ssd / kPageSize) {
+  Boot();
+}
+
+void CoreRig::Boot() {
+  ram_.assign(config_.ram / kPageSize, kGarbage);
+  ram_users_.assign(ram_.size(), 0);
+  ssd_users_.assign(ssd_.size(), 0);
+  cache_ = std::make_unique<Cache>(config_, Must(MakePolicy("lru")));
+  Must(cache_->Recover([&](const RecordFilters& filters) {
+    std::set<NamespaceRow> used;
+    for (const auto& [row, record] : namespace_rows_) filters.offer_namespace(record);
+    for (const auto& [row, record] : segment_rows_) {
+      Expect(filters.keep_segment(record), "recovery refuses a committed row");
+      used.insert(record.space);
+    }
+    std::erase_if(namespace_rows_, [&](const auto& entry) { return !used.contains(entry.first); });
+    return absl::OkStatus();
+  }));
+  cache_->AdvanceTo(now_);
+  Attach(kWorker);
+}
+
+void CoreRig::Attach(WorkerId worker) {
+  Must(cache_->OpenNamespace(worker, {.model = "model", .shape = shape_}));
+}
+
+void CoreRig::Crash() {
+  Collect();
+  for (const Order& order : waiting_) {
+    if (const auto* torn = std::get_if<WriteSegment>(&order))
+      ssd_.at(PagesIn(torn->ssd).front()) = kGarbage;
+  }
+  waiting_.clear();
+  uncommitted_.clear();
+  committed_ = 0;
+  Boot();
+}
+
+void CoreRig::Wait(Duration time) {
+  cache_->AdvanceTo(now_ += time);
+  Collect();
+}
+
+std::vector<CoreRig::Page> CoreRig::Content(const std::string& key, uint32_t slot) const {
+  std::vector<Page> content(pages_of(PrefixOf(key)));
+  for (size_t page = 0; page < content.size(); ++page)
+    content[page] = std::hash<std::string>()(key) + (slot << 16) + page;
+  return content;
+}
+
+std::vector<CoreRig::Page> CoreRig::Content(const Call& call, const SegmentRef& segment) const {
+  uint32_t slot =
+      shape_.groups[segment.group].replicated ? call.shard / shape_.tensor_parallel : call.shard;
+  for (uint32_t group = 0; group < segment.group; ++group)
+    slot += shape_.groups[group].replicated ? shape_.pipeline_parallel : shape_.shards();
+  return Content(KeyOf(call.chain.substr(0, segment.position + 1)), slot);
+}
+
+CoreRig::Call CoreRig::CallFor(const std::string& chain, Part part) const {
+  Call call{chain, part.shard};
+  for (uint32_t position = part.from; position < std::min<size_t>(part.to, chain.size());
+       ++position) {
+    call.segments.push_back(
+        {position, part.group, kPageSize * pages_of(chain.substr(0, position + 1)) - Bytes(1)});
+  }
+  return call;
+}
+
+absl::StatusOr<TransferId> CoreRig::StartPublish(const std::string& chain, Part part) {
+  const TransferId id{++last_id_};
+  std::vector<SegmentRef> segments = (calls_[id] = CallFor(chain, part)).segments;
+  for (SegmentRef& segment : segments) segment.position -= part.chain_from;
+  const KeyChain keys = KeysOf(chain, part.chain_from);
+  KVTIER_RETURN_IF_ERROR(cache_->StartPublish(
+      {id, part.worker, {{}, keys}, part.shard, segments, now_ + std::chrono::minutes(1)}));
+  Collect();
+  return id;
+}
+
+absl::StatusOr<TransferId> CoreRig::StartLoad(const std::string& chain, LeaseId lease, Part part) {
+  const TransferId id{++last_id_};
+  KVTIER_RETURN_IF_ERROR(cache_->StartLoad(
+      {id, part.worker, lease, part.shard, (calls_[id] = CallFor(chain, part)).segments}));
+  Collect();
+  return id;
+}
+
+absl::StatusOr<TransferId> CoreRig::StartView(const std::string& chain, LeaseId lease, Part part) {
+  const TransferId id{++last_id_};
+  calls_[id] = {chain, part.shard};
+  KVTIER_RETURN_IF_ERROR(cache_->StartView({id, part.worker, lease, part.shard, part.from}));
+  Collect();
+  return id;
+}
+
+TransferId CoreRig::StartFlush() {
+  const TransferId id{++last_id_};
+  cache_->StartFlush(id);
+  Collect();
+  return id;
+}
+
+Acquired CoreRig::Acquire(const std::string& chain, uint32_t have, std::string_view request_id,
+                          WorkerId worker) {
+  const KeyChain keys = KeysOf(chain);
+  Acquired acquired = Must(cache_->Acquire(
+      {worker, {{}, keys}, have, request_id, std::chrono::seconds(30), LeaseId{++last_id_}}));
+  Collect();
+  return acquired;
+}
+
+Hit CoreRig::Probe(const std::string& chain, uint32_t have) {
+  return Must(cache_->Probe(kWorker, {{}, KeysOf(chain)}, have));
+}
+
+void CoreRig::Collect() {
+  for (Order& order : cache_->TakeOrders()) Accept(std::move(order));
+}
+
+void CoreRig::Accept(Order order) {
+  if (auto* change = std::get_if<ChangeIndex>(&order)) {
+    if (uncommitted_.empty()) waiting_.emplace_back(CommitIndex{});
+    uncommitted_.push_back(std::move(change->change));
+  } else if (const auto* notice = std::get_if<Notice>(&order);
+             notice != nullptr && !std::holds_alternative<PublishStaged>(notice->event)) {
+    const auto expect_copied = [&](uint32_t length) {
+      const Call& call = calls_.at(notice->transfer);
+      for (size_t i = 0; i < call.segments.size(); ++i) {
+        Expect(call.segments[i].position >= length || call.copied.contains(i),
+               "a load claims a segment that it did not copy");
+      }
+    };
+    if (const auto* progress = std::get_if<LoadProgress>(&notice->event))
+      return expect_copied(progress->copied_length);
+    if (const auto* finished = std::get_if<LoadFinished>(&notice->event))
+      expect_copied(finished->valid_length);
+    if (std::holds_alternative<PublishAbandoned>(notice->event)) return;
+    for (const Order& open : waiting_) {
+      const auto* copy = std::get_if<CopySegments>(&open);
+      Expect(copy == nullptr || copy->transfer != notice->transfer,
+             "a transfer finished under a running copy");
+    }
+    Expect(results_.emplace(notice->transfer, notice->event).second, "a transfer finished twice");
+  } else if (!std::holds_alternative<CommitIndex>(order)) {
+    Occupy(order, true);
+    waiting_.push_back(std::move(order));
+  }
+}
+
+void CoreRig::Occupy(const Order& order, bool begin) {
+  if (const auto* read = std::get_if<ReadSegment>(&order)) {
+    Mark(ssd_users_, read->ssd, false, begin);
+    Mark(ram_users_, read->ram, true, begin);
+  } else if (const auto* write = std::get_if<WriteSegment>(&order)) {
+    Mark(ram_users_, write->ram, false, begin);
+    Mark(ssd_users_, write->ssd, true, begin);
+  } else if (const auto* copy = std::get_if<CopySegments>(&order)) {
+    for (const CopyItem& item : copy->items)
+      Mark(ram_users_, item.ram, copy->direction == Direction::kFromWorker, begin);
+  }
+}
+
+bool CoreRig::Step(size_t choice) {
+  Collect();
+  std::vector<size_t> ready;
+  for (size_t i = 0; i < waiting_.size(); ++i) {
+    const bool held_back = (stall_writes && std::holds_alternative<WriteSegment>(waiting_[i])) ||
+                           (!confirm && std::holds_alternative<Notice>(waiting_[i]));
+    if (!held_back) ready.push_back(i);
+  }
+  if (ready.empty()) return false;
+  const auto chosen = waiting_.begin() + ready[choice % ready.size()];
+  const Order order = std::move(*chosen);
+  waiting_.erase(chosen);
+  Occupy(order, false);
+  std::visit(Overloaded{[&](const Notice& staged) { cache_->Confirm(staged.transfer); },
+                        [&](const CommitIndex&) { Commit(); }, [](const ChangeIndex&) {},
+                        [&](const auto& transfer) { Finish(transfer); }},
+             order);
+  Collect();
+  return true;
+}
+
+void CoreRig::Settle() {
+  for (size_t steps = 0; Step(); ++steps) Expect(steps < 100000, "the core never comes to rest");
+}
+
+void CoreRig::Finish(const ReadSegment& order) {
+  ++reads;
+  Put(ram_, order.ram, Get(ssd_, order.ssd));
+  const bool right = Get(ram_, order.ram) == Content(order.identity.key, order.identity.slot);
+  Expect(right || damaged_pages_.contains(PagesIn(order.ssd).front()),
+         "the SSD lost a segment that nobody damaged");
+  cache_->ReadDone(order.segment,
+                   TakeOne(reads_to_fail) ? ReadOutcome::kFailed
+                   : right                ? ReadOutcome::kVerified
+                                          : ReadOutcome::kDamaged,
+                   {});
+}
+
+void CoreRig::Finish(const WriteSegment& order) {
+  ++writes;
+  Expect(Get(ram_, order.ram) == Content(order.identity.key, order.identity.slot),
+         "a write takes wrong pages from RAM");
+  for (const uint64_t page : PagesIn(order.ssd)) damaged_pages_.erase(page);
+  const bool fail = TakeOne(writes_to_fail);
+  Put(ssd_, order.ssd,
+      fail ? std::vector(PagesIn(order.ssd).size(), kGarbage) : Get(ram_, order.ram));
+  for (const auto& [row, record] : segment_rows_) {
+    for (const Extent& listed : record.extents) {
+      for (const Extent& written : order.ssd)
+        Expect(listed.end() <= written.offset || written.end() <= listed.offset,
+               "a write lands on a committed row's pages");
+    }
+  }
+  cache_->WriteDone(order.segment,
+                    fail ? absl::StatusOr<uint64_t>(absl::InternalError("injected")) : 0);
+}
+
+void CoreRig::Finish(const CopySegments& order) {
+  Call& call = calls_.at(order.transfer);
+  for (const CopyItem& item : order.items) {
+    ++copies;
+    const std::vector<Page> content = Content(call, call.segments.at(item.request_index));
+    if (order.direction == Direction::kFromWorker) Put(ram_, item.ram, content);
+    Expect(Get(ram_, item.ram) == content, "a load delivers wrong pages");
+    call.copied.insert(item.request_index);
+  }
+  cache_->CopyDone(order.transfer, order.batch);
+}
+
+void CoreRig::Commit() {
+  if (TakeOne(commits_to_fail)) {
+    waiting_.emplace_back(CommitIndex{});
+    return cache_->IndexCommitted(committed_, absl::InternalError("injected"));
+  }
+  for (const IndexChange& change : uncommitted_) {
+    std::visit(
+        Overloaded{[&](const NamespaceRecord& record) {
+                     Expect(namespace_rows_.emplace(record.row, record).second,
+                            "a row id is reused");
+                   },
+                   [&](const SegmentRecord& record) {
+                     Expect(segment_rows_.emplace(record.row, record).second, "a row id is reused");
+                   },
+                   [&](const SetParent& link) { segment_rows_.at(link.row).parent = link.parent; },
+                   [&](NamespaceRow row) {
+                     Expect(namespace_rows_.erase(row) == 1, "an unknown row is erased");
+                   },
+                   [&](SegmentRow row) {
+                     Expect(segment_rows_.erase(row) == 1, "an unknown row is erased");
+                   }},
+        change);
+  }
+  Bytes cost;
+  for (const auto& [row, record] : namespace_rows_) cost += IndexCost(record);
+  for (const auto& [row, record] : segment_rows_)
+    cost += IndexCost(record.key.size(), record.extents.size());
+  Expect(cost <= config_.index, "the index is over its budget");
+  committed_ += std::exchange(uncommitted_, {}).size();
+  cache_->IndexCommitted(committed_, absl::OkStatus());
+}
+
+void CoreRig::CheckView(TransferId view) {
+  for (const ViewedSegment& segment : std::get<ViewReady>(results_.at(view)).segments) {
+    Expect(Get(ram_, segment.ram) == Content(calls_.at(view), segment.ref),
+           "an open view shows wrong pages");
+  }
+}
+
+std::vector<Outcome> CoreRig::Publish(const std::string& chain, Part part) {
+  const TransferId id = Must(StartPublish(chain, part));
+  Settle();
+  return ResultOf<PublishFinished>(id).value().outcomes;
+}
+
+LoadFinished CoreRig::Restore(const std::string& chain) {
+  const Acquired acquired = Acquire(chain);
+  if (acquired.hit.length == 0) return {};
+  const TransferId id = Must(StartLoad(chain, acquired.lease, {.to = acquired.hit.length}));
+  Settle();
+  cache_->Release(kWorker, acquired.lease);
+  return ResultOf<LoadFinished>(id).value();
+}
+
+void CoreRig::DamageOnSsd(const std::string& key) {
+  for (const auto& [row, record] : segment_rows_) {
+    if (record.key != KeyOf(key)) continue;
+    const uint64_t page = PagesIn(record.extents).front();
+    ssd_.at(page) = kGarbage;
+    damaged_pages_.insert(page);
+  }
+}
+
+std::map<std::string, std::string> CoreRig::Indexed() const {
+  std::map<std::string, std::string> keys;
+  for (const auto& [row, record] : segment_rows_)
+    keys[PrefixOf(record.key)] = PrefixOf(record.parent);
+  return keys;
+}
+
+}  // namespace kvtier::daemon

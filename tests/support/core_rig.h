@@ -1,0 +1,127 @@
+#pragma once
+
+#include <deque>
+#include <map>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "daemon/cache/cache.h"
+
+namespace kvtier::daemon {
+
+// Drives the cache core with modelled tiers, in which a page holds a tag of what was last put
+// there. A transfer takes effect only when the test completes it, in any order. The rig fails the
+// test if the core delivers a wrong page, writes where something else is in use, leaves its
+// budgets, or lets the index list pages that do not hold the segment.
+//
+// A chain is a string, and the key of each position is the string up to there: "abc" and "abd"
+// share two positions.
+class CoreRig {
+ public:
+  static constexpr WorkerId kWorker{1};
+
+  // Sizes in pages, with no headroom and a roomy index.
+  static CacheConfig Pages(uint64_t ram, uint64_t ssd);
+  explicit CoreRig(const CacheConfig& config, Shape shape = {.tokens_per_segment = Tokens(1)});
+
+  Cache& cache() { return *cache_; }
+  void Attach(WorkerId worker);
+  // Loses RAM, running transfers and uncommitted index changes, and recovers.
+  void Crash();
+  void Wait(Duration time);
+
+  // These start something. A segment has `pages_of(key)` pages.
+  struct Part {
+    uint32_t from = 0;
+    uint32_t to = UINT32_MAX;
+    uint32_t group = 0;
+    uint32_t shard = 0;
+    uint32_t chain_from = 0;  // Hides the start of the chain from the daemon.
+    WorkerId worker = kWorker;
+  };
+  absl::StatusOr<TransferId> StartPublish(const std::string& chain, Part part);
+  absl::StatusOr<TransferId> StartLoad(const std::string& chain, LeaseId lease, Part part);
+  absl::StatusOr<TransferId> StartView(const std::string& chain, LeaseId lease, Part part);
+  TransferId StartFlush();
+  Acquired Acquire(const std::string& chain, uint32_t have = 0, std::string_view request_id = "",
+                   WorkerId worker = kWorker);
+  Hit Probe(const std::string& chain, uint32_t have = 0);
+
+  // Completes one waiting transfer, confirmation or commit; false if there is none.
+  bool Step(size_t choice = 0);
+  void Settle();
+  template <typename Finished>
+  std::optional<Finished> ResultOf(TransferId id) {
+    Collect();
+    const auto found = results_.find(id);
+    return found == results_.end() ? std::nullopt
+                                   : std::optional(std::get<Finished>(found->second));
+  }
+  bool IsFinished(TransferId id) const { return results_.contains(id); }
+  // Fails the test unless an open view's pages are right.
+  void CheckView(TransferId view);
+
+  // These run to the end, writes included.
+  std::vector<Outcome> Publish(const std::string& chain, Part part);
+  std::vector<Outcome> Publish(const std::string& chain) { return Publish(chain, {}); }
+  LoadFinished Restore(const std::string& chain);
+
+  void DamageOnSsd(const std::string& key);
+  // The keys that the committed index lists, with their parents.
+  std::map<std::string, std::string> Indexed() const;
+
+  std::function<uint64_t(const std::string&)> pages_of = [](const std::string&) { return 1; };
+  bool confirm = true;  // Whether Step confirms staged publishes.
+  bool stall_writes = false;
+  size_t reads_to_fail = 0;
+  size_t writes_to_fail = 0;
+  size_t commits_to_fail = 0;
+  size_t reads = 0;
+  size_t writes = 0;
+  size_t copies = 0;
+
+ private:
+  using Page = uint64_t;
+  struct Call {
+    std::string chain;
+    uint32_t shard = 0;
+    std::vector<SegmentRef> segments;  // With positions in the whole chain.
+    std::set<size_t> copied;
+  };
+
+  void Boot();
+  void Collect();
+  void Accept(Order order);
+  void Occupy(const Order& order, bool begin);
+  void Finish(const ReadSegment& order);
+  void Finish(const WriteSegment& order);
+  void Finish(const CopySegments& order);
+  void Commit();
+  Call CallFor(const std::string& chain, Part part) const;
+  std::vector<Page> Content(const std::string& key, uint32_t slot) const;
+  std::vector<Page> Content(const Call& call, const SegmentRef& segment) const;
+
+  const CacheConfig config_;
+  const Shape shape_;
+  std::unique_ptr<Cache> cache_;
+  Time now_;
+  uint64_t last_id_ = 0;
+
+  std::vector<Page> ram_;
+  std::vector<Page> ssd_;
+  std::vector<int> ram_users_;  // Readers, or -1 for a writer.
+  std::vector<int> ssd_users_;
+  std::set<uint64_t> damaged_pages_;
+  std::map<NamespaceRow, NamespaceRecord> namespace_rows_;
+  std::map<SegmentRow, SegmentRecord> segment_rows_;
+  std::vector<IndexChange> uncommitted_;
+  uint64_t committed_ = 0;
+
+  std::deque<Order> waiting_;
+  std::map<TransferId, Call> calls_;
+  std::map<TransferId, Event> results_;
+};
+
+}  // namespace kvtier::daemon

@@ -21,12 +21,25 @@ UniqueFd::~UniqueFd() {
 
 absl::StatusOr<Mapping> Mapping::Create(int fd, Bytes size, Access access, bool populate) {
   const int protection = access == Access::kRead ? PROT_READ : PROT_READ | PROT_WRITE;
-  void* address =
-      mmap(nullptr, size.count(), protection, MAP_SHARED | (populate ? MAP_POPULATE : 0), fd, 0);
-  if (address == MAP_FAILED) return SystemError(errno, "cannot map {}", FormatSize(size));
+  // A huge page can be mapped as one only at an aligned address, so reserve enough to choose one.
+  const size_t length = RoundUp(size, Bytes(getpagesize())).count();
+  const size_t slack = kHugePageSize.count();
+  void* reserved =
+      mmap(nullptr, length + slack, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (reserved == MAP_FAILED) return SystemError(errno, "cannot map {}", FormatSize(size));
+  const size_t before = -reinterpret_cast<uintptr_t>(reserved) % slack;
+  std::byte* address = static_cast<std::byte*>(reserved) + before;
+  if (mmap(address, length, protection, MAP_SHARED | MAP_FIXED | (populate ? MAP_POPULATE : 0), fd,
+           0) == MAP_FAILED) {
+    const int error = errno;
+    munmap(reserved, length + slack);
+    return SystemError(error, "cannot map {}", FormatSize(size));
+  }
+  if (before > 0) munmap(reserved, before);
+  munmap(address + length, slack - before);
   madvise(address, size.count(), MADV_DONTDUMP);
   Mapping mapping;
-  mapping.bytes_ = {static_cast<std::byte*>(address), size.count()};
+  mapping.bytes_ = {address, size.count()};
   return mapping;
 }
 

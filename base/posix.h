@@ -29,6 +29,8 @@ class UniqueFd {
   int fd_ = -1;
 };
 
+inline constexpr Bytes kHugePageSize = MiB(2);
+
 // A shared mapping of the start of a file, left out of core dumps because it holds prompts' KV.
 class Mapping {
  public:

@@ -13,3 +13,6 @@ kvtier_library(kvtier_admin
 
 add_executable(kvtier cli/json.cc cli/main.cc cli/status_text.cc)
 target_link_libraries(kvtier PRIVATE kvtier_admin kvtier_command_line nlohmann_json::nlohmann_json)
+
+add_executable(kvtier-example example.cc)
+target_link_libraries(kvtier-example PRIVATE kvtier::client)

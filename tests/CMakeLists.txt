@@ -16,5 +16,5 @@ target_link_libraries(kvtier-tests PRIVATE
 # The tests spend their time in the libraries, and optimising them would double the build.
 target_compile_options(kvtier-tests PRIVATE -O0)
 target_compile_definitions(kvtier-tests PRIVATE KVTIER_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
-add_dependencies(kvtier-tests kvtier kvtier-bench kvtierd)
+add_dependencies(kvtier-tests kvtier kvtier-bench kvtier-example kvtierd)
 catch_discover_tests(kvtier-tests)

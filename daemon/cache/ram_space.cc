@@ -11,6 +11,8 @@ std::variant<ExtentList, RamSpace::Lack> RamSpace::Claim(Bytes size, Purpose pur
     Segment* victim = inventory_.Victim(Pool::kRam);
     if (victim == nullptr && purpose == Purpose::kLoad)
       victim = inventory_.Victim(Pool::kLeasedRam);
+    if (victim == nullptr && !std::exchange(patience.retried_stranded, true))
+      writes_.QueueStranded();
     if (victim == nullptr)
       return running_ > 0 || writes_.working() ? Lack::kForNow : Lack::kForGood;
 

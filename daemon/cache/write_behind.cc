@@ -21,7 +21,7 @@ Segment* AncestorMissingFromSsd(const Segment& segment) {
 }  // namespace
 
 void WriteBehind::Queue(Segment& segment) {
-  if (segment.ssd != SsdState::kAbsent || Padded(segment.size()) > context_.config.ssd) return;
+  if (segment.ssd != SsdState::kAbsent || context_.config.ssd == Bytes(0)) return;
   std::vector<Segment*> upwards;
   for (Segment* next = &segment; next != nullptr; next = AncestorMissingFromSsd(*next))
     upwards.push_back(next);
@@ -29,6 +29,10 @@ void WriteBehind::Queue(Segment& segment) {
     (*next)->row = space_.NextRow();
     Enqueue(**next);
   }
+}
+
+void WriteBehind::QueueStranded() {
+  while (Segment* segment = inventory_.Victim(Pool::kStrandedRam)) Queue(*segment);
 }
 
 void WriteBehind::Enqueue(Segment& segment) {

@@ -20,6 +20,8 @@ class WriteBehind {
 
   // Queues a segment that only RAM holds, behind those of its ancestors that need it too.
   void Queue(Segment& segment);
+  // Gives skipped segments another try if they can leave RAM in no other way.
+  void QueueStranded();
   // RAM wants its last copy gone. Returns whether a write is on its way.
   bool Demote(Segment& segment);
   // Takes a segment out of the queue. The caller settles it.

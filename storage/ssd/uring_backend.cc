@@ -41,10 +41,17 @@ class UringBackend final : public IoBackend {
   }
 
   void Start(IoCall call) override {
+    auto owned = std::make_unique<IoCall>(std::move(call));
+    // Refilling the device's queue comes before passing a completion on, which wakes threads that
+    // may take this one's core.
+    if (std::this_thread::get_id() == thread_.get_id()) {
+      Prepare(std::move(owned));
+      io_uring_submit(&ring_);
+      return;
+    }
     const Lock lock(mutex_);
-    if (handed_over_.empty() && std::this_thread::get_id() != thread_.get_id())
-      eventfd_write(wake_.get(), 1);
-    handed_over_.push_back(std::make_unique<IoCall>(std::move(call)));
+    if (handed_over_.empty()) eventfd_write(wake_.get(), 1);
+    handed_over_.push_back(std::move(owned));
   }
 
  private:
@@ -64,17 +71,19 @@ class UringBackend final : public IoBackend {
     io_uring_sqe_set_data(entry, nullptr);
   }
 
+  void Prepare(std::unique_ptr<IoCall> call) {
+    io_uring_sqe* entry = io_uring_get_sqe(&ring_);
+    KVTIER_INVARIANT(entry != nullptr);
+    const auto prepare = call->op == IoOp::kRead ? io_uring_prep_readv : io_uring_prep_writev;
+    prepare(entry, call->fd, call->memory.data(), call->memory.size(), call->offset.count());
+    io_uring_sqe_set_data(entry, call.release());
+    ++in_flight_;
+  }
+
   // Returns false when it is time to stop.
   bool PrepareCalls() {
     const Lock lock(mutex_);
-    for (std::unique_ptr<IoCall>& call : handed_over_) {
-      io_uring_sqe* entry = io_uring_get_sqe(&ring_);
-      KVTIER_INVARIANT(entry != nullptr);
-      const auto prepare = call->op == IoOp::kRead ? io_uring_prep_readv : io_uring_prep_writev;
-      prepare(entry, call->fd, call->memory.data(), call->memory.size(), call->offset.count());
-      io_uring_sqe_set_data(entry, call.release());
-      ++in_flight_;
-    }
+    for (std::unique_ptr<IoCall>& call : handed_over_) Prepare(std::move(call));
     handed_over_.clear();
     return !stopping_ || in_flight_ > 0;
   }

@@ -233,7 +233,7 @@ class Churn {
 };
 
 TEST_CASE("under churn and faults no page is wrong and nothing hangs or leaks") {
-  const unsigned seed = GENERATE(range(0U, 120U));
+  const unsigned seed = GENERATE(range(0U, 240U));
   CAPTURE(seed);
   const uint64_t ram = std::array{6, 16, 48}[seed % 3];
   const uint64_t ssd = std::array{0, 12, 64, 200}[seed / 3 % 4];

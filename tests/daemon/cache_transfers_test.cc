@@ -111,6 +111,18 @@ TEST_CASE("a stalled SSD delays neither a warm hit nor publishes beyond the pati
   CHECK(rig.Probe("b").length == (recovers ? 1 : 0));
 }
 
+TEST_CASE("an ancestor whose write was skipped does not occupy RAM for ever") {
+  CoreRig rig(CoreRig::Pages(3, 2));
+  rig.pages_of = [](const std::string& key) { return key == "z" ? 3 : 1; };
+  rig.Publish("abc", {.from = 1});
+  const LeaseId lease = rig.Acquire("abc", 1).lease;
+  rig.Publish("abc", {.to = 1});
+  REQUIRE_FALSE(rig.Indexed().contains("a"));
+  rig.cache().Release(CoreRig::kWorker, lease);
+  CHECK(rig.Publish("z") == std::vector{kStored});
+  CHECK(rig.Probe("abc").length == 2);
+}
+
 TEST_CASE("a failed write fails the flush and is tried again") {
   CoreRig rig(CoreRig::Pages(4, 16));
   rig.writes_to_fail = 2;

@@ -98,6 +98,15 @@ TEST_CASE("the demo shows hits from both tiers across a crash") {
              Contains("from SSD") && Contains("kill -9") && Contains("byte by byte: 0 wrong"));
 }
 
+TEST_CASE("the example worker gets a hit on its second run") {
+  TestDaemon daemon({"--ram", "2MiB"});
+  const std::vector<std::string> example = {"/usr/bin/env",
+                                            "KVTIER_RUNTIME_DIR=" + daemon.runtime_dir(),
+                                            bench::ProgramPath("kvtier-example")};
+  CHECK(RunProgram(example).out == "restored 0 of 4 segments, published 4\n");
+  CHECK(RunProgram(example).out == "restored 4 of 4 segments, published 0\n");
+}
+
 TEST_CASE("speed reports each ratio as the lower of its two segment sizes") {
   const json report = RunForJson({"kvtier-bench", "speed", "--prefix", "32MiB", "--pairs", "1"});
   for (const char* name :

@@ -13,6 +13,16 @@ namespace {
 
 using nlohmann::json;
 
+constexpr uint64_t kLargestExact = uint64_t{1} << 53;
+
+// Data frames write whole numbers as 512.0. A negative integer, as signed hashes are, wraps around.
+std::optional<uint64_t> WholeNumber(const json& value) {
+  if (value.is_number_integer()) return value.get<uint64_t>();
+  const double number = value.is_number() ? value.get<double>() : -1;
+  if (number < 0 || number >= kLargestExact || number != std::floor(number)) return std::nullopt;
+  return static_cast<uint64_t>(number);
+}
+
 absl::StatusOr<TraceRequest> ParseRequest(const std::string& line, Tokens block) {
   json object;
   try {
@@ -26,15 +36,13 @@ absl::StatusOr<TraceRequest> ParseRequest(const std::string& line, Tokens block)
   }
   if (!object.is_object())
     return Invalid("it is a JSON {}; a trace has one JSON object on each line", object.type_name());
-  // Spreadsheets and data frames write whole numbers as 512.0.
-  const json& length = object["input_length"];
-  const double tokens = length.is_number() ? length.get<double>() : -1;
-  if (tokens < 0 || tokens > 0x1p53 || tokens != std::floor(tokens))
+  const std::optional<uint64_t> tokens = WholeNumber(object["input_length"]);
+  if (!tokens || *tokens > kLargestExact)
     return Invalid("input_length is missing or not a whole number of tokens");
   const json& ids = object["hash_ids"];
   if (!ids.is_array()) return Invalid("hash_ids is missing or not a list");
 
-  TraceRequest request{Tokens(static_cast<uint64_t>(tokens))};
+  TraceRequest request{Tokens(*tokens)};
   const uint64_t whole_blocks = request.input / block;
   if (ids.size() != whole_blocks && ids.size() != RoundUp(request.input, block) / block) {
     return Invalid(
@@ -45,8 +53,9 @@ absl::StatusOr<TraceRequest> ParseRequest(const std::string& line, Tokens block)
   if (whole_blocks > kMaxKeysPerCall)
     return Invalid("the request has {} blocks; the limit is {}", whole_blocks, kMaxKeysPerCall);
   for (size_t i = 0; i < whole_blocks; ++i) {
-    if (!ids[i].is_number_integer()) return Invalid("hash_ids[{}] is not a 64-bit integer", i);
-    request.ids.push_back(ids[i].get<uint64_t>());
+    const std::optional<uint64_t> id = WholeNumber(ids[i]);
+    if (!id) return Invalid("hash_ids[{}] is not a 64-bit integer", i);
+    request.ids.push_back(*id);
   }
   return request;
 }

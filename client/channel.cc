@@ -1,3 +1,4 @@
+// This makes the calls that gRPC's generated stubs make, once for all methods.
 #include "client/channel.h"
 
 #include <grpcpp/channel.h>
@@ -11,7 +12,7 @@
 #include "base/descriptor_socket.h"
 #include "base/errors.h"
 #include "base/limits.h"
-#include "proto/grpc_status.h"
+#include "proto/grpc_glue.h"
 
 namespace kvtier::client {
 
@@ -98,6 +99,7 @@ bool Canceller::cancelled() const {
 absl::StatusOr<Channel> Channel::Connect(const std::string& socket_path,
                                          std::shared_ptr<Canceller> closer) {
   KVTIER_ASSIGN_OR_RETURN(UniqueFd socket, ConnectToDaemon(socket_path, SOCK_STREAM));
+  KeepGrpcRunning();
   grpc::ChannelArguments arguments;
   arguments.SetMaxReceiveMessageSize(-1);
   arguments.SetMaxSendMessageSize(static_cast<int>(kMaxMessageBytes.count()));

@@ -59,7 +59,7 @@ absl::StatusOr<Namespace> Client::Open(const NamespaceSpec& spec) {
 absl::StatusOr<Region> Client::Register(const std::vector<Buffer>& buffers, const Layout& layout) {
   KVTIER_ASSIGN_OR_RETURN(const Region region, client::NewRegion(connection_, buffers, layout));
   KVTIER_RETURN_IF_ERROR(Introduce(*connection_, [&](client::Session& session, Time deadline) {
-    return session.Register(*region, deadline).status();
+    return session.Register(*region, deadline);
   }));
   connection_->Remember(region);
   return region;

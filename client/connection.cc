@@ -131,15 +131,33 @@ std::shared_ptr<LeaseState> Connection::ShareLease(uint64_t id) {
   return lease;
 }
 
-void Connection::ForgetLease(uint64_t id) {
+void Connection::DropLease(uint64_t id, bool release) {
   const Lock lock(mutex_);
   if (const auto found = leases_.find(id); found != leases_.end() && found->second.expired())
     leases_.erase(found);
+  if (!release || closed_ || !session_.ok() || !releasing_.insert(id).second) return;
+  tasks_.Post([this, session = *session_, id] {
+    session->Release(id, Clock::now() + kCleanUpTime);
+    const Lock relock(mutex_);
+    releasing_.erase(id);
+    changed_.NotifyAll();
+  });
+}
+
+void Connection::AwaitReleases(Time deadline) {
+  const Lock lock(mutex_);
+  for (const uint64_t id : std::vector(releasing_.begin(), releasing_.end())) {
+    while (releasing_.contains(id) && changed_.Wait(mutex_, deadline)) {
+    }
+  }
 }
 
 RegionState::~RegionState() {
-  if (const auto alive = connection.lock())
-    alive->PostIfAttached([gone = serial](Session& session) { session.Unregister(gone); });
+  const auto alive = connection.lock();
+  // No deadline: a stalled daemon must still let go of the memory when it wakes.
+  if (alive)
+    alive->PostIfAttached(
+        [gone = id](Session& session) { session.Unregister(gone, Time::max()).IgnoreError(); });
 }
 
 }  // namespace kvtier::client

@@ -32,7 +32,10 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   // One state for all who have acquired or joined this lease.
   std::shared_ptr<LeaseState> ShareLease(uint64_t id);
-  void ForgetLease(uint64_t id);
+  // Forgets it, and releases it in the background if asked to.
+  void DropLease(uint64_t id, bool release);
+  // A repeated request gets its lease back, so an earlier release must not arrive after it.
+  void AwaitReleases(Time deadline);
 
  private:
   void KeepAttached();
@@ -49,6 +52,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   bool closed_ ABSL_GUARDED_BY(mutex_) = false;
   bool attempt_wanted_ ABSL_GUARDED_BY(mutex_) = true;
   std::optional<Time> attempt_began_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_set<uint64_t> releasing_ ABSL_GUARDED_BY(mutex_);
   uint64_t attempts_ended_ ABSL_GUARDED_BY(mutex_) = 0;
   std::vector<std::weak_ptr<NamespaceState>> namespaces_ ABSL_GUARDED_BY(mutex_);
   std::vector<std::weak_ptr<RegionState>> regions_ ABSL_GUARDED_BY(mutex_);
@@ -70,13 +74,14 @@ inline absl::Status CheckIsHit(const Lease& lease) {
              : lease.status();
 }
 
-// The last owner releases it in the background.
+// If this worker acquired it, the last owner releases it in the background.
 struct LeaseState {
-  ~LeaseState();
+  ~LeaseState() { connection->DropLease(id, acquired_here && !released); }
 
   const std::shared_ptr<Connection> connection;
   const uint64_t id;
   std::atomic<bool> released = false;
+  std::atomic<bool> acquired_here = false;
 };
 
 }  // namespace kvtier::client

@@ -7,13 +7,6 @@ namespace kvtier {
 namespace client {
 namespace {
 
-bool ReleaseLease(const Session& session, uint64_t id, Time deadline) {
-  v1::ReleaseRequest request;
-  request.set_lease(id);
-  v1::ReleaseReply reply;
-  return session.Call("/kvtier.v1.Cache/Release", request, reply, deadline).ok() && reply.held();
-}
-
 bool CloseView(const Session& session, uint64_t id, Time deadline) {
   v1::CloseViewRequest request;
   request.set_view(id);
@@ -25,6 +18,7 @@ template <typename Request>
 absl::Status LookUp(Connection& connection, const char* method, const Namespace& space,
                     KeySpan keys, const LookupOptions& options, Request& request, Proto& reply) {
   const Time deadline = DeadlineAfter(options.timeout);
+  if (!options.request_id.empty()) connection.AwaitReleases(deadline);
   KVTIER_ASSIGN_OR_RETURN(const auto session, connection.Current(deadline));
   KVTIER_RETURN_IF_ERROR(session->Describe(space, keys, *request.mutable_chain(), deadline));
   request.set_have(options.have);
@@ -32,14 +26,6 @@ absl::Status LookUp(Connection& connection, const char* method, const Namespace&
 }
 
 }  // namespace
-
-LeaseState::~LeaseState() {
-  connection->ForgetLease(id);
-  if (released) return;
-  connection->PostIfAttached([lease = id](Session& session) {
-    ReleaseLease(session, lease, Clock::now() + kCleanUpTime);
-  });
-}
 
 // A view's id means something only to the session that opened it.
 struct ViewState {
@@ -81,6 +67,7 @@ Lease Client::Acquire(const Namespace& space, KeySpan keys, const LookupOptions&
     return miss;
   }
   Lease lease = Join({reply.lease(), options.have, reply.hit().length()});
+  if (lease.state_) lease.state_->acquired_here = true;
   lease.hit_ = FromProto(reply.hit());
   lease.timings_ = FromProto(reply.timings());
   return lease;
@@ -98,7 +85,7 @@ bool Lease::Release() {
   if (!state_ || state_->released.exchange(true)) return false;
   const Time deadline = Clock::now() + client::kCleanUpTime;
   const auto session = state_->connection->Current(deadline);
-  return session.ok() && client::ReleaseLease(**session, state_->id, deadline);
+  return session.ok() && (*session)->Release(state_->id, deadline);
 }
 
 View Client::OpenView(const Lease& lease, uint32_t first_position, Bytes max_size,

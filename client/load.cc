@@ -45,10 +45,13 @@ absl::StatusOr<LoadResult> Exchange(const Session& session, const v1::LoadReques
   return status.ok() ? NoResult() : status;
 }
 
-void RunLoad(Connection& connection, const Lease& lease, const std::vector<Placement>& placements,
+// Lets go of the lease before there is a result, so that the caller's handle decides when it ends.
+void RunLoad(Connection& connection, Lease lease, const std::vector<Placement>& placements,
              const TransferOptions& options, Time deadline, LoadState& state) {
+  const LeaseToken token = lease.token();
   const auto failed = [&](const absl::Status& status) {
-    return LoadResult{.valid_length = lease.token().have, .status = status};
+    lease = {};
+    return LoadResult{.valid_length = token.have, .status = status};
   };
   v1::LoadRequest request;
   const auto session = connection.Current(deadline);
@@ -57,12 +60,13 @@ void RunLoad(Connection& connection, const Lease& lease, const std::vector<Place
                    : session.status();
   if (!prepared.ok()) return state.Finish(failed(prepared), /*free=*/true);
   request.set_worker_token((*session)->token());
-  request.set_lease(lease.token().id);
+  request.set_lease(token.id);
   request.set_shard(options.shard);
   request.set_transfer_id((*session)->NextTransferId());
   request.set_progress(options.progress);
 
   const absl::StatusOr<LoadResult> result = Exchange(**session, request, deadline, state);
+  lease = {};
   const LoadResult outcome = result.ok() ? *result : failed(result.status());
   const bool free = result.ok() || WasRefused(result.status());
   state.Finish(outcome, free);
@@ -83,10 +87,11 @@ PendingLoad Client::Load(const Lease& lease, std::vector<Placement> placements,
                   /*free=*/true);
     return PendingLoad(state);
   }
-  connection_->Post(
-      [connection = connection_.get(), lease = lease, placements = std::move(placements), options,
-       deadline = client::DeadlineAfter(options.timeout),
-       state] { client::RunLoad(*connection, lease, placements, options, deadline, *state); });
+  connection_->Post([connection = connection_.get(), lease = lease,
+                     placements = std::move(placements), options,
+                     deadline = client::DeadlineAfter(options.timeout), state]() mutable {
+    client::RunLoad(*connection, std::move(lease), placements, options, deadline, *state);
+  });
   return PendingLoad(state);
 }
 

@@ -52,6 +52,10 @@ absl::StatusOr<Session::MemoryAnswer> Session::AskForMemory(v1::MemoryAction act
   KVTIER_ASSIGN_OR_RETURN(const UniqueFd socket,
                           ConnectToDaemon(SocketPath(runtime_dir_, kMemorySocket), SOCK_SEQPACKET));
   KVTIER_RETURN_IF_ERROR(SendPacket(socket.get(), request.SerializeAsString(), fd));
+  while (Clock::now() < deadline &&
+         !WaitReadable(socket.get(), std::min(deadline, Clock::now() + kCancelRetryTime))) {
+    if (closer_->cancelled()) return absl::CancelledError("the client has been destroyed");
+  }
   KVTIER_ASSIGN_OR_RETURN(Packet packet, ReceivePacket(socket.get(), deadline));
   v1::MemoryReply reply;
   if (!reply.ParseFromString(packet.bytes))
@@ -78,13 +82,13 @@ absl::Status Session::Open(NamespaceState& space, Time deadline) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<uint64_t> Session::Register(const RegionState& region, Time deadline) {
+absl::Status Session::Register(const RegionState& region, Time deadline) {
   {
     const Lock lock(mutex_);
-    if (const auto known = region_by_serial_.find(region.serial); known != region_by_serial_.end())
-      return known->second;
+    if (regions_.contains(region.id)) return absl::OkStatus();
   }
   v1::RegisterRequest request;
+  request.set_region(region.id);
   ToProto(region.layout, *request.mutable_layout());
   for (const UniqueFd& memfd : region.memfds) {
     KVTIER_ASSIGN_OR_RETURN(const MemoryAnswer answer,
@@ -93,33 +97,22 @@ absl::StatusOr<uint64_t> Session::Register(const RegionState& region, Time deadl
   }
   v1::RegisterReply reply;
   KVTIER_RETURN_IF_ERROR(Call("/kvtier.v1.Cache/Register", request, reply, deadline));
-  uint64_t first = 0;
-  {
-    const Lock lock(mutex_);
-    first = region_by_serial_.emplace(region.serial, reply.region()).first->second;
-  }
-  if (first != reply.region())
-    UnregisterId(reply.region(), deadline);  // Another thread was quicker.
-  return first;
+  const Lock lock(mutex_);
+  regions_.insert(region.id);
+  return absl::OkStatus();
 }
 
-void Session::Unregister(uint64_t serial) {
-  uint64_t region = 0;
+// Sent even if Register seemed to fail, since it may only have timed out.
+absl::Status Session::Unregister(uint64_t region, Time deadline) {
   {
     const Lock lock(mutex_);
-    const auto known = region_by_serial_.extract(serial);
-    if (known.empty()) return;
-    region = known.mapped();
+    regions_.erase(region);
   }
-  // No deadline: a stalled daemon must still let go of the memory when it wakes.
-  UnregisterId(region, Time::max());
-}
-
-void Session::UnregisterId(uint64_t region, Time deadline) const {
   v1::UnregisterRequest request;
   request.set_region(region);
   v1::UnregisterReply reply;
-  Call("/kvtier.v1.Cache/Unregister", request, reply, deadline).IgnoreError();
+  const absl::Status status = Call("/kvtier.v1.Cache/Unregister", request, reply, deadline);
+  return absl::IsNotFound(status) ? absl::OkStatus() : status;
 }
 
 absl::StatusOr<std::shared_ptr<const Mapping>> Session::Arena(Time deadline) {
@@ -153,14 +146,21 @@ absl::Status Session::Describe(const std::vector<Placement>& placements,
     if (!placement.region)
       return Invalid("placements[{}]: the region is null; get it from Client::Register",
                      out.size());
-    KVTIER_ASSIGN_OR_RETURN(const uint64_t region, Register(*placement.region, deadline));
+    KVTIER_RETURN_IF_ERROR(Register(*placement.region, deadline));
     v1::Placement& added = *out.Add();
     added.set_position(placement.position);
     added.set_group(placement.group);
-    added.set_region(region);
+    added.set_region(placement.region->id);
     ToProto(placement.footprint, added);
   }
   return absl::OkStatus();
+}
+
+bool Session::Release(uint64_t lease, Time deadline) const {
+  v1::ReleaseRequest request;
+  request.set_lease(lease);
+  v1::ReleaseReply reply;
+  return Call("/kvtier.v1.Cache/Release", request, reply, deadline).ok() && reply.held();
 }
 
 bool Session::CancelTransfer(uint64_t transfer_id) const {

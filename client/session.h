@@ -30,7 +30,7 @@ struct RegionState {
   ~RegionState();
 
   const std::weak_ptr<Connection> connection;
-  const uint64_t serial;
+  const uint64_t id;
   const std::vector<UniqueFd> memfds;
   const Layout layout;
 };
@@ -60,14 +60,16 @@ class Session {
 
   // These tell the daemon at their first use in this session.
   absl::Status Open(NamespaceState& space, Time deadline);
-  absl::StatusOr<uint64_t> Register(const RegionState& region, Time deadline);
+  absl::Status Register(const RegionState& region, Time deadline);
   absl::StatusOr<std::shared_ptr<const Mapping>> Arena(Time deadline);
 
   absl::Status Describe(const Namespace& space, KeySpan keys, v1::Chain& out, Time deadline);
   absl::Status Describe(const std::vector<Placement>& placements,
                         google::protobuf::RepeatedPtrField<v1::Placement>& out, Time deadline);
 
-  void Unregister(uint64_t serial);
+  absl::Status Unregister(uint64_t region, Time deadline);
+  // Returns whether the lease had held.
+  bool Release(uint64_t lease, Time deadline) const;
 
   // Returns true once the transfer can no longer touch this worker's memory, or false when the
   // client closes first.
@@ -84,7 +86,6 @@ class Session {
     UniqueFd fd;
   };
   absl::StatusOr<MemoryAnswer> AskForMemory(v1::MemoryAction action, int fd, Time deadline) const;
-  void UnregisterId(uint64_t region, Time deadline) const;
 
   const std::string runtime_dir_;
   const Channel channel_;
@@ -96,7 +97,7 @@ class Session {
 
   Mutex mutex_;
   absl::flat_hash_map<Digest, uint64_t> generations_ ABSL_GUARDED_BY(mutex_);
-  absl::flat_hash_map<uint64_t, uint64_t> region_by_serial_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_set<uint64_t> regions_ ABSL_GUARDED_BY(mutex_);
   std::shared_ptr<const Mapping> arena_ ABSL_GUARDED_BY(mutex_);
 };
 

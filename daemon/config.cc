@@ -106,6 +106,7 @@ absl::StatusOr<Config> LoadConfig(const std::vector<std::vector<std::string>>& f
     for (const std::string& value : given.values)
       KVTIER_RETURN_IF_ERROR(Within(given.source, setting.apply(value, config)));
   }
+  config.ssd.may_shrink = found.contains("ssd");
   if (found.contains("ssd") && config.ssd.budget == Bytes(0)) config.ssd.directories.clear();
   if (found.contains("ssd") && config.ssd.budget > Bytes(0) && config.ssd.directories.empty()) {
     return Invalid("{}: there is no SSD tier without a directory; add --ssd-dir",

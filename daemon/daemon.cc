@@ -53,8 +53,11 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const Config& config) {
   std::unique_ptr<Daemon> daemon(new Daemon());
   daemon->facts_ = std::make_unique<DaemonFacts>(DaemonFacts{config, Clock::now()});
   KVTIER_ASSIGN_OR_RETURN(daemon->runtime_lock_, LockRuntimeDir(config.runtime_dir));
-  KVTIER_ASSIGN_OR_RETURN(daemon->driver_, Driver::Open(config));
+  // Opening the tiers can shrink the store, so whatever else may be refused comes first.
   KVTIER_RETURN_IF_ERROR(daemon->StartMetrics());
+  KVTIER_ASSIGN_OR_RETURN(daemon->driver_, Driver::Open(config));
+  if (daemon->metrics_)
+    daemon->metrics_->Serve([driver = daemon->driver_.get()] { return driver->TakeSnapshot(); });
   KVTIER_ASSIGN_OR_RETURN(daemon->memory_,
                           MemoryServer::Start(SocketPath(config.runtime_dir, kMemorySocket),
                                               *daemon->driver_, config.arena_view));
@@ -74,8 +77,7 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const Config& config) {
 absl::Status Daemon::StartMetrics() {
   const Config& config = facts_->config;
   if (config.metrics.empty()) return absl::OkStatus();
-  auto server = MetricsServer::Start(config.metrics,
-                                     [driver = driver_.get()] { return driver->TakeSnapshot(); });
+  auto server = MetricsServer::Listen(config.metrics);
   if (!server.ok()) {
     if (config.metrics_required) return server.status();
     Log(Level::kWarning, "serving without metrics: {}", Message(server.status()));

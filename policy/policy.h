@@ -19,7 +19,7 @@ enum class SegmentId : uint32_t {};
 // The sets from which the core takes victims.
 enum class Pool : uint8_t {
   kRam,
-  // Leased segments that the SSD also holds. They leave RAM only so that a load can go on.
+  // Leased segments that the SSD also holds. They leave RAM only when nothing else can.
   kLeasedRam,
   kSsd,
   // Only in RAM, but with descendants on the SSD. They can leave RAM once they are written.

@@ -9,11 +9,14 @@
 namespace kvtier::daemon {
 
 CacheConfig CacheConfig::For(Bytes ram, Bytes ssd, Bytes index) {
+  // Twice the segments that can fit, for nodes without one, and room for the longest chain.
+  const size_t entries = 2 * (ram / kPageSize + index / IndexCost(1, 1) + kMaxKeysPerCall);
   return {.ram = ram,
           .ssd = ssd,
           .index = index,
           .ssd_headroom = std::min(ssd / 256, MiB(256)),
-          .io_window = std::min(ram / 4, MiB(128))};
+          .io_window = std::min(ram / 4, MiB(128)),
+          .max_entries = entries};
 }
 
 struct Cache::Parts {
@@ -114,13 +117,10 @@ absl::StatusOr<Acquired> Cache::Acquire(const AcquireCall& call) {
 }
 
 bool Cache::Release(WorkerId worker, LeaseId lease) {
-  const bool held = parts_->leases.Find(lease) != nullptr;
-  if (parts_->leases.IsOwner(worker, lease)) {
-    parts_->EndLease(lease);
-  } else {
-    parts_->loads.CloseViews(lease, worker);
-  }
-  return held;
+  // Another worker's views can end before the lease does, so only open ones prove anything to it.
+  if (!parts_->leases.IsOwner(worker, lease)) return parts_->loads.CloseViews(lease, worker) > 0;
+  parts_->EndLease(lease);
+  return true;
 }
 
 absl::Status Cache::StartLoad(const LoadCall& call) {

@@ -47,7 +47,7 @@ class Cache {
 
   absl::StatusOr<Hit> Probe(WorkerId worker, const ChainRef& chain, uint32_t have) const;
   absl::StatusOr<Acquired> Acquire(const AcquireCall& call);
-  // Returns whether the lease was still there.
+  // Returns whether the lease, and for another worker than its owner a view of it, was still there.
   bool Release(WorkerId worker, LeaseId lease);
 
   // On success, each of these ends with a notice: LoadFinished, ViewReady, PublishFinished or

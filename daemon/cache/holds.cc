@@ -43,19 +43,32 @@ absl::Status Holds::Begin(const PublishCall& call, Namespace& space) {
   std::vector<Node*> chain = space.Find(keys);
   KVTIER_RETURN_IF_ERROR(CheckLinks(keys, chain));
 
+  // New nodes cannot be evicted while held, so holds together get half of the cap. A chain that
+  // needs more keeps its head.
+  size_t added = 0;
   for (size_t i = 0; i < chain.size(); ++i) {
-    if (chain[i] == nullptr) chain[i] = &tiers_.inventory.AddNode(space, keys[i]);
+    if (chain[i] != nullptr) continue;
+    if (added_nodes_ + added >= tiers_.context.config.max_entries / 2) {
+      chain.resize(i);
+    } else {
+      chain[i] = &tiers_.inventory.AddNode(space, keys[i]);
+      ++added;
+    }
   }
+  std::vector outcomes(call.segments.size(), Outcome::kAbandoned);
+  for (; !items.empty() && items.back().ref.position >= chain.size(); items.pop_back())
+    outcomes[items.back().request_index] = Outcome::kNoRoom;
+  if (chain.empty()) {
+    tiers_.context.Notify(call.transfer, PublishFinished{std::move(outcomes)});
+    return absl::OkStatus();
+  }
+  added_nodes_ += added;
   tiers_.Link(chain);
   tiers_.inventory.AddDependant(*chain.back());
   by_deadline_.emplace(call.deadline, call.transfer);
-  Hold& hold = holds_[call.transfer] = {call.transfer,
-                                        call.worker,
-                                        call.shard,
-                                        call.deadline,
-                                        std::move(chain),
-                                        std::move(items),
-                                        std::vector(call.segments.size(), Outcome::kAbandoned)};
+  Hold& hold = holds_[call.transfer] = {call.transfer,    call.worker,        call.shard,
+                                        call.deadline,    std::move(chain),   added,
+                                        std::move(items), std::move(outcomes)};
   Advance(hold);
   return absl::OkStatus();
 }
@@ -78,7 +91,7 @@ void Holds::Advance(Hold& hold) {
 
   if (hold.step == Step::kStaging && hold.staged > Bytes(0)) {
     hold.step = Step::kAwaitingConfirmation;
-    tiers_.context.Notify(hold.id, PublishStaged{});
+    tiers_.context.Notify(hold.id, PublishStaged{hold.next == hold.items.size()});
   } else if (last == Staging::kShortOfRam) {
     short_of_ram_.insert(hold.id);
   } else {
@@ -175,6 +188,7 @@ void Holds::Finish(Hold& hold) {
   if (hold.staged > Bytes(0)) tiers_.ram.EndWork();
   if (hold.step == Step::kStaging && hold.confirmed == 0) UseChain(hold);  // All were duplicates.
   tiers_.inventory.RemoveDependant(*hold.chain.back());
+  added_nodes_ -= hold.added_nodes;
   const TransferId id = hold.id;
   tiers_.context.Notify(id, PublishFinished{std::move(hold.outcomes)});
   by_deadline_.erase({hold.deadline, id});

@@ -43,6 +43,7 @@ class Holds {
     uint32_t shard = 0;
     Time deadline;
     std::vector<Node*> chain;
+    size_t added_nodes = 0;
     std::vector<TransferItem> items;
     std::vector<Outcome> outcomes;  // In the request's order.
     Step step = Step::kStaging;
@@ -65,6 +66,7 @@ class Holds {
 
   Tiers& tiers_;
   std::map<TransferId, Hold> holds_;
+  size_t added_nodes_ = 0;
   absl::btree_set<std::pair<Time, TransferId>> by_deadline_;
   absl::btree_set<TransferId> short_of_ram_;
 };

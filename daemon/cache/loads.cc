@@ -49,6 +49,12 @@ absl::Status Loads::StartView(const ViewCall& call, std::shared_ptr<Lease> lease
     return Error(Code::kOutOfRange, "first_position is {}, but the lease ends at {}",
                  call.first_position, lease->hit.length);
   }
+  if (views_by_worker_[call.worker] >= kMaxTransfersPerWorker) {
+    return Error(Code::kResourceExhausted,
+                 "this worker has {} views open, which is the limit; close some",
+                 kMaxTransfersPerWorker);
+  }
+  ++views_by_worker_[call.worker];
   const Bytes allowed = tiers_.ram.capacity() / 2;
   const Bytes limit = call.max_size == Bytes(0) ? allowed : std::min(allowed, call.max_size);
   std::vector<TransferItem> items;
@@ -199,6 +205,7 @@ void Loads::OpenView(Load& view) {
 void Loads::Remove(Load& load) {
   const TransferId id = load.id;
   views_.erase({load.lease_id, id});
+  if (load.is_view && --views_by_worker_[load.worker] == 0) views_by_worker_.erase(load.worker);
   short_of_ram_.erase(id);
   loads_.erase(id);
 }
@@ -262,13 +269,14 @@ bool Loads::IsOpenView(TransferId id, WorkerId worker) const {
   return found != loads_.end() && found->second.is_open && found->second.worker == worker;
 }
 
-void Loads::CloseViews(LeaseId lease, std::optional<WorkerId> worker) {
+size_t Loads::CloseViews(LeaseId lease, std::optional<WorkerId> worker) {
   std::vector<TransferId> closing;
   for (auto next = views_.lower_bound({lease, TransferId{}});
        next != views_.end() && next->first == lease; ++next) {
     if (!worker || loads_.at(next->second).worker == *worker) closing.push_back(next->second);
   }
   for (const TransferId id : closing) Cancel(id);
+  return closing.size();
 }
 
 void Loads::CancelAllOf(WorkerId worker) {

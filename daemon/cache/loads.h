@@ -28,8 +28,8 @@ class Loads {
   bool Cancel(TransferId id);
 
   bool IsOpenView(TransferId id, WorkerId worker) const;
-  // Those of `worker`, or of every worker.
-  void CloseViews(LeaseId lease, std::optional<WorkerId> worker);
+  // Those of `worker`, or of every worker. Returns how many there were.
+  size_t CloseViews(LeaseId lease, std::optional<WorkerId> worker);
   void CancelAllOf(WorkerId worker);
 
   // Gives the loads that wait for RAM another try.
@@ -74,6 +74,7 @@ class Loads {
   Reads& reads_;
   std::map<TransferId, Load> loads_;
   absl::btree_set<std::pair<LeaseId, TransferId>> views_;
+  absl::flat_hash_map<WorkerId, size_t> views_by_worker_;
   absl::btree_set<TransferId> short_of_ram_;
 };
 

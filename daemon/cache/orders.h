@@ -94,7 +94,9 @@ struct ViewReady {
 };
 
 // Answered by Cache::Confirm or Cache::Cancel.
-struct PublishStaged {};
+struct PublishStaged {
+  bool is_last = false;
+};
 
 // The publish is over but for copies that are still running; their results will be discarded.
 struct PublishAbandoned {};

@@ -9,10 +9,12 @@ std::variant<ExtentList, RamSpace::Lack> RamSpace::Claim(Bytes size, Purpose pur
   while (true) {
     if (std::optional<ExtentList> extents = allocator_.Allocate(size)) return *std::move(extents);
     Segment* victim = inventory_.Victim(Pool::kRam);
-    if (victim == nullptr && purpose == Purpose::kLoad)
-      victim = inventory_.Victim(Pool::kLeasedRam);
     if (victim == nullptr && !std::exchange(patience.retried_stranded, true))
       writes_.QueueStranded();
+    if (victim == nullptr &&
+        (purpose == Purpose::kLoad || (purpose == Purpose::kPublish && !writes_.working()))) {
+      victim = inventory_.Victim(Pool::kLeasedRam);
+    }
     if (victim == nullptr)
       return running_ > 0 || writes_.working() ? Lack::kForNow : Lack::kForGood;
 

@@ -12,8 +12,8 @@ class RamSpace {
  public:
   enum class Purpose {
     kReadAhead,  // Takes only room that costs no stored segment.
-    kPublish,
-    kLoad,  // May also push leased segments back to the SSD.
+    kPublish,    // Pushes leased segments back to the SSD once no write is left to wait for.
+    kLoad,       // Does so at once.
   };
 
   // Why there is no room.

@@ -33,7 +33,7 @@ struct CacheConfig {
   // How long a transfer waits for other chains' writes before it drops them from RAM unwritten.
   Duration patience = std::chrono::milliseconds(200);
   // Caps the segments and the tree's nodes, and with them the memory that metadata takes.
-  size_t max_entries = size_t{1} << 22;
+  size_t max_entries = 0;
 };
 
 struct ChainRef {

@@ -17,7 +17,7 @@
 #include "daemon/rpc/admin_calls.h"
 #include "kvtier/v1/admin.grpc.pb.h"
 #include "kvtier/v1/cache.grpc.pb.h"
-#include "proto/grpc_status.h"
+#include "proto/grpc_glue.h"
 
 namespace kvtier::daemon {
 namespace {
@@ -176,6 +176,7 @@ class Servers final : public GrpcServers {
 
 absl::StatusOr<std::unique_ptr<GrpcServers>> GrpcServers::Start(Driver& driver,
                                                                 const DaemonFacts& facts) {
+  KeepGrpcRunning();
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   auto servers = std::make_unique<Servers>(driver, facts);

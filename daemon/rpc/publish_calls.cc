@@ -54,9 +54,17 @@ class InlineBytes {
         if (status.ok()) status = Take(piece.size, arena.at(piece.offset), busy);
       });
       KVTIER_RETURN_IF_ERROR(status);
-      if (taken_ == starts_.back()) return ExpectEnd();
     }
     return absl::OkStatus();
+  }
+
+  // Skips what is left, and checks that the stream ends with the last segment.
+  absl::Status ExpectEnd() {
+    Duration unused{};
+    KVTIER_RETURN_IF_ERROR(Take(starts_.back() - taken_, nullptr, unused));
+    return HasMore()
+               ? Invalid("data goes on after the {} bytes that the segments have", taken_.count())
+               : absl::OkStatus();
   }
 
  private:
@@ -85,12 +93,6 @@ class InlineBytes {
       if (!read_(message_)) return false;
     }
     return true;
-  }
-
-  absl::Status ExpectEnd() {
-    return HasMore()
-               ? Invalid("data goes on after the {} bytes that the segments have", taken_.count())
-               : absl::OkStatus();
   }
 
   Reader<v1::WriteRequest> read_;
@@ -170,6 +172,8 @@ absl::Status ServeWrite(const Call& call, Reader<v1::WriteRequest> read, v1::Pub
       Describe(*finished, transfer, reply);
       return absl::OkStatus();
     } else {
+      if (std::get<PublishStaged>(std::get<Event>(message)).is_last)
+        KVTIER_RETURN_IF_ERROR(bytes.ExpectEnd());
       Confirm(call, transfer);  // Bytes in a message cannot change behind the daemon's back.
     }
   }

@@ -79,8 +79,9 @@ absl::Status Serve(Driver& driver, const v1::RegisterRequest& request, v1::Regis
     if (!buffer.has_memfd()) return Invalid("buffers[{}]: it names no memory", memfds.size());
     memfds.push_back(DescriptorId{buffer.memfd()});
   }
-  KVTIER_ASSIGN_OR_RETURN(const RegionId region,
-                          worker->regions.Register(memfds, FromProto(request.layout())));
+  KVTIER_ASSIGN_OR_RETURN(
+      const RegionId region,
+      worker->regions.Register(RegionId{request.region()}, memfds, FromProto(request.layout())));
   reply.set_region(static_cast<uint64_t>(region));
   return absl::OkStatus();
 }

@@ -23,8 +23,7 @@ class Collector final : public prometheus::Collectable {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<MetricsServer>> MetricsServer::Start(
-    const std::string& address, std::function<Snapshot()> take_snapshot) {
+absl::StatusOr<std::unique_ptr<MetricsServer>> MetricsServer::Listen(const std::string& address) {
   std::unique_ptr<MetricsServer> server(new MetricsServer());
   try {
     server->exposer_ = std::make_unique<prometheus::Exposer>(address);
@@ -34,11 +33,14 @@ absl::StatusOr<std::unique_ptr<MetricsServer>> MetricsServer::Start(
                  "machine's; choose another, or off",
                  address);
   }
-  server->collector_ = std::make_shared<Collector>(std::move(take_snapshot));
-  server->exposer_->RegisterCollectable(server->collector_);
   server->address_ = fmt::format("{}:{}", address.substr(0, address.rfind(':')),
                                  server->exposer_->GetListeningPorts().front());
   return server;
+}
+
+void MetricsServer::Serve(std::function<Snapshot()> take_snapshot) {
+  collector_ = std::make_shared<Collector>(std::move(take_snapshot));
+  exposer_->RegisterCollectable(collector_);
 }
 
 MetricsServer::~MetricsServer() = default;

@@ -16,9 +16,10 @@ namespace kvtier::daemon {
 // Serves /metrics over HTTP.
 class MetricsServer {
  public:
-  static absl::StatusOr<std::unique_ptr<MetricsServer>> Start(
-      const std::string& address, std::function<Snapshot()> take_snapshot);
+  static absl::StatusOr<std::unique_ptr<MetricsServer>> Listen(const std::string& address);
   ~MetricsServer();
+
+  void Serve(std::function<Snapshot()> take_snapshot);
 
   // With the real port, if 0 was asked for.
   const std::string& address() const { return address_; }

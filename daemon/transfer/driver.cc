@@ -41,13 +41,10 @@ absl::StatusOr<std::unique_ptr<Driver>> Driver::Open(const Config& config) {
 absl::Status Driver::OpenTiers(const Config& config) {
   if (!config.ssd.directories.empty()) {
     KVTIER_ASSIGN_OR_RETURN(ssd_, SsdStore::Open(config.ssd, arena_->at(Bytes(0)), cpu_));
-    for (const std::string& warning : {ssd_->warning(), ssd_->mode().fallback_reason}) {
-      if (!warning.empty()) Log(Level::kWarning, "{}", warning);
-    }
   }
   CacheConfig sizes = CacheConfig::For(config.ram, ssd_ ? ssd_->budget().data : Bytes(0),
                                        ssd_ ? ssd_->budget().records() : Bytes(0));
-  sizes.max_entries = config.max_segments;
+  sizes.max_entries = std::min(sizes.max_entries, config.max_segments);
   KVTIER_ASSIGN_OR_RETURN(std::unique_ptr<Policy> policy, MakePolicy(config.policy));
   const Lock lock(mutex_);
   cache_ = std::make_unique<Cache>(sizes, std::move(policy));
@@ -57,8 +54,12 @@ absl::Status Driver::OpenTiers(const Config& config) {
     LogFault("a commit failed", commit.status);
     Run([&](Cache& cache) { cache.IndexCommitted(commit.committed, commit.status); });
   };
-  return cache_->Recover(
-      [&](const RecordFilters& filters) { return ssd_->Recover(filters, report_commit); });
+  KVTIER_RETURN_IF_ERROR(cache_->Recover(
+      [&](const RecordFilters& filters) { return ssd_->Recover(filters, report_commit); }));
+  for (const std::string& warning : {ssd_->warning(), ssd_->mode().fallback_reason}) {
+    if (!warning.empty()) Log(Level::kWarning, "{}", warning);
+  }
+  return absl::OkStatus();
 }
 
 Driver::~Driver() {

@@ -44,7 +44,8 @@ absl::StatusOr<std::shared_ptr<const UniqueFd>> Regions::FindDescriptor(Descript
   return absl::NotFoundError("memfd is unknown; pass the descriptor over memory.sock first");
 }
 
-absl::StatusOr<RegionId> Regions::Register(const std::vector<DescriptorId>& memfds, Layout layout) {
+absl::StatusOr<RegionId> Regions::Register(RegionId wanted, const std::vector<DescriptorId>& memfds,
+                                           Layout layout) {
   if (memfds.empty() || memfds.size() > kMaxBuffersPerRegion) {
     return Invalid("buffers has {} entries; it must have 1 to {}", memfds.size(),
                    kMaxBuffersPerRegion);
@@ -61,14 +62,14 @@ absl::StatusOr<RegionId> Regions::Register(const std::vector<DescriptorId>& memf
   KVTIER_ASSIGN_OR_RETURN(Geometry geometry, Geometry::Create(std::move(layout), std::move(sizes)));
   auto region = std::make_shared<const Region>(Region{std::move(buffers), std::move(geometry)});
 
-  const RegionId id{RandomId()};
+  const RegionId id = wanted == RegionId{} ? RegionId{RandomId()} : wanted;
   const Lock lock(mutex_);
-  if (regions_.size() >= kMaxRegionsPerWorker) {
+  if (regions_.size() >= kMaxRegionsPerWorker && !regions_.contains(id)) {
     return Error(Code::kResourceExhausted,
                  "this worker has {} regions, which is the limit; unregister some",
                  kMaxRegionsPerWorker);
   }
-  regions_.emplace(id, std::move(region));
+  regions_.try_emplace(id, region);
   std::erase_if(descriptors_, [&](const Descriptor& descriptor) {
     return std::count(memfds.begin(), memfds.end(), descriptor.id) > 0;
   });

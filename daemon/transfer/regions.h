@@ -26,7 +26,8 @@ struct Region {
 class Regions {
  public:
   absl::StatusOr<DescriptorId> AddDescriptor(UniqueFd fd);
-  absl::StatusOr<RegionId> Register(const std::vector<DescriptorId>& memfds, Layout layout);
+  absl::StatusOr<RegionId> Register(RegionId wanted, const std::vector<DescriptorId>& memfds,
+                                    Layout layout);
   absl::Status Unregister(RegionId id);
   absl::StatusOr<std::shared_ptr<const Region>> Find(RegionId id) const;
   size_t size() const;

@@ -48,6 +48,9 @@ absl::StatusOr<Contents> Inspect(const fs::path& path) {
       if (stat(entry.path().c_str(), &info) == 0)
         contents.allocated += Bytes(info.st_blocks) * S_BLKSIZE;
       contents.files.push_back(entry.path());
+    } else if (name == "kvtierd.lock") {
+      return Invalid("--ssd-dir {} is a --runtime-dir; they must be different directories",
+                     path.string());
     } else if (!contents.manifest && name != "lost+found") {
       return Error(Code::kFailedPrecondition,
                    "--ssd-dir {} holds {}, which is not kvtier's; choose an empty or new directory",
@@ -59,24 +62,46 @@ absl::StatusOr<Contents> Inspect(const fs::path& path) {
 }
 
 // Only a new store is refused: a disk that others have filled since must not stop a restart.
-absl::Status CheckRoom(const Directories::Config& config, const std::vector<UniqueFd>& fds,
+absl::Status CheckRoom(const SsdConfig& config, const std::vector<UniqueFd>& fds,
                        const std::vector<Contents>& contents) {
   std::map<dev_t, std::pair<Bytes, Bytes>> needed_and_owned;
   for (size_t i = 0; i < fds.size(); ++i) {
     struct stat info {};
     if (fstat(fds[i].get(), &info) != 0)
-      return SystemError(errno, "cannot inspect {}", config.paths[i].string());
+      return SystemError(errno, "cannot inspect {}", config.directories[i]);
     auto& [needed, owned] = needed_and_owned[info.st_dev];
     needed += config.budget / fds.size();
     owned += contents[i].allocated;
     KVTIER_ASSIGN_OR_RETURN(const Bytes free, FreeSpace(fds[i].get()));
-    if (!contents[i].manifest && needed > free + owned) {
+    if (!contents[i].manifest && needed + config.min_free > free + owned) {
       return Invalid(
-          "--ssd {} is more than the {} free in {}; lower it or choose another --ssd-dir",
-          FormatSize(config.budget), FormatSize(free + owned), config.paths[i].string());
+          "--ssd {} is more than the {} free in {}, less --min-free {}; lower it or choose another "
+          "--ssd-dir",
+          FormatSize(config.budget), FormatSize(free + owned), config.directories[i],
+          FormatSize(config.min_free));
     }
   }
   return absl::OkStatus();
+}
+
+// A forgotten flag must not cost the stored segments.
+absl::Status CheckNothingIsLostByMistake(const SsdConfig& config,
+                                         const std::vector<Contents>& contents) {
+  Bytes stored;
+  for (size_t i = 0; i < contents.size(); ++i) {
+    if (!contents[i].manifest) continue;
+    stored += contents[i].allocated;
+    if (contents[i].manifest->directory_count == contents.size()) continue;
+    return Error(Code::kFailedPrecondition,
+                 "--ssd-dir {} belongs to a store of {} directories, but {} are named; name them "
+                 "all, or empty it to begin anew",
+                 config.directories[i], contents[i].manifest->directory_count, contents.size());
+  }
+  if (config.may_shrink || stored <= config.budget) return absl::OkStatus();
+  return Error(
+      Code::kFailedPrecondition,
+      "--ssd-dir {} holds {}, more than the default --ssd of {}; set --ssd to keep or to shrink it",
+      config.directories.front(), FormatSize(stored), FormatSize(config.budget));
 }
 
 // The paths in their stored order, or nothing if they are not exactly one store.
@@ -101,8 +126,7 @@ absl::Status BeginStore(const std::vector<Contents>& contents, Directories& stor
   for (uint32_t i = 0; i < store.paths.size(); ++i) {
     for (const fs::path& file : contents[i].files) {
       store.warning =
-          "the SSD tier starts empty: a manifest is missing or damaged, or the set of directories "
-          "changed";
+          "the SSD tier starts empty: a manifest is missing, damaged or from another store";
       std::error_code error;
       fs::remove(file, error);
       if (error) return SystemError(error.value(), "cannot remove {}", file.string());
@@ -116,18 +140,20 @@ absl::Status BeginStore(const std::vector<Contents>& contents, Directories& stor
 
 }  // namespace
 
-absl::StatusOr<Directories> Directories::Open(const Config& config) {
+absl::StatusOr<Directories> Directories::Open(const SsdConfig& config) {
+  const std::vector<fs::path> paths(config.directories.begin(), config.directories.end());
   Directories store;
   std::vector<Contents> contents;
-  for (const fs::path& path : config.paths) {
+  for (const fs::path& path : paths) {
     KVTIER_ASSIGN_OR_RETURN(store.locks.emplace_back(), CreateAndLock(path));
     KVTIER_ASSIGN_OR_RETURN(contents.emplace_back(), Inspect(path));
   }
+  KVTIER_RETURN_IF_ERROR(CheckNothingIsLostByMistake(config, contents));
   KVTIER_RETURN_IF_ERROR(CheckRoom(config, store.locks, contents));
 
-  store.paths = StoredOrder(config.paths, contents);
+  store.paths = StoredOrder(paths, contents);
   if (store.paths.empty()) {
-    store.paths = config.paths;
+    store.paths = paths;
     KVTIER_RETURN_IF_ERROR(BeginStore(contents, store));
     return store;
   }

@@ -6,6 +6,7 @@
 
 #include "base/posix.h"
 #include "storage/ssd/manifest.h"
+#include "storage/ssd/ssd_config.h"
 
 namespace kvtier {
 
@@ -14,15 +15,11 @@ inline constexpr const char* kIndexFileName = "kvtier.index";
 
 // A store's directories, locked against other daemons for as long as this lives.
 struct Directories {
-  struct Config {
-    std::vector<std::filesystem::path> paths;
-    Bytes budget;
-  };
-
-  // Creates directories that are missing. Refuses, untouched, one that is locked, holds other
-  // files or a newer format, or is new and has no room for the budget. If the manifests do
-  // not form one whole store, the directories are emptied and a new store begins.
-  static absl::StatusOr<Directories> Open(const Config& config);
+  // Creates directories that are missing. Refuses, untouched, one that is locked, holds other files
+  // or a newer format, belongs to a store of another number of directories, or is new and has no
+  // room for the budget. If the manifests do not form one whole store, the directories are emptied
+  // and a new store begins.
+  static absl::StatusOr<Directories> Open(const SsdConfig& config);
 
   // In the store's own order, whatever the configuration's. The first holds the index.
   std::vector<std::filesystem::path> paths;

@@ -15,6 +15,8 @@ struct SsdConfig {
   std::vector<std::string> directories;
   Bytes budget;
   Bytes min_free;
+  // False when the budget is only a default, which must not cut down an existing store.
+  bool may_shrink = true;
   bool io_uring = true;
   bool direct_io = true;
   // Lets a test put its own backend in front of the real one.

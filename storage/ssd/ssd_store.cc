@@ -47,9 +47,7 @@ absl::StatusOr<std::unique_ptr<SsdStore>> SsdStore::Open(const SsdConfig& config
                                                          ThreadPool& cpu) {
   KVTIER_ASSIGN_OR_RETURN(const SsdBudget budget,
                           SsdBudget::Divide(config.budget, config.directories.size()));
-  KVTIER_ASSIGN_OR_RETURN(
-      Directories directories,
-      Directories::Open({{config.directories.begin(), config.directories.end()}, config.budget}));
+  KVTIER_ASSIGN_OR_RETURN(Directories directories, Directories::Open(config));
   Mode mode;
   std::unique_ptr<IoBackend> backend = ChooseBackend(config, mode);
   if (config.wrap_backend) backend = config.wrap_backend(std::move(backend));
@@ -80,14 +78,22 @@ absl::Status SsdStore::OpenIndex() {
 }
 
 absl::Status SsdStore::Recover(const RecordFilters& filters, Committer::Report report_commits) {
-  KVTIER_RETURN_IF_ERROR(
-      index_->Recover({[&](const NamespaceRecord& record) {
-                         if (record.generation == manifest().GenerationOf(record.model))
-                           filters.offer_namespace(record);
-                       },
-                       [&](const SegmentRecord& record) {
-                         return files_->Cover(record.extents) && filters.keep_segment(record);
-                       }}));
+  size_t dropped = 0;
+  KVTIER_RETURN_IF_ERROR(index_->Recover(
+      {[&](const NamespaceRecord& record) {
+         if (record.generation == manifest().GenerationOf(record.model))
+           filters.offer_namespace(record);
+       },
+       [&](const SegmentRecord& record) {
+         const bool kept = files_->Cover(record.extents) && filters.keep_segment(record);
+         dropped += kept ? 0 : 1;
+         return kept;
+       }}));
+  if (dropped > 0)
+    directories_.warning = fmt::format(
+        "dropped {} stored segments that are outdated, damaged, or beyond --ssd, --ram or "
+        "--max-segments",
+        dropped);
   committer_.emplace([this](std::span<const IndexChange> changes) { return Commit(changes); },
                      std::move(report_commits));
   return absl::OkStatus();

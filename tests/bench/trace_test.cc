@@ -15,7 +15,7 @@ absl::StatusOr<Trace> Read(const std::string& text, const TraceOptions& options 
 
 TEST_CASE("a trace is read as people save it and only whole blocks count") {
   const std::string first = R"({"timestamp": 0, "input_length": 1100, "hash_ids": [7, 8, 9]})";
-  const std::string second = R"({"hash_ids": [7], "input_length": 512.0, "note": "extra"})";
+  const std::string second = R"({"hash_ids": [7.0], "input_length": 512.0, "note": "extra"})";
   const Trace expected = {{Tokens(1100), {7, 8}}, {Tokens(512), {7}}};
   CHECK(Must(Read(first + "\n" + second + "\n")) == expected);
   CHECK(Must(Read("\xEF\xBB\xBF" + first + "\r\n\r\n  \n" + second)) == expected);

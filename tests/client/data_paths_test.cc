@@ -116,6 +116,11 @@ TEST_CASE("leases and regions are given back when their last handle goes") {
   for (int repeat = 0; repeat < 3; ++repeat)
     lease = worker.client.Acquire(worker.space, keys, {.request_id = "request"});
   CHECK(worker.Load(lease, keys).valid_length == 2);
+  for (int repeat = 0; repeat < 200; ++repeat) {
+    lease = {};
+    lease = worker.client.Acquire(worker.space, keys, {.request_id = "request"});
+    Must(worker.Load(lease, keys).status);
+  }
   CHECK(daemon.Status().requests() == 1);
   lease = {};
   worker.region = nullptr;

@@ -122,6 +122,8 @@ TEST_CASE_METHOD(ClientRig,
   daemon.Freeze();
   const PendingLoad load =
       other->client.Load(lease, other->Place(0, 4), {.timeout = Duration::max()});
+  // Its staging region is new, so this waits on memory.sock.
+  CHECK(absl::IsDeadlineExceeded(other->Publish(keys, Path::kPrivate, kImpatient).status));
   other.reset();
   CHECK_FALSE(load.Wait().status.ok());
   CHECK_FALSE(lease.Release());

@@ -116,7 +116,11 @@ TEST_CASE("another worker can load by a lease but cannot end it") {
   const TransferId load = Must(rig.StartLoad("ab", lease, {.worker = WorkerId{2}}));
   rig.Settle();
   CHECK(rig.ResultOf<LoadFinished>(load).value().valid_length == 2);
+  Must(rig.StartView("ab", lease, {.worker = WorkerId{2}}));
   CHECK(rig.cache().Release(WorkerId{2}, lease));
+  Must(rig.StartView("ab", lease, {.worker = WorkerId{2}}));
+  rig.cache().DetachWorker(WorkerId{2});
+  CHECK_FALSE(rig.cache().Release(WorkerId{3}, lease));
   CHECK(rig.cache().Status().leases == 1);
 }
 
@@ -142,6 +146,9 @@ TEST_CASE("the number of segments and nodes is capped") {
     CHECK(rig.Publish(first + std::string("bc")) == std::vector(3, kStored));
     CHECK(rig.cache().Status().entries <= 8);
   }
+  CHECK(rig.Publish("ABCDEFGHIJ") == std::vector{kStored, kStored, kStored, kStored, kNoRoom,
+                                                 kNoRoom, kNoRoom, kNoRoom, kNoRoom, kNoRoom});
+  CHECK(rig.Probe("zbc").length == 3);
 }
 
 }  // namespace

@@ -1,4 +1,5 @@
 // How the core moves segments, and what it does when a move fails or stalls.
+#include "base/limits.h"
 #include "tests/support/checks.h"
 #include "tests/support/core_rig.h"
 
@@ -121,6 +122,25 @@ TEST_CASE("an ancestor whose write was skipped does not occupy RAM for ever") {
   rig.cache().Release(CoreRig::kWorker, lease);
   CHECK(rig.Publish("z") == std::vector{kStored});
   CHECK(rig.Probe("abc").length == 2);
+}
+
+TEST_CASE("a lease that fills RAM does not block publishes if the SSD has its segments") {
+  CoreRig rig(CoreRig::Pages(4, 16));
+  rig.Publish("abcd");
+  rig.Acquire("abcd");
+  CHECK(rig.Publish("abcde", {.from = 4}) == std::vector{kStored});
+  CHECK(rig.Restore("abcde").valid_length == 5);
+}
+
+TEST_CASE("a worker's open views are limited") {
+  CoreRig rig(CoreRig::Pages(4, 0));
+  rig.Publish("a");
+  const LeaseId lease = rig.Acquire("a").lease;
+  TransferId last{};
+  for (size_t i = 0; i < kMaxTransfersPerWorker; ++i) last = Must(rig.StartView("a", lease, {}));
+  CHECK_THAT(rig.StartView("a", lease, {}).status(), IsError(Code::kResourceExhausted, "views"));
+  rig.cache().Cancel(last);
+  Must(rig.StartView("a", lease, {}));
 }
 
 TEST_CASE("a failed write fails the flush and is tried again") {

@@ -103,6 +103,18 @@ TEST_CASE_METHOD(ProtocolRig, "an inline write with the wrong number of bytes st
   CHECK_THAT(Write(KiB(8), KiB(7)), IsError(Code::kInvalidArgument, "data ended after 7168"));
   CHECK_THAT(Write(KiB(8), KiB(9)), IsError(Code::kInvalidArgument, "data goes on"));
   CheckNothingIsStored();
+
+  Must(Write(KiB(4), KiB(4)));
+  v1::WriteRequest ends_in_duplicate = WriteOf(KiB(4), KiB(5));
+  const KeyChain longer{std::string(32, 'p') + keys.packed};
+  *ends_in_duplicate.mutable_begin()->mutable_chain() = raw.ChainOf(longer);
+  v1::InlineSegment& duplicate = *ends_in_duplicate.mutable_begin()->add_segments();
+  duplicate.set_position(1);
+  duplicate.set_size_bytes(4096);
+  v1::PublishResult reply;
+  CHECK_THAT(raw.Exchange("Write", ends_in_duplicate, reply),
+             IsError(Code::kInvalidArgument, "data ended after 5120"));
+  CHECK(TierIn(daemon.Status(), Tier::kRam).segments() == 1);
 }
 
 TEST_CASE_METHOD(ProtocolRig, "a publish that is never confirmed or never completed is discarded") {

@@ -87,6 +87,7 @@ TEST_CASE_METHOD(SsdRig, "a passing read error is a short load and drops nothing
 
 TEST_CASE_METHOD(SsdRig, "when writes fail RAM keeps serving and flush and status say why") {
   const bool at_reserve = GENERATE(false, true);
+  Restart();
   if (at_reserve) config.ssd.min_free = GiB(1 << 20);
   if (!at_reserve) disk.write_error = ENOSPC;
   const char* cause = at_reserve ? "--min-free" : "No space left";

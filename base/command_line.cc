@@ -56,7 +56,7 @@ void Command::Repeated(const std::string& name, const std::string& value_name,
                        std::vector<std::string>& target, const std::string& help) {
   app_->add_option(name, target, help)
       ->type_name(value_name)
-      ->expected(1)
+      ->expected(value_name == "on|off" ? 0 : 1, 1)
       ->allow_extra_args(false)
       ->take_all();
 }

@@ -35,7 +35,7 @@ class Command {
               Need need = kOptional);
   void Option(const std::string& name, uint64_t& target, uint64_t least, uint64_t most,
               const std::string& help, Need need = kOptional);
-  // Collects a value each time the option is given.
+  // Collects a value each time the option is given. An "on|off" option may come without one.
   void Repeated(const std::string& name, const std::string& value_name,
                 std::vector<std::string>& target, const std::string& help);
 

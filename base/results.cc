@@ -26,7 +26,8 @@ void Timings::Add(const Timings& other) {
 std::string_view Name(Tier tier) { return NameFrom(tier, {"gpu", "ram", "ssd"}); }
 
 std::string_view Name(Shortfall shortfall) {
-  return NameFrom(shortfall, {"none", "damaged", "read_error", "no_room", "cancelled"});
+  return NameFrom(shortfall,
+                  {"none", "damaged", "read_error", "no_room", "cancelled", "device_error"});
 }
 
 std::string_view Name(Outcome outcome) {

@@ -1,11 +1,12 @@
 # Also used by the tests.
 kvtier_library(kvtier_harness
-  SOURCES daemon_process.cc payload.cc process.cc temp_dir.cc trace.cc workloads.cc
-  PUBLIC kvtier_admin
+  SOURCES daemon_process.cc device_bytes.cc payload.cc process.cc temp_dir.cc trace.cc workloads.cc
+  PUBLIC kvtier_admin kvtier_gpu
   PRIVATE nlohmann_json::nlohmann_json)
 
 add_executable(kvtier-bench
-  demo.cc direct_reads.cc main.cc replay.cc replay_worker.cc reports.cc speed.cc speed_pairs.cc)
+  demo.cc direct_reads.cc main.cc replay.cc replay_worker.cc reports.cc speed.cc speed_gpu.cc
+  speed_pairs.cc speed_worker.cc)
 target_link_libraries(kvtier-bench PRIVATE kvtier_harness kvtier_client kvtier_command_line
                       nlohmann_json::nlohmann_json PkgConfig::uring)
 add_dependencies(kvtier-bench kvtierd)

@@ -55,6 +55,10 @@ struct SpeedCommand {
                    "A directory on the disk to measure (default: $TMPDIR or /var/tmp)");
     command.Option("--prefix", options.prefix,
                    "Size of the prefix; it takes four times as much memory");
+    command.Option("--only", options.only, "host or gpu (default: both, if there is a GPU)");
+    command.Option("--weights", options.weights,
+                   "What the GPU neighbour streams in one decode step");
+    command.Option("--steps", options.steps, 1, 100000, "Decode steps for one p99");
     command.Option("--pairs", options.pairs, 1, 1000, "Pairs of runs for each ratio");
     command.Flag("--json", json, "Print JSON");
   }

@@ -11,12 +11,15 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
-double GigabytesPerSecond(Bytes size, double seconds) {
-  return static_cast<double>(size.count()) / seconds / 1e9;
+// A rate in GB/s, or a latency in milliseconds.
+double FigureOf(const SpeedReport& report, const Comparison& row, const Sample& sample) {
+  return row.is_latency ? sample.seconds * 1e3
+                        : static_cast<double>(report.prefix.count()) / sample.seconds / 1e9;
 }
 
-Json RateOf(Bytes size, const Sample& sample) {
-  return {{"gigabytes_per_second", GigabytesPerSecond(size, sample.seconds)},
+Json SideOf(const SpeedReport& report, const Comparison& row, const Sample& sample) {
+  if (row.is_latency) return {{"milliseconds", FigureOf(report, row, sample)}};
+  return {{"gigabytes_per_second", FigureOf(report, row, sample)},
           {"cpu_seconds", sample.cpu_seconds}};
 }
 
@@ -73,33 +76,44 @@ absl::StatusOr<ReplayReport> ReplayReportFromJson(const std::string& text) {
 }
 
 std::string ToText(const SpeedReport& report) {
+  constexpr const char* kRow = "{:<34}{:>8}{:>13}{:>7}{:>13}{:>7}{:>7}  {}\n";
   std::string text = fmt::format(
-      "A prefix of {}; medians of {} alternating pairs. CPU is worker and daemon together.\n\n",
+      "A prefix of {}; medians of {} alternating pairs. CPU is worker and daemon together.\n",
       FormatSize(report.prefix), report.pairs);
-  text += fmt::format("{:<28}{:>9}{:>13}{:>8}{:>15}{:>8}{:>7}  {}\n", "", "segment", "kvtier GB/s",
-                      "CPU s", "baseline GB/s", "CPU s", "ratio", "range");
+  if (!report.gpu.empty()) text += fmt::format("GPU: {}\n", report.gpu);
+  text += "\n" + fmt::format(kRow, "", "segment", "kvtier", "CPU s", "baseline", "CPU s", "ratio",
+                             "range");
   for (const Comparison& row : report.comparisons) {
-    text += fmt::format("{:<28}{:>9}{:>13.2f}{:>8.3f}{:>15.2f}{:>8.3f}{:>7.2f}  {:.2f} to {:.2f}\n",
-                        row.name, FormatSize(row.segment),
-                        GigabytesPerSecond(report.prefix, row.ours.seconds), row.ours.cpu_seconds,
-                        GigabytesPerSecond(report.prefix, row.baseline.seconds),
-                        row.baseline.cpu_seconds, row.ratio, row.ratios.front(), row.ratios.back());
+    const auto figure = [&](const Sample& sample) {
+      return fmt::format("{:.2f} {}", FigureOf(report, row, sample),
+                         row.is_latency ? "ms" : "GB/s");
+    };
+    const auto cpu = [&](const Sample& sample) {
+      return row.is_latency ? "" : fmt::format("{:.3f}", sample.cpu_seconds);
+    };
+    text += fmt::format(kRow, row.name, FormatSize(row.segment), figure(row.ours), cpu(row.ours),
+                        figure(row.baseline), cpu(row.baseline), fmt::format("{:.2f}", row.ratio),
+                        fmt::format("{:.2f} to {:.2f}", row.ratios.front(), row.ratios.back()));
   }
   text += "\nRatios, the lower of the segment sizes:\n";
   for (const auto& [name, ratio] : report.Ratios())
-    text += fmt::format("  {:<28}{:.2f}\n", name, ratio);
-  return text;
+    text += fmt::format("  {:<34}{:.2f}\n", name, ratio);
+  return report.not_measured.empty()
+             ? text
+             : text + fmt::format("\nNot measured: {}\n", report.not_measured);
 }
 
 std::string ToJson(const SpeedReport& report) {
   Json json = {{"ratios", report.Ratios()},
                {"prefix_bytes", report.prefix.count()},
-               {"pairs", report.pairs}};
+               {"pairs", report.pairs},
+               {"gpu", report.gpu},
+               {"not_measured", report.not_measured}};
   for (const Comparison& row : report.comparisons) {
     json["comparisons"].push_back({{"name", row.name},
                                    {"segment_bytes", row.segment.count()},
-                                   {"kvtier", RateOf(report.prefix, row.ours)},
-                                   {"baseline", RateOf(report.prefix, row.baseline)},
+                                   {"kvtier", SideOf(report, row, row.ours)},
+                                   {"baseline", SideOf(report, row, row.baseline)},
                                    {"ratio", row.ratio},
                                    {"pair_ratios", row.ratios}});
   }

@@ -1,8 +1,8 @@
 kvtier_library(kvtier_client
-  SOURCES channel.cc client.cc connection.cc lease.cc load.cc publish.cc restore.cc
+  SOURCES channel.cc client.cc connection.cc lease.cc load.cc publish.cc region.cc restore.cc
           session.cc shared_memory.cc staging.cc store.cc
   PUBLIC kvtier_base
-  PRIVATE kvtier_host_copy kvtier_messages PkgConfig::grpc)
+  PRIVATE kvtier_gpu_handles kvtier_host_copy kvtier_messages PkgConfig::grpc)
 target_include_directories(kvtier_client PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
 add_library(kvtier::client ALIAS kvtier_client)
 

@@ -1,14 +1,12 @@
 #include "kvtier/client.h"
 
-#include <fcntl.h>
 #include <unistd.h>
 
 #include "base/errors.h"
-#include "base/limits.h"
+
 #include "base/runtime_dir.h"
 #include "client/connection.h"
 #include "client/staging.h"
-#include "storage/copy/geometry.h"
 
 namespace kvtier {
 namespace {
@@ -30,7 +28,7 @@ absl::Status Introduce(client::Connection& connection,
   if (!session.ok()) return absl::OkStatus();
   absl::Status status = tell(**session, deadline);
   const bool refused = absl::IsInvalidArgument(status) || absl::IsOutOfRange(status) ||
-                       absl::IsResourceExhausted(status);
+                       absl::IsResourceExhausted(status) || absl::IsFailedPrecondition(status);
   return refused ? status : absl::OkStatus();
 }
 
@@ -65,23 +63,12 @@ absl::StatusOr<Region> Client::Register(const std::vector<Buffer>& buffers, cons
   return region;
 }
 
-absl::StatusOr<Region> client::NewRegion(const std::shared_ptr<Connection>& connection,
-                                         const std::vector<Buffer>& buffers, const Layout& layout) {
-  if (buffers.empty() || buffers.size() > kMaxBuffersPerRegion) {
-    return Invalid("buffers has {} entries; it must have 1 to {}", buffers.size(),
-                   kMaxBuffersPerRegion);
-  }
-  std::vector<UniqueFd> memfds;
-  std::vector<Bytes> sizes;
-  for (const Buffer& buffer : buffers) {
-    KVTIER_RETURN_IF_ERROR(
-        Within(fmt::format("buffers[{}]", sizes.size()), CheckShareable(buffer.fd())));
-    KVTIER_ASSIGN_OR_RETURN(sizes.emplace_back(), FileSize(buffer.fd()));
-    if (!memfds.emplace_back(fcntl(buffer.fd(), F_DUPFD_CLOEXEC, 0)).valid())
-      return SystemError(errno, "cannot duplicate the memfd");
-  }
-  KVTIER_RETURN_IF_ERROR(Geometry::Create(layout, sizes).status());
-  return Region(new RegionState{connection, RandomId(), std::move(memfds), layout});
+absl::Status Client::Unregister(const Region& region, Duration timeout) {
+  if (!region) return Invalid("the region is null; get it from Client::Register");
+  region->unregistered = true;
+  const Time deadline = client::DeadlineAfter(timeout);
+  const auto session = connection_->Current(deadline);
+  return session.ok() ? (*session)->Unregister(region->id, deadline) : absl::OkStatus();
 }
 
 }  // namespace kvtier

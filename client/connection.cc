@@ -152,12 +152,4 @@ void Connection::AwaitReleases(Time deadline) {
   }
 }
 
-RegionState::~RegionState() {
-  const auto alive = connection.lock();
-  // No deadline: a stalled daemon must still let go of the memory when it wakes.
-  if (alive)
-    alive->PostIfAttached(
-        [gone = id](Session& session) { session.Unregister(gone, Time::max()).IgnoreError(); });
-}
-
 }  // namespace kvtier::client

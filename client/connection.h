@@ -62,10 +62,6 @@ class Connection : public std::enable_shared_from_this<Connection> {
   std::thread attacher_;
 };
 
-// Checks and describes a region, without telling the daemon.
-absl::StatusOr<Region> NewRegion(const std::shared_ptr<Connection>& connection,
-                                 const std::vector<Buffer>& buffers, const Layout& layout);
-
 // A miss has nothing to load.
 inline absl::Status CheckIsHit(const Lease& lease) {
   if (lease.token().id != 0) return absl::OkStatus();

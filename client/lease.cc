@@ -37,7 +37,7 @@ struct ViewState {
 
   const std::shared_ptr<LeaseState> lease;
   const std::shared_ptr<Session> session;
-  const std::shared_ptr<const Mapping> arena;
+  const std::shared_ptr<const std::byte> mapping;
   const uint64_t id;
   std::atomic<bool> closed = false;
 };
@@ -90,30 +90,41 @@ bool Lease::Release() {
 
 View Client::OpenView(const Lease& lease, uint32_t first_position, Bytes max_size,
                       const TransferOptions& options) {
+  return OpenViewOf(Tier::kRam, lease, first_position, max_size, options);
+}
+
+View Client::OpenGpuView(const Lease& lease, uint32_t first_position,
+                         const TransferOptions& options) {
+  return OpenViewOf(Tier::kGpu, lease, first_position, {}, options);
+}
+
+View Client::OpenViewOf(Tier tier, const Lease& lease, uint32_t first_position, Bytes max_size,
+                        const TransferOptions& options) {
   View view;
   view.end_position_ = view.result_.valid_length = lease.token().have;
   const Time deadline = client::DeadlineAfter(options.timeout);
   const absl::Status status = [&]() -> absl::Status {
     KVTIER_RETURN_IF_ERROR(client::CheckIsHit(lease));
     KVTIER_ASSIGN_OR_RETURN(const auto session, connection_->Current(deadline));
-    KVTIER_ASSIGN_OR_RETURN(const auto arena, session->Arena(deadline));
+    KVTIER_ASSIGN_OR_RETURN(const auto mapping, session->MapTier(tier, deadline));
     v1::ViewRequest request;
     request.set_lease(lease.token().id);
     request.set_shard(options.shard);
     request.set_first_position(first_position);
     request.set_max_bytes(max_size.count());
+    request.set_gpu(tier == Tier::kGpu);
     v1::ViewReply reply;
     KVTIER_RETURN_IF_ERROR(session->Call("/kvtier.v1.Cache/View", request, reply, deadline));
 
     view.state_ = std::shared_ptr<client::ViewState>(
-        new client::ViewState{lease.state_, session, arena, reply.view()});
+        new client::ViewState{lease.state_, session, mapping, reply.view()});
     view.end_position_ = reply.end_position();
     view.result_ = client::FromProto(reply.result());
     for (const v1::ViewedSegment& segment : reply.segments()) {
       View::Segment& added =
           view.segments_.emplace_back(View::Segment{segment.position(), segment.group()});
       for (const v1::Extent& extent : segment.extents())
-        added.pieces.emplace_back(arena->data() + extent.offset_bytes(), extent.size_bytes());
+        added.pieces.emplace_back(mapping.get() + extent.offset_bytes(), extent.size_bytes());
     }
     return absl::OkStatus();
   }();

@@ -15,10 +15,30 @@ struct LoadState {
     changed.NotifyAll();
   }
 
+  void Note(const v1::LayerProgress& progress) {
+    const Lock lock(mutex);
+    layers = progress;
+    changed.NotifyAll();
+  }
+
+  enum class Layer { kFailed, kRecorded, kInPlace };
+  Layer Await(uint32_t layer, bool recorded_will_do) {
+    const Lock lock(mutex);
+    for (; !result; changed.Wait(mutex)) {
+      if (layer < layers.complete()) return Layer::kInPlace;
+      if (layer < layers.recorded() && recorded_will_do) return Layer::kRecorded;
+    }
+    return result->status.ok() && result->shortfall == Shortfall::kNone ? Layer::kInPlace
+                                                                        : Layer::kFailed;
+  }
+
+  // Kept while the daemon may record them, and while the caller may wait for them.
+  TransferEvents events;
   Canceller canceller;
   std::atomic<uint32_t> copied_length = 0;
   Mutex mutex;
   Condition changed;
+  v1::LayerProgress layers ABSL_GUARDED_BY(mutex);
   std::optional<LoadResult> result ABSL_GUARDED_BY(mutex);
   bool blocks_free ABSL_GUARDED_BY(mutex) = false;
 };
@@ -38,6 +58,7 @@ absl::StatusOr<LoadResult> Exchange(const Session& session, const v1::LoadReques
   stream->WriteLast(request);
   v1::LoadReply reply;
   while (stream->Read(reply) && !reply.has_result()) {
+    if (reply.has_layers()) state.Note(reply.layers());
     if (reply.has_copied_length()) state.copied_length = reply.copied_length();
   }
   const absl::Status status = stream->Finish();
@@ -64,6 +85,8 @@ void RunLoad(Connection& connection, Lease lease, const std::vector<Placement>& 
   request.set_shard(options.shard);
   request.set_transfer_id((*session)->NextTransferId());
   request.set_progress(options.progress);
+  request.set_after_event(state.events.after_handle());
+  for (const auto& event : state.events.layers) request.add_layer_events(event->ipc_handle());
 
   const absl::StatusOr<LoadResult> result = Exchange(**session, request, deadline, state);
   lease = {};
@@ -87,6 +110,13 @@ PendingLoad Client::Load(const Lease& lease, std::vector<Placement> placements,
                   /*free=*/true);
     return PendingLoad(state);
   }
+  absl::StatusOr<client::TransferEvents> events =
+      client::TransferEvents::Prepare(placements, options.stream, options.layers);
+  if (!events.ok()) {
+    state->Finish({.valid_length = lease.token().have, .status = events.status()}, /*free=*/true);
+    return PendingLoad(state);
+  }
+  state->events = *std::move(events);
   connection_->Post([connection = connection_.get(), lease = lease,
                      placements = std::move(placements), options,
                      deadline = client::DeadlineAfter(options.timeout), state]() mutable {
@@ -121,6 +151,18 @@ std::optional<LoadResult> PendingLoad::Poll() const {
 }
 
 uint32_t PendingLoad::copied_length() const { return state_->copied_length; }
+
+bool PendingLoad::AwaitLayer(uint32_t layer) const {
+  return state_->Await(layer, /*recorded_will_do=*/false) == client::LoadState::Layer::kInPlace;
+}
+
+bool PendingLoad::AwaitLayer(uint32_t layer, void* stream) const {
+  using enum client::LoadState::Layer;
+  const auto reached = state_->Await(layer, /*recorded_will_do=*/true);
+  if (reached != kRecorded) return reached == kInPlace;
+  return state_->events.layers[layer]->HoldBack(static_cast<gpu::cuda::Stream>(stream)).ok() ||
+         AwaitLayer(layer);
+}
 
 bool PendingLoad::BlocksAreFree(Duration wait) const {
   const Time deadline = client::DeadlineAfter(wait);

@@ -24,7 +24,8 @@ namespace {
 
 absl::StatusOr<PublishResult> RunPublish(Connection& connection, const Namespace& space,
                                          KeySpan keys, const std::vector<Placement>& placements,
-                                         uint32_t shard, Time deadline, Canceller& abandoner) {
+                                         uint32_t shard, const TransferEvents& events,
+                                         Time deadline, Canceller& abandoner) {
   KVTIER_ASSIGN_OR_RETURN(const auto session, connection.Current(deadline));
   v1::PublishRequest request;
   v1::PublishBegin& begin = *request.mutable_begin();
@@ -32,6 +33,7 @@ absl::StatusOr<PublishResult> RunPublish(Connection& connection, const Namespace
   KVTIER_RETURN_IF_ERROR(session->Describe(placements, *begin.mutable_placements(), deadline));
   begin.set_worker_token(session->token());
   begin.set_shard(shard);
+  begin.set_after_event(events.after_handle());
 
   const std::unique_ptr<Stream> stream =
       session->channel().Open("/kvtier.v1.Cache/Publish", deadline, &abandoner);
@@ -58,15 +60,18 @@ size_t PublishResult::Count(Outcome outcome) const {
 PendingPublish Client::Publish(const Namespace& space, KeySpan keys,
                                std::vector<Placement> placements, const TransferOptions& options) {
   const auto state = std::make_shared<client::PublishState>();
-  if (placements.empty()) {
-    state->Finish({});
+  auto events = placements.empty() ? client::TransferEvents()
+                                   : client::TransferEvents::Prepare(placements, options.stream, 0);
+  if (placements.empty() || !events.ok()) {
+    state->Finish(client::FailedPublish(placements.size(), events.status()));
     return PendingPublish(state);
   }
   connection_->Post([connection = connection_.get(), space,
                      chain = KeyChain{std::string(keys.packed), keys.key_bytes},
                      placements = std::move(placements), shard = options.shard,
-                     deadline = client::DeadlineAfter(options.timeout), state] {
-    auto result = client::RunPublish(*connection, space, chain, placements, shard, deadline,
+                     events = *std::move(events), deadline = client::DeadlineAfter(options.timeout),
+                     state] {
+    auto result = client::RunPublish(*connection, space, chain, placements, shard, events, deadline,
                                      state->abandoner);
     state->Finish(result.ok() ? *std::move(result)
                               : client::FailedPublish(placements.size(), result.status()));

@@ -39,7 +39,7 @@ absl::Status Session::AwaitEnd() {
   }
   const absl::Status status = attachment_->Finish();
   const Lock lock(mutex_);
-  arena_.reset();  // A dead daemon's RAM is freed only when the last mapping goes.
+  mapped_tiers_ = {};  // A dead daemon's memory is freed only when the last mapping goes.
   return status.ok() || absl::IsCancelled(status) ? absl::UnavailableError("the daemon has stopped")
                                                   : status;
 }
@@ -82,7 +82,31 @@ absl::Status Session::Open(NamespaceState& space, Time deadline) {
   return absl::OkStatus();
 }
 
+absl::Status Session::Describe(const gpu::Export& buffer, v1::Buffer& out, Time deadline) const {
+  const auto locate = [&](auto& memory) {
+    memory.set_device(buffer.device->uuid());
+    memory.set_offset_bytes(buffer.offset.count());
+    memory.set_size_bytes(buffer.size.count());
+  };
+  if (buffer.chunks.empty()) {
+    locate(*out.mutable_cuda_ipc());
+    out.mutable_cuda_ipc()->set_handle(buffer.ipc_handle);
+    return absl::OkStatus();
+  }
+  locate(*out.mutable_cuda_vmm());
+  for (const gpu::Chunk& chunk : buffer.chunks) {
+    KVTIER_ASSIGN_OR_RETURN(const UniqueFd fd, gpu::ExportChunk(*buffer.device, chunk));
+    KVTIER_ASSIGN_OR_RETURN(const MemoryAnswer answer,
+                            AskForMemory(v1::MEMORY_ACTION_GIVE_BUFFER, fd.get(), deadline));
+    v1::CudaVmm::Chunk& added = *out.mutable_cuda_vmm()->add_chunks();
+    added.set_descriptor_id(answer.descriptor_id);
+    added.set_size_bytes(chunk.size.count());
+  }
+  return absl::OkStatus();
+}
+
 absl::Status Session::Register(const RegionState& region, Time deadline) {
+  if (region.unregistered) return Invalid("the region has been unregistered");
   {
     const Lock lock(mutex_);
     if (regions_.contains(region.id)) return absl::OkStatus();
@@ -95,6 +119,8 @@ absl::Status Session::Register(const RegionState& region, Time deadline) {
                             AskForMemory(v1::MEMORY_ACTION_GIVE_BUFFER, memfd.get(), deadline));
     request.add_buffers()->set_memfd(answer.descriptor_id);
   }
+  for (const gpu::Export& buffer : region.device_buffers)
+    KVTIER_RETURN_IF_ERROR(Describe(buffer, *request.add_buffers(), deadline));
   v1::RegisterReply reply;
   KVTIER_RETURN_IF_ERROR(Call("/kvtier.v1.Cache/Register", request, reply, deadline));
   const Lock lock(mutex_);
@@ -115,19 +141,34 @@ absl::Status Session::Unregister(uint64_t region, Time deadline) {
   return absl::IsNotFound(status) ? absl::OkStatus() : status;
 }
 
-absl::StatusOr<std::shared_ptr<const Mapping>> Session::Arena(Time deadline) {
-  {
-    const Lock lock(mutex_);
-    if (arena_) return arena_;
-  }
+absl::StatusOr<std::shared_ptr<const std::byte>> Session::MapArena(Time deadline) const {
   KVTIER_ASSIGN_OR_RETURN(const MemoryAnswer answer,
                           AskForMemory(v1::MEMORY_ACTION_GET_ARENA, -1, deadline));
   KVTIER_ASSIGN_OR_RETURN(const Bytes size, FileSize(answer.fd.get()));
   KVTIER_ASSIGN_OR_RETURN(Mapping mapping,
                           Mapping::Create(answer.fd.get(), size, Mapping::Access::kRead));
+  const auto owner = std::make_shared<Mapping>(std::move(mapping));
+  return std::shared_ptr<const std::byte>(owner, owner->data());
+}
+
+absl::StatusOr<std::shared_ptr<const std::byte>> Session::MapGpuPool() const {
+  if (!attached_.has_gpu_pool())
+    return absl::PermissionDeniedError("the daemon runs without --share-gpu-pool; use Load");
+  KVTIER_ASSIGN_OR_RETURN(const gpu::Device* device,
+                          gpu::Device::Find(attached_.gpu_pool().device()));
+  KVTIER_ASSIGN_OR_RETURN(const gpu::Memory pool,
+                          gpu::Memory::OpenIpc(*device, attached_.gpu_pool().handle()));
+  return std::shared_ptr<const std::byte>(pool.owner, gpu::PointerTo(pool.address));
+}
+
+absl::StatusOr<std::shared_ptr<const std::byte>> Session::MapTier(Tier tier, Time deadline) {
+  {
+    const Lock lock(mutex_);
+    if (mapped_tiers_[tier]) return mapped_tiers_[tier];
+  }
+  KVTIER_ASSIGN_OR_RETURN(auto mapped, tier == Tier::kGpu ? MapGpuPool() : MapArena(deadline));
   const Lock lock(mutex_);
-  if (!arena_) arena_ = std::make_shared<Mapping>(std::move(mapping));
-  return arena_;
+  return mapped_tiers_[tier] = std::move(mapped);
 }
 
 absl::Status Session::Describe(const Namespace& space, KeySpan keys, v1::Chain& out,

@@ -8,14 +8,13 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "base/descriptor_socket.h"
+#include "base/enum_array.h"
 #include "client/channel.h"
-#include "kvtier/client.h"
+#include "client/region.h"
 #include "kvtier/v1/cache.pb.h"
 #include "kvtier/v1/memory.pb.h"
 
 namespace kvtier::client {
-
-class Connection;
 
 struct NamespaceState {
   const NamespaceSpec spec;
@@ -24,15 +23,6 @@ struct NamespaceState {
   std::atomic<uint64_t> generation = kUnknown;
 
   static constexpr uint64_t kUnknown = UINT64_MAX;
-};
-
-struct RegionState {
-  ~RegionState();
-
-  const std::weak_ptr<Connection> connection;
-  const uint64_t id;
-  const std::vector<UniqueFd> memfds;
-  const Layout layout;
 };
 
 // One attachment to one run of the daemon, and what that run knows of this worker.
@@ -61,7 +51,8 @@ class Session {
   // These tell the daemon at their first use in this session.
   absl::Status Open(NamespaceState& space, Time deadline);
   absl::Status Register(const RegionState& region, Time deadline);
-  absl::StatusOr<std::shared_ptr<const Mapping>> Arena(Time deadline);
+  // The daemon's RAM or GPU tier, mapped into this process.
+  absl::StatusOr<std::shared_ptr<const std::byte>> MapTier(Tier tier, Time deadline);
 
   absl::Status Describe(const Namespace& space, KeySpan keys, v1::Chain& out, Time deadline);
   absl::Status Describe(const std::vector<Placement>& placements,
@@ -87,6 +78,10 @@ class Session {
   };
   absl::StatusOr<MemoryAnswer> AskForMemory(v1::MemoryAction action, int fd, Time deadline) const;
 
+  absl::Status Describe(const gpu::Export& buffer, v1::Buffer& out, Time deadline) const;
+  absl::StatusOr<std::shared_ptr<const std::byte>> MapArena(Time deadline) const;
+  absl::StatusOr<std::shared_ptr<const std::byte>> MapGpuPool() const;
+
   const std::string runtime_dir_;
   const Channel channel_;
   const std::shared_ptr<Canceller> closer_;
@@ -98,7 +93,7 @@ class Session {
   Mutex mutex_;
   absl::flat_hash_map<Digest, uint64_t> generations_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_set<uint64_t> regions_ ABSL_GUARDED_BY(mutex_);
-  std::shared_ptr<const Mapping> arena_ ABSL_GUARDED_BY(mutex_);
+  PerTier<std::shared_ptr<const std::byte>> mapped_tiers_ ABSL_GUARDED_BY(mutex_);
 };
 
 // For calls that give something back, and whose failure leaves it to expire.

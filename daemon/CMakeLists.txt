@@ -1,5 +1,6 @@
 kvtier_library(kvtier_cache
-  SOURCES cache/cache.cc cache/hit_rules.cc cache/holds.cc cache/inventory.cc cache/leases.cc
+  SOURCES cache/cache.cc cache/gpu_space.cc cache/promotions.cc
+          cache/hit_rules.cc cache/holds.cc cache/inventory.cc cache/leases.cc
           cache/loads.cc cache/namespaces.cc cache/ram_space.cc cache/reads.cc
           cache/segment_refs.cc cache/ssd_space.cc cache/tiers.cc cache/tree.cc
           cache/write_behind.cc
@@ -8,12 +9,12 @@ kvtier_library(kvtier_cache
 kvtier_library(kvtier_daemon
   SOURCES config.cc daemon.cc log.cc settings.cc
           rpc/admin_calls.cc rpc/calls.cc rpc/grpc_servers.cc rpc/memory_server.cc
-          rpc/publish_calls.cc rpc/restore_calls.cc rpc/worker_calls.cc
+          rpc/publish_calls.cc rpc/region_calls.cc rpc/restore_calls.cc rpc/worker_calls.cc
           telemetry/meter.cc telemetry/metric_list.cc telemetry/metrics.cc
           telemetry/metrics_server.cc
           transfer/driver.cc transfer/driver_orders.cc transfer/host_copies.cc transfer/regions.cc
-          transfer/transfer.cc transfer/worker.cc
-  PUBLIC kvtier_cache kvtier_host_copy kvtier_storage
+          transfer/gpus.cc transfer/region_mapper.cc transfer/transfer.cc transfer/worker.cc
+  PUBLIC kvtier_cache kvtier_gpu kvtier_host_copy kvtier_storage
   PRIVATE ${GRPC_REFLECTION_LIBRARY} kvtier_services absl::strings spdlog::spdlog
           PkgConfig::prometheus PkgConfig::toml)
 

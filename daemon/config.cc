@@ -11,6 +11,7 @@
 #include "base/errors.h"
 #include "base/runtime_dir.h"
 #include "base/text.h"
+#include "storage/extent.h"
 
 namespace kvtier::daemon {
 namespace {
@@ -111,6 +112,11 @@ absl::StatusOr<Config> LoadConfig(const std::vector<std::vector<std::string>>& f
   if (found.contains("ssd") && config.ssd.budget > Bytes(0) && config.ssd.directories.empty()) {
     return Invalid("{}: there is no SSD tier without a directory; add --ssd-dir",
                    found["ssd"].source);
+  }
+  if (config.gpu.pool < kPageSize &&
+      (config.gpu.pool > Bytes(0) || config.gpu.share_pool || !config.gpu.pool_device.empty())) {
+    return Invalid(
+        "the GPU tier has no room; set --gpu to a size like 2GiB, or leave out its other settings");
   }
   return config;
 }

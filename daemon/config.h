@@ -12,10 +12,20 @@
 
 namespace kvtier::daemon {
 
+enum class GpuCopy : uint8_t { kDma, kKernel, kAuto };
+
+struct GpuConfig {
+  Bytes pool;               // Zero for no GPU tier.
+  std::string pool_device;  // A UUID; empty for the first GPU.
+  bool share_pool = false;
+  GpuCopy copy = GpuCopy::kDma;
+};
+
 struct Config {
   std::string runtime_dir;
   Bytes ram;
   SsdConfig ssd;  // No SSD tier without directories.
+  GpuConfig gpu;
   std::string policy;
   std::string metrics;  // Empty for none.
   // Whether to stop if the metrics port is taken, which is not worth it for a default.

@@ -1,4 +1,5 @@
 // What each setting means. config.cc finds their values.
+#include <fmt/format.h>
 #include <unistd.h>
 
 #include <array>
@@ -29,7 +30,7 @@ absl::StatusOr<std::string> ParsePath(const std::string& text) {
 }
 
 absl::StatusOr<bool> ParseSwitch(const std::string& text) {
-  bool on = text == "on";
+  bool on = text == "on" || text.empty();
   if (on || text == "off" || absl::SimpleAtob(text, &on)) return on;
   return Invalid("{} is neither on nor off", Quoted(text));
 }
@@ -56,12 +57,13 @@ absl::StatusOr<std::string> ParseAddress(const std::string& text) {
   return text;
 }
 
-absl::StatusOr<Level> ParseLevel(const std::string& text) {
-  static constexpr std::array<std::string_view, 4> kNames = {"debug", "info", "warning", "error"};
-  const auto* found = std::find(kNames.begin(), kNames.end(), text);
-  if (found == kNames.end())
-    return Invalid("{} is not debug, info, warning or error", Quoted(text));
-  return static_cast<Level>(found - kNames.begin());
+// The index of `text` among `names`.
+absl::StatusOr<size_t> ParseChoice(const std::string& text,
+                                   std::initializer_list<std::string_view> names) {
+  const auto* found = std::find(names.begin(), names.end(), text);
+  if (found == names.end())
+    return Invalid("{} is not one of {}", Quoted(text), fmt::join(names, ", "));
+  return found - names.begin();
 }
 
 using Text = const std::string&;
@@ -80,6 +82,22 @@ constexpr std::array kSettings = {
             [](Text text, Config& config) { return Store(config.ssd.budget, ParseSize(text)); }},
     Setting{"min-free", "SIZE", "1GiB", "Free space that the SSD tier leaves on its file systems",
             [](Text text, Config& config) { return Store(config.ssd.min_free, ParseSize(text)); }},
+    Setting{"gpu", "SIZE", "0", "Size of the GPU tier, which is off at 0",
+            [](Text text, Config& config) { return Store(config.gpu.pool, ParseSize(text)); }},
+    Setting{"gpu-device", "UUID", "", "The GPU that holds that tier (default: the first)",
+            [](Text text, Config& config) {
+              config.gpu.pool_device = text;
+              return absl::OkStatus();
+            }},
+    Setting{
+        "share-gpu-pool", "on|off", "off",
+        "Let workers map the GPU tier, which lets any of them read or damage it",
+        [](Text text, Config& config) { return Store(config.gpu.share_pool, ParseSwitch(text)); }},
+    Setting{"gpu-copy", "ENGINE", "dma",
+            "dma, kernel, or auto to choose by piece size from a measurement",
+            [](Text text, Config& config) {
+              return Store(config.gpu.copy, ParseChoice(text, {"dma", "kernel", "auto"}));
+            }},
     Setting{"policy", "NAME", "lru", "What to keep",
             [](Text text, Config& config) {
               config.policy = text;
@@ -108,8 +126,11 @@ constexpr std::array kSettings = {
               config.drain_time = time;
               return status;
             }},
-    Setting{"log-level", "LEVEL", "info", "debug, info, warning or error",
-            [](Text text, Config& config) { return Store(config.log_level, ParseLevel(text)); }},
+    Setting{
+        "log-level", "LEVEL", "info", "debug, info, warning or error",
+        [](Text text, Config& config) {
+          return Store(config.log_level, ParseChoice(text, {"debug", "info", "warning", "error"}));
+        }},
 };
 
 }  // namespace

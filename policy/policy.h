@@ -24,8 +24,9 @@ enum class Pool : uint8_t {
   kSsd,
   // Only in RAM, but with descendants on the SSD. They can leave RAM once they are written.
   kStrandedRam,
+  kGpu,
 };
-inline constexpr size_t kPoolCount = 4;
+inline constexpr size_t kPoolCount = 5;
 
 class Policy {
  public:

@@ -8,7 +8,7 @@ namespace {
 // The protocol numbers these enums from 1, after an unspecified value.
 static_assert(v1::TIER_SSD == static_cast<int>(Tier::kSsd) + 1);
 static_assert(v1::OUTCOME_ABANDONED == static_cast<int>(Outcome::kAbandoned) + 1);
-static_assert(v1::SHORTFALL_CANCELLED == static_cast<int>(Shortfall::kCancelled));
+static_assert(v1::SHORTFALL_DEVICE_ERROR == static_cast<int>(Shortfall::kDeviceError));
 static_assert(v1::HIT_RULE_SNAPSHOT == static_cast<int>(HitRule::kSnapshot));
 
 struct TimingField {

@@ -1,9 +1,16 @@
 find_package(Catch2 2.13 CONFIG REQUIRED)
 include(Catch)
 
+kvtier_library(kvtier_test_support
+  SOURCES support/core_rig.cc support/faulty_disk.cc support/raw_worker.cc support/test_daemon.cc
+          support/test_worker.cc
+  PUBLIC kvtier_client kvtier_daemon kvtier_harness Catch2::Catch2 nlohmann_json::nlohmann_json)
+# The tests spend their time in the libraries, and optimising them would double the build.
+target_compile_options(kvtier_test_support PUBLIC -O0)
+target_compile_definitions(kvtier_test_support PUBLIC KVTIER_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+
 add_executable(kvtier-tests
-  support/core_rig.cc support/faulty_disk.cc support/main.cc support/raw_worker.cc
-  support/test_daemon.cc support/test_worker.cc
+  support/main.cc
   base/identity_test.cc base/text_test.cc
   bench/trace_test.cc
   client/data_paths_test.cc client/timeouts_test.cc
@@ -11,10 +18,25 @@ add_executable(kvtier-tests
   daemon/config_test.cc daemon/protocol_test.cc daemon/ssd_tier_test.cc
   end_to_end/programs_test.cc end_to_end/restart_test.cc
   storage/copy_test.cc storage/extent_allocator_test.cc storage/ssd_test.cc)
-target_link_libraries(kvtier-tests PRIVATE
-  kvtier_client kvtier_daemon kvtier_harness Catch2::Catch2 nlohmann_json::nlohmann_json)
-# The tests spend their time in the libraries, and optimising them would double the build.
-target_compile_options(kvtier-tests PRIVATE -O0)
-target_compile_definitions(kvtier-tests PRIVATE KVTIER_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+target_link_libraries(kvtier-tests PRIVATE kvtier_test_support)
 add_dependencies(kvtier-tests kvtier kvtier-bench kvtier-example kvtierd)
-catch_discover_tests(kvtier-tests)
+# Hides any GPU: these tests are about a machine without one.
+catch_discover_tests(kvtier-tests PROPERTIES ENVIRONMENT CUDA_VISIBLE_DEVICES=-1)
+
+add_library(kvtier_test_device SHARED
+  gpu/test_device/contexts.cc gpu/test_device/memory.cc gpu/test_device/streams.cc)
+target_include_directories(kvtier_test_device PRIVATE ${PROJECT_SOURCE_DIR})
+target_link_libraries(kvtier_test_device PRIVATE Threads::Threads)
+set_target_properties(kvtier_test_device PROPERTIES
+  OUTPUT_NAME cuda SOVERSION 1 CXX_VISIBILITY_PRESET hidden
+  LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/test-device)
+
+add_executable(kvtier-device-tests gpu/device_worker.cc gpu/faults_test.cc gpu/main.cc gpu/transfers_test.cc)
+target_link_libraries(kvtier-device-tests PRIVATE kvtier_test_support)
+add_dependencies(kvtier-device-tests kvtier-bench kvtier_test_device kvtierd)
+add_test(NAME "device regions on a real GPU" COMMAND kvtier-device-tests)
+add_test(NAME "device regions on the test device" COMMAND kvtier-device-tests)
+add_test(NAME "device faults on the test device" COMMAND kvtier-device-tests [faults])
+set_tests_properties("device regions on a real GPU" PROPERTIES SKIP_RETURN_CODE 77 RUN_SERIAL ON)
+set_tests_properties("device regions on the test device" "device faults on the test device" PROPERTIES
+  ENVIRONMENT LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/test-device)

@@ -27,6 +27,17 @@ std::string TierTable(const v1::StatusReply& status) {
   return text;
 }
 
+std::string DeviceLines(const v1::DeviceStatus& device, uint64_t pinned_bytes) {
+  const uint64_t largest = device.largest_piece_for_kernel_bytes();
+  std::string text = fmt::format(
+      "GPU: {} ({}){}; {}; {} of RAM pinned\n", device.name(), device.uuid(),
+      device.holds_pool() ? " holds the GPU tier" : "",
+      largest == 0 ? "copies by DMA" : "pieces up to " + Size(largest) + " go by kernel",
+      Size(pinned_bytes));
+  if (!device.error().empty()) text += fmt::format("GPU copies are failing: {}\n", device.error());
+  return text;
+}
+
 std::string SsdLines(const v1::SsdStatus& ssd) {
   std::string text = fmt::format(
       "SSD: budget {} in {}; {}, {}; {} waiting to be written; {} damaged segments dropped\n",
@@ -55,6 +66,8 @@ std::string StatusText(const v1::StatusReply& status) {
                       status.loads(), status.holds());
   text += status.has_ssd() ? SsdLines(status.ssd())
                            : "SSD: off; nothing survives a restart without --ssd-dir\n";
+  for (const v1::DeviceStatus& device : status.devices())
+    text += DeviceLines(device, status.arena_pinned_bytes());
   if (!status.metrics_address().empty())
     text += fmt::format("Metrics: http://{}/metrics\n", status.metrics_address());
   return text;

@@ -48,7 +48,8 @@ struct Cache::Parts {
   Tiers tiers;
   Leases leases{tiers};
   Reads reads{tiers};
-  Loads loads{tiers, reads};
+  Promotions promotions{tiers};
+  Loads loads{tiers, reads, promotions};
   Holds holds{tiers};
 };
 
@@ -150,9 +151,17 @@ bool Cache::IsOpenView(WorkerId worker, TransferId view) const {
   return parts_->loads.IsOpenView(view, worker);
 }
 
-void Cache::CopyDone(TransferId transfer, size_t batch) {
-  if (!parts_->loads.CopyDone(transfer, batch)) parts_->holds.CopyDone(transfer, batch);
+void Cache::CopyDone(TransferId transfer, size_t batch, bool succeeded) {
+  if (parts_->loads.CopyDone(transfer, batch, succeeded)) return;
+  if (!succeeded) parts_->holds.Cancel(transfer);
+  parts_->holds.CopyDone(transfer, batch);
 }
+
+void Cache::PromotionDone(SegmentId segment, bool succeeded) {
+  parts_->promotions.Done(parts_->tiers.inventory[segment], succeeded);
+}
+
+void Cache::EmptyGpuTier() { parts_->tiers.gpu.DropAll(); }
 
 void Cache::ReadDone(SegmentId segment, ReadOutcome outcome, const Timings& timings) {
   parts_->loads.ReadDone(parts_->tiers.inventory[segment], outcome, timings);
@@ -177,6 +186,8 @@ CacheStatus Cache::Status() const {
                      .leases = parts_->leases.size(),
                      .loads = parts_->loads.size(),
                      .holds = parts_->holds.size()};
+  status.capacity[Tier::kGpu] = tiers.context.config.gpu;
+  status.used[Tier::kGpu] = tiers.gpu.used();
   status.capacity[Tier::kRam] = tiers.ram.capacity();
   status.capacity[Tier::kSsd] = tiers.context.config.ssd;
   status.used[Tier::kRam] = tiers.ram.used();

@@ -62,7 +62,11 @@ class Cache {
   // Whether the view's bytes have stayed in place since ViewReady. Cancel closes it.
   bool IsOpenView(WorkerId worker, TransferId view) const;
 
-  void CopyDone(TransferId transfer, size_t batch);
+  // A failed copy ends its transfer.
+  void CopyDone(TransferId transfer, size_t batch, bool succeeded);
+  void PromotionDone(SegmentId segment, bool succeeded);
+  // After a device error. RAM or the SSD still has every segment.
+  void EmptyGpuTier();
   void ReadDone(SegmentId segment, ReadOutcome outcome, const Timings& timings);
   void WriteDone(SegmentId segment, const absl::StatusOr<uint64_t>& checksum);
   // `changes` counts all that are durable so far, whether or not this commit succeeded.

@@ -5,6 +5,11 @@
 namespace kvtier::daemon {
 namespace {
 
+Tier FastestTier(const Segment& segment) {
+  if (segment.gpu == GpuState::kPresent) return Tier::kGpu;
+  return segment.ram == RamState::kPresent ? Tier::kRam : Tier::kSsd;
+}
+
 bool HasEveryShard(const Namespace& space, const Node* node, size_t group) {
   if (node == nullptr) return false;
   for (size_t slot = space.FirstSlot(group); slot < space.FirstSlot(group + 1); ++slot) {
@@ -56,10 +61,9 @@ Hit DescribeHit(const std::vector<PlacedSegment>& segments, uint32_t have) {
   Hit hit{.length = have};
   for (auto next = segments.begin(); next != segments.end();) {
     const uint32_t position = next->position;
-    Tier slowest = Tier::kRam;
-    for (; next != segments.end() && next->position == position; ++next) {
-      if (next->segment->ram != RamState::kPresent) slowest = Tier::kSsd;
-    }
+    Tier slowest = Tier::kGpu;
+    for (; next != segments.end() && next->position == position; ++next)
+      slowest = std::max(slowest, FastestTier(*next->segment));
     if (hit.tiers.empty() || hit.tiers.back().tier != slowest) hit.tiers.push_back({slowest, 0});
     hit.tiers.back().positions += position + 1 - hit.length;
     hit.length = position + 1;

@@ -66,9 +66,10 @@ absl::Status Holds::Begin(const PublishCall& call, Namespace& space) {
   tiers_.Link(chain);
   tiers_.inventory.AddDependant(*chain.back());
   by_deadline_.emplace(call.deadline, call.transfer);
-  Hold& hold = holds_[call.transfer] = {call.transfer,    call.worker,        call.shard,
-                                        call.deadline,    std::move(chain),   added,
-                                        std::move(items), std::move(outcomes)};
+  Hold& hold = holds_[call.transfer] = {
+      call.transfer,    call.worker,         call.shard,
+      call.deadline,    std::move(chain),    added,
+      std::move(items), std::move(outcomes), {tiers_.context.config, call.site}};
   Advance(hold);
   return absl::OkStatus();
 }
@@ -79,10 +80,11 @@ void Holds::Advance(Hold& hold) {
   const auto can_stage = [&] {
     return hold.step == Step::kStaging && hold.next < hold.items.size() && last == Staging::kDone;
   };
-  while (can_stage() && MayCopyMore(tiers_.context.config, hold.batches.size(), hold.copying)) {
+  while (can_stage() && hold.window.HasRoom(hold.batches.size(), hold.copying)) {
     CopySegments batch{hold.id, Direction::kFromWorker, hold.next};
     const Bytes before = hold.copying;
-    while (can_stage() && hold.copying - before < kCopyBatch) last = StageNext(hold, batch);
+    while (can_stage() && hold.copying - before < hold.window.batch())
+      last = StageNext(hold, batch);
     if (batch.items.empty()) continue;
     hold.batches.emplace(batch.batch, hold.copying - before);
     tiers_.context.orders.emplace_back(std::move(batch));

@@ -46,6 +46,7 @@ class Holds {
     size_t added_nodes = 0;
     std::vector<TransferItem> items;
     std::vector<Outcome> outcomes;  // In the request's order.
+    CopyWindow window;
     Step step = Step::kStaging;
     size_t confirmed = 0;
     size_t next = 0;

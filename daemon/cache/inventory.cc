@@ -21,6 +21,8 @@ bool MayLeave(const Segment& segment, Pool pool) {
     case Pool::kSsd:
       return on_ssd && segment.leases == 0 && segment.ram != RamState::kReading &&
              (free_of_chain || node.ssd_branches == 0) && (in_ram || may_vanish);
+    case Pool::kGpu:
+      return segment.gpu == GpuState::kPresent && segment.gpu_pins == 0 && segment.leases == 0;
     case Pool::kStrandedRam:
       return in_ram && segment.ssd == SsdState::kAbsent && !free_of_chain && node.ssd_branches > 0;
   }
@@ -93,9 +95,14 @@ void Inventory::ChangeSsdBranches(Node* node, bool added) {
 }
 
 void Inventory::Settle(Segment& segment) {
+  if (segment.gpu != GpuState::kAbsent && !segment.stored()) segment.gpu = GpuState::kLeaving;
+  if (segment.gpu == GpuState::kLeaving && segment.gpu_pins == 0) {
+    segment.gpu = GpuState::kAbsent;
+    free_gpu_copy_(segment);
+  }
   UpdatePools(segment);
   if (segment.ram != RamState::kAbsent || segment.ssd != SsdState::kAbsent || segment.leases > 0 ||
-      segment.pins > 0)
+      segment.pins > 0 || segment.gpu_pins > 0)
     return;
   Node* node = std::exchange(segment.node, nullptr);
   node->slots[segment.slot] = nullptr;

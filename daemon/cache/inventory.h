@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <functional>
 #include <vector>
 
 #include "daemon/cache/tree.h"
@@ -11,10 +12,12 @@ namespace kvtier::daemon {
 //  - Nothing leaves RAM under a pin, and no leased segment loses its last copy.
 //  - A full-attention segment loses its last copy only at the tip of its chain, and its SSD copy
 //    only when nothing below it is on the SSD or bound for it.
-//  - Any other copy may leave from anywhere.
+//  - Any other copy may leave from anywhere. A GPU copy is never the last: it goes when that does.
 class Inventory {
  public:
-  explicit Inventory(Policy& policy) : policy_(policy) {}
+  // `free_gpu_copy` is called when a GPU copy's space can be reused.
+  Inventory(Policy& policy, std::function<void(Segment&)> free_gpu_copy)
+      : policy_(policy), free_gpu_copy_(std::move(free_gpu_copy)) {}
 
   // A new node must get a segment or a dependant at once, or it is never freed.
   Node& AddNode(Namespace& space, std::string_view key);
@@ -43,6 +46,7 @@ class Inventory {
   void Prune(Node* node);
 
   Policy& policy_;
+  std::function<void(Segment&)> free_gpu_copy_;
   std::deque<Segment> segments_;  // By id.
   std::vector<SegmentId> free_ids_;
   size_t nodes_ = 0;

@@ -34,47 +34,62 @@ absl::Status Loads::StartLoad(const LoadCall& call, std::shared_ptr<Lease> lease
                      item.request_index, item.ref.size.count(), item.segment->size().count());
     }
   }
+  Bytes total;
+  for (const TransferItem& item : items) total += Padded(item.ref.size);
   Begin({.id = call.transfer,
          .worker = call.worker,
          .lease_id = call.lease,
          .lease = std::move(lease),
+         .site = call.site,
+         .in_one_batch = call.in_one_batch && total <= tiers_.ram.capacity() / 2,
          .items = std::move(items)});
   return absl::OkStatus();
 }
 
+absl::StatusOr<std::vector<TransferItem>> Loads::ItemsToView(const ViewCall& call,
+                                                             const Lease& lease) const {
+  const bool in_gpu = call.tier == Tier::kGpu;
+  const Bytes allowed = in_gpu ? tiers_.context.config.gpu : tiers_.ram.capacity() / 2;
+  const Bytes limit = call.max_size == Bytes(0) ? allowed : std::min(allowed, call.max_size);
+  std::vector<TransferItem> items;
+  Bytes total;
+  for (auto next = lease.From(call.first_position); next != lease.segments.end(); ++next) {
+    const uint32_t group = lease.space.GroupOf(next->segment->slot);
+    if (next->segment->slot != lease.space.SlotOf(group, call.shard)) continue;
+    total += Padded(next->segment->size());
+    const bool is_first = items.empty() || next->position == items.front().ref.position;
+    const bool missing = in_gpu && next->segment->gpu != GpuState::kPresent;
+    if (is_first && missing)
+      return Error(Code::kFailedPrecondition, "position {} is not in the GPU tier; load it instead",
+                   next->position);
+    if (!is_first && (missing || total > limit || items.size() >= kMaxKeysPerCall)) {
+      while (items.back().ref.position == next->position) items.pop_back();
+      break;
+    }
+    items.push_back({{next->position, group, next->segment->size()}, items.size(), next->segment});
+  }
+  return items;
+}
+
 absl::Status Loads::StartView(const ViewCall& call, std::shared_ptr<Lease> lease) {
-  const Namespace& space = lease->space;
-  KVTIER_RETURN_IF_ERROR(CheckShard(space.shape(), call.shard));
+  KVTIER_RETURN_IF_ERROR(CheckShard(lease->space.shape(), call.shard));
   if (call.first_position >= lease->hit.length) {
     return Error(Code::kOutOfRange, "first_position is {}, but the lease ends at {}",
                  call.first_position, lease->hit.length);
   }
+  KVTIER_ASSIGN_OR_RETURN(std::vector<TransferItem> items, ItemsToView(call, *lease));
   if (views_by_worker_[call.worker] >= kMaxTransfersPerWorker) {
     return Error(Code::kResourceExhausted,
                  "this worker has {} views open, which is the limit; close some",
                  kMaxTransfersPerWorker);
   }
   ++views_by_worker_[call.worker];
-  const Bytes allowed = tiers_.ram.capacity() / 2;
-  const Bytes limit = call.max_size == Bytes(0) ? allowed : std::min(allowed, call.max_size);
-  std::vector<TransferItem> items;
-  Bytes total;
-  for (auto next = lease->From(call.first_position); next != lease->segments.end(); ++next) {
-    const uint32_t group = space.GroupOf(next->segment->slot);
-    if (next->segment->slot != space.SlotOf(group, call.shard)) continue;
-    total += Padded(next->segment->size());
-    if (!items.empty() && next->position != items.front().ref.position &&
-        (total > limit || items.size() >= kMaxKeysPerCall)) {
-      while (items.back().ref.position == next->position) items.pop_back();
-      break;
-    }
-    items.push_back({{next->position, group, next->segment->size()}, items.size(), next->segment});
-  }
   views_.emplace(call.lease, call.transfer);
   Begin({.id = call.transfer,
          .worker = call.worker,
          .lease_id = call.lease,
          .lease = std::move(lease),
+         .site = call.tier == Tier::kGpu ? Site::kDeviceWithPool : Site::kHost,
          .is_view = true,
          .items = std::move(items)});
   return absl::OkStatus();
@@ -97,7 +112,10 @@ void Loads::Advance(Load& load) {
   if (load.delivered < load.end || !load.batches.empty()) return;
   short_of_ram_.erase(load.id);
   if (load.is_view) return OpenView(load);
-  tiers_.context.Notify(load.id, ResultOf(load));
+  const LoadFinished result = ResultOf(load);
+  if (load.site == Site::kDeviceWithPool && result.shortfall == Shortfall::kNone)
+    promotions_.Add(load.lease, std::move(load.items));
+  tiers_.context.Notify(load.id, result);
   Remove(load);
 }
 
@@ -105,20 +123,23 @@ bool Loads::Fetch(Load& load) {
   const size_t before = load.fetched;
   for (; load.fetched < load.end; ++load.fetched) {
     const size_t oldest = load.batches.empty() ? load.delivered : load.batches.begin()->first;
-    if (load.fetched - oldest >= kLeastItemsInWindow &&
+    if (!load.in_one_batch && load.fetched - oldest >= kLeastItemsInWindow &&
         load.window >= tiers_.context.config.io_window)
       break;
-    const TransferItem& item = load.items[load.fetched];
+    TransferItem& item = load.items[load.fetched];
     Segment& segment = *item.segment;
     // After damage it is gone, or has been published anew, perhaps with another size.
     if (!segment.stored() || segment.size() != item.ref.size) {
       CutShort(load, load.fetched, Shortfall::kDamaged);
       break;
     }
-    const auto lack = segment.ram == RamState::kPresent
+    if (load.site == Site::kDeviceWithPool && segment.gpu == GpuState::kPresent)
+      item.tier = Tier::kGpu;
+    const auto lack = item.tier == Tier::kGpu || segment.ram == RamState::kPresent
                           ? std::nullopt
                           : reads_.Fetch(segment, load.id, load.patience);
     if (lack) {
+      load.in_one_batch = false;  // Waiting with everything pinned could wait for ever.
       // A view that has a whole position settles for less; its own pins may be what fills RAM.
       const bool drained = load.delivered == load.fetched && load.batches.empty();
       const bool has_some = load.is_view && item.ref.position != load.items.front().ref.position;
@@ -129,28 +150,40 @@ bool Loads::Fetch(Load& load) {
       }
       break;
     }
-    ++segment.pins;
+    ++(item.tier == Tier::kGpu ? segment.gpu_pins : segment.pins);
     tiers_.inventory.Settle(segment);
     load.window += Padded(item.ref.size);
   }
   return load.fetched > before;
 }
 
-bool Loads::NextIsReady(const Load& load) {
-  return load.delivered < load.fetched &&
-         load.items[load.delivered].segment->ram == RamState::kPresent;
+bool Loads::IsReady(const Load& load, size_t item) {
+  return item < load.fetched && (load.items[item].tier == Tier::kGpu ||
+                                 load.items[item].segment->ram == RamState::kPresent);
+}
+
+const ExtentList& Loads::ExtentsOf(const TransferItem& item) const {
+  return item.tier == Tier::kGpu ? tiers_.gpu.ExtentsOf(*item.segment) : item.segment->ram_extents;
 }
 
 bool Loads::Deliver(Load& load) {
   const size_t before = load.delivered;
-  while (load.is_view && NextIsReady(load))
-    load.window -= Padded(load.items[load.delivered++].ref.size);
-  while (!load.is_view && MayCopyMore(tiers_.context.config, load.batches.size(), load.copying) &&
-         NextIsReady(load)) {
+  if (load.is_view) {
+    while (IsReady(load, load.delivered))
+      load.window -= Padded(load.items[load.delivered++].ref.size);
+    return load.delivered > before;
+  }
+  if (load.in_one_batch) {
+    while (IsReady(load, load.ready)) ++load.ready;
+    if (load.ready < load.end) return false;
+  }
+  const CopyWindow window(tiers_.context.config, load.site);
+  while (window.HasRoom(load.batches.size(), load.copying) && IsReady(load, load.delivered)) {
     CopySegments order{load.id, Direction::kToWorker, load.delivered};
-    for (Bytes size; size < kCopyBatch && NextIsReady(load); ++load.delivered) {
+    for (Bytes size; (load.in_one_batch || size < window.batch()) && IsReady(load, load.delivered);
+         ++load.delivered) {
       const TransferItem& item = load.items[load.delivered];
-      order.items.push_back({item.request_index, item.ref.size, item.segment->ram_extents});
+      order.items.push_back({item.request_index, item.ref.size, ExtentsOf(item), item.tier});
       size += item.ref.size;
       load.copying += item.ref.size;
     }
@@ -172,19 +205,22 @@ void Loads::CutShort(Load& load, size_t end, Shortfall why) {
 void Loads::Unpin(Load& load, size_t from, size_t to) {
   for (size_t i = from; i < to; ++i) {
     Segment& segment = *load.items[i].segment;
-    --segment.pins;
+    --(load.items[i].tier == Tier::kGpu ? segment.gpu_pins : segment.pins);
     tiers_.inventory.Settle(segment);
   }
 }
 
 LoadFinished Loads::ResultOf(const Load& load) {
   const Lease& lease = *load.lease;
-  const uint32_t reached = load.end < load.items.size() ? load.items[load.end].ref.position
-                                                        : load.items.back().ref.position + 1;
-  const bool complete = load.shortfall == Shortfall::kNone;
+  const size_t end = std::min(load.end, load.first_failed);
+  const Shortfall shortfall =
+      load.first_failed < load.end ? Shortfall::kDeviceError : load.shortfall;
+  const uint32_t reached =
+      end < load.items.size() ? load.items[end].ref.position : load.items.back().ref.position + 1;
+  const bool complete = shortfall == Shortfall::kNone;
   return {
       complete ? reached : UsableLength(lease.space.shape(), lease.have, lease.hit.length, reached),
-      load.shortfall, load.timings};
+      shortfall, load.timings};
 }
 
 void Loads::OpenView(Load& view) {
@@ -197,7 +233,7 @@ void Loads::OpenView(Load& view) {
   ViewReady ready{.lease_length = view.lease->hit.length, .result = ResultOf(view)};
   ready.end_position = ready.result.valid_length;
   for (size_t i = 0; i < view.end; ++i)
-    ready.segments.push_back({view.items[i].ref, view.items[i].segment->ram_extents});
+    ready.segments.push_back({view.items[i].ref, ExtentsOf(view.items[i])});
   if (view.shortfall == Shortfall::kNone) reads_.ReadAhead(view.lease, ready.end_position);
   tiers_.context.Notify(view.id, std::move(ready));
 }
@@ -220,7 +256,7 @@ void Loads::ReadDone(Segment& segment, ReadOutcome outcome, const Timings& timin
     Load& load = found->second;
     load.timings.Add(timings);
     for (size_t i = load.delivered; outcome != ReadOutcome::kVerified && i < load.fetched; ++i) {
-      if (load.items[i].segment->id != id) continue;
+      if (load.items[i].segment->id != id || load.items[i].tier == Tier::kGpu) continue;
       CutShort(load, i,
                outcome == ReadOutcome::kDamaged ? Shortfall::kDamaged : Shortfall::kReadError);
     }
@@ -230,7 +266,7 @@ void Loads::ReadDone(Segment& segment, ReadOutcome outcome, const Timings& timin
   }
 }
 
-bool Loads::CopyDone(TransferId id, size_t batch) {
+bool Loads::CopyDone(TransferId id, size_t batch, bool succeeded) {
   const auto found = loads_.find(id);
   if (found == loads_.end()) return false;
   Load& load = found->second;
@@ -242,8 +278,12 @@ bool Loads::CopyDone(TransferId id, size_t batch) {
   }
   Unpin(load, batch, end);
   tiers_.ram.EndWork();
+  if (!succeeded) {
+    load.first_failed = std::min(load.first_failed, batch);
+    CutShort(load, load.delivered, Shortfall::kDeviceError);
+  }
   const size_t oldest = load.batches.empty() ? load.delivered : load.batches.begin()->first;
-  if (was_oldest && oldest < load.end)
+  if (was_oldest && oldest < std::min(load.end, load.first_failed))
     tiers_.context.Notify(id, LoadProgress{load.items[oldest].ref.position});
   Advance(load);
   return true;

@@ -6,6 +6,7 @@
 
 #include "absl/container/btree_map.h"
 #include "absl/container/btree_set.h"
+#include "daemon/cache/promotions.h"
 #include "daemon/cache/reads.h"
 #include "daemon/cache/segment_refs.h"
 
@@ -16,14 +17,15 @@ namespace kvtier::daemon {
 // keeps its segments pinned until it is closed.
 class Loads {
  public:
-  Loads(Tiers& tiers, Reads& reads) : tiers_(tiers), reads_(reads) {}
+  Loads(Tiers& tiers, Reads& reads, Promotions& promotions)
+      : tiers_(tiers), reads_(reads), promotions_(promotions) {}
 
   absl::Status StartLoad(const LoadCall& call, std::shared_ptr<Lease> lease);
   absl::Status StartView(const ViewCall& call, std::shared_ptr<Lease> lease);
 
   void ReadDone(Segment& segment, ReadOutcome outcome, const Timings& timings);
   // These return false if `id` is not a load or view.
-  bool CopyDone(TransferId id, size_t batch);
+  bool CopyDone(TransferId id, size_t batch, bool succeeded);
   // A load finishes once its running copies have. A view closes at once.
   bool Cancel(TransferId id);
 
@@ -45,12 +47,16 @@ class Loads {
     WorkerId worker{};
     LeaseId lease_id{};
     std::shared_ptr<Lease> lease;
+    Site site = Site::kHost;
+    bool in_one_batch = false;
     bool is_view = false;
     bool is_open = false;
     std::vector<TransferItem> items;
     size_t fetched = 0;
     size_t delivered = 0;
-    size_t end = 0;  // Lowered when the load is cut short.
+    size_t ready = 0;                // How many are known to be, while it waits to go in one batch.
+    size_t end = 0;                  // Lowered when the load is cut short.
+    size_t first_failed = SIZE_MAX;  // Of the items whose copy failed.
     Shortfall shortfall = Shortfall::kNone;
     Bytes window;
     Bytes copying;
@@ -63,7 +69,10 @@ class Loads {
   void Advance(Load& load);
   bool Fetch(Load& load);
   bool Deliver(Load& load);
-  static bool NextIsReady(const Load& load);
+  static bool IsReady(const Load& load, size_t item);
+  const ExtentList& ExtentsOf(const TransferItem& item) const;
+  absl::StatusOr<std::vector<TransferItem>> ItemsToView(const ViewCall& call,
+                                                        const Lease& lease) const;
   void CutShort(Load& load, size_t end, Shortfall why);
   void Unpin(Load& load, size_t from, size_t to);
   static LoadFinished ResultOf(const Load& load);
@@ -72,6 +81,7 @@ class Loads {
 
   Tiers& tiers_;
   Reads& reads_;
+  Promotions& promotions_;
   std::map<TransferId, Load> loads_;
   absl::btree_set<std::pair<LeaseId, TransferId>> views_;
   absl::flat_hash_map<WorkerId, size_t> views_by_worker_;

@@ -12,11 +12,11 @@
 
 namespace kvtier::daemon {
 
-enum class Cause : uint8_t { kRequest, kReadAhead, kWriteBehind, kDemotion };
-inline constexpr size_t kCauseCount = 4;
+enum class Cause : uint8_t { kRequest, kReadAhead, kWriteBehind, kDemotion, kPromotion };
+inline constexpr size_t kCauseCount = 5;
 
 inline std::string_view Name(Cause cause) {
-  return NameFrom(cause, {"request", "read_ahead", "write_behind", "demotion"});
+  return NameFrom(cause, {"request", "read_ahead", "write_behind", "demotion", "promotion"});
 }
 
 enum class ReadOutcome : uint8_t { kVerified, kDamaged, kFailed };
@@ -45,7 +45,8 @@ enum class Direction : uint8_t { kToWorker, kFromWorker };
 struct CopyItem {
   size_t request_index;  // Into the call's segments.
   Bytes size;
-  ExtentList ram;
+  ExtentList extents;
+  Tier tier = Tier::kRam;
 };
 
 // Answered by Cache::CopyDone, with the same `batch`.
@@ -54,12 +55,14 @@ struct CopySegments {
   Direction direction;
   size_t batch;
   std::vector<CopyItem> items;
+};
 
-  Bytes size() const {
-    Bytes total;
-    for (const CopyItem& item : items) total += item.size;
-    return total;
-  }
+// From RAM into the GPU tier. Answered by Cache::PromotionDone.
+struct PromoteSegment {
+  SegmentId segment;
+  Bytes size;
+  ExtentList ram;
+  ExtentList gpu;
 };
 
 // Changes are numbered from 1 as they are ordered, and answered by Cache::IndexCommitted.
@@ -82,7 +85,7 @@ struct LoadFinished {
 
 struct ViewedSegment {
   SegmentRef ref;
-  ExtentList ram;
+  ExtentList extents;
 };
 
 // The segments stay in place until the view is closed or its lease ends.
@@ -118,8 +121,8 @@ struct Notice {
   Event event;
 };
 
-using Order =
-    std::variant<ReadSegment, WriteSegment, CopySegments, ChangeIndex, CommitIndex, Notice>;
+using Order = std::variant<ReadSegment, WriteSegment, CopySegments, PromoteSegment, ChangeIndex,
+                           CommitIndex, Notice>;
 
 // What all parts of the core share.
 struct CoreContext {

@@ -8,15 +8,12 @@
 
 namespace kvtier::daemon {
 
-// Copies are ordered in batches of about this size, which spreads a completion's cost over many
-// small segments.
-inline constexpr Bytes kCopyBatch = MiB(4);
-
 // One segment of a transfer.
 struct TransferItem {
   SegmentRef ref;
   size_t request_index = 0;
   Segment* segment = nullptr;
+  Tier tier = Tier::kRam;  // The one that it is copied from or to.
 };
 
 absl::Status CheckShard(const Shape& shape, uint32_t shard);
@@ -27,10 +24,20 @@ absl::StatusOr<std::vector<TransferItem>> ItemsByPosition(const Shape& shape,
                                                           const std::vector<SegmentRef>& refs,
                                                           std::string_view field);
 
-// Whether a transfer with that much in flight may order another batch. Two are always allowed, so
-// that large segments overlap too.
-inline bool MayCopyMore(const CacheConfig& config, size_t batches, Bytes bytes) {
-  return batches < 2 || bytes < config.copy_window;
-}
+// Paces one transfer's copies.
+class CopyWindow {
+ public:
+  CopyWindow() = default;
+  CopyWindow(const CacheConfig& config, Site site)
+      : size_(site == Site::kHost ? config.copy_window : config.device_copy_window) {}
+
+  // Copies are ordered in batches, which spreads a completion's cost over many small segments.
+  Bytes batch() const { return size_ / 4; }
+  // Two batches are always allowed in flight, so that large segments overlap too.
+  bool HasRoom(size_t batches, Bytes bytes) const { return batches < 2 || bytes < size_; }
+
+ private:
+  Bytes size_;
+};
 
 }  // namespace kvtier::daemon

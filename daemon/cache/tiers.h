@@ -3,13 +3,15 @@
 #include <span>
 #include <vector>
 
+#include "daemon/cache/gpu_space.h"
 #include "daemon/cache/ram_space.h"
 
 namespace kvtier::daemon {
 
 // What is stored where. Leases, loads and holds work on this.
 struct Tiers {
-  Tiers(const CacheConfig& config, Policy& policy) : context{config}, inventory(policy) {}
+  Tiers(const CacheConfig& config, Policy& policy)
+      : context{config}, inventory(policy, [this](Segment& segment) { gpu.Free(segment); }) {}
 
   // Makes each node the parent of the next, where both exist. The chain must have passed
   // CheckLinks.
@@ -27,6 +29,7 @@ struct Tiers {
   SsdSpace ssd{context, inventory};
   WriteBehind writes{context, inventory, ssd};
   RamSpace ram{context, inventory, writes};
+  GpuSpace gpu{context, inventory};
 };
 
 }  // namespace kvtier::daemon

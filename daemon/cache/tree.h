@@ -27,6 +27,13 @@ enum class RamState : uint8_t {
 
 enum class SsdState : uint8_t { kAbsent, kQueued, kWriting, kPresent };
 
+enum class GpuState : uint8_t {
+  kAbsent,
+  kFilling,
+  kPresent,
+  kLeaving,  // Unusable, and freed when its last pin goes.
+};
+
 // Lives while it has a copy, a lease or a pin. After changing it, call Inventory::Settle.
 struct Segment {
   bool stored() const { return ram == RamState::kPresent || ssd == SsdState::kPresent; }
@@ -41,8 +48,10 @@ struct Segment {
   uint32_t byte_count = 0;
   uint32_t leases = 0;  // Each keeps the segment in some tier.
   uint32_t pins = 0;    // Each keeps it where it is in RAM, for a transfer or a view.
+  uint32_t gpu_pins = 0;
   uint16_t slot = 0;
   RamState ram = RamState::kAbsent;
+  GpuState gpu = GpuState::kAbsent;
   SsdState ssd = SsdState::kAbsent;  // Set through Inventory::SetSsdState.
   uint8_t pools = 0;                 // One bit for each Pool that it is in.
   uint8_t failed_reads = 0;          // In a row.

@@ -20,6 +20,7 @@ struct CacheConfig {
   // Settings that suit tiers of these sizes. Zero for `ssd` means no SSD tier.
   static CacheConfig For(Bytes ram, Bytes ssd, Bytes index);
 
+  Bytes gpu;
   Bytes ram;
   Bytes ssd;
   // What the index's records may cost; see IndexCost.
@@ -30,6 +31,8 @@ struct CacheConfig {
   Bytes io_window;
   // One transfer's copies in flight. Small, so that transfers take turns.
   Bytes copy_window = MiB(16);
+  // The same for device memory, where the bus is faster and an order takes longer to arrive.
+  Bytes device_copy_window = MiB(64);
   // How long a transfer waits for other chains' writes before it drops them from RAM unwritten.
   Duration patience = std::chrono::milliseconds(200);
   // Caps the segments and the tree's nodes, and with them the memory that metadata takes.
@@ -62,12 +65,18 @@ struct SegmentRef {
   Bytes size;
 };
 
+// Where a transfer's regions are.
+enum class Site : uint8_t { kHost, kDevice, kDeviceWithPool };
+
 struct LoadCall {
   TransferId transfer{};
   WorkerId worker{};
   LeaseId lease{};
   uint32_t shard = 0;
   std::vector<SegmentRef> segments;
+  Site site = Site::kHost;
+  // Copy all segments in one order if RAM allows, so that the driver can go layer by layer.
+  bool in_one_batch = false;
 };
 
 struct ViewCall {
@@ -77,6 +86,7 @@ struct ViewCall {
   uint32_t shard = 0;
   uint32_t first_position = 0;
   Bytes max_size;  // Zero for as large as allowed.
+  Tier tier = Tier::kRam;
 };
 
 struct PublishCall {
@@ -88,6 +98,7 @@ struct PublishCall {
   Time deadline;
   // The request's name for `segments`, for error messages.
   std::string_view field = "placements";
+  Site site = Site::kHost;
 };
 
 struct TierCounters {

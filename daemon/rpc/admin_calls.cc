@@ -18,6 +18,14 @@ void DescribeTier(const Snapshot& snapshot, Tier tier, v1::TierStatus& out) {
   out.set_written_bytes(snapshot.totals.BytesOf(tier, TierOp::kWrite).count());
 }
 
+void DescribeDevice(const GpuSnapshot::Device& device, v1::DeviceStatus& out) {
+  out.set_uuid(device.uuid);
+  out.set_name(device.name);
+  out.set_holds_pool(device.holds_pool);
+  out.set_largest_piece_for_kernel_bytes(device.largest_piece_for_kernel.count());
+  out.set_error(std::string(Message(device.latest_copy)));
+}
+
 void DescribeSsd(const CacheStatus& cache, const SsdConfig& config, const SsdStore::Mode& mode,
                  v1::SsdStatus& out) {
   out.set_budget_bytes(config.budget.count());
@@ -42,6 +50,9 @@ absl::Status ServeStatus(const Driver& driver, const DaemonFacts& facts, v1::Sta
   if (driver.ssd() != nullptr)
     DescribeSsd(cache, facts.config.ssd, driver.ssd()->mode(), *reply.mutable_ssd());
   reply.set_arena_touched_bytes(driver.arena().touched().count());
+  reply.set_arena_pinned_bytes(snapshot.gpus.pinned.count());
+  for (const GpuSnapshot::Device& device : snapshot.gpus.devices)
+    DescribeDevice(device, *reply.add_devices());
   reply.set_workers(snapshot.workers);
   reply.set_regions(snapshot.regions);
   reply.set_namespaces(cache.namespaces);

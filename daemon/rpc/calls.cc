@@ -9,10 +9,20 @@ namespace {
 // gRPC's synchronous API has no way to wait for a cancellation.
 constexpr std::chrono::milliseconds kCancellationPoll{50};
 
+constexpr std::chrono::microseconds kEventPoll{20};
+
+absl::Status CheckStillWanted(const Call& call) {
+  if (Clock::now() >= call.deadline) return absl::DeadlineExceededError("the deadline has passed");
+  return call.is_cancelled() ? absl::CancelledError("the call was cancelled") : absl::OkStatus();
+}
+
 absl::Status AddPlacement(const Worker& worker, const v1::Placement& placement,
                           ResolvedPlacements& out) {
   KVTIER_ASSIGN_OR_RETURN(std::shared_ptr<const Region> region,
                           worker.regions.Find(RegionId{placement.region()}));
+  if (out.placements.empty()) out.port = region->port;
+  if (region->port != out.port)
+    return Invalid("a call's regions must all be in host memory or all on one GPU");
   Footprint footprint = FromProto(placement);
   KVTIER_ASSIGN_OR_RETURN(const Bytes size, region->geometry.Measure(footprint));
   out.segments.push_back({placement.position(), placement.group(), size});
@@ -53,9 +63,24 @@ absl::StatusOr<Transfer::Message> Await(const Call& call, Transfer& transfer) {
   while (true) {
     if (auto message = transfer.Next(std::min(call.deadline, Clock::now() + kCancellationPoll)))
       return *std::move(message);
-    if (Clock::now() >= call.deadline)
-      return absl::DeadlineExceededError("the deadline has passed");
-    if (call.is_cancelled()) return absl::CancelledError("the call was cancelled");
+    KVTIER_RETURN_IF_ERROR(CheckStillWanted(call));
+  }
+}
+
+absl::Status AwaitEvent(const Call& call, const Worker& worker, const ResolvedPlacements& resolved,
+                        const std::string& handle) {
+  if (handle.empty() || resolved.placements.empty()) return absl::OkStatus();
+  const absl::StatusOr<gpu::Event> event = resolved.placements.front().region->EventOf(handle);
+  if (!event.ok()) return Within("after_event", event.status());
+  for (const Time start = Clock::now();;) {
+    const absl::StatusOr<bool> done = event->IsDone();
+    if (!done.ok()) return Error(Code::kAborted, "after_event: {}", Message(done.status()));
+    if (*done) return absl::OkStatus();
+    KVTIER_RETURN_IF_ERROR(CheckStillWanted(call));
+    KVTIER_RETURN_IF_ERROR(call.driver.FindWorker(worker.token).status());
+    // Adds at most a twentieth to the wait.
+    std::this_thread::sleep_for(
+        std::clamp<Duration>((Clock::now() - start) / 20, kEventPoll, kCancellationPoll));
   }
 }
 

@@ -23,7 +23,7 @@ using Reader = absl::FunctionRef<bool(Message&)>;
 template <typename Message>
 using Writer = absl::FunctionRef<bool(const Message&)>;
 
-// worker_calls.cc
+// worker_calls.cc and region_calls.cc
 absl::Status ServeAttach(Driver& driver, bool arena_view, Reader<v1::AttachRequest> read,
                          Writer<v1::AttachReply> write);
 absl::Status Serve(Driver& driver, const v1::OpenNamespaceRequest& request,
@@ -39,7 +39,8 @@ absl::Status Serve(Driver& driver, const v1::CancelRequest& request, v1::CancelR
 // restore_calls.cc. A stream's last message is left in `last`, to be sent along with the status.
 absl::Status ServeLoad(const Call& call, const v1::LoadRequest& request,
                        Writer<v1::LoadReply> write, v1::LoadReply& last);
-absl::Status ServeView(const Call& call, const v1::ViewRequest& request, v1::ViewReply& reply);
+absl::Status ServeView(const Call& call, bool arena_view, const v1::ViewRequest& request,
+                       v1::ViewReply& reply);
 absl::Status Serve(Driver& driver, const v1::CloseViewRequest& request, v1::CloseViewReply& reply);
 absl::Status ServeRead(const Call& call, const v1::ReadRequest& request,
                        Writer<v1::ReadReply> write, v1::ReadReply& last);
@@ -59,11 +60,17 @@ absl::StatusOr<ChainRef> ChainOf(const v1::Chain& chain);
 struct ResolvedPlacements {
   std::vector<SegmentRef> segments;
   std::vector<Placement> placements;
+  GpuPort* port = nullptr;  // Null for host memory.
 };
 
 // Checks that each placement lies within one of the worker's regions.
 absl::StatusOr<ResolvedPlacements> Resolve(
     const Worker& worker, const google::protobuf::RepeatedPtrField<v1::Placement>& placements);
+
+// Waits for the worker's `after_event`, if it gave one. It waits here and not on a stream, where an
+// event that a stalled or dead worker never reaches would hold up every other worker's copies.
+absl::Status AwaitEvent(const Call& call, const Worker& worker, const ResolvedPlacements& resolved,
+                        const std::string& handle);
 
 // Fails once the caller has given up.
 absl::StatusOr<Transfer::Message> Await(const Call& call, Transfer& transfer);

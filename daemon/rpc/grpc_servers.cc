@@ -81,8 +81,7 @@ class CacheService final : public v1::Cache::Service {
 
   grpc::Status View(Context* context, const v1::ViewRequest* request,
                     v1::ViewReply* reply) override {
-    return ToGrpc(arena_view_ ? ServeView(CallOf(driver_, context), *request, *reply)
-                              : ArenaViewIsOff());
+    return ToGrpc(ServeView(CallOf(driver_, context), arena_view_, *request, *reply));
   }
 
   grpc::Status Read(Context* context, const v1::ReadRequest* request,

@@ -50,7 +50,7 @@ class InlineBytes {
   absl::Status CopyInto(const Arena& arena, const CopySegments& order, Duration& busy) {
     for (const CopyItem& item : order.items) {
       absl::Status status = Take(starts_[item.request_index] - taken_, nullptr, busy);
-      ExtentCursor(item.ram).Consume(item.size, [&](Extent piece) {
+      ExtentCursor(item.extents).Consume(item.size, [&](Extent piece) {
         if (status.ok()) status = Take(piece.size, arena.at(piece.offset), busy);
       });
       KVTIER_RETURN_IF_ERROR(status);
@@ -124,17 +124,19 @@ absl::Status ServePublish(const Call& call, Reader<v1::PublishRequest> read,
   KVTIER_ASSIGN_OR_RETURN(const auto worker, call.driver.FindWorker(begin.worker_token()));
   KVTIER_ASSIGN_OR_RETURN(const ChainRef chain, ChainOf(begin.chain()));
   KVTIER_ASSIGN_OR_RETURN(ResolvedPlacements resolved, Resolve(*worker, begin.placements()));
+  KVTIER_RETURN_IF_ERROR(AwaitEvent(call, *worker, resolved, begin.after_event()));
   Transfer transfer(call.driver, {worker, begin.transfer_id(), std::move(resolved.placements)});
   KVTIER_RETURN_IF_ERROR(StartPublish(call, transfer,
                                       {.worker = worker->id,
                                        .chain = chain,
                                        .shard = begin.shard(),
-                                       .segments = std::move(resolved.segments)}));
+                                       .segments = std::move(resolved.segments),
+                                       .site = call.driver.gpus().SiteOf(resolved.port)}));
   while (true) {
     KVTIER_ASSIGN_OR_RETURN(const Transfer::Message message, Await(call, transfer));
     if (const auto* finished = std::get_if<PublishFinished>(&std::get<Event>(message))) {
       Describe(*finished, transfer, *last.mutable_result());
-      return absl::OkStatus();
+      return Within("a GPU copy failed", transfer.device_error());
     }
     v1::PublishReply staged;
     staged.mutable_staged();

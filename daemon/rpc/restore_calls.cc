@@ -17,6 +17,27 @@ void Describe(const LoadFinished& finished, Timings timings, v1::LoadResult& res
   ToProto(timings, *result.mutable_timings());
 }
 
+absl::StatusOr<std::vector<gpu::Event>> LayerEvents(const v1::LoadRequest& request,
+                                                    const std::vector<Placement>& placements) {
+  std::vector<gpu::Event> events;
+  if (request.layer_events().empty() || placements.empty()) return events;
+  const Region& region = *placements.front().region;
+  for (const Placement& placement : placements) {
+    if (placement.region.get() != &region || placement.footprint.blocks.empty())
+      return Invalid("layer_events: all placements must name blocks of one region");
+  }
+  if (region.geometry.plane_count() % request.layer_events_size() != 0) {
+    return Invalid("layer_events: the region's {} planes do not split evenly into {} layers",
+                   region.geometry.plane_count(), request.layer_events_size());
+  }
+  for (const std::string& handle : request.layer_events()) {
+    absl::StatusOr<gpu::Event> event = region.EventOf(handle);
+    if (!event.ok()) return Within(fmt::format("layer_events[{}]", events.size()), event.status());
+    events.push_back(*std::move(event));
+  }
+  return events;
+}
+
 struct OpenedView {
   TransferId id;
   ViewReady ready;
@@ -53,7 +74,7 @@ absl::Status SendSegment(Driver& driver, const Worker& worker, TransferId view,
   chunk.set_position(segment.ref.position);
   chunk.set_group(segment.ref.group);
   chunk.set_segment_bytes(segment.ref.size.count());
-  ExtentCursor cursor(segment.ram);
+  ExtentCursor cursor(segment.extents);
   for (Bytes sent; sent < segment.ref.size; sent += Bytes(chunk.data().size())) {
     chunk.set_offset_bytes(sent.count());
     chunk.mutable_data()->clear();
@@ -67,7 +88,7 @@ absl::Status SendSegment(Driver& driver, const Worker& worker, TransferId view,
       return absl::NotFoundError("lease ended while it was being read; call Acquire again");
     if (!write(reply)) return absl::CancelledError("the call was cancelled");
   }
-  driver.CountViewed(1, segment.ref.size, Clock::now() - start);
+  driver.CountViewed(Tier::kRam, 1, segment.ref.size, Clock::now() - start);
   return absl::OkStatus();
 }
 
@@ -77,47 +98,62 @@ absl::Status ServeLoad(const Call& call, const v1::LoadRequest& request,
                        Writer<v1::LoadReply> write, v1::LoadReply& last) {
   KVTIER_ASSIGN_OR_RETURN(const auto worker, call.driver.FindWorker(request.worker_token()));
   KVTIER_ASSIGN_OR_RETURN(ResolvedPlacements resolved, Resolve(*worker, request.placements()));
+  KVTIER_ASSIGN_OR_RETURN(std::vector<gpu::Event> layer_events,
+                          LayerEvents(request, resolved.placements));
+  KVTIER_RETURN_IF_ERROR(AwaitEvent(call, *worker, resolved, request.after_event()));
   Transfer transfer(call.driver, {worker, request.transfer_id(), std::move(resolved.placements),
-                                  request.progress()});
+                                  request.progress(), std::move(layer_events)});
   KVTIER_RETURN_IF_ERROR(call.driver.Start(transfer, [&](Cache& cache, TransferId id) {
-    return cache.StartLoad(
-        {id, worker->id, LeaseId{request.lease()}, request.shard(), std::move(resolved.segments)});
+    return cache.StartLoad({id, worker->id, LeaseId{request.lease()}, request.shard(),
+                            std::move(resolved.segments), call.driver.gpus().SiteOf(resolved.port),
+                            !request.layer_events().empty()});
   }));
+  v1::LayerProgress layers;
   while (true) {
     KVTIER_ASSIGN_OR_RETURN(const Transfer::Message message, Await(call, transfer));
-    const auto& event = std::get<Event>(message);
-    if (const auto* finished = std::get_if<LoadFinished>(&event)) {
+    v1::LoadReply progress;
+    if (const auto* more = std::get_if<Transfer::LayerProgress>(&message)) {
+      layers.set_recorded(std::max(layers.recorded(), more->recorded));
+      layers.set_complete(std::max(layers.complete(), more->complete));
+      *progress.mutable_layers() = layers;
+    } else if (const auto* finished = std::get_if<LoadFinished>(&std::get<Event>(message))) {
       Describe(*finished, transfer.timings(), *last.mutable_result());
       return absl::OkStatus();
+    } else {
+      progress.set_copied_length(std::get<LoadProgress>(std::get<Event>(message)).copied_length);
     }
-    v1::LoadReply progress;
-    progress.set_copied_length(std::get<LoadProgress>(event).copied_length);
     if (!write(progress)) return absl::CancelledError("the call was cancelled");
   }
 }
 
-absl::Status ServeView(const Call& call, const v1::ViewRequest& request, v1::ViewReply& reply) {
+absl::Status ServeView(const Call& call, bool arena_view, const v1::ViewRequest& request,
+                       v1::ViewReply& reply) {
   const Time start = Clock::now();
+  const Tier tier = request.gpu() ? Tier::kGpu : Tier::kRam;
+  if (tier == Tier::kRam && !arena_view) return ArenaViewIsOff();
+  if (tier == Tier::kGpu && !call.driver.gpus().shared_pool())
+    return absl::PermissionDeniedError("the daemon runs without --share-gpu-pool; use Load");
   KVTIER_ASSIGN_OR_RETURN(const auto worker, call.driver.FindWorker(request.worker_token()));
   KVTIER_ASSIGN_OR_RETURN(const OpenedView view,
                           OpenView(call, worker,
                                    {.lease = LeaseId{request.lease()},
                                     .shard = request.shard(),
                                     .first_position = request.first_position(),
-                                    .max_size = Bytes(request.max_bytes())}));
+                                    .max_size = Bytes(request.max_bytes()),
+                                    .tier = tier}));
   Bytes total;
   for (const ViewedSegment& segment : view.ready.segments) {
     v1::ViewedSegment& added = *reply.add_segments();
     added.set_position(segment.ref.position);
     added.set_group(segment.ref.group);
-    ExtentCursor(segment.ram).Consume(segment.ref.size, [&](Extent piece) {
+    ExtentCursor(segment.extents).Consume(segment.ref.size, [&](Extent piece) {
       v1::Extent& extent = *added.add_extents();
       extent.set_offset_bytes(piece.offset.count());
       extent.set_size_bytes(piece.size.count());
     });
     total += segment.ref.size;
   }
-  call.driver.CountViewed(view.ready.segments.size(), total, Clock::now() - start);
+  call.driver.CountViewed(tier, view.ready.segments.size(), total, Clock::now() - start);
   reply.set_view(static_cast<uint64_t>(view.id));
   reply.set_end_position(view.ready.end_position);
   Describe(view.ready.result, {}, *reply.mutable_result());

@@ -40,6 +40,11 @@ absl::Status ServeAttach(Driver& driver, bool arena_view, Reader<v1::AttachReque
   reply.set_boot_id(driver.boot_id());
   reply.set_arena_view(arena_view);
   DescribeLimits(driver, *reply.mutable_limits());
+  if (const auto& pool = driver.gpus().shared_pool()) {
+    reply.mutable_gpu_pool()->set_device(pool->device);
+    reply.mutable_gpu_pool()->set_handle(pool->ipc_handle);
+    reply.mutable_gpu_pool()->set_size_bytes(pool->size.count());
+  }
   if (write(reply)) {
     while (read(request)) {
     }
@@ -70,26 +75,6 @@ absl::Status Serve(Driver& driver, const v1::OpenNamespaceRequest& request,
   reply.set_namespace_id(std::string(AsText(record.digest)));
   reply.set_generation(record.generation);
   return absl::OkStatus();
-}
-
-absl::Status Serve(Driver& driver, const v1::RegisterRequest& request, v1::RegisterReply& reply) {
-  KVTIER_ASSIGN_OR_RETURN(const auto worker, driver.FindWorker(request.worker_token()));
-  std::vector<DescriptorId> memfds;
-  for (const v1::Buffer& buffer : request.buffers()) {
-    if (!buffer.has_memfd()) return Invalid("buffers[{}]: it names no memory", memfds.size());
-    memfds.push_back(DescriptorId{buffer.memfd()});
-  }
-  KVTIER_ASSIGN_OR_RETURN(
-      const RegionId region,
-      worker->regions.Register(RegionId{request.region()}, memfds, FromProto(request.layout())));
-  reply.set_region(static_cast<uint64_t>(region));
-  return absl::OkStatus();
-}
-
-absl::Status Serve(Driver& driver, const v1::UnregisterRequest& request,
-                   v1::UnregisterReply& /*reply*/) {
-  KVTIER_ASSIGN_OR_RETURN(const auto worker, driver.FindWorker(request.worker_token()));
-  return worker->regions.Unregister(RegionId{request.region()});
 }
 
 absl::Status Serve(Driver& driver, const v1::ProbeRequest& request, v1::ProbeReply& reply) {

@@ -22,14 +22,16 @@ absl::Status Stopping() { return absl::UnavailableError("the daemon is stopping"
 
 }  // namespace
 
-Driver::Driver(std::unique_ptr<Arena> arena)
+Driver::Driver(std::unique_ptr<Arena> arena, const GpuConfig& gpu)
     : boot_id_(RandomBytes(kTokenBytes)),
       arena_(std::move(arena)),
+      gpus_(std::make_unique<Gpus>(gpu, *arena_)),
+      mapper_(std::make_unique<RegionMapper>(*gpus_)),
       cpu_("kvtier-copy", std::min(UsableCpus(), kMostCopyThreads)) {}
 
 absl::StatusOr<std::unique_ptr<Driver>> Driver::Open(const Config& config) {
   KVTIER_ASSIGN_OR_RETURN(std::unique_ptr<Arena> arena, Arena::Create(config.ram));
-  std::unique_ptr<Driver> driver(new Driver(std::move(arena)));
+  std::unique_ptr<Driver> driver(new Driver(std::move(arena), config.gpu));
   KVTIER_RETURN_IF_ERROR(driver->OpenTiers(config));
   driver->clock_ = std::jthread([self = driver.get()](const std::stop_token& stop) {
     NameThisThread("kvtier-clock");
@@ -39,11 +41,13 @@ absl::StatusOr<std::unique_ptr<Driver>> Driver::Open(const Config& config) {
 }
 
 absl::Status Driver::OpenTiers(const Config& config) {
+  KVTIER_RETURN_IF_ERROR(gpus_->OpenPool());
   if (!config.ssd.directories.empty()) {
     KVTIER_ASSIGN_OR_RETURN(ssd_, SsdStore::Open(config.ssd, arena_->at(Bytes(0)), cpu_));
   }
   CacheConfig sizes = CacheConfig::For(config.ram, ssd_ ? ssd_->budget().data : Bytes(0),
                                        ssd_ ? ssd_->budget().records() : Bytes(0));
+  sizes.gpu = gpus_->pool_size();
   sizes.max_entries = std::min(sizes.max_entries, config.max_segments);
   KVTIER_ASSIGN_OR_RETURN(std::unique_ptr<Policy> policy, MakePolicy(config.policy));
   const Lock lock(mutex_);
@@ -51,7 +55,7 @@ absl::Status Driver::OpenTiers(const Config& config) {
   if (!ssd_) return absl::OkStatus();
 
   const auto report_commit = [this](const CommitResult& commit) {
-    LogFault("a commit failed", commit.status);
+    LogFault("an SSD commit failed", commit.status);
     Run([&](Cache& cache) { cache.IndexCommitted(commit.committed, commit.status); });
   };
   KVTIER_RETURN_IF_ERROR(cache_->Recover(
@@ -70,6 +74,8 @@ Driver::~Driver() {
     while (open_orders_ > 0) progress_.Wait(mutex_);
   }
   cpu_.Join();
+  mapper_.reset();
+  gpus_.reset();
   ssd_.reset();
 }
 
@@ -85,6 +91,7 @@ absl::StatusOr<std::shared_ptr<Worker>> Driver::Attach() {
 }
 
 void Driver::Detach(Worker& worker) {
+  worker.regions.Clear();
   const Lock lock(mutex_);
   worker.attached = false;
   cache_->DetachWorker(worker.id);
@@ -138,12 +145,10 @@ absl::Status Driver::Start(Transfer& transfer,
 }
 
 void Driver::Cancel(std::string_view token, uint64_t name) {
-  std::shared_ptr<Worker>
-      worker;  // If this is its last owner, it unmaps after the lock is released.
   const Lock lock(mutex_);
   const auto found = workers_.find(std::string(token));
   if (found == workers_.end()) return;
-  worker = found->second;
+  const std::shared_ptr<Worker> worker = found->second;
   if (const std::optional<TransferId> running = worker->transfers.Cancel(name)) {
     cache_->Cancel(*running);
     ExecuteOrders();
@@ -178,7 +183,8 @@ void Driver::Quiesce(Time deadline) {
 }
 
 Snapshot Driver::TakeSnapshot() const {
-  Snapshot snapshot{.tiers = {Tier::kRam}, .totals = meter_.Read()};
+  Snapshot snapshot{.tiers = {Tier::kRam}, .totals = meter_.Read(), .gpus = gpus_->TakeSnapshot()};
+  if (gpus_->pool_size() > Bytes(0)) snapshot.tiers.insert(snapshot.tiers.begin(), Tier::kGpu);
   if (ssd_) snapshot.tiers.push_back(Tier::kSsd);
   const Lock lock(mutex_);
   snapshot.cache = cache_->Status();

@@ -10,6 +10,7 @@
 #include "daemon/cache/cache.h"
 #include "daemon/config.h"
 #include "daemon/telemetry/snapshot.h"
+#include "daemon/transfer/region_mapper.h"
 #include "daemon/transfer/transfer.h"
 #include "storage/arena.h"
 
@@ -45,7 +46,7 @@ class Driver {
   void FinishOwnCopy(Transfer& transfer, const Transfer::OwnCopy& copy,
                      std::optional<Duration> busy);
   // Counts segments that the caller has read out of a view.
-  void CountViewed(uint64_t segments, Bytes bytes, Duration latency);
+  void CountViewed(Tier tier, uint64_t segments, Bytes bytes, Duration latency);
 
   // Returns once that transfer of that worker no longer touches its memory, and never will.
   void Cancel(std::string_view token, uint64_t name);
@@ -58,13 +59,15 @@ class Driver {
   Snapshot TakeSnapshot() const;
   uint64_t GenerationOf(std::string_view model) const;
   const Arena& arena() const { return *arena_; }
+  const Gpus& gpus() const { return *gpus_; }
+  RegionMapper& mapper() { return *mapper_; }
   const SsdStore* ssd() const { return ssd_.get(); }
   const std::string& boot_id() const { return boot_id_; }
 
  private:
   friend class Transfer;
 
-  explicit Driver(std::unique_ptr<Arena> arena);
+  Driver(std::unique_ptr<Arena> arena, const GpuConfig& gpu);
   absl::Status OpenTiers(const Config& config);
   void StopWaitingForFlush(const Transfer& flush);
   void ForgetIfIdle(const Worker& worker) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -74,10 +77,12 @@ class Driver {
   void Execute(ReadSegment order) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Execute(WriteSegment order) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Execute(CopySegments order) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Execute(PromoteSegment order) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Execute(ChangeIndex order);
   void Execute(CommitIndex order);
   void Execute(Notice notice) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void Complete(Movement movement, Time ordered, absl::FunctionRef<void(Cache&)> report);
+  void Complete(std::vector<Movement> movements, bool succeeded, Time ordered,
+                absl::FunctionRef<void(Cache&)> report);
   void LogFault(std::string_view what, const absl::Status& status);
 
   const std::string boot_id_;
@@ -96,6 +101,8 @@ class Driver {
   bool quiescing_ ABSL_GUARDED_BY(mutex_) = false;
   bool closing_ ABSL_GUARDED_BY(mutex_) = false;
 
+  std::unique_ptr<Gpus> gpus_;
+  std::unique_ptr<RegionMapper> mapper_;
   ThreadPool cpu_;
   std::unique_ptr<SsdStore> ssd_;
   std::jthread clock_;

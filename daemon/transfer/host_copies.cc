@@ -54,9 +54,9 @@ void CopySlice(const Batch& batch, const Slice& slice) {
     const CopyItem& item = batch.order.items[part.item];
     const Placement& placement = batch.placements[item.request_index];
     placement.region->geometry.ForEachCopy(
-        placement.footprint, item.ram, part.bytes, [&](const Range& range, Bytes arena_offset) {
+        placement.footprint, item.extents, part.bytes, [&](const Range& range, Bytes arena_offset) {
           std::byte* in_region =
-              placement.region->buffers[range.buffer].data() + range.offset.count();
+              placement.region->host_buffers[range.buffer].data() + range.offset.count();
           std::byte* in_arena = batch.arena.at(arena_offset);
           copier.Copy(to_worker ? in_region : in_arena, to_worker ? in_arena : in_region,
                       range.size);
@@ -87,7 +87,7 @@ void CopyOnHost(ThreadPool& pool, const Arena& arena, const std::vector<Placemen
   std::vector<Slice> slices = CutIntoSlices(order.items);
   const std::shared_ptr<Batch> batch(
       new Batch{arena, placements, std::move(order), std::move(done)});
-  batch->size = batch->order.size();
+  for (const CopyItem& item : batch->order.items) batch->size += item.size;
   batch->slices_left = slices.size();
   for (Slice& slice : slices)
     pool.Post([batch, slice = std::move(slice)] { RunSlice(*batch, slice); }, priority);

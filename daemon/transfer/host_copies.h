@@ -3,7 +3,8 @@
 #include <vector>
 
 #include "base/thread_pool.h"
-#include "daemon/transfer/transfer.h"
+#include "daemon/cache/orders.h"
+#include "daemon/transfer/region.h"
 #include "storage/arena.h"
 
 namespace kvtier::daemon {

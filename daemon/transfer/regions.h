@@ -1,12 +1,10 @@
 #pragma once
 
+#include <deque>
 #include <memory>
 #include <vector>
 
-#include "absl/container/flat_hash_map.h"
-#include "base/mutex.h"
-#include "base/posix.h"
-#include "storage/copy/geometry.h"
+#include "daemon/transfer/region.h"
 
 namespace kvtier::daemon {
 
@@ -14,34 +12,28 @@ namespace kvtier::daemon {
 enum class RegionId : uint64_t {};
 enum class DescriptorId : uint64_t {};
 
-// A worker's memory, mapped into the daemon.
-struct Region {
-  std::vector<Mapping> buffers;
-  Geometry geometry;
-};
-
 // One worker's regions, and the descriptors that it has passed but not yet registered.
 //
 // Thread-safe.
 class Regions {
  public:
   absl::StatusOr<DescriptorId> AddDescriptor(UniqueFd fd);
-  absl::StatusOr<RegionId> Register(RegionId wanted, const std::vector<DescriptorId>& memfds,
-                                    Layout layout);
-  absl::Status Unregister(RegionId id);
+  absl::StatusOr<std::shared_ptr<const UniqueFd>> FindDescriptor(DescriptorId id) const;
+
+  // Keeps the region that already has this id, if any. Closes the descriptors that were `used`.
+  absl::Status Add(RegionId id, const std::shared_ptr<const Region>& region,
+                   const std::vector<DescriptorId>& used);
+  absl::Status Remove(RegionId id);
+  // For a worker that has gone. Its running transfers keep what they use.
+  void Clear();
   absl::StatusOr<std::shared_ptr<const Region>> Find(RegionId id) const;
   size_t size() const;
 
  private:
-  struct Descriptor {
-    DescriptorId id;
-    std::shared_ptr<const UniqueFd> fd;
-  };
-
-  absl::StatusOr<std::shared_ptr<const UniqueFd>> FindDescriptor(DescriptorId id) const;
-
   mutable Mutex mutex_;
-  std::vector<Descriptor> descriptors_ ABSL_GUARDED_BY(mutex_);  // Oldest first.
+  absl::flat_hash_map<DescriptorId, std::shared_ptr<const UniqueFd>> descriptors_
+      ABSL_GUARDED_BY(mutex_);
+  std::deque<DescriptorId> latest_descriptors_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_map<RegionId, std::shared_ptr<const Region>> regions_ ABSL_GUARDED_BY(mutex_);
 };
 

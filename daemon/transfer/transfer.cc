@@ -48,9 +48,15 @@ void Transfer::Post(Message message) {
   posted_.NotifyOne();
 }
 
-void Transfer::AddTimings(const Timings& timings) {
+void Transfer::NoteCopy(const absl::Status& status, const Timings& timings) {
   const Lock lock(mutex_);
+  device_error_.Update(status);
   timings_.Add(timings);
+}
+
+absl::Status Transfer::device_error() const {
+  const Lock lock(mutex_);
+  return device_error_;
 }
 
 Timings Transfer::timings() const {

@@ -15,12 +15,6 @@ namespace kvtier::daemon {
 
 class Driver;
 
-// Where one of a transfer's segments lies in the worker's memory.
-struct Placement {
-  std::shared_ptr<const Region> region;
-  Footprint footprint;
-};
-
 // A caller's handle on one load, view, publish or flush: the driver posts, and the caller's thread
 // reads. Destroying it cancels what is still running and waits for the copies, so neither regions
 // nor arena are touched on its behalf afterwards.
@@ -32,6 +26,7 @@ class Transfer {
     // One for each segment of the call. Without them, the caller gets the copy orders itself.
     std::vector<Placement> placements;
     bool wants_progress = false;
+    std::vector<gpu::Event> layer_events;
     // Called, under the driver's lock, when a publish is abandoned while copy orders are open.
     std::function<void()> interrupt;
   };
@@ -41,7 +36,12 @@ class Transfer {
     Time ordered;
   };
 
-  using Message = std::variant<Event, OwnCopy>;
+  struct LayerProgress {
+    uint32_t recorded = 0;
+    uint32_t complete = 0;
+  };
+
+  using Message = std::variant<Event, OwnCopy, LayerProgress>;
 
   Transfer(Driver& driver, Options options) : driver_(driver), options_(std::move(options)) {}
   ~Transfer();
@@ -53,12 +53,14 @@ class Transfer {
 
   TransferId id() const { return id_; }
   Timings timings() const;
+  // Why one of its copies on a GPU failed, if one did.
+  absl::Status device_error() const;
 
  private:
   friend class Driver;
 
   void Post(Message message);
-  void AddTimings(const Timings& timings);
+  void NoteCopy(const absl::Status& status, const Timings& timings);
 
   Driver& driver_;
   const Options options_;
@@ -69,6 +71,7 @@ class Transfer {
   Condition posted_;
   std::deque<Message> messages_ ABSL_GUARDED_BY(mutex_);
   Timings timings_ ABSL_GUARDED_BY(mutex_);
+  absl::Status device_error_ ABSL_GUARDED_BY(mutex_);
 };
 
 bool IsLast(const Event& event);

@@ -33,7 +33,6 @@ class WorkerTransfers {
   uint64_t cancelled_up_to_ = 0;
 };
 
-// Its memory is unmapped when the last call that uses it ends.
 struct Worker {
   const WorkerId id;
   const std::string token;

@@ -18,6 +18,13 @@ class Geometry {
   // The size of the segment that `footprint` holds, or why it does not lie within the region.
   absl::StatusOr<Bytes> Measure(const Footprint& footprint) const;
 
+  size_t plane_count() const { return layout_.planes.size(); }
+  // The bytes that planes `first` up to `end` take in a segment of that many blocks.
+  Extent PartOfPlanes(size_t first, size_t end, size_t blocks) const {
+    return {bytes_before_plane_[first] * blocks,
+            (bytes_before_plane_[end] - bytes_before_plane_[first]) * blocks};
+  }
+
   // Pairs bytes `part` of a segment in the region with the same bytes in a tier, where the segment
   // lies in `extents`. Neighbouring runs are merged. `footprint` must have passed Measure.
   void ForEachCopy(const Footprint& footprint, const ExtentList& extents, Extent part,
@@ -26,7 +33,6 @@ class Geometry {
  private:
   using RunVisitor = absl::FunctionRef<void(const Range&)>;
 
-  Geometry() = default;
   void ForEachBlockRun(const std::vector<uint32_t>& blocks, Extent part, RunVisitor visit) const;
 
   Layout layout_;

@@ -139,7 +139,7 @@ class Churn {
 
   // With nothing else happening, everything that was started must end by itself.
   void WindDown() {
-    rig_.reads_to_fail = rig_.writes_to_fail = rig_.commits_to_fail = 0;
+    rig_.reads_to_fail = rig_.writes_to_fail = rig_.commits_to_fail = rig_.copies_to_fail = 0;
     for (int second = 0; second < 3; ++second) {
       rig_.Settle();
       rig_.Wait(std::chrono::seconds(1));
@@ -189,7 +189,9 @@ class Churn {
                              group,
                              Below(shape_.shards()),
                              0,
-                             AnyWorker()};
+                             AnyWorker(),
+                             static_cast<Site>(Below(3)),
+                             Below(3) == 0};
     const unsigned use = random_() % 5;
     if (use < 2) {
       rig_.cache().Release(held->owner, held->acquired.lease);
@@ -212,6 +214,8 @@ class Churn {
     if (roll == 13) ++rig_.reads_to_fail;
     if (roll == 14) ++(random_() % 2 == 0 ? rig_.writes_to_fail : rig_.commits_to_fail);
     if (roll == 15) started_.push_back(rig_.StartFlush());
+    if (roll == 18) ++rig_.copies_to_fail;
+    if (roll == 19 && random_() % 4 == 0) rig_.cache().EmptyGpuTier();
     if (roll == 16) {
       rig_.cache().DetachWorker(kOther);
       rig_.Attach(kOther);
@@ -241,7 +245,8 @@ TEST_CASE("under churn and faults no page is wrong and nothing hangs or leaks") 
   if (seed % 2 == 0) config.ssd_headroom = config.ssd / 16;
   if (seed % 7 == 0) config.index = KiB(8);
   if (seed % 11 == 0) config.max_entries = 24;
-  config.copy_window = kPageSize * 2;
+  config.copy_window = config.device_copy_window = kPageSize * 8;
+  config.gpu = kPageSize * (seed / 2 % 3) * 5;
   Shape shape{.tokens_per_segment = Tokens(1)};
   if (seed % 5 == 0) shape = {Tokens(1), {{.replicated = true}, {HitRule::kSnapshot}}, 2, 1};
   CoreRig rig(config, shape);

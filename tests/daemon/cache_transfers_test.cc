@@ -170,6 +170,52 @@ TEST_CASE("a flush ends only after the commit of everything before it") {
   CHECK(rig.Probe("abcdef").length == 6);
 }
 
+TEST_CASE("the GPU tier keeps the heads of what its own device has loaded most recently") {
+  CacheConfig config = CoreRig::Pages(16, 0);
+  config.gpu = kPageSize * 3;
+  CoreRig rig(config);
+  rig.Publish("abcd");
+  rig.Publish("x");
+  rig.Restore("abcd", Site::kHost);
+  rig.Restore("abcd", Site::kDevice);
+  CHECK(rig.Probe("abcd").PositionsIn(Tier::kGpu) == 0);
+  rig.Restore("abcd", Site::kDeviceWithPool);
+  CHECK(rig.Probe("abcd") == Hit{4, {{Tier::kGpu, 3}, {Tier::kRam, 1}}});
+  rig.Restore("x", Site::kDeviceWithPool);
+  CHECK(rig.Probe("abcd") == Hit{4, {{Tier::kGpu, 2}, {Tier::kRam, 2}}});
+
+  rig.Publish(std::string(16, 'z'));
+  CHECK(rig.cache().Status().used[Tier::kGpu] == Bytes(0));
+}
+
+TEST_CASE("a failed copy ends a load before that batch and stores nothing of a publish") {
+  CacheConfig config = CoreRig::Pages(16, 0);
+  config.copy_window = kPageSize;
+  CoreRig rig(config);
+  rig.copies_to_fail = 1;
+  CHECK(rig.Publish("abcd") == std::vector(4, kAbandoned));
+  rig.Publish("abcd");
+  const TransferId load = Must(rig.StartLoad("abcd", rig.Acquire("abcd").lease, {}));
+  rig.Step();
+  rig.copies_to_fail = 1;
+  rig.Settle();
+  CHECK(rig.ResultOf<LoadFinished>(load).value().valid_length == 1);
+  CHECK(rig.ResultOf<LoadFinished>(load).value().shortfall == Shortfall::kDeviceError);
+}
+
+TEST_CASE("a load goes in one batch only if it fits in half of RAM") {
+  const uint64_t ram = GENERATE(12, 11);
+  CoreRig rig(CoreRig::Pages(ram, 16));
+  rig.Publish("abcdef");
+  rig.Crash();
+  rig.batches = 0;
+  const TransferId load =
+      Must(rig.StartLoad("abcdef", rig.Acquire("abcdef").lease, {.in_one_batch = true}));
+  rig.Settle();
+  CHECK(rig.ResultOf<LoadFinished>(load).value().valid_length == 6);
+  CHECK((rig.batches == 1) == (ram == 12));
+}
+
 TEST_CASE("a view takes at most half of RAM and ends with its lease") {
   CoreRig rig(CoreRig::Pages(4, 16));
   rig.Publish("abcdef");

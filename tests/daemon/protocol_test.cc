@@ -76,7 +76,7 @@ struct ProtocolRig {
   TestDaemon daemon{{"--ram", "1MiB"}};
   RawWorker raw{daemon.runtime_dir()};
   const SharedMemory memory = Must(SharedMemory::Create(MiB(2)));
-  const uint64_t region = Must(raw.Register(memory.buffer().fd()));
+  const uint64_t region = Must(raw.Register(memory.buffer().fd));
   const KeyChain keys = ChainNamed(1, 2);
   v1::LoadReply loaded;
 };
@@ -93,7 +93,7 @@ TEST_CASE_METHOD(ProtocolRig, "a bad publish names its field and stores nothing"
   v1::Placement placement = PlacementAt(Bytes(0), KiB(4));
   placement.set_group(1);
   CHECK_THAT(Publish(placement), IsError(Code::kInvalidArgument, "placements[1]", "group is 1"));
-  placement.set_region(Must(RawWorker(daemon.runtime_dir()).Register(memory.buffer().fd())));
+  placement.set_region(Must(RawWorker(daemon.runtime_dir()).Register(memory.buffer().fd)));
   CHECK_THAT(Publish(placement), IsError(Code::kNotFound, "placements[1]", "region"));
   CheckNothingIsStored();
 }
@@ -145,6 +145,16 @@ TEST_CASE_METHOD(ProtocolRig, "only a memfd that cannot shrink can be registered
              IsError(Code::kInvalidArgument, "buffers[0]", "memfd"));
   CHECK_THAT(raw.Register(-1).status(), IsError(Code::kInvalidArgument, "no descriptor"));
   CHECK(daemon.Status().regions() == 1);
+}
+
+TEST_CASE_METHOD(ProtocolRig,
+                 "without a GPU a device region is refused with the reason and host regions work") {
+  v1::RegisterRequest request;
+  request.add_buffers()->mutable_cuda_ipc();
+  v1::RegisterReply reply;
+  CHECK_THAT(raw.Call("Register", request, reply),
+             IsError(Code::kFailedPrecondition, "buffers[0]", "NVIDIA driver"));
+  Must(raw.Call("Load", LoadOfWrittenSegment(), loaded));
 }
 
 TEST_CASE_METHOD(ProtocolRig, "a bad lookup names its field") {

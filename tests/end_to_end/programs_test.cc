@@ -109,6 +109,7 @@ TEST_CASE("the example worker gets a hit on its second run") {
 
 TEST_CASE("speed reports each ratio as the lower of its two segment sizes") {
   const json report = RunForJson({"kvtier-bench", "speed", "--prefix", "32MiB", "--pairs", "1"});
+  CHECK_THAT(report["not_measured"].get<std::string>(), Contains("GPU ratios"));
   for (const char* name :
        {"ram_restore_vs_memcpy", "publish_vs_memcpy", "ssd_restore_vs_direct_read"}) {
     std::vector<double> ratios;
@@ -158,6 +159,8 @@ TEST_CASE("a daemon that cannot start says why and disturbs no other") {
                "--ssd-dir " + daemon.dir / "ssd" + " is held by another kvtierd");
   CheckRefused(kvtierd({"--ssd-dir", daemon.dir / "new", "--ssd", "900TiB"}), 1,
                "--ssd 900 TiB is more than");
+  CheckRefused(kvtierd({"--gpu", "1GiB"}), 1, "NVIDIA driver");
+  CheckRefused(kvtierd({"--share-gpu-pool"}), 2, "set --gpu");
   CheckRefused(kvtierd({"--metrics", daemon.Status().metrics_address()}), 1, "--metrics");
   CheckRefused(kvtierd({"--runtime-dir", daemon.dir / std::string(120, 'x')}), 1,
                "shorter --runtime-dir");

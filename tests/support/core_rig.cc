@@ -77,6 +77,8 @@ CoreRig::CoreRig(const CacheConfig& config, Shape shape)
 void CoreRig::Boot() {
   ram_.assign(config_.ram / kPageSize, kGarbage);
   ram_users_.assign(ram_.size(), 0);
+  gpu_.assign(config_.gpu / kPageSize, kGarbage);
+  gpu_users_.assign(gpu_.size(), 0);
   ssd_users_.assign(ssd_.size(), 0);
   cache_ = std::make_unique<Cache>(config_, Must(MakePolicy("lru")));
   Must(cache_->Recover([&](const RecordFilters& filters) {
@@ -152,8 +154,9 @@ absl::StatusOr<TransferId> CoreRig::StartPublish(const std::string& chain, Part 
 
 absl::StatusOr<TransferId> CoreRig::StartLoad(const std::string& chain, LeaseId lease, Part part) {
   const TransferId id{++last_id_};
-  KVTIER_RETURN_IF_ERROR(cache_->StartLoad(
-      {id, part.worker, lease, part.shard, (calls_[id] = CallFor(chain, part)).segments}));
+  KVTIER_RETURN_IF_ERROR(cache_->StartLoad({id, part.worker, lease, part.shard,
+                                            (calls_[id] = CallFor(chain, part)).segments, part.site,
+                                            part.in_one_batch}));
   Collect();
   return id;
 }
@@ -229,7 +232,11 @@ void CoreRig::Occupy(const Order& order, bool begin) {
     Mark(ssd_users_, write->ssd, true, begin);
   } else if (const auto* copy = std::get_if<CopySegments>(&order)) {
     for (const CopyItem& item : copy->items)
-      Mark(ram_users_, item.ram, copy->direction == Direction::kFromWorker, begin);
+      Mark(item.tier == Tier::kGpu ? gpu_users_ : ram_users_, item.extents,
+           copy->direction == Direction::kFromWorker, begin);
+  } else if (const auto* promotion = std::get_if<PromoteSegment>(&order)) {
+    Mark(ram_users_, promotion->ram, false, begin);
+    Mark(gpu_users_, promotion->gpu, true, begin);
   }
 }
 
@@ -291,15 +298,24 @@ void CoreRig::Finish(const WriteSegment& order) {
 }
 
 void CoreRig::Finish(const CopySegments& order) {
+  if (TakeOne(copies_to_fail)) return cache_->CopyDone(order.transfer, order.batch, false);
   Call& call = calls_.at(order.transfer);
+  ++batches;
   for (const CopyItem& item : order.items) {
     ++copies;
     const std::vector<Page> content = Content(call, call.segments.at(item.request_index));
-    if (order.direction == Direction::kFromWorker) Put(ram_, item.ram, content);
-    Expect(Get(ram_, item.ram) == content, "a load delivers wrong pages");
+    if (order.direction == Direction::kFromWorker) Put(ram_, item.extents, content);
+    Expect(Get(item.tier == Tier::kGpu ? gpu_ : ram_, item.extents) == content,
+           "a load delivers wrong pages");
     call.copied.insert(item.request_index);
   }
-  cache_->CopyDone(order.transfer, order.batch);
+  cache_->CopyDone(order.transfer, order.batch, true);
+}
+
+void CoreRig::Finish(const PromoteSegment& order) {
+  const bool succeeded = !TakeOne(copies_to_fail);
+  if (succeeded) Put(gpu_, order.gpu, Get(ram_, order.ram));
+  cache_->PromotionDone(order.segment, succeeded);
 }
 
 void CoreRig::Commit() {
@@ -336,7 +352,7 @@ void CoreRig::Commit() {
 
 void CoreRig::CheckView(TransferId view) {
   for (const ViewedSegment& segment : std::get<ViewReady>(results_.at(view)).segments) {
-    Expect(Get(ram_, segment.ram) == Content(calls_.at(view), segment.ref),
+    Expect(Get(ram_, segment.extents) == Content(calls_.at(view), segment.ref),
            "an open view shows wrong pages");
   }
 }
@@ -347,10 +363,11 @@ std::vector<Outcome> CoreRig::Publish(const std::string& chain, Part part) {
   return ResultOf<PublishFinished>(id).value().outcomes;
 }
 
-LoadFinished CoreRig::Restore(const std::string& chain) {
+LoadFinished CoreRig::Restore(const std::string& chain, Site site) {
   const Acquired acquired = Acquire(chain);
   if (acquired.hit.length == 0) return {};
-  const TransferId id = Must(StartLoad(chain, acquired.lease, {.to = acquired.hit.length}));
+  const TransferId id =
+      Must(StartLoad(chain, acquired.lease, {.to = acquired.hit.length, .site = site}));
   Settle();
   cache_->Release(kWorker, acquired.lease);
   return ResultOf<LoadFinished>(id).value();

@@ -40,6 +40,8 @@ class CoreRig {
     uint32_t shard = 0;
     uint32_t chain_from = 0;  // Hides the start of the chain from the daemon.
     WorkerId worker = kWorker;
+    Site site = Site::kHost;
+    bool in_one_batch = false;
   };
   absl::StatusOr<TransferId> StartPublish(const std::string& chain, Part part);
   absl::StatusOr<TransferId> StartLoad(const std::string& chain, LeaseId lease, Part part);
@@ -66,7 +68,7 @@ class CoreRig {
   // These run to the end, writes included.
   std::vector<Outcome> Publish(const std::string& chain, Part part);
   std::vector<Outcome> Publish(const std::string& chain) { return Publish(chain, {}); }
-  LoadFinished Restore(const std::string& chain);
+  LoadFinished Restore(const std::string& chain, Site site = Site::kHost);
 
   void DamageOnSsd(const std::string& key);
   // The keys that the committed index lists, with their parents.
@@ -78,6 +80,8 @@ class CoreRig {
   size_t reads_to_fail = 0;
   size_t writes_to_fail = 0;
   size_t commits_to_fail = 0;
+  size_t copies_to_fail = 0;
+  size_t batches = 0;
   size_t reads = 0;
   size_t writes = 0;
   size_t copies = 0;
@@ -98,6 +102,7 @@ class CoreRig {
   void Finish(const ReadSegment& order);
   void Finish(const WriteSegment& order);
   void Finish(const CopySegments& order);
+  void Finish(const PromoteSegment& order);
   void Commit();
   Call CallFor(const std::string& chain, Part part) const;
   std::vector<Page> Content(const std::string& key, uint32_t slot) const;
@@ -113,6 +118,8 @@ class CoreRig {
   std::vector<Page> ssd_;
   std::vector<int> ram_users_;  // Readers, or -1 for a writer.
   std::vector<int> ssd_users_;
+  std::vector<Page> gpu_;
+  std::vector<int> gpu_users_;
   std::set<uint64_t> damaged_pages_;
   std::map<NamespaceRow, NamespaceRecord> namespace_rows_;
   std::map<SegmentRow, SegmentRecord> segment_rows_;

@@ -35,7 +35,7 @@ struct Hit {
 };
 
 // Why a restore ended early.
-enum class Shortfall : uint8_t { kNone, kDamaged, kReadError, kNoRoom, kCancelled };
+enum class Shortfall : uint8_t { kNone, kDamaged, kReadError, kNoRoom, kCancelled, kDeviceError };
 
 // What became of one published segment.
 enum class Outcome : uint8_t { kStored, kDuplicate, kBeingPublished, kNoRoom, kAbandoned };

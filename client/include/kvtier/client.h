@@ -61,6 +61,12 @@ struct TransferOptions {
   uint32_t shard = 0;
   Duration timeout = std::chrono::seconds(30);
   bool progress = false;  // Keep PendingLoad::copied_length up to date.
+  // For device regions: the cudaStream_t whose work so far last used the blocks. The transfer comes
+  // after that work. Null is the default stream.
+  void* stream = nullptr;
+  // For a load of blocks of one device region: go through its planes as this many layers, and
+  // signal each. See PendingLoad::AwaitLayer.
+  uint32_t layers = 0;
 };
 
 struct ProbeResult {
@@ -83,9 +89,13 @@ class Client {
   // OK if the daemon is there; otherwise why not.
   absl::Status CheckDaemon(Duration timeout = std::chrono::seconds(2));
 
-  // These fail only for bad arguments and limits, not because the daemon is absent.
+  // These fail for bad arguments and for what the daemon refuses, not because it is absent.
   absl::StatusOr<Namespace> Open(const NamespaceSpec& spec);
   absl::StatusOr<Region> Register(const std::vector<Buffer>& buffers, const Layout& layout = {});
+
+  // Returns once the daemon has unmapped the region, whose transfers must have ended. The region
+  // cannot be used afterwards.
+  absl::Status Unregister(const Region& region, Duration timeout = std::chrono::seconds(30));
 
   ProbeResult Probe(const Namespace& space, KeySpan keys, const LookupOptions& options = {});
   Lease Acquire(const Namespace& space, KeySpan keys, const LookupOptions& options = {});
@@ -115,7 +125,15 @@ class Client {
   View OpenView(const Lease& lease, uint32_t first_position, Bytes max_size = {},
                 const TransferOptions& options = {});
 
+  // The same in the GPU tier, with --share-gpu-pool. The pieces are device memory, and the work
+  // that reads them must have finished before the view is closed.
+  View OpenGpuView(const Lease& lease, uint32_t first_position,
+                   const TransferOptions& options = {});
+
  private:
+  View OpenViewOf(Tier tier, const Lease& lease, uint32_t first_position, Bytes max_size,
+                  const TransferOptions& options);
+
   std::shared_ptr<client::Connection> connection_;
   std::unique_ptr<client::Staging> staging_;
 };

@@ -10,18 +10,19 @@
 
 namespace kvtier {
 
-// Names memory for Client::Register, which keeps its own duplicate of the descriptor.
-class Buffer {
- public:
-  // A whole memfd, sealed with F_SEAL_SHRINK.
-  static Buffer Memfd(int fd) { return Buffer(fd); }
+// Names memory for Client::Register.
+struct Buffer {
+  // A whole memfd, sealed with F_SEAL_SHRINK. Register keeps its own duplicate of the descriptor.
+  static Buffer Memfd(int fd) { return {.fd = fd}; }
+  // Any part of an allocation from cudaMalloc, or of a range mapped from cuMemCreate allocations
+  // that can be exported as file descriptors. Free it only after Client::Unregister.
+  static Buffer Device(const void* address, Bytes size) {
+    return {.address = address, .size = size};
+  }
 
-  int fd() const { return fd_; }
-
- private:
-  explicit Buffer(int fd) : fd_(fd) {}
-
-  int fd_;
+  int fd = -1;
+  const void* address = nullptr;
+  Bytes size;
 };
 
 // A sealed, zeroed and mapped memfd whose pages are already allocated. Copies share the memory.

@@ -77,6 +77,14 @@ class [[nodiscard]] PendingLoad {
   // TransferOptions::progress.
   uint32_t copied_length() const;
 
+  // For a load with TransferOptions::layers. Returns true once that layer of every segment is in
+  // place, or false if the load ends short; nothing of it may then be used before Wait. A later
+  // layer can still fail.
+  bool AwaitLayer(uint32_t layer) const;
+  // The same, but it returns as soon as it has made the cudaStream_t `stream` wait for the layer,
+  // so that the caller can queue work ahead. That stream then depends on the daemon's copies.
+  bool AwaitLayer(uint32_t layer, void* stream) const;
+
   // True along with any result that the daemon sent. After a timeout, a cancel or a lost
   // connection, true once the daemon has acknowledged the cancel or its process has exited.
   bool BlocksAreFree(Duration wait = {}) const;

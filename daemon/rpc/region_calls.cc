@@ -1,0 +1,76 @@
+// Register and Unregister.
+#include "base/errors.h"
+#include "base/limits.h"
+#include "daemon/rpc/calls.h"
+#include "proto/convert.h"
+
+namespace kvtier::daemon {
+namespace {
+
+absl::StatusOr<BufferSource> SourceOf(const Worker& worker, const v1::Buffer& buffer,
+                                      std::vector<DescriptorId>& used) {
+  BufferSource source;
+  const auto add_descriptor = [&](uint64_t id, Bytes size) -> absl::Status {
+    KVTIER_ASSIGN_OR_RETURN(auto fd,
+                            worker.regions.FindDescriptor(used.emplace_back(DescriptorId{id})));
+    source.descriptors.push_back({std::move(fd), size});
+    return absl::OkStatus();
+  };
+  if (buffer.has_memfd()) {
+    KVTIER_RETURN_IF_ERROR(add_descriptor(buffer.memfd(), {}));
+  } else if (buffer.has_cuda_ipc()) {
+    const v1::CudaIpc& ipc = buffer.cuda_ipc();
+    source = {BufferSource::Kind::kCudaIpc,
+              {},
+              ipc.device(),
+              ipc.handle(),
+              {Bytes(ipc.offset_bytes()), Bytes(ipc.size_bytes())}};
+  } else if (buffer.has_cuda_vmm()) {
+    const v1::CudaVmm& vmm = buffer.cuda_vmm();
+    if (used.size() + vmm.chunks_size() > kMaxDescriptorsPerRegion)
+      return Invalid("the region has more than {} chunks, which is the limit",
+                     kMaxDescriptorsPerRegion);
+    source = {BufferSource::Kind::kCudaVmm,
+              {},
+              vmm.device(),
+              {},
+              {Bytes(vmm.offset_bytes()), Bytes(vmm.size_bytes())}};
+    for (const v1::CudaVmm::Chunk& chunk : vmm.chunks())
+      KVTIER_RETURN_IF_ERROR(add_descriptor(chunk.descriptor_id(), Bytes(chunk.size_bytes())));
+  } else {
+    return Invalid("it names no memory");
+  }
+  return source;
+}
+
+}  // namespace
+
+absl::Status Serve(Driver& driver, const v1::RegisterRequest& request, v1::RegisterReply& reply) {
+  KVTIER_ASSIGN_OR_RETURN(const auto worker, driver.FindWorker(request.worker_token()));
+  if (request.buffers().empty() ||
+      static_cast<size_t>(request.buffers_size()) > kMaxBuffersPerRegion) {
+    return Invalid("buffers has {} entries; it must have 1 to {}", request.buffers_size(),
+                   kMaxBuffersPerRegion);
+  }
+  std::vector<BufferSource> sources;
+  std::vector<DescriptorId> used;
+  for (const v1::Buffer& buffer : request.buffers()) {
+    absl::StatusOr<BufferSource> source = SourceOf(*worker, buffer, used);
+    if (!source.ok()) return Within(fmt::format("buffers[{}]", sources.size()), source.status());
+    sources.push_back(*std::move(source));
+  }
+  KVTIER_ASSIGN_OR_RETURN(const auto region,
+                          driver.mapper().Map(sources, FromProto(request.layout())));
+  reply.set_region(request.region() == 0 ? RandomId() : request.region());
+  return worker->regions.Add(RegionId{reply.region()}, region, used);
+}
+
+absl::Status Serve(Driver& driver, const v1::UnregisterRequest& request,
+                   v1::UnregisterReply& /*reply*/) {
+  KVTIER_ASSIGN_OR_RETURN(const auto worker, driver.FindWorker(request.worker_token()));
+  KVTIER_RETURN_IF_ERROR(worker->regions.Remove(RegionId{request.region()}));
+  driver.mapper().AwaitUnmapping();
+  return absl::OkStatus();
+}
+
+}  // namespace kvtier::daemon

@@ -1,0 +1,49 @@
+// Two ways to put many copies on a stream. Neither orders the pieces of one call among themselves.
+// The device's context must be current.
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "base/mutex.h"
+#include "gpu/copy_kernel.h"
+#include "gpu/handles.h"
+
+namespace kvtier::gpu {
+
+// On the GPU's copy engines, which run beside other processes' kernels. One batched call where the
+// driver has it, and if `batch` allows; otherwise a call for each piece.
+absl::Status CopyByDma(std::span<const Piece> pieces, cuda::Stream stream, bool batch = true);
+
+// Null in a build without the CUDA Toolkit.
+const void* KernelImage();
+
+// One launch for any number of pieces, but it takes time slices from every other process on the
+// GPU. Host memory must be pinned.
+//
+// Thread-safe.
+class CopyKernel {
+ public:
+  static absl::StatusOr<std::unique_ptr<CopyKernel>> Load(const Device& device);
+
+  // Enough threads to fill the bus, on a fraction of a large GPU.
+  static constexpr unsigned kBlocksForBus = 32;
+
+  // The kernel reads its list from pinned buffers, which are added to `in_use`. Keep those until
+  // the stream has passed this point, and destroy them before this object.
+  absl::Status Launch(std::span<const Piece> pieces, cuda::Stream stream,
+                      std::vector<Owner>& in_use, unsigned blocks = kBlocksForBus);
+
+ private:
+  explicit CopyKernel(const Device& device) : device_(device) {}
+  absl::StatusOr<Piece*> BorrowList(std::vector<Owner>& in_use);
+
+  const Device& device_;
+  Owner module_;
+  cuda::Function function_ = nullptr;
+  Mutex mutex_;
+  std::vector<Memory> idle_lists_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace kvtier::gpu

@@ -1,0 +1,87 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "base/thread_pool.h"
+#include "gpu/copy_engines.h"
+#include "gpu/pinned_arena.h"
+
+namespace kvtier::gpu {
+
+// The copies of one stage of a job.
+class CopyList {
+ public:
+  explicit CopyList(PinnedArena& arena) : arena_(arena) {}
+
+  void FromArena(Address to, Bytes offset, Bytes size) {
+    AddWithArena(to, offset, size, /*to_device=*/true);
+  }
+  void ToArena(Bytes offset, Address from, Bytes size) {
+    AddWithArena(from, offset, size, /*to_device=*/false);
+  }
+  void WithinDevice(Address to, Address from, Bytes size);
+
+ private:
+  friend class CopyLane;
+
+  void AddWithArena(Address on_device, Bytes offset, Bytes size, bool to_device);
+
+  PinnedArena& arena_;
+  std::vector<Piece> for_dma_;
+  std::vector<Piece> for_kernel_;  // The same copies, with the arena as a kernel sees it.
+  Bytes size_;
+  bool all_pinned_ = true;
+};
+
+struct CopyJob {
+  // One stage for each of the worker's events, which is recorded after it. Otherwise a single one.
+  std::vector<Event> signals;
+  std::function<void(size_t stage, CopyList& list)> plan;
+  // Only with signals: how many of them have been recorded, and how many stages are complete.
+  std::function<void(uint32_t count)> recorded;
+  std::function<void(uint32_t count)> completed;
+  // Called once the device has stopped working on the job, also after an error. `busy` runs from
+  // when the stream got to the job.
+  absl::AnyInvocable<void(const absl::Status& status, Duration busy)> done;
+};
+
+// One stream, whose jobs run in order. One thread plans and submits while another waits for
+// events, so the stream has its next job before the current one ends.
+//
+// Thread-safe. The destructor finishes the jobs.
+class CopyLane {
+ public:
+  struct Engines {
+    CopyKernel* kernel = nullptr;
+    Bytes largest_piece_for_kernel;  // On average over a stage.
+  };
+
+  CopyLane(const Device& device, Stream stream, PinnedArena& arena, Engines engines)
+      : device_(device), stream_(std::move(stream)), arena_(arena), engines_(engines) {}
+
+  void Submit(CopyJob job);
+
+ private:
+  struct Running {
+    CopyJob job;
+    Time submitted;
+    std::vector<Owner> in_use;
+    absl::Status failure;  // Of a wait; the waiting thread's alone.
+  };
+
+  void Run(const std::shared_ptr<Running>& running);
+  absl::StatusOr<Event> Enqueue(Running& running, size_t stage);
+  void Finish(Running& running, absl::Status status);
+
+  const Device& device_;
+  const Stream stream_;
+  PinnedArena& arena_;
+  const Engines engines_;
+  Time last_finish_;
+  ThreadPool waiter_{"kvtier-gpu-wait", 1};
+  ThreadPool submitter_{"kvtier-gpu", 1};
+};
+
+}  // namespace kvtier::gpu

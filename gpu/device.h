@@ -1,0 +1,57 @@
+#pragma once
+
+#include <mutex>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "gpu/cuda_api.h"
+
+namespace kvtier::gpu {
+
+// One GPU that this process can see. Devices live as long as the process. Between processes they
+// go by UUID, because ordinals depend on CUDA_VISIBLE_DEVICES.
+class Device {
+ public:
+  // By ordinal; never empty.
+  static absl::StatusOr<std::vector<const Device*>> All();
+  // `uuid` is as nvidia-smi -L prints it.
+  static absl::StatusOr<const Device*> Find(std::string_view uuid);
+
+  // Makes the device's primary context, the one that frameworks use, current on this thread.
+  class [[nodiscard]] Scope {
+   public:
+    explicit Scope(const Device& device);
+    ~Scope();
+    Scope(const Scope&) = delete;
+    Scope& operator=(const Scope&) = delete;
+
+    // A context is created at the first use, and takes some of the device's memory.
+    const absl::Status& status() const { return status_; }
+
+   private:
+    absl::Status status_;
+  };
+
+  int ordinal() const { return ordinal_; }
+  const std::string& uuid() const { return uuid_; }
+  const std::string& name() const { return name_; }
+
+ private:
+  static absl::StatusOr<std::vector<const Device*>> Enumerate();
+  absl::StatusOr<cuda::Context> PrimaryContext() const;
+
+  int ordinal_ = 0;
+  int handle_ = 0;
+  std::string uuid_;
+  std::string name_;
+  mutable std::mutex mutex_;
+  mutable cuda::Context context_ = nullptr;
+};
+
+}  // namespace kvtier::gpu
+
+// Enters the device's context for the rest of the block, or returns the error.
+#define KVTIER_USE_DEVICE(device)                           \
+  const ::kvtier::gpu::Device::Scope device_scope_(device); \
+  KVTIER_RETURN_IF_ERROR(device_scope_.status())

@@ -16,7 +16,7 @@ class App;
 
 namespace kvtier {
 
-enum ExitCode : int { kExitSuccess = 0, kExitFailure = 1, kExitUsage = 2 };
+enum ExitCode : int { kExitSuccess = 0, kExitFailure = 1, kExitUsage = 2, kExitNoData = 3 };
 
 // A program or one of its subcommands. Targets must outlive Parse; their values beforehand are the
 // defaults. A name without dashes is a positional argument.

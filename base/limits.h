@@ -32,6 +32,10 @@ inline constexpr size_t kMaxRepeats = 4;
 inline constexpr size_t kMaxLeasesPerWorker = 4096;
 inline constexpr size_t kMaxTransfersPerWorker = 1024;
 
+inline constexpr std::chrono::hours kMaxReportedTime{1};
+inline constexpr Tokens kMaxReportedTokens{100'000'000};
+inline constexpr size_t kMaxDecodeEventsPerReport = 65536;
+
 inline constexpr std::chrono::seconds kDefaultLeaseTime{30};
 inline constexpr std::chrono::seconds kMaxLeaseTime{600};
 inline constexpr std::chrono::seconds kMaxHoldTime{60};

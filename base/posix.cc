@@ -4,10 +4,12 @@
 #include <poll.h>
 #include <sys/mman.h>
 #include <sys/random.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <ctime>
 #include <limits>
 
 #include "base/errors.h"
@@ -85,6 +87,18 @@ bool WaitReadable(int fd, Time deadline) {
     if (poll(&watched, 1, timeout) > 0) return true;
   } while (Clock::now() < deadline);
   return false;
+}
+
+ThreadUsage ThreadUsage::Now() {
+  rusage usage{};
+  getrusage(RUSAGE_THREAD, &usage);
+  const Duration cpu = std::chrono::seconds(usage.ru_utime.tv_sec + usage.ru_stime.tv_sec) +
+                       std::chrono::microseconds(usage.ru_utime.tv_usec + usage.ru_stime.tv_usec);
+  return {cpu, Bytes(usage.ru_inblock) * S_BLKSIZE, Bytes(usage.ru_oublock) * S_BLKSIZE};
+}
+
+Duration ProcessCpuTime() {
+  return std::chrono::duration<std::clock_t, std::ratio<1, CLOCKS_PER_SEC>>(std::clock());
 }
 
 std::string RandomBytes(size_t count) {

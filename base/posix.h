@@ -64,6 +64,20 @@ absl::StatusOr<Bytes> FileSize(int fd);
 // Whether poll() reports anything for reading `fd` by the deadline, a hang-up included.
 bool WaitReadable(int fd, Time deadline);
 
+// What this thread has used so far. The bytes are those that reach a disk.
+struct ThreadUsage {
+  static ThreadUsage Now();
+  ThreadUsage operator-(const ThreadUsage& earlier) const {
+    return {cpu - earlier.cpu, read - earlier.read, written - earlier.written};
+  }
+
+  Duration cpu{};
+  Bytes read;
+  Bytes written;
+};
+
+Duration ProcessCpuTime();
+
 // From the kernel's generator.
 std::string RandomBytes(size_t count);
 // Never zero.

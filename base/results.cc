@@ -35,8 +35,8 @@ std::string_view Name(Outcome outcome) {
 }
 
 std::string_view Name(Phase phase) {
-  return NameFrom(phase,
-                  {"lookup", "export", "queue", "write", "read", "verify", "import", "commit"});
+  return NameFrom(phase, {"lookup", "export", "encode", "queue", "write", "read", "verify",
+                          "decode", "import", "commit"});
 }
 
 }  // namespace kvtier

@@ -7,6 +7,6 @@ kvtier_library(kvtier_harness
 add_executable(kvtier-bench
   demo.cc direct_reads.cc main.cc replay.cc replay_worker.cc reports.cc speed.cc speed_gpu.cc
   speed_pairs.cc speed_worker.cc)
-target_link_libraries(kvtier-bench PRIVATE kvtier_harness kvtier_client kvtier_command_line
+target_link_libraries(kvtier-bench PRIVATE kvtier_harness kvtier_client kvtier_command_line kvtier_meter
                       nlohmann_json::nlohmann_json PkgConfig::uring)
 add_dependencies(kvtier-bench kvtierd)

@@ -47,6 +47,10 @@ class Tally {
   Time next_line_ ABSL_GUARDED_BY(mutex_);
 };
 
+Bytes SegmentBytesWritten(const v1::StatusReply& status) {
+  return Bytes(TierIn(status, Tier::kSsd).written_bytes() - status.ssd().index_written_bytes());
+}
+
 ReplayReport RunWorkers(const Trace& trace,
                         const std::vector<std::unique_ptr<ReplayWorker>>& workers,
                         const Admin* settle_with) {
@@ -115,8 +119,7 @@ absl::StatusOr<ReplayReport> Replay(const Trace& trace, const ReplayOptions& opt
   // stand.
   admin.Flush().status().IgnoreError();
   if (const auto after = admin.Status(); after.ok()) {
-    report.ssd_written = Bytes(TierIn(*after, Tier::kSsd).written_bytes() -
-                               TierIn(before, Tier::kSsd).written_bytes());
+    report.ssd_written = SegmentBytesWritten(*after) - SegmentBytesWritten(before);
   }
   return report;
 }

@@ -76,7 +76,7 @@ absl::StatusOr<ReplayReport> ReplayReportFromJson(const std::string& text) {
 }
 
 std::string ToText(const SpeedReport& report) {
-  constexpr const char* kRow = "{:<34}{:>8}{:>13}{:>7}{:>13}{:>7}{:>7}  {}\n";
+  constexpr const char* kRow = "{:<34}{:>8}{:>13}{:>7}{:>13}{:>7}{:>9}  {}\n";
   std::string text = fmt::format(
       "A prefix of {}; medians of {} alternating pairs. CPU is worker and daemon together.\n",
       FormatSize(report.prefix), report.pairs);
@@ -92,12 +92,12 @@ std::string ToText(const SpeedReport& report) {
       return row.is_latency ? "" : fmt::format("{:.3f}", sample.cpu_seconds);
     };
     text += fmt::format(kRow, row.name, FormatSize(row.segment), figure(row.ours), cpu(row.ours),
-                        figure(row.baseline), cpu(row.baseline), fmt::format("{:.2f}", row.ratio),
-                        fmt::format("{:.2f} to {:.2f}", row.ratios.front(), row.ratios.back()));
+                        figure(row.baseline), cpu(row.baseline), fmt::format("{:#.3g}", row.ratio),
+                        fmt::format("{:#.3g} to {:#.3g}", row.ratios.front(), row.ratios.back()));
   }
-  text += "\nRatios, the lower of the segment sizes:\n";
+  text += "\nRatios, the worse of the segment sizes:\n";
   for (const auto& [name, ratio] : report.Ratios())
-    text += fmt::format("  {:<34}{:.2f}\n", name, ratio);
+    text += fmt::format("  {:<34}{:#.3g}\n", name, ratio);
   return report.not_measured.empty()
              ? text
              : text + fmt::format("\nNot measured: {}\n", report.not_measured);

@@ -10,6 +10,7 @@
 #include "bench/payload.h"
 #include "bench/speed_worker.h"
 #include "bench/temp_dir.h"
+#include "daemon/telemetry/meter.h"
 #include "gpu/device.h"
 #include "storage/ssd/directories.h"
 
@@ -48,9 +49,14 @@ class HostRig {
     KVTIER_RETURN_IF_ERROR(report.Add(
         "publish_vs_memcpy", segment_, [&] { return Publish(); },
         [&] { return Memcpy(/*to_worker=*/false); }));
-    return report.Add(
-        "ram_restore_vs_memcpy", segment_, [&] { return Restore(Tier::kRam); },
-        [&] { return Memcpy(/*to_worker=*/true); });
+    const auto restore = [&] { return Restore(Tier::kRam); };
+    KVTIER_RETURN_IF_ERROR(report.Add("ram_restore_vs_memcpy", segment_, restore,
+                                      [&] { return Memcpy(/*to_worker=*/true); }));
+    KVTIER_RETURN_IF_ERROR(report.Add("telemetry_share_of_restore", segment_, restore,
+                                      [&] { return MeterOneRestore(); }));
+    report.comparisons.back().is_latency = true;
+    report.comparisons.back().is_cost = true;
+    return absl::OkStatus();
   }
 
  private:
@@ -89,6 +95,23 @@ class HostRig {
     });
   }
 
+  // The daemon's metering of one restore, by the same code but alone on one thread. It is an upper
+  // bound: every 2 MiB slice is metered here as if it were a batch of its own.
+  absl::StatusOr<Sample> MeterOneRestore() {
+    return TimeIt(nullptr, [&] {
+      meter_.RecordPhase(Phase::kLookup, Clock::now() - Clock::now());
+      for (Bytes done; done < prefix_; done += MiB(2)) {
+        const Time ordered = Clock::now();
+        const auto ticket = meter_.Begin({{.from = Tier::kRam, .bytes = MiB(2), .since = ordered}});
+        daemon::Completion completion{.host = Clock::now() - Clock::now(), .copied = true};
+        completion.phases.Add(Phase::kQueue, Clock::now() - ordered);
+        completion.phases.Add(Phase::kImport, completion.host);
+        meter_.End(ticket, completion, Clock::now());
+      }
+      return absl::OkStatus();
+    });
+  }
+
   absl::StatusOr<Sample> DirectRead() {
     return TimeIt(nullptr,
                   [&] { return ReadDirectly(dir_ / "ssd" + "/" + kDataFileName, other_.bytes()); });
@@ -105,6 +128,7 @@ class HostRig {
   const SharedMemory memory_;
   const SharedMemory other_;
   SpeedWorker worker_;
+  daemon::Meter meter_{{.window = std::chrono::minutes(5)}};
 };
 
 absl::Status MeasureHostSpeed(const TempDir& parent, SpeedReport& report) {
@@ -128,12 +152,13 @@ absl::Status SpeedReport::Add(std::string name, Bytes segment, Measurement ours,
 }
 
 std::map<std::string, double> SpeedReport::Ratios() const {
-  std::map<std::string, double> lowest;
+  std::map<std::string, double> worst;
   for (const Comparison& comparison : comparisons) {
-    double& ratio = lowest.emplace(comparison.name, comparison.ratio).first->second;
-    ratio = std::min(ratio, comparison.ratio);
+    double& ratio = worst.emplace(comparison.name, comparison.ratio).first->second;
+    ratio =
+        comparison.is_cost ? std::max(ratio, comparison.ratio) : std::min(ratio, comparison.ratio);
   }
-  return lowest;
+  return worst;
 }
 
 absl::StatusOr<SpeedReport> MeasureSpeed(const SpeedOptions& options) {

@@ -20,7 +20,7 @@ struct SpeedOptions {
 
 struct SpeedReport {
   absl::Status Add(std::string name, Bytes segment, Measurement ours, Measurement baseline);
-  // By name, the lowest over the segment sizes.
+  // By name, the worst over the segment sizes.
   std::map<std::string, double> Ratios() const;
 
   Bytes prefix;

@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <ctime>
 
 #include "base/errors.h"
 #include "base/size_text.h"
@@ -30,8 +29,7 @@ Sample Median(const std::vector<Sample>& samples) {
 
 absl::StatusOr<Sample> TimeIt(const Process* daemon, absl::FunctionRef<absl::Status()> work) {
   const auto cpu_seconds = [&] {
-    return static_cast<double>(std::clock()) / CLOCKS_PER_SEC +
-           (daemon == nullptr ? 0 : Seconds(daemon->CpuTime()));
+    return Seconds(ProcessCpuTime()) + (daemon == nullptr ? 0 : Seconds(daemon->CpuTime()));
   };
   const double cpu_before = cpu_seconds();
   const Time start = Clock::now();

@@ -23,6 +23,7 @@ struct Comparison {
   Sample baseline;
   double ratio = 0;            // Of the rates: above 1, ours is faster.
   std::vector<double> ratios;  // Of each pair, ascending.
+  bool is_cost = false;        // A higher ratio is worse.
   bool is_latency = false;     // The samples are latencies, not times for the whole prefix.
 };
 

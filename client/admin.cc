@@ -26,6 +26,10 @@ absl::StatusOr<v1::StatusReply> Admin::Status(Duration timeout) const {
   return Call<v1::StatusReply>("/kvtier.v1.Admin/Status", v1::StatusRequest(), timeout);
 }
 
+absl::StatusOr<v1::CheckReply> Admin::Check(Duration timeout) const {
+  return Call<v1::CheckReply>("/kvtier.v1.Admin/Check", v1::CheckRequest(), timeout);
+}
+
 absl::StatusOr<v1::FlushReply> Admin::Flush(Duration timeout) const {
   return Call<v1::FlushReply>("/kvtier.v1.Admin/Flush", v1::FlushRequest(), timeout);
 }

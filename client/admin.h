@@ -15,6 +15,7 @@ class Admin {
   static absl::StatusOr<Admin> Connect(const std::string& runtime_dir);
 
   absl::StatusOr<v1::StatusReply> Status(Duration timeout = std::chrono::seconds(10)) const;
+  absl::StatusOr<v1::CheckReply> Check(Duration timeout = std::chrono::seconds(10)) const;
   absl::StatusOr<v1::FlushReply> Flush(Duration timeout = std::chrono::minutes(10)) const;
 
  private:

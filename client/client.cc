@@ -63,6 +63,23 @@ absl::StatusOr<Region> Client::Register(const std::vector<Buffer>& buffers, cons
   return region;
 }
 
+absl::Status Client::Report(const RequestReport& report, Duration timeout) {
+  const Time deadline = client::DeadlineAfter(timeout);
+  KVTIER_ASSIGN_OR_RETURN(const auto session, connection_->Current(deadline));
+  v1::ReportRequest request;
+  if (report.ttft) request.set_ttft_seconds(Seconds(*report.ttft));
+  if (report.tpot) request.set_tpot_seconds(Seconds(*report.tpot));
+  if (report.prefill_time) request.set_prefill_seconds(Seconds(*report.prefill_time));
+  if (report.export_time) request.set_export_seconds(Seconds(*report.export_time));
+  if (report.import_time) request.set_import_seconds(Seconds(*report.import_time));
+  for (const Duration event : report.decode_events)
+    request.add_decode_event_seconds(Seconds(event));
+  request.set_output_tokens(report.output_tokens.count());
+  request.set_prefill_tokens(report.prefill_tokens.count());
+  v1::ReportReply reply;
+  return session->Call("/kvtier.v1.Cache/Report", request, reply, deadline);
+}
+
 absl::Status Client::Unregister(const Region& region, Duration timeout) {
   if (!region) return Invalid("the region is null; get it from Client::Register");
   region->unregistered = true;

@@ -49,7 +49,8 @@ ProbeResult Client::Probe(const Namespace& space, KeySpan keys, const LookupOpti
   v1::ProbeReply reply;
   const absl::Status status =
       client::LookUp(*connection_, "/kvtier.v1.Cache/Probe", space, keys, options, request, reply);
-  return {status.ok() ? FromProto(reply.hit()) : Hit{options.have}, status};
+  return {status.ok() ? FromProto(reply.hit()) : Hit{options.have}, status,
+          FromProto(reply.timings())};
 }
 
 Lease Client::Acquire(const Namespace& space, KeySpan keys, const LookupOptions& options) {

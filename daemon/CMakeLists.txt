@@ -6,17 +6,22 @@ kvtier_library(kvtier_cache
           cache/write_behind.cc
   PUBLIC kvtier_extents kvtier_policy)
 
+kvtier_library(kvtier_meter
+  SOURCES telemetry/check.cc telemetry/meter.cc telemetry/recent.cc
+  PUBLIC kvtier_cache)
+
 kvtier_library(kvtier_daemon
   SOURCES config.cc daemon.cc log.cc settings.cc
           rpc/admin_calls.cc rpc/calls.cc rpc/grpc_servers.cc rpc/memory_server.cc
           rpc/publish_calls.cc rpc/region_calls.cc rpc/restore_calls.cc rpc/worker_calls.cc
-          telemetry/meter.cc telemetry/metric_list.cc telemetry/metrics.cc
+          rpc/report_call.cc
+          telemetry/metric_list.cc telemetry/metrics.cc
           telemetry/metrics_server.cc
           transfer/driver.cc transfer/driver_orders.cc transfer/host_copies.cc transfer/regions.cc
           transfer/gpus.cc transfer/region_mapper.cc transfer/transfer.cc transfer/worker.cc
-  PUBLIC kvtier_cache kvtier_gpu kvtier_host_copy kvtier_storage
+  PUBLIC kvtier_meter kvtier_gpu kvtier_host_copy kvtier_storage
   PRIVATE ${GRPC_REFLECTION_LIBRARY} kvtier_services absl::strings spdlog::spdlog
-          PkgConfig::prometheus PkgConfig::toml)
+          PkgConfig::prometheus civetweb::civetweb-cpp PkgConfig::toml)
 
 add_executable(kvtierd main.cc)
 target_link_libraries(kvtierd PRIVATE kvtier_daemon kvtier_command_line)

@@ -8,6 +8,7 @@
 
 #include "absl/status/statusor.h"
 #include "daemon/log.h"
+#include "daemon/telemetry/criteria.h"
 #include "storage/ssd/ssd_config.h"
 
 namespace kvtier::daemon {
@@ -33,6 +34,7 @@ struct Config {
   bool arena_view = true;
   size_t max_segments = 0;
   Duration drain_time{};
+  Criteria criteria;
   Level log_level = Level::kInfo;
 };
 

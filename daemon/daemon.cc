@@ -56,12 +56,15 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const Config& config) {
   // Opening the tiers can shrink the store, so whatever else may be refused comes first.
   KVTIER_RETURN_IF_ERROR(daemon->StartMetrics());
   KVTIER_ASSIGN_OR_RETURN(daemon->driver_, Driver::Open(config));
-  if (daemon->metrics_)
-    daemon->metrics_->Serve([driver = daemon->driver_.get()] { return driver->TakeSnapshot(); });
   KVTIER_ASSIGN_OR_RETURN(daemon->memory_,
                           MemoryServer::Start(SocketPath(config.runtime_dir, kMemorySocket),
                                               *daemon->driver_, config.arena_view));
   KVTIER_ASSIGN_OR_RETURN(daemon->grpc_, GrpcServers::Start(*daemon->driver_, *daemon->facts_));
+
+  if (Driver* driver = daemon->driver_.get(); daemon->metrics_) {
+    daemon->metrics_->Serve([driver] { return driver->TakeSnapshot(); },
+                            [driver] { return driver->Health(); });
+  }
 
   const CacheStatus cache = daemon->driver_->TakeSnapshot().cache;
   const std::string ssd =

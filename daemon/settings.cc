@@ -66,6 +66,20 @@ absl::StatusOr<size_t> ParseChoice(const std::string& text,
   return found - names.begin();
 }
 
+template <typename Unit>
+absl::StatusOr<Duration> ParseTime(const std::string& text, std::chrono::hours most) {
+  KVTIER_ASSIGN_OR_RETURN(const uint64_t count, ParseCount(text, 1, Unit(most).count()));
+  return Unit(count);
+}
+
+template <Duration Criteria::*kLimit>
+absl::Status StoreLimit(const std::string& text, Config& config) {
+  return Store(config.criteria.*kLimit,
+               ParseTime<std::chrono::milliseconds>(text, std::chrono::hours(1)));
+}
+
+constexpr std::chrono::hours kDay{24};
+
 using Text = const std::string&;
 
 constexpr std::array kSettings = {
@@ -121,11 +135,30 @@ constexpr std::array kSettings = {
             }},
     Setting{"drain-seconds", "N", "60", "How long a stop may take to finish the SSD's writes",
             [](Text text, Config& config) {
-              std::chrono::seconds time{};
-              absl::Status status = Store(time, ParseCount(text, 1, 86400));
-              config.drain_time = time;
-              return status;
+              return Store(config.drain_time, ParseTime<std::chrono::seconds>(text, kDay));
             }},
+    Setting{"check-window-seconds", "N", "300", "How far back kvtier check looks",
+            [](Text text, Config& config) {
+              return Store(config.criteria.window, ParseTime<std::chrono::seconds>(text, kDay));
+            }},
+    Setting{"check-ssd-write-ms", "N", "500", "Limit for the p95 of SSD writes",
+            StoreLimit<&Criteria::ssd_write_p95>},
+    Setting{"check-ssd-read-ms", "N", "200", "Limit for the p95 of SSD reads",
+            StoreLimit<&Criteria::ssd_read_p95>},
+    Setting{"check-ram-ms", "N", "150", "Limit for the p95 of RAM reads and writes",
+            StoreLimit<&Criteria::ram_p95>},
+    Setting{"check-gpu-ms", "N", "150", "Limit for the p95 of the GPU tier's reads and writes",
+            StoreLimit<&Criteria::gpu_p95>},
+    Setting{"check-hit-percent", "N", "30", "Share of requested tokens that hits must exceed",
+            [](Text text, Config& config) -> absl::Status {
+              KVTIER_ASSIGN_OR_RETURN(const uint64_t percent, ParseCount(text, 0, 99));
+              config.criteria.hit_rate = static_cast<double>(percent) / 100;
+              return absl::OkStatus();
+            }},
+    Setting{"goodput-ttft-ms", "N", "2000", "Longest TTFT of a good request",
+            StoreLimit<&Criteria::good_ttft>},
+    Setting{"goodput-tpot-ms", "N", "100", "Longest TPOT of a good request",
+            StoreLimit<&Criteria::good_tpot>},
     Setting{
         "log-level", "LEVEL", "info", "debug, info, warning or error",
         [](Text text, Config& config) {

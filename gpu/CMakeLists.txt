@@ -9,7 +9,8 @@ kvtier_library(kvtier_gpu_handles
   PRIVATE absl::strings ${CMAKE_DL_LIBS})
 
 kvtier_library(kvtier_gpu
-  SOURCES calibration.cc copy_engines.cc copy_lane.cc kernel_image.cc pinned_arena.cc vmm.cc
+  SOURCES calibration.cc copy_engines.cc copy_lane.cc kernel_image.cc pinned_arena.cc utilization.cc
+          vmm.cc
   PUBLIC kvtier_gpu_handles)
 
 if(NOT KVTIER_NVCC)

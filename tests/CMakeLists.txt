@@ -2,7 +2,8 @@ find_package(Catch2 2.13 CONFIG REQUIRED)
 include(Catch)
 
 kvtier_library(kvtier_test_support
-  SOURCES support/core_rig.cc support/faulty_disk.cc support/raw_worker.cc support/test_daemon.cc
+  SOURCES support/core_rig.cc support/faulty_disk.cc support/raw_worker.cc support/scrape.cc
+          support/test_daemon.cc
           support/test_worker.cc
   PUBLIC kvtier_client kvtier_daemon kvtier_harness Catch2::Catch2 nlohmann_json::nlohmann_json)
 # The tests spend their time in the libraries, and optimising them would double the build.
@@ -15,11 +16,12 @@ add_executable(kvtier-tests
   bench/trace_test.cc
   client/data_paths_test.cc client/timeouts_test.cc
   daemon/cache_model_test.cc daemon/cache_rules_test.cc daemon/cache_transfers_test.cc
-  daemon/config_test.cc daemon/protocol_test.cc daemon/ssd_tier_test.cc
-  end_to_end/programs_test.cc end_to_end/restart_test.cc
+  daemon/check_test.cc daemon/config_test.cc daemon/protocol_test.cc daemon/ssd_tier_test.cc
+  end_to_end/programs_test.cc end_to_end/prometheus_test.cc end_to_end/restart_test.cc
+  end_to_end/telemetry_test.cc
   storage/copy_test.cc storage/extent_allocator_test.cc storage/ssd_test.cc)
 target_link_libraries(kvtier-tests PRIVATE kvtier_test_support)
-add_dependencies(kvtier-tests kvtier kvtier-bench kvtier-example kvtierd)
+add_dependencies(kvtier-tests kvtier kvtier-bench kvtier-example kvtier_test_device kvtierd)
 # Hides any GPU: these tests are about a machine without one.
 catch_discover_tests(kvtier-tests PROPERTIES ENVIRONMENT CUDA_VISIBLE_DEVICES=-1)
 
@@ -30,6 +32,11 @@ target_link_libraries(kvtier_test_device PRIVATE Threads::Threads)
 set_target_properties(kvtier_test_device PROPERTIES
   OUTPUT_NAME cuda SOVERSION 1 CXX_VISIBILITY_PRESET hidden
   LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/test-device)
+
+add_library(kvtier_test_nvml SHARED gpu/test_device/nvml.cc)
+set_target_properties(kvtier_test_nvml PROPERTIES
+  OUTPUT_NAME nvidia-ml SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/test-device)
+add_dependencies(kvtier_test_device kvtier_test_nvml)
 
 add_executable(kvtier-device-tests gpu/device_worker.cc gpu/faults_test.cc gpu/main.cc gpu/transfers_test.cc)
 target_link_libraries(kvtier-device-tests PRIVATE kvtier_test_support)

@@ -54,6 +54,8 @@ Json ObjectOf(const Message& message) {
 
 }  // namespace
 
-std::string ToJson(const google::protobuf::Message& message) { return ObjectOf(message).dump(2); }
+std::string ToJson(const google::protobuf::Message& message, bool one_line) {
+  return ObjectOf(message).dump(one_line ? -1 : 2);
+}
 
 }  // namespace kvtier

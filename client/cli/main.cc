@@ -1,8 +1,13 @@
+#include <unistd.h>
+
+#include <thread>
+
 #include "base/command_line.h"
 #include "base/errors.h"
 #include "base/runtime_dir.h"
 #include "base/size_text.h"
 #include "client/admin.h"
+#include "client/cli/check_text.h"
 #include "client/cli/json.h"
 #include "client/cli/status_text.h"
 
@@ -12,6 +17,7 @@ namespace {
 struct Options {
   std::string runtime_dir = DefaultRuntimeDir();
   bool json = false;
+  bool watch = false;
   uint64_t flush_seconds = 600;
 };
 
@@ -19,6 +25,27 @@ absl::Status ShowStatus(const Admin& admin, const Options& options) {
   KVTIER_ASSIGN_OR_RETURN(const v1::StatusReply status, admin.Status());
   fmt::print("{}", options.json ? ToJson(status) + "\n" : StatusText(status));
   return absl::OkStatus();
+}
+
+// Goes on through the daemon's restarts, until the user ends it.
+[[noreturn]] void Watch(const Options& options) {
+  const bool redraw = isatty(STDOUT_FILENO) != 0 && !options.json;
+  for (;; std::this_thread::sleep_for(std::chrono::seconds(1))) {
+    const absl::StatusOr<Admin> admin = Admin::Connect(options.runtime_dir);
+    const absl::StatusOr<v1::StatusReply> status = admin.ok() ? admin->Status() : admin.status();
+    if (redraw) fmt::print("\033[H\033[J");
+    if (status.ok())
+      fmt::print("{}\n", options.json ? ToJson(*status, /*one_line=*/true) : StatusText(*status));
+    std::fflush(stdout);
+    if (!status.ok()) fmt::print(stderr, "kvtier: {}\n", Message(status.status()));
+  }
+}
+
+absl::StatusOr<ExitCode> Check(const Admin& admin, const Options& options) {
+  KVTIER_ASSIGN_OR_RETURN(const v1::CheckReply check, admin.Check());
+  fmt::print("{}", options.json ? ToJson(check) + "\n" : CheckText(check));
+  if (check.verdict() == "pass") return kExitSuccess;
+  return check.verdict() == "fail" ? kExitFailure : kExitNoData;
 }
 
 absl::Status Flush(const Admin& admin, const Options& options) {
@@ -39,17 +66,25 @@ absl::Status Flush(const Admin& admin, const Options& options) {
 int Main(int argc, char** argv) {
   Options options;
   Command program("kvtier", "Inspects and controls a running kvtierd.");
-  Command status = program.Subcommand("status", "Show the tiers, hit rates and workers");
+  Command status = program.Subcommand("status", "Show the tiers, hit rates and time by phase");
+  status.Flag("--watch", options.watch, "Show it again every second");
+  Command check = program.Subcommand(
+      "check", "Judge recent latencies and hits: exit 0 for pass, 1 for fail, 3 for no data");
   Command flush = program.Subcommand("flush", "Wait until what is bound for the SSD is durable");
   flush.Option("--timeout-seconds", options.flush_seconds, 1, 86400, "Give up after this long");
-  for (Command* command : {&program, &status, &flush}) {
+  for (Command* command : {&program, &status, &check, &flush}) {
     command->Option("--runtime-dir", options.runtime_dir, "The daemon's runtime directory");
     command->Flag("--json", options.json, "Print JSON");
   }
   if (const std::optional<int> code = program.Parse(argc, argv)) return *code;
+  if (options.watch) Watch(options);
 
   const absl::StatusOr<Admin> admin = Admin::Connect(options.runtime_dir);
   if (!admin.ok()) return program.Finish(admin.status());
+  if (check.chosen()) {
+    const absl::StatusOr<ExitCode> code = Check(*admin, options);
+    return code.ok() ? *code : program.Finish(code.status());
+  }
   return program.Finish(status.chosen() ? ShowStatus(*admin, options) : Flush(*admin, options));
 }
 

@@ -27,6 +27,18 @@ std::string TierTable(const v1::StatusReply& status) {
   return text;
 }
 
+std::string PhaseTable(const v1::StatusReply& status) {
+  if (status.phases().empty()) return "";
+  constexpr const char* kRow = "{:<8}{:>12}{:>12}{:>12}\n";
+  std::string text = fmt::format(kRow, "phase", "samples", "total", "mean");
+  for (const v1::PhaseStatus& phase : status.phases()) {
+    text += fmt::format(
+        kRow, phase.name(), phase.samples(), fmt::format("{:.3f} s", phase.seconds()),
+        fmt::format("{:.3f} ms", phase.seconds() * 1e3 / static_cast<double>(phase.samples())));
+  }
+  return text + "\n";
+}
+
 std::string DeviceLines(const v1::DeviceStatus& device, uint64_t pinned_bytes) {
   const uint64_t largest = device.largest_piece_for_kernel_bytes();
   std::string text = fmt::format(
@@ -56,11 +68,12 @@ std::string SsdLines(const v1::SsdStatus& ssd) {
 std::string StatusText(const v1::StatusReply& status) {
   uint64_t hit_tokens = 0;
   for (const v1::TierStatus& tier : status.tiers()) hit_tokens += tier.hit_tokens();
-  std::string text =
-      fmt::format("kvtierd {}, policy {}, up {}\n\n{}\n", status.version(), status.policy(),
-                  Uptime(status.uptime_seconds()), TierTable(status));
-  text += fmt::format("Requests: {}, for {} tokens; hit rate {}\n", status.requests(),
-                      status.requested_tokens(), Percent(hit_tokens, status.requested_tokens()));
+  std::string text = fmt::format("kvtierd {}, policy {}, up {}, CPU {:.1f} s\n\n{}\n{}",
+                                 status.version(), status.policy(), Uptime(status.uptime_seconds()),
+                                 status.cpu_seconds(), TierTable(status), PhaseTable(status));
+  text += fmt::format("Requests: {}, hit rate {}; {} tokens restored, {} left to prefill\n",
+                      status.requests(), Percent(hit_tokens, status.requested_tokens()),
+                      status.restored_tokens(), status.suffix_prefill_tokens());
   text += fmt::format("Now: {} workers, {} regions, {} namespaces, {} leases, {} loads, {} holds\n",
                       status.workers(), status.regions(), status.namespaces(), status.leases(),
                       status.loads(), status.holds());

@@ -36,8 +36,9 @@ struct Cache::Parts {
     return space;
   }
 
-  absl::StatusOr<std::shared_ptr<Lease>> ResolveLease(LeaseId id) const {
+  absl::StatusOr<std::shared_ptr<Lease>> ResolveLease(LeaseId id) {
     if (std::shared_ptr<Lease> lease = leases.Find(id)) return lease;
+    tiers.context.counters.Count(Tier::kRam, Tally::kColdLeaseGone);
     return absl::NotFoundError(
         "lease is unknown: it has expired, was released, or is from before a restart; call Acquire "
         "again");
@@ -70,7 +71,13 @@ absl::Status Cache::Recover(absl::FunctionRef<absl::Status(const RecordFilters&)
 }
 
 void Cache::AdvanceTo(Time now) {
-  parts_->tiers.context.now = now;
+  CoreContext& context = parts_->tiers.context;
+  if (parts_->tiers.writes.working()) {
+    context.counters.blocked +=
+        (now - context.now) *
+        static_cast<int64_t>(parts_->loads.short_of_ram() + parts_->holds.short_of_ram());
+  }
+  context.now = now;
   for (const LeaseId lease : parts_->leases.Expired()) parts_->EndLease(lease);
   parts_->holds.CancelExpired();
 }
@@ -176,9 +183,14 @@ void Cache::IndexCommitted(uint64_t changes, const absl::Status& status) {
   parts_->tiers.writes.CommitDone(status);
 }
 
+const CacheCounters& Cache::counters() const { return parts_->tiers.context.counters; }
+
 CacheStatus Cache::Status() const {
   const Tiers& tiers = parts_->tiers;
   CacheStatus status{.counters = tiers.context.counters,
+                     .unique = tiers.inventory.unique_bytes(),
+                     .erasing = tiers.ssd.erasing(),
+                     .live_rows = tiers.ssd.live_rows(),
                      .unwritten = tiers.writes.unwritten(),
                      .write_error = tiers.writes.last_error(),
                      .entries = tiers.inventory.entries(),

@@ -13,6 +13,9 @@ struct CacheStatus {
   CacheCounters counters;
   PerTier<Bytes> capacity;
   PerTier<Bytes> used;
+  Bytes unique;
+  Bytes erasing;    // Evicted from the SSD, and reusable after the next commit.
+  Bytes live_rows;  // What the index's rows take by themselves.
   Bytes unwritten;
   absl::Status write_error;
   size_t entries = 0;
@@ -73,6 +76,7 @@ class Cache {
   void IndexCommitted(uint64_t changes, const absl::Status& status);
 
   CacheStatus Status() const;
+  const CacheCounters& counters() const;
 
  private:
   struct Parts;

@@ -5,14 +5,17 @@
 namespace kvtier::daemon {
 
 bool GpuSpace::Claim(Segment& segment) {
-  if (Padded(segment.size()) > allocator_.capacity()) return false;
   TierCounters& counters = context_.counters.tiers[Tier::kGpu];
   while (allocator_.free() < Padded(segment.size())) {
-    Segment* victim = inventory_.Victim(Pool::kGpu);
-    if (victim == nullptr) return false;
-    ++counters.evictions;
-    Drop(*victim);
+    Segment* victim =
+        Padded(segment.size()) > allocator_.capacity() ? nullptr : inventory_.Victim(Pool::kGpu);
+    if (victim == nullptr) {
+      ++counters.tallies[Tally::kRefusedNoRoom];
+      return false;
+    }
+    Drop(*victim, Tally::kDemotedCapacity);
   }
+  counters.allocated += Padded(segment.size());
   extents_[segment.id] = *allocator_.Allocate(segment.size());
   segment.gpu = GpuState::kFilling;
   ++counters.segments;
@@ -22,9 +25,11 @@ bool GpuSpace::Claim(Segment& segment) {
 void GpuSpace::Free(Segment& segment) {
   allocator_.Free(extents_.extract(segment.id).mapped());
   --context_.counters.tiers[Tier::kGpu].segments;
+  if (!segment.stored()) context_.counters.Count(Tier::kGpu, Tally::kEvictedLastCopyGone);
 }
 
-void GpuSpace::Drop(Segment& segment) {
+void GpuSpace::Drop(Segment& segment, Tally why) {
+  if (segment.gpu == GpuState::kPresent) context_.counters.Count(Tier::kGpu, why);
   segment.gpu = GpuState::kLeaving;
   inventory_.Settle(segment);
 }
@@ -32,7 +37,7 @@ void GpuSpace::Drop(Segment& segment) {
 void GpuSpace::DropAll() {
   std::vector<SegmentId> held;
   for (const auto& [id, extents] : extents_) held.push_back(id);
-  for (const SegmentId id : held) Drop(inventory_[id]);
+  for (const SegmentId id : held) Drop(inventory_[id], Tally::kEvictedDeviceError);
 }
 
 }  // namespace kvtier::daemon

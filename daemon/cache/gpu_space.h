@@ -24,7 +24,7 @@ class GpuSpace {
   Bytes used() const { return allocator_.used(); }
 
  private:
-  void Drop(Segment& segment);
+  void Drop(Segment& segment, Tally why);
 
   CoreContext& context_;
   Inventory& inventory_;

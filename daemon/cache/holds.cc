@@ -1,5 +1,6 @@
 #include "daemon/cache/holds.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "base/errors.h"
@@ -43,6 +44,8 @@ absl::Status Holds::Begin(const PublishCall& call, Namespace& space) {
   std::vector<Node*> chain = space.Find(keys);
   KVTIER_RETURN_IF_ERROR(CheckLinks(keys, chain));
 
+  for (const SegmentRef& segment : call.segments) tiers_.context.counters.offered += segment.size;
+
   // New nodes cannot be evicted while held, so holds together get half of the cap. A chain that
   // needs more keeps its head.
   size_t added = 0;
@@ -59,7 +62,7 @@ absl::Status Holds::Begin(const PublishCall& call, Namespace& space) {
   for (; !items.empty() && items.back().ref.position >= chain.size(); items.pop_back())
     outcomes[items.back().request_index] = Outcome::kNoRoom;
   if (chain.empty()) {
-    tiers_.context.Notify(call.transfer, PublishFinished{std::move(outcomes)});
+    Answer(call.transfer, std::move(outcomes));
     return absl::OkStatus();
   }
   added_nodes_ += added;
@@ -151,7 +154,7 @@ void Holds::Confirm(TransferId id) {
     if (segment == nullptr) continue;
     hold.outcomes[hold.items[i].request_index] = Outcome::kStored;
     tiers_.inventory.policy().Add(segment->id);
-    tiers_.ram.Filled(*segment);
+    tiers_.ram.Filled(*segment, Tally::kAdmittedPublish);
     tiers_.inventory.Settle(*segment);
   }
   hold.confirmed = hold.next;
@@ -192,9 +195,18 @@ void Holds::Finish(Hold& hold) {
   tiers_.inventory.RemoveDependant(*hold.chain.back());
   added_nodes_ -= hold.added_nodes;
   const TransferId id = hold.id;
-  tiers_.context.Notify(id, PublishFinished{std::move(hold.outcomes)});
+  Answer(id, std::move(hold.outcomes));
   by_deadline_.erase({hold.deadline, id});
   holds_.erase(id);
+}
+
+void Holds::Answer(TransferId id, std::vector<Outcome> outcomes) {
+  CacheCounters& counters = tiers_.context.counters;
+  counters.Count(Tier::kRam, Tally::kRefusedNoRoom,
+                 std::count(outcomes.begin(), outcomes.end(), Outcome::kNoRoom));
+  counters.Count(Tier::kRam, Tally::kRefusedAbandoned,
+                 std::count(outcomes.begin(), outcomes.end(), Outcome::kAbandoned));
+  tiers_.context.Notify(id, PublishFinished{std::move(outcomes)});
 }
 
 void Holds::Cancel(TransferId id) {

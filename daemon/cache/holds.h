@@ -31,6 +31,7 @@ class Holds {
   // Gives the holds that wait for RAM another try.
   void Retry();
 
+  size_t short_of_ram() const { return short_of_ram_.size(); }
   size_t size() const { return holds_.size(); }
 
  private:
@@ -64,6 +65,7 @@ class Holds {
   Staging StageNext(Hold& hold, CopySegments& batch);
   void UseChain(const Hold& hold);
   void Finish(Hold& hold);
+  void Answer(TransferId id, std::vector<Outcome> outcomes);
 
   Tiers& tiers_;
   std::map<TransferId, Hold> holds_;

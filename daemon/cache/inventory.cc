@@ -95,6 +95,10 @@ void Inventory::ChangeSsdBranches(Node* node, bool added) {
 }
 
 void Inventory::Settle(Segment& segment) {
+  if (std::exchange(segment.counted, segment.stored()) != segment.stored()) {
+    unique_bytes_ =
+        segment.stored() ? unique_bytes_ + segment.size() : unique_bytes_ - segment.size();
+  }
   if (segment.gpu != GpuState::kAbsent && !segment.stored()) segment.gpu = GpuState::kLeaving;
   if (segment.gpu == GpuState::kLeaving && segment.gpu_pins == 0) {
     segment.gpu = GpuState::kAbsent;

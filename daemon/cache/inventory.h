@@ -37,6 +37,7 @@ class Inventory {
   Segment* Victim(Pool pool);
   Policy& policy() { return policy_; }
 
+  Bytes unique_bytes() const { return unique_bytes_; }
   size_t entries() const { return std::max(nodes_, segments_.size() - free_ids_.size()); }
 
  private:
@@ -50,6 +51,7 @@ class Inventory {
   std::deque<Segment> segments_;  // By id.
   std::vector<SegmentId> free_ids_;
   size_t nodes_ = 0;
+  Bytes unique_bytes_;
 };
 
 }  // namespace kvtier::daemon

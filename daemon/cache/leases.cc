@@ -7,6 +7,29 @@
 
 namespace kvtier::daemon {
 
+namespace {
+
+void CountLookup(CacheCounters& counters, const Hit& hit, uint32_t have, uint32_t wanted,
+                 Tokens per_position) {
+  if (have == wanted) return;
+  ++counters.requests;
+  counters.requested_tokens += per_position * (wanted - have);
+  if (hit.length == have) counters.Count(Tier::kRam, Tally::kColdNotStored);
+  for (const Tier tier : kTiers) {
+    const uint32_t served = hit.PositionsIn(tier);
+    counters.tiers[tier].hit_tokens += per_position * served;
+    if (served == 0) {
+      counters.Count(tier, hit.length == have ? Tally::kMissNotStored : Tally::kMissOtherTier);
+    } else if (served < hit.length - have) {
+      counters.Count(tier, Tally::kPartialHitOtherTier);
+    } else {
+      counters.Count(tier, hit.length < wanted ? Tally::kPartialHitPrefixEnds : Tally::kHit);
+    }
+  }
+}
+
+}  // namespace
+
 Lease::Lease(Inventory& inventory, const Namespace& in, uint32_t from,
              std::vector<PlacedSegment> needed)
     : space(in),
@@ -25,6 +48,23 @@ Lease::~Lease() {
     --placed.segment->leases;
     inventory_.Settle(*placed.segment);
   }
+}
+
+void Lease::CountRestore(const LoadFinished& result, CacheCounters& counters) {
+  const Tokens per_position = space.shape().tokens_per_segment;
+  if (result.valid_length > restored_length_)
+    counters.restored_tokens +=
+        per_position * (result.valid_length - std::exchange(restored_length_, result.valid_length));
+  if (result.shortfall == Shortfall::kNone || std::exchange(fell_short_, true)) return;
+  counters.lost_tokens += per_position * (hit.length - result.valid_length);
+  static constexpr std::array<std::pair<Tier, Tally>, Index(Shortfall::kDeviceError)> kByShortfall =
+      {{{Tier::kSsd, Tally::kColdDamaged},
+        {Tier::kSsd, Tally::kColdReadError},
+        {Tier::kRam, Tally::kColdNoRoom},
+        {Tier::kRam, Tally::kColdCancelled},
+        {Tier::kRam, Tally::kColdDeviceError}}};
+  const auto [tier, tally] = kByShortfall[Index(result.shortfall) - 1];
+  counters.Count(tier, tally);
 }
 
 std::vector<PlacedSegment>::const_iterator Lease::From(uint32_t position) const {
@@ -86,13 +126,8 @@ absl::StatusOr<Leases::Grant> Leases::Acquire(const AcquireCall& call, Namespace
 // What the engine already has is in use too, though it is not restored.
 void Leases::Count(const Namespace& space, const std::vector<Node*>& chain, uint32_t have,
                    const Lease& lease) {
-  CacheCounters& counters = tiers_.context.counters;
-  const Tokens per_position = space.shape().tokens_per_segment;
-  ++counters.requests;
-  counters.requested_tokens += per_position * (chain.size() - have);
-  for (const TierRun& run : lease.hit.tiers)
-    counters.tiers[run.tier].hit_tokens += per_position * run.positions;
-
+  CountLookup(tiers_.context.counters, lease.hit, have, chain.size(),
+              space.shape().tokens_per_segment);
   std::vector<Segment*> used;
   for (uint32_t position = 0; position < have; ++position) {
     for (size_t slot = 0; chain[position] != nullptr && slot < space.slot_count(); ++slot) {

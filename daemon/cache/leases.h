@@ -25,6 +25,8 @@ class Lease {
   // The first of `segments` at or after `position`.
   std::vector<PlacedSegment>::const_iterator From(uint32_t position) const;
   Segment* Find(uint32_t position, size_t slot) const;
+  // Each token counts once, however many shards and calls restore it.
+  void CountRestore(const LoadFinished& result, CacheCounters& counters);
 
   const Namespace& space;
   const uint32_t have;
@@ -35,6 +37,8 @@ class Lease {
 
  private:
   Inventory& inventory_;
+  uint32_t restored_length_ = have;
+  bool fell_short_ = false;
 };
 
 // The leases that workers can name.

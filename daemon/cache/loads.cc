@@ -91,6 +91,7 @@ absl::Status Loads::StartView(const ViewCall& call, std::shared_ptr<Lease> lease
          .lease = std::move(lease),
          .site = call.tier == Tier::kGpu ? Site::kDeviceWithPool : Site::kHost,
          .is_view = true,
+         .copied_by_driver = call.copied_by_driver,
          .items = std::move(items)});
   return absl::OkStatus();
 }
@@ -112,7 +113,7 @@ void Loads::Advance(Load& load) {
   if (load.delivered < load.end || !load.batches.empty()) return;
   short_of_ram_.erase(load.id);
   if (load.is_view) return OpenView(load);
-  const LoadFinished result = ResultOf(load);
+  const LoadFinished result = Conclude(load);
   if (load.site == Site::kDeviceWithPool && result.shortfall == Shortfall::kNone)
     promotions_.Add(load.lease, std::move(load.items));
   tiers_.context.Notify(load.id, result);
@@ -210,17 +211,20 @@ void Loads::Unpin(Load& load, size_t from, size_t to) {
   }
 }
 
-LoadFinished Loads::ResultOf(const Load& load) {
-  const Lease& lease = *load.lease;
+LoadFinished Loads::Conclude(const Load& load) {
+  Lease& lease = *load.lease;
   const size_t end = std::min(load.end, load.first_failed);
   const Shortfall shortfall =
       load.first_failed < load.end ? Shortfall::kDeviceError : load.shortfall;
   const uint32_t reached =
       end < load.items.size() ? load.items[end].ref.position : load.items.back().ref.position + 1;
   const bool complete = shortfall == Shortfall::kNone;
-  return {
+  const LoadFinished result{
       complete ? reached : UsableLength(lease.space.shape(), lease.have, lease.hit.length, reached),
       shortfall, load.timings};
+  lease.CountRestore(result, tiers_.context.counters);
+  for (size_t i = 0; i < end; ++i) tiers_.context.counters.delivered += load.items[i].ref.size;
+  return result;
 }
 
 void Loads::OpenView(Load& view) {
@@ -230,7 +234,8 @@ void Loads::OpenView(Load& view) {
     CutShort(view, view.end - 1, view.shortfall);
   }
   view.is_open = true;
-  ViewReady ready{.lease_length = view.lease->hit.length, .result = ResultOf(view)};
+  view.opened = tiers_.context.now;
+  ViewReady ready{.lease_length = view.lease->hit.length, .result = Conclude(view)};
   ready.end_position = ready.result.valid_length;
   for (size_t i = 0; i < view.end; ++i)
     ready.segments.push_back({view.items[i].ref, ExtentsOf(view.items[i])});
@@ -294,6 +299,11 @@ bool Loads::Cancel(TransferId id) {
   if (found == loads_.end()) return false;
   Load& load = found->second;
   if (load.is_view) {
+    if (load.is_open && load.end > 0) {
+      ViewClosed closed{load.items.front().tier, load.end, {}, load.opened, load.copied_by_driver};
+      for (size_t i = 0; i < load.end; ++i) closed.size += load.items[i].ref.size;
+      tiers_.context.orders.emplace_back(closed);
+    }
     CutShort(load, 0, Shortfall::kCancelled);
     if (!load.is_open) OpenView(load);
     Remove(load);

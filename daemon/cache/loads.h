@@ -37,6 +37,7 @@ class Loads {
   // Gives the loads that wait for RAM another try.
   void Retry();
 
+  size_t short_of_ram() const { return short_of_ram_.size(); }
   size_t size() const { return loads_.size(); }
 
  private:
@@ -50,7 +51,9 @@ class Loads {
     Site site = Site::kHost;
     bool in_one_batch = false;
     bool is_view = false;
+    bool copied_by_driver = false;
     bool is_open = false;
+    Time opened;
     std::vector<TransferItem> items;
     size_t fetched = 0;
     size_t delivered = 0;
@@ -75,7 +78,8 @@ class Loads {
                                                         const Lease& lease) const;
   void CutShort(Load& load, size_t end, Shortfall why);
   void Unpin(Load& load, size_t from, size_t to);
-  static LoadFinished ResultOf(const Load& load);
+  // Counts the result too, so call it once.
+  LoadFinished Conclude(const Load& load);
   void OpenView(Load& view);
   void Remove(Load& load);
 

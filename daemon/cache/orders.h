@@ -6,17 +6,26 @@
 #include <variant>
 #include <vector>
 
+#include "daemon/cache/counters.h"
 #include "daemon/cache/types.h"
 #include "policy/policy.h"
 #include "storage/ssd/index_records.h"
 
 namespace kvtier::daemon {
 
-enum class Cause : uint8_t { kRequest, kReadAhead, kWriteBehind, kDemotion, kPromotion };
-inline constexpr size_t kCauseCount = 5;
+enum class Cause : uint8_t {
+  kRequest,
+  kReadAhead,
+  kWriteBehind,
+  kDemotion,
+  kPromotion,
+  kMaintenance
+};
+inline constexpr size_t kCauseCount = 6;
 
 inline std::string_view Name(Cause cause) {
-  return NameFrom(cause, {"request", "read_ahead", "write_behind", "demotion", "promotion"});
+  return NameFrom(
+      cause, {"request", "read-ahead", "write-behind", "demotion", "promotion", "maintenance"});
 }
 
 enum class ReadOutcome : uint8_t { kVerified, kDamaged, kFailed };
@@ -38,6 +47,7 @@ struct WriteSegment {
   SegmentIdentity identity;
   ExtentList ram;
   ExtentList ssd;
+  Time queued;
 };
 
 enum class Direction : uint8_t { kToWorker, kFromWorker };
@@ -63,6 +73,15 @@ struct PromoteSegment {
   Bytes size;
   ExtentList ram;
   ExtentList gpu;
+};
+
+// A view has ended, and with it the worker's reading. Needs no answer.
+struct ViewClosed {
+  Tier tier;
+  uint64_t segments;
+  Bytes size;
+  Time opened;
+  bool copied;
 };
 
 // Changes are numbered from 1 as they are ordered, and answered by Cache::IndexCommitted.
@@ -121,8 +140,8 @@ struct Notice {
   Event event;
 };
 
-using Order = std::variant<ReadSegment, WriteSegment, CopySegments, PromoteSegment, ChangeIndex,
-                           CommitIndex, Notice>;
+using Order = std::variant<ReadSegment, WriteSegment, CopySegments, PromoteSegment, ViewClosed,
+                           ChangeIndex, CommitIndex, Notice>;
 
 // What all parts of the core share.
 struct CoreContext {

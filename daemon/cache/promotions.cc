@@ -44,6 +44,8 @@ void Promotions::Done(Segment& segment, bool succeeded) {
   tiers_.ram.EndWork();
   segment.gpu =
       succeeded && segment.gpu == GpuState::kFilling ? GpuState::kPresent : GpuState::kLeaving;
+  if (segment.gpu == GpuState::kPresent)
+    tiers_.context.counters.Count(Tier::kGpu, Tally::kPromotedRequest);
   tiers_.inventory.Settle(segment);
   Pump();
 }

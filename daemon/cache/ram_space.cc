@@ -7,7 +7,13 @@ namespace kvtier::daemon {
 std::variant<ExtentList, RamSpace::Lack> RamSpace::Claim(Bytes size, Purpose purpose,
                                                          Patience& patience) {
   while (true) {
-    if (std::optional<ExtentList> extents = allocator_.Allocate(size)) return *std::move(extents);
+    if (std::optional<ExtentList> extents = allocator_.Allocate(size)) {
+      CacheCounters& counters = context_.counters;
+      counters.tiers[Tier::kRam].allocated += Padded(size);
+      counters.transient += Padded(size);
+      counters.transient_peak = std::max(counters.transient_peak, counters.transient);
+      return *std::move(extents);
+    }
     Segment* victim = inventory_.Victim(Pool::kRam);
     if (victim == nullptr && !std::exchange(patience.retried_stranded, true))
       writes_.QueueStranded();
@@ -26,18 +32,25 @@ std::variant<ExtentList, RamSpace::Lack> RamSpace::Claim(Bytes size, Purpose pur
         return Lack::kForNow;
       }
     }
-    Evict(*victim);
+    Evict(*victim,
+          victim->ssd == SsdState::kPresent ? Tally::kDemotedCapacity : Tally::kEvictedCapacity);
   }
 }
 
-void RamSpace::Filled(Segment& segment) {
+void RamSpace::Filled(Segment& segment, Tally how) {
+  context_.counters.Count(Tier::kRam, how);
+  context_.counters.transient -= Padded(segment.size());
   segment.ram = RamState::kPresent;
   ++context_.counters.tiers[Tier::kRam].segments;
 }
 
 void RamSpace::Vacate(Segment& segment) {
-  if (segment.ram == RamState::kPresent) --context_.counters.tiers[Tier::kRam].segments;
-  if (segment.ssd == SsdState::kQueued) writes_.Dequeue(segment);
+  if (segment.ram == RamState::kPresent) {
+    --context_.counters.tiers[Tier::kRam].segments;
+  } else {
+    context_.counters.transient -= Padded(segment.size());
+  }
+  if (segment.ssd == SsdState::kQueued) writes_.Dequeue(segment, Tally::kRefusedRamNeeded);
   allocator_.Free(std::exchange(segment.ram_extents, {}));
   segment.ram = RamState::kAbsent;
   inventory_.Settle(segment);
@@ -45,12 +58,12 @@ void RamSpace::Vacate(Segment& segment) {
 
 bool RamSpace::EvictOne() {
   Segment* victim = inventory_.Victim(Pool::kRam);
-  if (victim != nullptr) Evict(*victim);
+  if (victim != nullptr) Evict(*victim, Tally::kEvictedEntryLimit);
   return victim != nullptr;
 }
 
-void RamSpace::Evict(Segment& victim) {
-  ++context_.counters.tiers[Tier::kRam].evictions;
+void RamSpace::Evict(Segment& victim, Tally why) {
+  context_.counters.Count(Tier::kRam, why);
   Vacate(victim);
 }
 

@@ -34,9 +34,10 @@ class RamSpace {
   // Eviction can free any segment or node that has no lease or hold.
   std::variant<ExtentList, Lack> Claim(Bytes size, Purpose purpose, Patience& patience);
   // The segment's `ram_extents` now hold its bytes. The caller settles it.
-  void Filled(Segment& segment);
+  void Filled(Segment& segment, Tally how);
   // Gives its `ram_extents` back. May free the segment.
   void Vacate(Segment& segment);
+  // For the cap on entries.
   bool EvictOne();
 
   // Bracket work that occupies RAM and ends by itself: a read, a copy, a staged publish.
@@ -47,7 +48,7 @@ class RamSpace {
   Bytes capacity() const { return allocator_.capacity(); }
 
  private:
-  void Evict(Segment& victim);
+  void Evict(Segment& victim, Tally why);
 
   CoreContext& context_;
   Inventory& inventory_;

@@ -19,7 +19,7 @@ void Reads::ReadAhead(const std::shared_ptr<Lease>& lease, uint32_t position) {
     window += Padded(segment.size());
     if (segment.ram == RamState::kReading) continue;
     if (!segment.stored() || Start(segment, RamSpace::Purpose::kReadAhead, patience)) return;
-    reads_[segment.id].ahead_for = lease;
+    reads_[segment.id] = {.ahead_for = lease, .is_ahead = true};
   }
 }
 
@@ -58,14 +58,13 @@ std::vector<TransferId> Reads::Done(Segment& segment, ReadOutcome outcome, const
 
   if (outcome == ReadOutcome::kVerified) {
     segment.failed_reads = 0;
-    tiers_.ram.Filled(segment);
+    tiers_.ram.Filled(segment, read.is_ahead ? Tally::kPromotedReadAhead : Tally::kPromotedRequest);
     tiers_.inventory.Settle(segment);
   } else {
     tiers_.ram.Vacate(segment);
     if (outcome == ReadOutcome::kDamaged || ++segment.failed_reads == kMostFailedReads) {
       segment.failed_reads = 0;
-      ++tiers_.context.counters.damaged_segments;
-      tiers_.ssd.Drop(segment);
+      tiers_.ssd.Drop(segment, Tally::kEvictedDamaged);
     }
   }
   return std::move(read.waiters);

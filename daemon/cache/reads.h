@@ -27,6 +27,7 @@ class Reads {
   struct Read {
     std::vector<TransferId> waiters;
     std::weak_ptr<Lease> ahead_for;
+    bool is_ahead = false;
   };
 
   std::optional<RamSpace::Lack> Start(Segment& segment, RamSpace::Purpose purpose,

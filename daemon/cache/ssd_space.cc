@@ -34,6 +34,7 @@ bool SsdSpace::Allocate(Segment& segment) {
   }
   index_free_ -= cost;
   segment.ssd_extents = *std::move(extents);
+  context_.counters.tiers[Tier::kSsd].allocated += Padded(segment.size());
   if (space.indexed_segments++ == 0) {
     space.record.row = NamespaceRow{++last_row_};
     Order(space.record);
@@ -66,7 +67,8 @@ void SsdSpace::NoteParent(const Node& node) {
   }
 }
 
-void SsdSpace::Drop(Segment& segment) {
+void SsdSpace::Drop(Segment& segment, Tally why) {
+  context_.counters.Count(Tier::kSsd, why);
   const Bytes cost = RowCost(segment);
   Erase(segment.row, std::exchange(segment.ssd_extents, {}), cost);
   LeaveNamespace(*segment.node->space);
@@ -76,11 +78,10 @@ void SsdSpace::Drop(Segment& segment) {
   inventory_.Settle(segment);
 }
 
-bool SsdSpace::EvictOne() {
+bool SsdSpace::EvictOne(Tally why) {
   Segment* victim = inventory_.Victim(Pool::kSsd);
   if (victim == nullptr) return false;
-  ++context_.counters.tiers[Tier::kSsd].evictions;
-  Drop(*victim);
+  Drop(*victim, why);
   return true;
 }
 
@@ -95,14 +96,15 @@ Bytes SsdSpace::IndexHeadroom() const {
                                          : config.index / (config.ssd / config.ssd_headroom);
 }
 
-void SsdSpace::EvictFor(Bytes data, Bytes index) {
-  while (!WillHave(data, index) && EvictOne()) {
+void SsdSpace::EvictFor(Bytes data, Bytes index, Tally why) {
+  while (!WillHave(data, index) && EvictOne(why)) {
   }
 }
 
 void SsdSpace::EvictAhead() {
   const Bytes headroom = context_.config.ssd_headroom;
-  if (!WillHave(headroom, IndexHeadroom())) EvictFor(headroom * 2, IndexHeadroom() * 2);
+  if (!WillHave(headroom, IndexHeadroom()))
+    EvictFor(headroom * 2, IndexHeadroom() * 2, Tally::kEvictedAhead);
 }
 
 void SsdSpace::Order(IndexChange change) {

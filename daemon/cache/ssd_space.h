@@ -25,10 +25,10 @@ class SsdSpace {
   void NoteParent(const Node& node);
 
   // Removes a segment's SSD copy. May free the segment.
-  void Drop(Segment& segment);
-  bool EvictOne();
+  void Drop(Segment& segment, Tally why);
+  bool EvictOne(Tally why);
   // Evicts, as far as possible, until this much is free once all erasures are committed.
-  void EvictFor(Bytes data, Bytes index);
+  void EvictFor(Bytes data, Bytes index, Tally why);
   // Restores the headroom, in batches.
   void EvictAhead();
 
@@ -42,6 +42,10 @@ class SsdSpace {
   bool awaits_commit() const { return !erasures_.empty(); }
   uint64_t changes() const { return changes_; }
   uint64_t committed() const { return committed_; }
+  Bytes erasing() const { return erasing_data_; }
+  Bytes live_rows() const {
+    return (context_.config.index - index_free_ - erasing_index_) / kWorstFill;
+  }
   Bytes used() const { return allocator_.used() - erasing_data_; }
 
  private:

@@ -23,7 +23,7 @@ void Tiers::Use(std::span<Segment* const> chain) {
 
 bool Tiers::MakeRoomForEntry() {
   while (inventory.entries() >= context.config.max_entries) {
-    if (!ssd.EvictOne() && !ram.EvictOne()) return false;
+    if (!ssd.EvictOne(Tally::kEvictedEntryLimit) && !ram.EvictOne()) return false;
   }
   return true;
 }

@@ -55,6 +55,7 @@ struct Segment {
   SsdState ssd = SsdState::kAbsent;  // Set through Inventory::SetSsdState.
   uint8_t pools = 0;                 // One bit for each Pool that it is in.
   uint8_t failed_reads = 0;          // In a row.
+  bool counted = false;              // In Inventory::unique_bytes.
   bool demoting = false;             // RAM is waiting for its write.
   bool ssd_declined = false;         // The SSD has evicted or refused it since its last use.
 };

@@ -1,13 +1,13 @@
-// The cache core's settings, requests and counters.
+// The cache core's settings and requests.
 #pragma once
 
 #include <cstdint>
 #include <string_view>
 #include <vector>
 
-#include "base/enum_array.h"
 #include "kvtier/keys.h"
 #include "kvtier/namespace.h"
+#include "kvtier/results.h"
 
 namespace kvtier::daemon {
 
@@ -87,6 +87,7 @@ struct ViewCall {
   uint32_t first_position = 0;
   Bytes max_size;  // Zero for as large as allowed.
   Tier tier = Tier::kRam;
+  bool copied_by_driver = false;
 };
 
 struct PublishCall {
@@ -99,19 +100,6 @@ struct PublishCall {
   // The request's name for `segments`, for error messages.
   std::string_view field = "placements";
   Site site = Site::kHost;
-};
-
-struct TierCounters {
-  Tokens hit_tokens;
-  uint64_t segments = 0;
-  uint64_t evictions = 0;
-};
-
-struct CacheCounters {
-  uint64_t requests = 0;
-  Tokens requested_tokens;
-  uint64_t damaged_segments = 0;
-  PerTier<TierCounters> tiers;
 };
 
 }  // namespace kvtier::daemon

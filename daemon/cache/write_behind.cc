@@ -36,7 +36,7 @@ void WriteBehind::QueueStranded() {
 }
 
 void WriteBehind::Enqueue(Segment& segment) {
-  queue_.emplace(segment.row, &segment);
+  queue_.try_emplace(segment.row, &segment, context_.now);
   queued_bytes_ += Padded(segment.size());
   inventory_.SetSsdState(segment, SsdState::kQueued);
   inventory_.Settle(segment);
@@ -49,7 +49,8 @@ bool WriteBehind::Demote(Segment& segment) {
   return segment.demoting;
 }
 
-void WriteBehind::Dequeue(Segment& segment) {
+void WriteBehind::Dequeue(Segment& segment, Tally why) {
+  context_.counters.Count(Tier::kSsd, why);
   queue_.erase(segment.row);
   queued_bytes_ -= Padded(segment.size());
   inventory_.SetSsdState(segment, SsdState::kAbsent);
@@ -65,16 +66,18 @@ void WriteBehind::Pump() {
 
 // Returns false when the queue's head has to wait.
 bool WriteBehind::StartNext() {
-  Segment& segment = *queue_.begin()->second;
+  Segment& segment = *queue_.begin()->second.first;
+  const Time queued = queue_.begin()->second.second;
   const Bytes size = Padded(segment.size());
   if (!writing_.empty() && writing_bytes_ + size > context_.config.io_window) return false;
   if (size > context_.config.ssd || AncestorMissingFromSsd(segment) != nullptr) {
-    Skip(segment);
+    Skip(segment,
+         size > context_.config.ssd ? Tally::kRefusedTooLarge : Tally::kRefusedAncestorMissing);
     return true;
   }
   if (!space_.Allocate(segment)) {
     if (MakeRoom(segment)) return false;
-    Skip(segment);
+    Skip(segment, Tally::kRefusedNoRoom);
     return true;
   }
   queue_.erase(queue_.begin());
@@ -84,10 +87,9 @@ bool WriteBehind::StartNext() {
   ++segment.pins;
   inventory_.SetSsdState(segment, SsdState::kWriting);
   inventory_.Settle(segment);
-  const Cause cause =
-      std::exchange(segment.demoting, false) ? Cause::kDemotion : Cause::kWriteBehind;
+  const Cause cause = segment.demoting ? Cause::kDemotion : Cause::kWriteBehind;
   context_.orders.emplace_back(WriteSegment{segment.id, cause, IdentityOf(segment),
-                                            segment.ram_extents, segment.ssd_extents});
+                                            segment.ram_extents, segment.ssd_extents, queued});
   return true;
 }
 
@@ -97,16 +99,17 @@ bool WriteBehind::MakeRoom(const Segment& segment) {
   const Bytes size = Padded(segment.size());
   const Bytes batch =
       std::max(size, std::min({queued_bytes_, context_.config.io_window, context_.config.ssd / 8}));
-  space_.EvictFor(batch, IndexCost(segment.node->key_size, 1) *
-                             std::min<uint64_t>(batch / size, queue_.size()));
+  space_.EvictFor(
+      batch, IndexCost(segment.node->key_size, 1) * std::min<uint64_t>(batch / size, queue_.size()),
+      Tally::kEvictedCapacity);
   // A row of many extents costs more than was made room for.
-  if (!space_.awaits_commit()) space_.EvictOne();
+  if (!space_.awaits_commit()) space_.EvictOne(Tally::kEvictedCapacity);
   if (space_.awaits_commit()) space_.HurryCommit();
   return space_.awaits_commit() || !writing_.empty();
 }
 
-void WriteBehind::Skip(Segment& segment) {
-  Dequeue(segment);
+void WriteBehind::Skip(Segment& segment, Tally why) {
+  Dequeue(segment, why);
   segment.demoting = false;
   segment.ssd_declined = true;
   inventory_.Settle(segment);
@@ -124,6 +127,9 @@ void WriteBehind::WriteDone(Segment& segment, const absl::StatusOr<uint64_t>& ch
   }
   if (!paused()) last_error_ = absl::OkStatus();
   segment.checksum = *checksum;
+  context_.counters.Count(Tier::kSsd, std::exchange(segment.demoting, false)
+                                          ? Tally::kAdmittedDemotion
+                                          : Tally::kAdmittedWriteBehind);
   space_.List(segment);
   inventory_.SetSsdState(segment, SsdState::kPresent);
   inventory_.Settle(segment);

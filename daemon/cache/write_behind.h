@@ -25,7 +25,7 @@ class WriteBehind {
   // RAM wants its last copy gone. Returns whether a write is on its way.
   bool Demote(Segment& segment);
   // Takes a segment out of the queue. The caller settles it.
-  void Dequeue(Segment& segment);
+  void Dequeue(Segment& segment, Tally why);
 
   void Flush(TransferId flush);
   // Starts the writes that can start, and finishes the flushes that are done.
@@ -49,14 +49,14 @@ class WriteBehind {
   void Enqueue(Segment& segment);
   bool StartNext();
   bool MakeRoom(const Segment& segment);
-  void Skip(Segment& segment);
+  void Skip(Segment& segment, Tally why);
   void Fail(const absl::Status& status);
   void FinishFlushes();
 
   CoreContext& context_;
   Inventory& inventory_;
   SsdSpace& space_;
-  absl::btree_map<SegmentRow, Segment*> queue_;
+  absl::btree_map<SegmentRow, std::pair<Segment*, Time>> queue_;  // With when each joined it.
   absl::btree_set<SegmentRow> writing_;
   Bytes queued_bytes_;
   Bytes writing_bytes_;

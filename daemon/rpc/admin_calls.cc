@@ -13,7 +13,7 @@ void DescribeTier(const Snapshot& snapshot, Tier tier, v1::TierStatus& out) {
   out.set_used_bytes(snapshot.cache.used[tier].count());
   out.set_segments(counters.segments);
   out.set_hit_tokens(counters.hit_tokens.count());
-  out.set_evictions(counters.evictions);
+  out.set_evictions(counters.displaced());
   out.set_read_bytes(snapshot.totals.BytesOf(tier, TierOp::kRead).count());
   out.set_written_bytes(snapshot.totals.BytesOf(tier, TierOp::kWrite).count());
 }
@@ -26,8 +26,11 @@ void DescribeDevice(const GpuSnapshot::Device& device, v1::DeviceStatus& out) {
   out.set_error(std::string(Message(device.latest_copy)));
 }
 
-void DescribeSsd(const CacheStatus& cache, const SsdConfig& config, const SsdStore::Mode& mode,
+void DescribeSsd(const Snapshot& snapshot, const SsdConfig& config, const SsdStore::Mode& mode,
                  v1::SsdStatus& out) {
+  const CacheStatus& cache = snapshot.cache;
+  out.set_index_written_bytes(
+      snapshot.totals.io[Tier::kSsd][TierOp::kWrite][Cause::kMaintenance].bytes.count());
   out.set_budget_bytes(config.budget.count());
   for (const std::string& directory : config.directories) out.add_directories(directory);
   out.set_io_uring(mode.io_uring);
@@ -35,12 +38,12 @@ void DescribeSsd(const CacheStatus& cache, const SsdConfig& config, const SsdSto
   out.set_fallback_reason(mode.fallback_reason);
   out.set_write_error(std::string(Message(cache.write_error)));
   out.set_unwritten_bytes(cache.unwritten.count());
-  out.set_damaged_segments(cache.counters.damaged_segments);
+  out.set_damaged_segments(cache.counters.tiers[Tier::kSsd].tallies[Tally::kEvictedDamaged]);
 }
 
 }  // namespace
 
-absl::Status ServeStatus(const Driver& driver, const DaemonFacts& facts, v1::StatusReply& reply) {
+absl::Status ServeStatus(Driver& driver, const DaemonFacts& facts, v1::StatusReply& reply) {
   const Snapshot snapshot = driver.TakeSnapshot();
   const CacheStatus& cache = snapshot.cache;
   reply.set_version(KVTIER_VERSION);
@@ -48,7 +51,7 @@ absl::Status ServeStatus(const Driver& driver, const DaemonFacts& facts, v1::Sta
   reply.set_uptime_seconds(Seconds(Clock::now() - facts.started));
   for (const Tier tier : snapshot.tiers) DescribeTier(snapshot, tier, *reply.add_tiers());
   if (driver.ssd() != nullptr)
-    DescribeSsd(cache, facts.config.ssd, driver.ssd()->mode(), *reply.mutable_ssd());
+    DescribeSsd(snapshot, facts.config.ssd, driver.ssd()->mode(), *reply.mutable_ssd());
   reply.set_arena_touched_bytes(driver.arena().touched().count());
   reply.set_arena_pinned_bytes(snapshot.gpus.pinned.count());
   for (const GpuSnapshot::Device& device : snapshot.gpus.devices)
@@ -62,6 +65,34 @@ absl::Status ServeStatus(const Driver& driver, const DaemonFacts& facts, v1::Sta
   reply.set_requests(cache.counters.requests);
   reply.set_requested_tokens(cache.counters.requested_tokens.count());
   reply.set_metrics_address(facts.metrics_address);
+  reply.set_restored_tokens(cache.counters.restored_tokens.count());
+  reply.set_suffix_prefill_tokens(cache.counters.suffix_tokens().count());
+  reply.set_cpu_seconds(Seconds(snapshot.cpu));
+  for (size_t index = 0; index < kPhaseCount; ++index) {
+    const auto phase = static_cast<Phase>(index);
+    if (snapshot.totals.phases[phase].count == 0) continue;
+    v1::PhaseStatus& added = *reply.add_phases();
+    added.set_name(std::string(Name(phase)));
+    added.set_samples(snapshot.totals.phases[phase].count);
+    added.set_seconds(snapshot.totals.phases[phase].sum);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ServeCheck(Driver& driver, v1::CheckReply& reply) {
+  const Snapshot snapshot = driver.TakeSnapshot();
+  reply.set_verdict(std::string(Name(Overall(snapshot.findings))));
+  reply.set_window_seconds(Seconds(snapshot.criteria.window));
+  reply.set_least_samples(kLeastSamples);
+  for (const Finding& finding : snapshot.findings) {
+    v1::Finding& added = *reply.add_findings();
+    added.set_criterion(finding.criterion);
+    added.set_verdict(std::string(Name(finding.verdict)));
+    added.set_samples(finding.samples);
+    if (finding.value) added.set_value(*finding.value);
+    added.set_limit(finding.limit);
+    added.set_unit(finding.is_latency ? "seconds" : "ratio");
+  }
   return absl::OkStatus();
 }
 

@@ -15,7 +15,8 @@ struct DaemonFacts {
   std::string metrics_address;
 };
 
-absl::Status ServeStatus(const Driver& driver, const DaemonFacts& facts, v1::StatusReply& reply);
+absl::Status ServeStatus(Driver& driver, const DaemonFacts& facts, v1::StatusReply& reply);
+absl::Status ServeCheck(Driver& driver, v1::CheckReply& reply);
 absl::Status ServeFlush(const Call& call, v1::FlushReply& reply);
 
 }  // namespace kvtier::daemon

@@ -36,6 +36,9 @@ absl::Status Serve(Driver& driver, const v1::AcquireRequest& request, v1::Acquir
 absl::Status Serve(Driver& driver, const v1::ReleaseRequest& request, v1::ReleaseReply& reply);
 absl::Status Serve(Driver& driver, const v1::CancelRequest& request, v1::CancelReply& reply);
 
+// report_call.cc
+absl::Status Serve(Driver& driver, const v1::ReportRequest& request, v1::ReportReply& reply);
+
 // restore_calls.cc. A stream's last message is left in `last`, to be sent along with the status.
 absl::Status ServeLoad(const Call& call, const v1::LoadRequest& request,
                        Writer<v1::LoadReply> write, v1::LoadReply& last);

@@ -64,6 +64,7 @@ class CacheService final : public v1::Cache::Service {
   KVTIER_UNARY(Release)
   KVTIER_UNARY(Cancel)
   KVTIER_UNARY(CloseView)
+  KVTIER_UNARY(Report)
 #undef KVTIER_UNARY
 
   grpc::Status Attach(
@@ -116,6 +117,11 @@ class AdminService final : public v1::Admin::Service {
   grpc::Status Status(Context* /*context*/, const v1::StatusRequest* /*request*/,
                       v1::StatusReply* reply) override {
     return ToGrpc(ServeStatus(driver_, facts_, *reply));
+  }
+
+  grpc::Status Check(Context* /*context*/, const v1::CheckRequest* /*request*/,
+                     v1::CheckReply* reply) override {
+    return ToGrpc(ServeCheck(driver_, *reply));
   }
 
   grpc::Status Flush(Context* context, const v1::FlushRequest* /*request*/,

@@ -67,28 +67,32 @@ bool CloseView(Driver& driver, const Worker& worker, TransferId view) {
 // A reader that stalls loses its view with its lease, so each chunk is sent only if the view was
 // still open after the chunk was copied.
 absl::Status SendSegment(Driver& driver, const Worker& worker, TransferId view,
-                         const ViewedSegment& segment, Writer<v1::ReadReply> write) {
-  const Time start = Clock::now();
+                         const ViewedSegment& segment, Writer<v1::ReadReply> write,
+                         Timings& timings) {
   v1::ReadReply reply;
   v1::Chunk& chunk = *reply.mutable_chunk();
   chunk.set_position(segment.ref.position);
   chunk.set_group(segment.ref.group);
   chunk.set_segment_bytes(segment.ref.size.count());
   ExtentCursor cursor(segment.extents);
+  Duration busy{};
   for (Bytes sent; sent < segment.ref.size; sent += Bytes(chunk.data().size())) {
     chunk.set_offset_bytes(sent.count());
     chunk.mutable_data()->clear();
+    const Time start = Clock::now();
     cursor.Consume(std::min(kInlineChunkBytes, segment.ref.size - sent), [&](Extent piece) {
       chunk.mutable_data()->append(reinterpret_cast<const char*>(driver.arena().at(piece.offset)),
                                    piece.size.count());
     });
+    busy += Clock::now() - start;
     bool held = false;
     driver.Run([&](Cache& cache) { held = cache.IsOpenView(worker.id, view); });
     if (!held)
       return absl::NotFoundError("lease ended while it was being read; call Acquire again");
     if (!write(reply)) return absl::CancelledError("the call was cancelled");
   }
-  driver.CountViewed(Tier::kRam, 1, segment.ref.size, Clock::now() - start);
+  driver.meter().RecordPhase(Phase::kImport, busy);
+  timings.Add(Phase::kImport, busy);
   return absl::OkStatus();
 }
 
@@ -128,7 +132,6 @@ absl::Status ServeLoad(const Call& call, const v1::LoadRequest& request,
 
 absl::Status ServeView(const Call& call, bool arena_view, const v1::ViewRequest& request,
                        v1::ViewReply& reply) {
-  const Time start = Clock::now();
   const Tier tier = request.gpu() ? Tier::kGpu : Tier::kRam;
   if (tier == Tier::kRam && !arena_view) return ArenaViewIsOff();
   if (tier == Tier::kGpu && !call.driver.gpus().shared_pool())
@@ -141,7 +144,7 @@ absl::Status ServeView(const Call& call, bool arena_view, const v1::ViewRequest&
                                     .first_position = request.first_position(),
                                     .max_size = Bytes(request.max_bytes()),
                                     .tier = tier}));
-  Bytes total;
+
   for (const ViewedSegment& segment : view.ready.segments) {
     v1::ViewedSegment& added = *reply.add_segments();
     added.set_position(segment.ref.position);
@@ -151,9 +154,7 @@ absl::Status ServeView(const Call& call, bool arena_view, const v1::ViewRequest&
       extent.set_offset_bytes(piece.offset.count());
       extent.set_size_bytes(piece.size.count());
     });
-    total += segment.ref.size;
   }
-  call.driver.CountViewed(tier, view.ready.segments.size(), total, Clock::now() - start);
   reply.set_view(static_cast<uint64_t>(view.id));
   reply.set_end_position(view.ready.end_position);
   Describe(view.ready.result, {}, *reply.mutable_result());
@@ -172,13 +173,14 @@ absl::Status ServeRead(const Call& call, const v1::ReadRequest& request,
   ViewCall wanted{.lease = LeaseId{request.lease()},
                   .shard = request.shard(),
                   .first_position = request.first_position(),
-                  .max_size = kViewSizeForRead};
+                  .max_size = kViewSizeForRead,
+                  .copied_by_driver = true};
   Timings earlier;
   while (true) {
     KVTIER_ASSIGN_OR_RETURN(const OpenedView view, OpenView(call, worker, wanted));
     absl::Status sent;
     for (const ViewedSegment& segment : view.ready.segments) {
-      if (sent.ok()) sent = SendSegment(call.driver, *worker, view.id, segment, write);
+      if (sent.ok()) sent = SendSegment(call.driver, *worker, view.id, segment, write, earlier);
     }
     CloseView(call.driver, *worker, view.id);
     KVTIER_RETURN_IF_ERROR(sent);

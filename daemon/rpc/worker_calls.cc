@@ -14,6 +14,12 @@ absl::Status CheckLength(std::string_view field, const std::string& value) {
   return Invalid("{} has {} bytes; the limit is {}", field, value.size(), kMaxNameBytes);
 }
 
+void RecordLookup(Driver& driver, Time start, v1::Timings& timings) {
+  const Duration time = Clock::now() - start;
+  driver.meter().RecordPhase(Phase::kLookup, time);
+  timings.set_lookup_seconds(Seconds(time));
+}
+
 void DescribeLimits(const Driver& driver, v1::Limits& limits) {
   limits.set_max_key_bytes(kMaxKeyBytes);
   limits.set_max_keys_per_call(kMaxKeysPerCall);
@@ -78,13 +84,16 @@ absl::Status Serve(Driver& driver, const v1::OpenNamespaceRequest& request,
 }
 
 absl::Status Serve(Driver& driver, const v1::ProbeRequest& request, v1::ProbeReply& reply) {
+  const Time start = Clock::now();
   KVTIER_ASSIGN_OR_RETURN(const auto worker, driver.FindWorker(request.worker_token()));
   KVTIER_ASSIGN_OR_RETURN(const ChainRef chain, ChainOf(request.chain()));
-  return driver.RunFor(*worker, [&](Cache& cache) -> absl::Status {
+  KVTIER_RETURN_IF_ERROR(driver.RunFor(*worker, [&](Cache& cache) -> absl::Status {
     KVTIER_ASSIGN_OR_RETURN(const Hit hit, cache.Probe(worker->id, chain, request.have()));
     ToProto(hit, *reply.mutable_hit());
     return absl::OkStatus();
-  });
+  }));
+  RecordLookup(driver, start, *reply.mutable_timings());
+  return absl::OkStatus();
 }
 
 absl::Status Serve(Driver& driver, const v1::AcquireRequest& request, v1::AcquireReply& reply) {
@@ -109,7 +118,7 @@ absl::Status Serve(Driver& driver, const v1::AcquireRequest& request, v1::Acquir
     reply.set_lease(static_cast<uint64_t>(acquired.lease));
     return absl::OkStatus();
   }));
-  reply.mutable_timings()->set_lookup_seconds(Seconds(Clock::now() - start));
+  RecordLookup(driver, start, *reply.mutable_timings());
   return absl::OkStatus();
 }
 

@@ -19,24 +19,115 @@ Bytes Meter::Totals::BytesOf(Tier tier, TierOp op) const {
   return total;
 }
 
-void Meter::Record(const Movement& movement) {
-  const Lock lock(mutex_);
-  for (const TierOp op : kTierOps) {
-    const std::optional<Tier> tier = op == TierOp::kRead ? movement.from : movement.to;
-    if (!tier) continue;
-    Io& io = totals_.io[*tier][op][movement.cause];
-    io.latency.Add(movement.latency, movement.segments);
-    if (movement.failed) {
-      io.errors += movement.segments;
-    } else {
-      io.bytes += movement.bytes;
-    }
+Meter::Sums& Meter::Sums::operator+=(const Sums& other) {
+  for (const Tier tier : kTiers) {
+    for (const TierOp op : kTierOps) latencies[tier][op] += other.latencies[tier][op];
   }
+  lookups += other.lookups;
+  return *this;
+}
+
+Meter::Ticket Meter::Begin(Movements movements) {
+  const Lock lock(mutex_);
+  const Ticket ticket{++tickets_};
+  running_.emplace(ticket, std::move(movements));
+  return ticket;
+}
+
+void Meter::End(Ticket ticket, const Completion& completion, Time now) {
+  const Lock lock(mutex_);
+  const auto ended = running_.extract(ticket);
+  uint64_t segments = 0;
+  for (const Movement& movement : ended.mapped()) segments += movement.segments;
+  for (const Movement& movement : ended.mapped()) {
+    const double share = static_cast<double>(movement.segments) / static_cast<double>(segments);
+    if (movement.from) RecordSide(*movement.from, TierOp::kRead, movement, completion, share, now);
+    if (movement.to) RecordSide(*movement.to, TierOp::kWrite, movement, completion, share, now);
+    if (completion.copied && completion.succeeded) totals_.copied += movement.bytes;
+  }
+  // The segments of a batch each wait for all of its queueing, and share its work.
+  for (size_t index = 0; index < kPhaseCount; ++index) {
+    const auto phase = static_cast<Phase>(index);
+    if (const auto time = completion.phases[phase])
+      totals_.phases[phase].Add(
+          phase == Phase::kQueue ? *time : *time / static_cast<int64_t>(segments), segments);
+  }
+}
+
+void Meter::RecordSide(Tier tier, TierOp op, const Movement& movement, const Completion& completion,
+                       double share, Time now) {
+  const bool beside_ssd =
+      tier == Tier::kRam && (movement.from == Tier::kSsd || movement.to == Tier::kSsd);
+  if (beside_ssd && !completion.ram_latency) return;  // It failed before RAM had a part in it.
+  const Duration latency = beside_ssd ? *completion.ram_latency : now - movement.since;
+  Io& io = totals_.io[tier][op][movement.cause];
+  LatencySketch& recent = recent_.At(now).latencies[tier][op];
+  io.latency.Add(latency, movement.segments);
+  io.host += std::chrono::duration_cast<Duration>(completion.host * share);
+  if (!beside_ssd) io.device += std::chrono::duration_cast<Duration>(completion.device * share);
+  if (completion.succeeded || beside_ssd) {
+    io.bytes += movement.bytes;
+    recent.Add(latency, movement.segments);
+  } else {
+    io.errors += movement.segments;
+    recent.AddFailures(movement.segments);
+  }
+}
+
+void Meter::RecordPhase(Phase phase, Duration time) {
+  const Lock lock(mutex_);
+  totals_.phases[phase].Add(time);
+}
+
+void Meter::RecordLookups(const CacheCounters& counters, Time now) {
+  const LookupTotals latest{counters.requests, counters.requested_tokens, counters.hit_tokens(),
+                            counters.lost_tokens};
+  const Lock lock(mutex_);
+  const LookupTotals seen = std::exchange(lookups_seen_, latest);
+  recent_.At(now).lookups += {latest.requests - seen.requests, latest.requested - seen.requested,
+                              latest.found - seen.found, latest.lost - seen.lost};
+}
+
+void Meter::RecordReport(const RequestReport& report) {
+  const Lock lock(mutex_);
+  Serving& serving = totals_.serving;
+  if (report.export_time) totals_.phases[Phase::kExport].Add(*report.export_time);
+  if (report.import_time) totals_.phases[Phase::kImport].Add(*report.import_time);
+  if (report.ttft) serving.ttft.Add(*report.ttft);
+  if (report.tpot) serving.tpot.Add(*report.tpot);
+  for (const Duration event : report.decode_events) serving.decode_events.Add(event);
+  serving.prefill_time += report.prefill_time.value_or(Duration());
+  serving.prefill_tokens += report.prefill_tokens;
+  serving.output_tokens += report.output_tokens;
+
+  // A request with one token has no TPOT. For a longer one, a missing figure is not a good one.
+  const bool good_pace =
+      report.tpot ? *report.tpot <= criteria_.good_tpot : report.output_tokens <= Tokens(1);
+  if (!report.ttft || *report.ttft > criteria_.good_ttft || !good_pace) return;
+  ++serving.good_requests;
+  serving.good_output_tokens += report.output_tokens;
 }
 
 Meter::Totals Meter::Read() const {
   const Lock lock(mutex_);
-  return totals_;
+  Totals totals = totals_;
+  for (const auto& [ticket, movements] : running_) {
+    for (const Movement& movement : movements) {
+      if (movement.from) totals.queued_segments[*movement.from][TierOp::kRead] += movement.segments;
+      if (movement.to) totals.queued_segments[*movement.to][TierOp::kWrite] += movement.segments;
+      if (movement.cause == Cause::kReadAhead) totals.reading_ahead += movement.bytes;
+    }
+  }
+  return totals;
+}
+
+Meter::Window Meter::ReadWindow(Time now) const {
+  const Lock lock(mutex_);
+  Sums sums = recent_.Total(now);
+  Window window{std::move(sums.latencies), {}, sums.lookups};
+  for (const auto& [ticket, movements] : running_)
+    window.running.insert(window.running.end(), movements.begin(), movements.end());
+  return window;
 }
 
 }  // namespace kvtier::daemon

@@ -3,15 +3,20 @@
 #include <array>
 #include <cstdint>
 
+#include "absl/container/flat_hash_map.h"
 #include "base/enum_array.h"
 #include "base/mutex.h"
 #include "daemon/cache/orders.h"
+#include "daemon/telemetry/criteria.h"
+#include "daemon/telemetry/recent.h"
+#include "kvtier/report.h"
 
 namespace kvtier::daemon {
 
-// Upper bounds in seconds.
-inline constexpr std::array kLatencyBounds = {1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03,
-                                              0.1,  0.15, 0.2,  0.5,  1.0,  3.0,  10.0, 30.0};
+// Upper bounds in seconds. They include the check's default limits.
+inline constexpr std::array kLatencyBounds = {1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 0.01,
+                                              0.02, 0.03, 0.05, 0.1,  0.15, 0.2,  0.5,
+                                              1.0,  2.0,  5.0,  10.0, 30.0};
 
 struct Histogram {
   void Add(Duration time, uint64_t samples = 1);
@@ -27,38 +32,114 @@ inline constexpr std::array kTierOps = {TierOp::kRead, TierOp::kWrite};
 
 inline std::string_view Name(TierOp op) { return NameFrom(op, {"read", "write"}); }
 
-// Segments that moved together, out of one tier and into another. A worker's memory is no tier.
+template <typename Value>
+using PerTierAndOp = PerTier<EnumArray<TierOp, kTierOps.size(), Value>>;
+
+// Segments that move together, out of one tier and into another. A worker's memory is no tier.
 struct Movement {
   std::optional<Tier> from;
   std::optional<Tier> to;
   Cause cause = Cause::kRequest;
   uint64_t segments = 1;
   Bytes bytes;
-  Duration latency{};  // From the order to its completion.
-  bool failed = false;
+  Time since;  // When it began to wait.
 };
 
-// Totals since start-up. Thread-safe.
+// How a movement went. Times are for all of its segments together.
+struct Completion {
+  bool succeeded = true;
+  Timings phases;
+  Duration device{};  // At the SSD or on a GPU.
+  Duration host{};    // On a CPU, copying or computing checksums.
+  bool copied = false;
+  // For a move between RAM and the SSD: RAM's own part of it, so that a slow disk does not read as
+  // slow RAM.
+  std::optional<Duration> ram_latency;
+};
+
+// Records every transfer, whatever caused it. A transfer is announced when it is ordered, so one
+// that never ends shows too.
+//
+// Thread-safe.
 class Meter {
  public:
   struct Io {
     Histogram latency;
+    Duration device{};
+    Duration host{};
     Bytes bytes;
     uint64_t errors = 0;
+  };
+
+  // From workers' reports.
+  struct Serving {
+    Histogram ttft;
+    Histogram tpot;
+    Histogram decode_events;
+    Duration prefill_time{};
+    Tokens prefill_tokens;
+    Tokens output_tokens;
+    uint64_t good_requests = 0;
+    Tokens good_output_tokens;
   };
 
   struct Totals {
     Bytes BytesOf(Tier tier, TierOp op) const;
 
-    PerTier<EnumArray<TierOp, kTierOps.size(), EnumArray<Cause, kCauseCount, Io>>> io;
+    PerTierAndOp<EnumArray<Cause, kCauseCount, Io>> io;
+    EnumArray<Phase, kPhaseCount, Histogram> phases;
+    Bytes copied;
+    Serving serving;
+    PerTierAndOp<uint64_t> queued_segments;
+    Bytes reading_ahead;
   };
 
-  void Record(const Movement& movement);
+  struct Window {
+    PerTierAndOp<LatencySketch> finished;
+    std::vector<Movement> running;
+    LookupTotals lookups;
+  };
+
+  enum class Ticket : uint64_t {};
+
+  explicit Meter(const Criteria& criteria) : criteria_(criteria), recent_(criteria.window) {}
+
+  // One order's movements: more than one only if its segments come from several tiers.
+  using Movements = absl::InlinedVector<Movement, 1>;
+  Ticket Begin(Movements movements);
+  void End(Ticket ticket, const Completion& completion, Time now);
+  // Both at once.
+  void Record(const Movement& movement, const Completion& completion, Time now) {
+    End(Begin({movement}), completion, now);
+  }
+
+  void RecordPhase(Phase phase, Duration time);
+  // Takes the core's running totals.
+  void RecordLookups(const CacheCounters& counters, Time now);
+
+  void RecordReport(const RequestReport& report);
+
   Totals Read() const;
+  Window ReadWindow(Time now) const;
 
  private:
+  struct Sums {
+    Sums& operator+=(const Sums& other);
+
+    PerTierAndOp<LatencySketch> latencies;
+    LookupTotals lookups;
+  };
+
+  void RecordSide(Tier tier, TierOp op, const Movement& movement, const Completion& completion,
+                  double share, Time now) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  const Criteria criteria_;
   mutable Mutex mutex_;
   Totals totals_ ABSL_GUARDED_BY(mutex_);
+  Recent<Sums> recent_ ABSL_GUARDED_BY(mutex_);
+  LookupTotals lookups_seen_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_map<Ticket, Movements> running_ ABSL_GUARDED_BY(mutex_);
+  uint64_t tickets_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace kvtier::daemon

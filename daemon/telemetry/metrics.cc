@@ -5,48 +5,110 @@
 namespace kvtier::daemon {
 namespace {
 
-void AddTiers(const Snapshot& snapshot, MetricList& list) {
-  for (const Tier tier : snapshot.tiers) {
-    const Labels labels = {{"tier", Name(tier)}};
-    const TierCounters& counters = snapshot.cache.counters.tiers[tier];
-    list.Gauge("tier_capacity_bytes", "Room for segments.", snapshot.cache.capacity[tier].count(),
-               labels);
-    list.Gauge("tier_used_bytes", "Room taken by segments, in whole pages.",
-               snapshot.cache.used[tier].count(), labels);
-    list.Gauge("tier_segments", "Segments held.", counters.segments, labels);
-    list.Counter("hit_tokens_total", "Tokens that Acquire found.", counters.hit_tokens.count(),
-                 labels);
-    list.Counter("evictions_total", "Segments that left to make room.", counters.evictions, labels);
-  }
-}
-
-void AddTransfers(const Snapshot& snapshot, MetricList& list) {
-  for (const Tier tier : snapshot.tiers) {
-    for (const TierOp op : kTierOps) {
-      for (size_t index = 0; index < kCauseCount; ++index) {
-        const auto cause = static_cast<Cause>(index);
-        const Meter::Io& io = snapshot.totals.io[tier][op][cause];
-        const Labels labels = {{"tier", Name(tier)}, {"op", Name(op)}, {"cause", Name(cause)}};
-        list.Latencies("tier_io_seconds", "One segment's transfer, queueing included.", io.latency,
-                       labels);
-        list.Counter("tier_io_bytes_total", "Bytes transferred.", io.bytes.count(), labels);
-        list.Counter("tier_io_errors_total", "Segments whose transfer failed.", io.errors, labels);
-      }
-    }
-  }
-}
-
-}  // namespace
-
-std::vector<prometheus::MetricFamily> MetricsOf(const Snapshot& snapshot) {
-  const CacheStatus& cache = snapshot.cache;
-  MetricList list;
-  list.Counter("requests_total", "Acquire calls, once for each request id.",
-               cache.counters.requests);
+void AddRequests(const CacheCounters& counters, MetricList& list) {
+  list.Counter("requests_total", "Acquire calls, once for each request id.", counters.requests);
   list.Counter("requested_tokens_total", "Tokens that those asked for.",
-               cache.counters.requested_tokens.count());
-  list.Counter("damaged_segments_total", "Segments dropped because they could not be read back.",
-               cache.counters.damaged_segments);
+               counters.requested_tokens.count());
+  list.Counter("restored_tokens_total", "Tokens that loads and views delivered.",
+               counters.restored_tokens.count());
+  list.Counter("suffix_prefill_tokens_total", "Requested tokens that were left to compute.",
+               counters.suffix_tokens().count());
+  list.Counter("logical_bytes_total", "Bytes that workers offered or were given.",
+               counters.offered.count(), {{"op", "publish"}});
+  list.Counter("logical_bytes_total", "", counters.delivered.count(), {{"op", "restore"}});
+  list.Counter("maintenance_blocked_seconds_total",
+               "Time that transfers waited for writes and commits to free RAM.",
+               Seconds(counters.blocked));
+}
+
+void AddTier(const Snapshot& snapshot, Tier tier, MetricList& list) {
+  const Labels labels = {{"tier", Name(tier)}};
+  const TierCounters& counters = snapshot.cache.counters.tiers[tier];
+  list.Gauge("tier_capacity_bytes", "Room for segments.", snapshot.cache.capacity[tier].count(),
+             labels);
+  list.Gauge("tier_used_bytes", "Room taken by segments, in whole pages.",
+             snapshot.cache.used[tier].count(), labels);
+  list.Gauge("tier_segments", "Segments held.", counters.segments, labels);
+  list.Counter("hit_tokens_total", "Tokens that Acquire found.", counters.hit_tokens.count(),
+               labels);
+  list.Counter("allocated_bytes_total", "Room given to segments.", counters.allocated.count(),
+               labels);
+  for (const TallyName& name : kTallyNames) {
+    if (!name.AppliesTo(tier)) continue;
+    list.Counter("tier_events_total", "Lookups' results, and what became of segments.",
+                 counters.tallies[name.tally],
+                 {{"tier", Name(tier)}, {"event", name.event}, {"reason", name.reason}});
+  }
+}
+
+void AddTransfers(const Meter::Totals& totals, Tier tier, TierOp op, MetricList& list) {
+  list.Gauge("queue_depth", "Segments whose transfer is ordered and not finished.",
+             totals.queued_segments[tier][op], {{"tier", Name(tier)}, {"op", Name(op)}});
+  for (size_t index = 0; index < kCauseCount; ++index) {
+    const auto cause = static_cast<Cause>(index);
+    const Meter::Io& io = totals.io[tier][op][cause];
+    const Labels labels = {{"tier", Name(tier)}, {"op", Name(op)}, {"cause", Name(cause)}};
+    list.Latencies("tier_io_seconds", "One segment's transfer, queueing included.", io.latency,
+                   labels);
+    list.Counter("tier_io_device_seconds_total",
+                 "Time that transfers spent at the SSD or on a GPU.", Seconds(io.device), labels);
+    list.Counter("tier_io_host_seconds_total", "Time that transfers spent on a CPU.",
+                 Seconds(io.host), labels);
+    list.Counter("tier_io_bytes_total", "Bytes transferred.", io.bytes.count(), labels);
+    list.Counter("tier_io_errors_total", "Segments whose transfer failed.", io.errors, labels);
+  }
+}
+
+void AddSsd(const Snapshot& snapshot, const SsdActivity& ssd, MetricList& list) {
+  for (const auto& [op, count] : {std::pair{"read", ssd.reads},
+                                  {"write", ssd.writes},
+                                  {"sync", ssd.syncs},
+                                  {"allocate", ssd.allocations},
+                                  {"commit", ssd.commits}}) {
+    list.Counter("file_operations_total", "Calls on the data files, and commits of the index.",
+                 count, {{"op", op}});
+  }
+  list.Counter("ssd_busy_seconds_total", "Time with a read or write of a data file in flight.",
+               Seconds(ssd.busy));
+  list.Gauge("ssd_writes_failing", "1 while the latest write or commit has failed.",
+             snapshot.cache.write_error.ok() ? 0 : 1);
+  const Bytes index_slack = ssd.index_files - std::min(ssd.index_files, snapshot.cache.live_rows);
+  list.Gauge("compaction_debt_bytes",
+             "Disk space that is held but neither live nor free for segments.",
+             (snapshot.cache.erasing + index_slack).count());
+}
+
+void AddServing(const Meter::Serving& serving, const Criteria& criteria, MetricList& list) {
+  list.Latencies("ttft_seconds", "Reported time to first token.", serving.ttft);
+  list.Latencies("tpot_seconds", "Reported mean time per output token of a request.", serving.tpot);
+  list.Latencies("decode_event_seconds", "Reported time of one decode step.",
+                 serving.decode_events);
+  list.Counter("prefill_seconds_total", "Reported time in prefill.", Seconds(serving.prefill_time));
+  list.Counter("prefill_tokens_total", "Reported tokens of that prefill.",
+               serving.prefill_tokens.count());
+  list.Counter("output_tokens_total", "Reported output tokens; its rate is the throughput.",
+               serving.output_tokens.count());
+  list.Counter("good_output_tokens_total",
+               "Those of requests within the limits; its rate is the goodput.",
+               serving.good_output_tokens.count());
+  list.Counter("good_requests_total", "Reported requests within the limits.",
+               serving.good_requests);
+  list.Gauge("goodput_limit_seconds", "The limits for a good request.", Seconds(criteria.good_ttft),
+             {{"of", "ttft"}});
+  list.Gauge("goodput_limit_seconds", "", Seconds(criteria.good_tpot), {{"of", "tpot"}});
+}
+
+void AddState(const Snapshot& snapshot, MetricList& list) {
+  const CacheStatus& cache = snapshot.cache;
+  list.Gauge("unique_bytes", "Stored segments, each counted once whatever holds it.",
+             cache.unique.count());
+  list.Counter("copied_bytes_total", "Bytes that the daemon copied between memories.",
+               snapshot.totals.copied.count());
+  list.Gauge("transient_bytes", "RAM that is being filled by a publish or a read.",
+             cache.counters.transient.count());
+  list.Gauge("transient_peak_bytes", "The most of that since start-up.",
+             cache.counters.transient_peak.count());
+  list.Gauge("read_ahead_bytes", "Reads ahead in flight.", snapshot.totals.reading_ahead.count());
   list.Gauge("write_behind_bytes", "Segments in RAM that wait for their write.",
              cache.unwritten.count());
   list.Gauge("workers", "Attached workers.", snapshot.workers);
@@ -55,8 +117,44 @@ std::vector<prometheus::MetricFamily> MetricsOf(const Snapshot& snapshot) {
   list.Gauge("leases", "Live leases.", cache.leases);
   list.Gauge("holds", "Publishes in progress.", cache.holds);
   list.Gauge("loads", "Running loads and open views.", cache.loads);
-  AddTiers(snapshot, list);
-  AddTransfers(snapshot, list);
+  list.Counter("cpu_seconds_total", "The daemon's CPU time.", Seconds(snapshot.cpu));
+  for (const GpuSnapshot::Device& device : snapshot.gpus.devices) {
+    if (device.utilization)
+      list.Gauge("gpu_utilization_ratio", "Share of the time in which any process ran a kernel.",
+                 *device.utilization, {{"device", device.uuid}});
+  }
+}
+
+void AddCheck(const std::vector<Finding>& findings, MetricList& list) {
+  for (const Finding& finding : findings) {
+    list.Gauge("check_samples", "Samples in the check's window.", finding.samples,
+               {{"criterion", finding.criterion}});
+    for (const Verdict verdict : {Verdict::kPass, Verdict::kNoData, Verdict::kFail}) {
+      list.Gauge("check_verdict", "1 for each criterion's present verdict.",
+                 finding.verdict == verdict ? 1 : 0,
+                 {{"criterion", finding.criterion}, {"verdict", Name(verdict)}});
+    }
+  }
+}
+
+}  // namespace
+
+std::vector<prometheus::MetricFamily> MetricsOf(const Snapshot& snapshot) {
+  MetricList list;
+  AddRequests(snapshot.cache.counters, list);
+  for (size_t index = 0; index < kPhaseCount; ++index) {
+    const auto phase = static_cast<Phase>(index);
+    list.Latencies("phase_seconds", "Time in one phase, of a segment, a lookup or a commit.",
+                   snapshot.totals.phases[phase], {{"phase", Name(phase)}});
+  }
+  for (const Tier tier : snapshot.tiers) {
+    AddTier(snapshot, tier, list);
+    for (const TierOp op : kTierOps) AddTransfers(snapshot.totals, tier, op, list);
+  }
+  if (snapshot.ssd) AddSsd(snapshot, *snapshot.ssd, list);
+  AddServing(snapshot.totals.serving, snapshot.criteria, list);
+  AddState(snapshot, list);
+  AddCheck(snapshot.findings, list);
   return std::move(list).Take();
 }
 

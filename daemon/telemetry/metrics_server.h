@@ -6,29 +6,27 @@
 
 #include "daemon/telemetry/snapshot.h"
 
-namespace prometheus {
-class Collectable;
-class Exposer;
-}  // namespace prometheus
-
 namespace kvtier::daemon {
 
-// Serves /metrics over HTTP.
+// Serves /metrics and /healthz over HTTP. It uses prometheus-cpp's own web server directly, because
+// the Exposer in front of that cannot answer a health check with a failure.
 class MetricsServer {
  public:
+  // Until Serve is called, both paths answer 503.
   static absl::StatusOr<std::unique_ptr<MetricsServer>> Listen(const std::string& address);
   ~MetricsServer();
 
-  void Serve(std::function<Snapshot()> take_snapshot);
+  void Serve(std::function<Snapshot()> take_snapshot, std::function<absl::Status()> health);
 
   // With the real port, if 0 was asked for.
   const std::string& address() const { return address_; }
 
  private:
-  MetricsServer() = default;
+  struct Parts;
 
-  std::shared_ptr<prometheus::Collectable> collector_;
-  std::unique_ptr<prometheus::Exposer> exposer_;
+  MetricsServer();
+
+  std::unique_ptr<Parts> parts_;
   std::string address_;
 };
 

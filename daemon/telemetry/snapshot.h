@@ -4,7 +4,8 @@
 #include <vector>
 
 #include "daemon/cache/cache.h"
-#include "daemon/telemetry/meter.h"
+#include "daemon/telemetry/check.h"
+#include "storage/ssd/ssd_activity.h"
 
 namespace kvtier::daemon {
 
@@ -15,6 +16,7 @@ struct GpuSnapshot {
     bool holds_pool = false;
     Bytes largest_piece_for_kernel;
     absl::Status latest_copy;
+    std::optional<double> utilization;
   };
 
   std::vector<Device> devices;
@@ -27,6 +29,10 @@ struct Snapshot {
   CacheStatus cache;
   Meter::Totals totals;
   GpuSnapshot gpus;
+  Duration cpu{};
+  Criteria criteria;
+  std::optional<SsdActivity> ssd;
+  std::vector<Finding> findings;
   size_t workers = 0;
   size_t regions = 0;
 };

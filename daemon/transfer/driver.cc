@@ -9,6 +9,7 @@ namespace kvtier::daemon {
 namespace {
 
 constexpr std::chrono::milliseconds kTick{50};
+constexpr std::chrono::seconds kLongestHealthySilence{5};
 constexpr size_t kTokenBytes = 16;
 // A few threads fill the memory bus; more only take cores from the engines.
 constexpr size_t kMostCopyThreads = 8;
@@ -22,26 +23,35 @@ absl::Status Stopping() { return absl::UnavailableError("the daemon is stopping"
 
 }  // namespace
 
-Driver::Driver(std::unique_ptr<Arena> arena, const GpuConfig& gpu)
+Driver::Driver(std::unique_ptr<Arena> arena, const Config& config)
     : boot_id_(RandomBytes(kTokenBytes)),
       arena_(std::move(arena)),
-      gpus_(std::make_unique<Gpus>(gpu, *arena_)),
+      criteria_(config.criteria),
+      meter_(criteria_),
+      gpus_(std::make_unique<Gpus>(config.gpu, *arena_)),
       mapper_(std::make_unique<RegionMapper>(*gpus_)),
       cpu_("kvtier-copy", std::min(UsableCpus(), kMostCopyThreads)) {}
 
 absl::StatusOr<std::unique_ptr<Driver>> Driver::Open(const Config& config) {
   KVTIER_ASSIGN_OR_RETURN(std::unique_ptr<Arena> arena, Arena::Create(config.ram));
-  std::unique_ptr<Driver> driver(new Driver(std::move(arena), config.gpu));
+  std::unique_ptr<Driver> driver(new Driver(std::move(arena), config));
   KVTIER_RETURN_IF_ERROR(driver->OpenTiers(config));
+  driver->last_tick_ = Clock::now();
   driver->clock_ = std::jthread([self = driver.get()](const std::stop_token& stop) {
     NameThisThread("kvtier-clock");
-    for (; !stop.stop_requested(); std::this_thread::sleep_for(kTick)) self->Run([](Cache&) {});
+    for (; !stop.stop_requested(); std::this_thread::sleep_for(kTick)) {
+      self->Run(
+          [self](Cache& cache) { self->meter_.RecordLookups(cache.counters(), Clock::now()); });
+      self->last_tick_ = Clock::now();
+    }
   });
   return driver;
 }
 
 absl::Status Driver::OpenTiers(const Config& config) {
   KVTIER_RETURN_IF_ERROR(gpus_->OpenPool());
+  const Time start = Clock::now();
+  const ThreadUsage before = ThreadUsage::Now();
   if (!config.ssd.directories.empty()) {
     KVTIER_ASSIGN_OR_RETURN(ssd_, SsdStore::Open(config.ssd, arena_->at(Bytes(0)), cpu_));
   }
@@ -56,10 +66,12 @@ absl::Status Driver::OpenTiers(const Config& config) {
 
   const auto report_commit = [this](const CommitResult& commit) {
     LogFault("an SSD commit failed", commit.status);
+    RecordMaintenance(TierOp::kWrite, commit.status.ok(), commit.time, commit.usage);
     Run([&](Cache& cache) { cache.IndexCommitted(commit.committed, commit.status); });
   };
   KVTIER_RETURN_IF_ERROR(cache_->Recover(
       [&](const RecordFilters& filters) { return ssd_->Recover(filters, report_commit); }));
+  RecordMaintenance(TierOp::kRead, true, Clock::now() - start, ThreadUsage::Now() - before);
   for (const std::string& warning : {ssd_->warning(), ssd_->mode().fallback_reason}) {
     if (!warning.empty()) Log(Level::kWarning, "{}", warning);
   }
@@ -94,6 +106,7 @@ void Driver::Detach(Worker& worker) {
   worker.regions.Clear();
   const Lock lock(mutex_);
   worker.attached = false;
+  cache_->AdvanceTo(Clock::now());
   cache_->DetachWorker(worker.id);
   ExecuteOrders();
   ForgetIfIdle(worker);
@@ -182,15 +195,36 @@ void Driver::Quiesce(Time deadline) {
   }
 }
 
-Snapshot Driver::TakeSnapshot() const {
-  Snapshot snapshot{.tiers = {Tier::kRam}, .totals = meter_.Read(), .gpus = gpus_->TakeSnapshot()};
+Snapshot Driver::TakeSnapshot() {
+  Snapshot snapshot{.tiers = {Tier::kRam},
+                    .gpus = gpus_->TakeSnapshot(),
+                    .cpu = ProcessCpuTime(),
+                    .criteria = criteria_};
   if (gpus_->pool_size() > Bytes(0)) snapshot.tiers.insert(snapshot.tiers.begin(), Tier::kGpu);
-  if (ssd_) snapshot.tiers.push_back(Tier::kSsd);
-  const Lock lock(mutex_);
-  snapshot.cache = cache_->Status();
-  snapshot.workers = workers_.size();
-  for (const auto& [token, worker] : workers_) snapshot.regions += worker->regions.size();
+  if (ssd_) {
+    snapshot.tiers.push_back(Tier::kSsd);
+    snapshot.ssd = ssd_->activity();
+  }
+  {
+    const Lock lock(mutex_);
+    snapshot.cache = cache_->Status();
+    meter_.RecordLookups(snapshot.cache.counters, Clock::now());
+    snapshot.workers = workers_.size();
+    for (const auto& [token, worker] : workers_) snapshot.regions += worker->regions.size();
+  }
+  const Time now = Clock::now();
+  snapshot.totals = meter_.Read();
+  snapshot.findings = Judge(meter_.ReadWindow(now), snapshot.tiers, criteria_, now);
   return snapshot;
+}
+
+absl::Status Driver::Health() const {
+  if (quiescing_) return Stopping();
+  const Duration silence = Clock::now() - last_tick_.load();
+  return silence < kLongestHealthySilence
+             ? absl::OkStatus()
+             : Error(Code::kUnavailable, "the cache has not answered for {:.0f} s",
+                     Seconds(silence));
 }
 
 uint64_t Driver::GenerationOf(std::string_view model) const {

@@ -45,8 +45,6 @@ class Driver {
   // `busy` is the time that the copy took, or nullopt if it was not made.
   void FinishOwnCopy(Transfer& transfer, const Transfer::OwnCopy& copy,
                      std::optional<Duration> busy);
-  // Counts segments that the caller has read out of a view.
-  void CountViewed(Tier tier, uint64_t segments, Bytes bytes, Duration latency);
 
   // Returns once that transfer of that worker no longer touches its memory, and never will.
   void Cancel(std::string_view token, uint64_t name);
@@ -56,7 +54,10 @@ class Driver {
   // Refuses new workers and transfers, and waits for the running ones.
   void Quiesce(Time deadline);
 
-  Snapshot TakeSnapshot() const;
+  Snapshot TakeSnapshot();
+  // Fails while the daemon stops, or if the core has not been reachable lately. Takes no lock.
+  absl::Status Health() const;
+  Meter& meter() { return meter_; }
   uint64_t GenerationOf(std::string_view model) const;
   const Arena& arena() const { return *arena_; }
   const Gpus& gpus() const { return *gpus_; }
@@ -67,7 +68,7 @@ class Driver {
  private:
   friend class Transfer;
 
-  Driver(std::unique_ptr<Arena> arena, const GpuConfig& gpu);
+  Driver(std::unique_ptr<Arena> arena, const Config& config);
   absl::Status OpenTiers(const Config& config);
   void StopWaitingForFlush(const Transfer& flush);
   void ForgetIfIdle(const Worker& worker) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -81,13 +82,17 @@ class Driver {
   void Execute(ChangeIndex order);
   void Execute(CommitIndex order);
   void Execute(Notice notice) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void Complete(std::vector<Movement> movements, bool succeeded, Time ordered,
+  void Execute(ViewClosed order);
+  void Complete(Meter::Ticket ticket, const Completion& completion,
                 absl::FunctionRef<void(Cache&)> report);
+  void RecordMaintenance(TierOp op, bool succeeded, Duration time, const ThreadUsage& usage);
   void LogFault(std::string_view what, const absl::Status& status);
 
   const std::string boot_id_;
   const std::unique_ptr<Arena> arena_;
+  const Criteria criteria_;
   Meter meter_;
+  std::atomic<Time> last_tick_ = Clock::now();
   std::atomic<Time> next_fault_log_{};
 
   mutable Mutex mutex_;
@@ -98,7 +103,7 @@ class Driver {
   absl::flat_hash_map<TransferId, Transfer*> transfers_ ABSL_GUARDED_BY(mutex_);
   uint64_t last_id_ ABSL_GUARDED_BY(mutex_) = 0;
   size_t open_orders_ ABSL_GUARDED_BY(mutex_) = 0;
-  bool quiescing_ ABSL_GUARDED_BY(mutex_) = false;
+  std::atomic<bool> quiescing_ = false;
   bool closing_ ABSL_GUARDED_BY(mutex_) = false;
 
   std::unique_ptr<Gpus> gpus_;

@@ -11,10 +11,11 @@ namespace {
 constexpr std::chrono::seconds kFaultLogInterval{5};
 
 // One for each tier that the batch touches.
-std::vector<Movement> MovementsOf(const CopySegments& order) {
-  std::vector<Movement> movements;
+Meter::Movements MovementsOf(const CopySegments& order) {
+  Meter::Movements movements;
+  const Time now = Clock::now();
   for (const Tier tier : kTiers) {
-    Movement movement{.segments = 0};
+    Movement movement{.segments = 0, .since = now};
     (order.direction == Direction::kToWorker ? movement.from : movement.to) = tier;
     for (const CopyItem& item : order.items) {
       if (item.tier != tier) continue;
@@ -24,6 +25,23 @@ std::vector<Movement> MovementsOf(const CopySegments& order) {
     if (movement.segments > 0) movements.push_back(movement);
   }
   return movements;
+}
+
+Completion CompletionOf(const SegmentIoResult& result, Phase at_device) {
+  return {result.status.ok(),
+          result.timings,
+          result.timings[at_device].value_or(Duration()),
+          result.timings[Phase::kVerify].value_or(Duration()),
+          false,
+          result.memory_latency};
+}
+
+Completion CompletionOfCopy(bool succeeded, const Timings& timings, Site site) {
+  Duration busy{};
+  for (const Phase phase : {Phase::kImport, Phase::kExport, Phase::kWrite})
+    busy += timings[phase].value_or(Duration());
+  return {succeeded, timings, site == Site::kHost ? Duration() : busy,
+          site == Site::kHost ? busy : Duration(), true};
 }
 
 ReadOutcome OutcomeOf(const absl::Status& status) {
@@ -44,13 +62,9 @@ void Driver::ExecuteOrders() {
   if (reads && !closing_) ssd_->Dispatch();
 }
 
-void Driver::Complete(std::vector<Movement> movements, bool succeeded, Time ordered,
+void Driver::Complete(Meter::Ticket ticket, const Completion& completion,
                       absl::FunctionRef<void(Cache&)> report) {
-  for (Movement& movement : movements) {
-    movement.latency = Clock::now() - ordered;
-    movement.failed = !succeeded;
-    meter_.Record(movement);
-  }
+  meter_.End(ticket, completion, Clock::now());
   const Lock lock(mutex_);
   cache_->AdvanceTo(Clock::now());
   report(*cache_);
@@ -61,19 +75,16 @@ void Driver::Complete(std::vector<Movement> movements, bool succeeded, Time orde
 void Driver::Execute(ReadSegment order) {
   if (closing_) return;
   ++open_orders_;
-  Movement movement{.from = Tier::kSsd,
-                    .to = Tier::kRam,
-                    .cause = order.cause,
-                    .bytes = Padded(order.identity.size)};
+  const Meter::Ticket ticket = meter_.Begin(
+      {{Tier::kSsd, Tier::kRam, order.cause, 1, Padded(order.identity.size), Clock::now()}});
   ssd_->Read({std::move(order.identity), std::move(order.ram), std::move(order.ssd)},
              order.checksum,
-             [this, movement, segment = order.segment,
-              ordered = Clock::now()](const SegmentIoResult& result) {
+             [this, ticket, segment = order.segment](const SegmentIoResult& result) {
                const ReadOutcome outcome = OutcomeOf(result.status);
                LogFault(outcome == ReadOutcome::kDamaged ? "dropped a damaged segment from the SSD"
                                                          : "an SSD read failed",
                         result.status);
-               Complete({movement}, result.status.ok(), ordered,
+               Complete(ticket, CompletionOf(result, Phase::kRead),
                         [&](Cache& cache) { cache.ReadDone(segment, outcome, result.timings); });
              });
 }
@@ -81,17 +92,17 @@ void Driver::Execute(ReadSegment order) {
 void Driver::Execute(WriteSegment order) {
   if (closing_) return;
   ++open_orders_;
-  Movement movement{.from = Tier::kRam,
-                    .to = Tier::kSsd,
-                    .cause = order.cause,
-                    .bytes = Padded(order.identity.size)};
+  const Meter::Ticket ticket = meter_.Begin(
+      {{Tier::kRam, Tier::kSsd, order.cause, 1, Padded(order.identity.size), order.queued}});
   ssd_->Write({std::move(order.identity), std::move(order.ram), std::move(order.ssd)},
-              [this, movement, segment = order.segment,
-               ordered = Clock::now()](const SegmentIoResult& result) {
+              [this, ticket, segment = order.segment,
+               waited = Clock::now() - order.queued](const SegmentIoResult& result) {
                 LogFault("an SSD write failed", result.status);
+                Completion completion = CompletionOf(result, Phase::kWrite);
+                completion.phases.Add(Phase::kQueue, waited);
                 const auto checksum =
-                    !result.status.ok() ? absl::StatusOr<uint64_t>(result.status) : result.checksum;
-                Complete({movement}, checksum.ok(), ordered,
+                    result.status.ok() ? absl::StatusOr<uint64_t>(result.checksum) : result.status;
+                Complete(ticket, completion,
                          [&](Cache& cache) { cache.WriteDone(segment, checksum); });
               });
 }
@@ -100,16 +111,18 @@ void Driver::Execute(CopySegments order) {
   ++open_orders_;
   Transfer& transfer = *transfers_.at(order.transfer);
   const std::vector<Placement>& placements = transfer.options_.placements;
-  if (placements.empty()) return transfer.Post(Transfer::OwnCopy{std::move(order), Clock::now()});
+  const Meter::Ticket ticket = meter_.Begin(MovementsOf(order));
+  if (placements.empty()) return transfer.Post(Transfer::OwnCopy{std::move(order), ticket});
   const Site site = gpus_->SiteOf(placements.front().region->port);
-  auto done = [this, &transfer, site, movements = MovementsOf(order), batch = order.batch,
-               ordered = Clock::now()](const absl::Status& status, const Timings& timings) {
+  auto done = [this, &transfer, site, ticket, batch = order.batch](const absl::Status& status,
+                                                                   const Timings& timings) {
     LogFault("a GPU copy failed", status);
     transfer.NoteCopy(status, timings);
-    Complete(movements, status.ok(), ordered, [&, id = transfer.id()](Cache& cache) {
-      if (!status.ok() && site == Site::kDeviceWithPool) cache.EmptyGpuTier();
-      cache.CopyDone(id, batch, status.ok());
-    });
+    Complete(ticket, CompletionOfCopy(status.ok(), timings, site),
+             [&, id = transfer.id()](Cache& cache) {
+               if (!status.ok() && site == Site::kDeviceWithPool) cache.EmptyGpuTier();
+               cache.CopyDone(id, batch, status.ok());
+             });
   };
   if (site == Site::kHost) {
     return CopyOnHost(cpu_, *arena_, placements, std::move(order),
@@ -129,15 +142,16 @@ void Driver::Execute(CopySegments order) {
 void Driver::Execute(PromoteSegment order) {
   if (closing_) return;
   ++open_orders_;
-  const Movement movement{
-      .from = Tier::kRam, .to = Tier::kGpu, .cause = Cause::kPromotion, .bytes = order.size};
-  auto done = [this, movement, segment = order.segment, ordered = Clock::now()](
-                  const absl::Status& status, const Timings&) {
+  const Meter::Ticket ticket =
+      meter_.Begin({{Tier::kRam, Tier::kGpu, Cause::kPromotion, 1, order.size, Clock::now()}});
+  auto done = [this, ticket, segment = order.segment](const absl::Status& status,
+                                                      const Timings& timings) {
     LogFault("a copy into the GPU tier failed", status);
-    Complete({movement}, status.ok(), ordered, [&](Cache& cache) {
-      if (!status.ok()) cache.EmptyGpuTier();
-      cache.PromotionDone(segment, status.ok());
-    });
+    Complete(ticket, CompletionOfCopy(status.ok(), timings, Site::kDeviceWithPool),
+             [&](Cache& cache) {
+               if (!status.ok()) cache.EmptyGpuTier();
+               cache.PromotionDone(segment, status.ok());
+             });
   };
   gpus_->Promote(std::move(order), std::move(done));
 }
@@ -148,13 +162,27 @@ void Driver::FinishOwnCopy(Transfer& transfer, const Transfer::OwnCopy& copy,
   if (busy) timings.Add(Phase::kExport, *busy);
   transfer.NoteCopy(absl::OkStatus(), timings);
   if (!busy) transfer.given_up_ = true;
-  Complete(MovementsOf(copy.order), busy.has_value(), copy.ordered, [&](Cache& cache) {
-    cache.CopyDone(transfer.id(), copy.order.batch, busy.has_value());
-  });
+  Complete(
+      copy.ticket, CompletionOfCopy(busy.has_value(), timings, Site::kHost),
+      [&](Cache& cache) { cache.CopyDone(transfer.id(), copy.order.batch, busy.has_value()); });
 }
 
-void Driver::CountViewed(Tier tier, uint64_t segments, Bytes bytes, Duration latency) {
-  meter_.Record({.from = tier, .segments = segments, .bytes = bytes, .latency = latency});
+void Driver::Execute(ViewClosed order) {
+  meter_.Record(
+      {.from = order.tier, .segments = order.segments, .bytes = order.size, .since = order.opened},
+      {.copied = order.copied}, Clock::now());
+}
+
+void Driver::RecordMaintenance(TierOp op, bool succeeded, Duration time, const ThreadUsage& usage) {
+  const Time now = Clock::now();
+  Movement movement{.cause = Cause::kMaintenance,
+                    .bytes = op == TierOp::kRead ? usage.read : usage.written,
+                    .since = now - time};
+  (op == TierOp::kRead ? movement.from : movement.to) = Tier::kSsd;
+  Completion completion{
+      .succeeded = succeeded, .device = time - std::min(time, usage.cpu), .host = usage.cpu};
+  if (op == TierOp::kWrite) completion.phases.Add(Phase::kCommit, time);
+  meter_.Record(movement, completion, now);
 }
 
 void Driver::Execute(ChangeIndex order) { ssd_->Change(std::move(order.change)); }

@@ -4,6 +4,7 @@
 #include "base/limits.h"
 #include "base/size_text.h"
 #include "gpu/calibration.h"
+#include "gpu/utilization.h"
 
 namespace kvtier::daemon {
 namespace {
@@ -154,14 +155,22 @@ void Gpus::Submit(GpuPort& port, gpu::CopyLane& lane, gpu::CopyJob job, Phase ph
 }
 
 GpuSnapshot Gpus::TakeSnapshot() const {
-  const Lock lock(mutex_);
-  GpuSnapshot snapshot{.pinned = pinned_ ? pinned_->pinned() : Bytes(0)};
-  for (const auto& [device, port] : ports_) {
-    const auto latest = latest_status_.find(port.get());
-    snapshot.devices.push_back(
-        {device->uuid(), device->name(), port.get() == pool_port_, port->largest_piece_for_kernel,
-         latest == latest_status_.end() ? absl::OkStatus() : latest->second});
+  GpuSnapshot snapshot;
+  std::vector<const gpu::Device*> devices;
+  {
+    const Lock lock(mutex_);
+    if (pinned_) snapshot.pinned = pinned_->pinned();
+    for (const auto& [device, port] : ports_) {
+      const auto latest = latest_status_.find(port.get());
+      devices.push_back(device);
+      snapshot.devices.push_back(
+          {device->uuid(), device->name(), port.get() == pool_port_, port->largest_piece_for_kernel,
+           latest == latest_status_.end() ? absl::OkStatus() : latest->second});
+    }
   }
+  // Outside the lock, which every copy's completion takes: the driver can be slow to answer.
+  for (size_t i = 0; i < devices.size(); ++i)
+    snapshot.devices[i].utilization = gpu::UtilizationOf(*devices[i]);
   return snapshot;
 }
 

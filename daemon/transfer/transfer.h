@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "base/mutex.h"
-#include "daemon/cache/orders.h"
+#include "daemon/telemetry/meter.h"
 #include "daemon/transfer/worker.h"
 
 namespace kvtier::daemon {
@@ -33,7 +33,7 @@ class Transfer {
 
   struct OwnCopy {
     CopySegments order;
-    Time ordered;
+    Meter::Ticket ticket;
   };
 
   struct LayerProgress {

@@ -58,12 +58,13 @@ void Committer::Run() {
     running = TakeGroup(group);
     if (group.empty()) continue;
     const Time start = Clock::now();
+    const ThreadUsage before = ThreadUsage::Now();
     const absl::Status status = commit_(group);
     if (status.ok()) {
       committed += group.size();
       group.clear();
     }
-    report_({status, committed, Clock::now() - start});
+    report_({status, committed, Clock::now() - start, ThreadUsage::Now() - before});
   }
 }
 

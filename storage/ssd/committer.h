@@ -7,6 +7,7 @@
 
 #include "absl/status/status.h"
 #include "base/mutex.h"
+#include "base/posix.h"
 #include "storage/ssd/index_records.h"
 
 namespace kvtier {
@@ -16,6 +17,7 @@ struct CommitResult {
   // How many of all the changes ever added are now durable.
   uint64_t committed = 0;
   Duration time{};
+  ThreadUsage usage;
 };
 
 // Commits index changes in groups, on its own thread, because one commit costs two syncs and about

@@ -70,6 +70,7 @@ absl::Status DataFiles::Grow(const ExtentList& extents) {
                    config_.directories[i].string(), FormatSize(free), FormatSize(added.size),
                    FormatSize(config_.min_free));
     }
+    ++allocations_;
     KVTIER_RETURN_IF_ERROR(backend_.Allocate(files_[i].get(), added));
   }
   file_size_ = size.count();
@@ -77,6 +78,7 @@ absl::Status DataFiles::Grow(const ExtentList& extents) {
 }
 
 absl::Status DataFiles::Sync() {
+  syncs_ += files_.size();
   for (const UniqueFd& file : files_) KVTIER_RETURN_IF_ERROR(backend_.Sync(file.get()));
   return absl::OkStatus();
 }

@@ -37,6 +37,8 @@ class DataFiles {
   std::vector<IoPiece> Pieces(const ExtentList& on_disk, std::byte* base,
                               const ExtentList& in_memory) const;
 
+  uint64_t syncs() const { return syncs_; }
+  uint64_t allocations() const { return allocations_; }
   // Empty while O_DIRECT is in use, or was not asked for.
   const std::string& direct_refusal() const { return direct_refusal_; }
 
@@ -49,6 +51,8 @@ class DataFiles {
   IoBackend& backend_;
   std::vector<UniqueFd> files_;
   std::string direct_refusal_;
+  std::atomic<uint64_t> syncs_ = 0;
+  std::atomic<uint64_t> allocations_ = 0;
   std::atomic<uint64_t> file_size_ = 0;  // Of the shortest.
 };
 

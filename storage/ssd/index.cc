@@ -38,7 +38,7 @@ constexpr const char* kSchema = R"sql(
 uint64_t MostFrames(const IndexChange& change) {
   const auto* record = std::get_if<SegmentRecord>(&change);
   if (record == nullptr) return 6;
-  return 1 + IndexCost(record->key.size(), record->extents.size()) / 3 / kPageSize;
+  return 1 + IndexCost(record->key.size(), record->extents.size()) / kWorstFill / kPageSize;
 }
 
 }  // namespace

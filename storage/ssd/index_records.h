@@ -53,6 +53,9 @@ struct RecordFilters {
   std::function<bool(const SegmentRecord&)> keep_segment;
 };
 
+// SQLite rebalances a page once it is less than a third full.
+inline constexpr size_t kWorstFill = 3;
+
 // Upper bounds on the index space that a record takes. Charging them keeps the index under its page
 // limit.
 Bytes IndexCost(const NamespaceRecord& record);

@@ -38,6 +38,13 @@ void IoScheduler::Dispatch() {
     backend_.Start(TakeCall(IoOp::kWrite));
 }
 
+SsdActivity IoScheduler::activity() const {
+  const Lock lock(mutex_);
+  SsdActivity activity = activity_;
+  if (!idle()) activity.busy += Clock::now() - busy_since_;
+  return activity;
+}
+
 IoCall IoScheduler::TakeCall(IoOp op) {
   Lane& lane = lanes_[Index(op)];
   IoCall call{op, lane.waiting.front().piece.fd, lane.waiting.front().piece.offset};
@@ -55,6 +62,8 @@ IoCall IoScheduler::TakeCall(IoOp op) {
   call.done = [this, op, merged = std::move(merged)](int64_t result) mutable {
     Complete(op, std::move(merged), result);
   };
+  if (idle()) busy_since_ = now;
+  ++(op == IoOp::kRead ? activity_.reads : activity_.writes);
   ++lane.in_flight;
   return call;
 }
@@ -67,6 +76,7 @@ void IoScheduler::Complete(IoOp op, std::vector<Queued> merged, int64_t result) 
     const Lock lock(mutex_);
     Lane& lane = lanes_[Index(op)];
     --lane.in_flight;
+    if (idle()) activity_.busy += Clock::now() - busy_since_;
     ptrdiff_t requeued = 0;
     for (Queued& queued : merged) {
       IoPiece& piece = queued.piece;

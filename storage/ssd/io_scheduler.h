@@ -8,6 +8,7 @@
 
 #include "base/mutex.h"
 #include "storage/ssd/io_backend.h"
+#include "storage/ssd/ssd_activity.h"
 
 namespace kvtier {
 
@@ -43,6 +44,9 @@ class IoScheduler {
   void Enqueue(IoOp op, std::span<const IoPiece> pieces, Done done);
   void Dispatch();
 
+  // Fills in the reads, the writes and the busy time.
+  SsdActivity activity() const;
+
  private:
   struct Transfer {
     size_t pieces_left;
@@ -58,11 +62,16 @@ class IoScheduler {
     size_t in_flight = 0;
   };
 
+  bool idle() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return lanes_[0].in_flight + lanes_[1].in_flight == 0;
+  }
   IoCall TakeCall(IoOp op) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Complete(IoOp op, std::vector<Queued> merged, int64_t result);
 
   IoBackend& backend_;
-  Mutex mutex_;
+  mutable Mutex mutex_;
+  SsdActivity activity_ ABSL_GUARDED_BY(mutex_);
+  Time busy_since_ ABSL_GUARDED_BY(mutex_);
   std::array<Lane, 2> lanes_ ABSL_GUARDED_BY(mutex_);  // By IoOp.
 };
 

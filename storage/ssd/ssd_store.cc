@@ -94,6 +94,7 @@ absl::Status SsdStore::Recover(const RecordFilters& filters, Committer::Report r
         "dropped {} stored segments that are outdated, damaged, or beyond --ssd, --ram or "
         "--max-segments",
         dropped);
+  MeasureIndex();
   committer_.emplace([this](std::span<const IndexChange> changes) { return Commit(changes); },
                      std::move(report_commits));
   return absl::OkStatus();
@@ -105,14 +106,39 @@ absl::Status SsdStore::Commit(std::span<const IndexChange> changes) {
   };
   if (std::any_of(changes.begin(), changes.end(), lists_new_data))
     KVTIER_RETURN_IF_ERROR(files_->Sync());
-  return index_->Commit(changes);
+  absl::Status status = index_->Commit(changes);
+  ++commits_;
+  MeasureIndex();
+  return status;
 }
 
-uint64_t SsdStore::Checksum(const SegmentIo& io, Timings& timings) const {
+void SsdStore::MeasureIndex() {
+  Bytes total;
+  for (const char* suffix : {"", "-wal"}) {
+    std::error_code missing;
+    const Bytes size(std::filesystem::file_size(
+        directories_.paths.front() / (kIndexFileName + std::string(suffix)), missing));
+    if (!missing) total += size;
+  }
+  index_files_ = total;
+}
+
+SsdActivity SsdStore::activity() const {
+  SsdActivity activity = scheduler_.activity();
+  activity.syncs = files_->syncs();
+  activity.allocations = files_->allocations();
+  activity.commits = commits_;
+  activity.index_files = index_files_;
+  return activity;
+}
+
+uint64_t SsdStore::Checksum(const SegmentIo& io, Time queued, SegmentIoResult& result) const {
   const Time start = Clock::now();
   const uint64_t checksum =
       SegmentChecksum(manifest().store_id, io.identity, memory_, io.in_memory);
-  timings.Add(Phase::kVerify, Clock::now() - start);
+  const Time end = Clock::now();
+  result.timings.Add(Phase::kVerify, end - start);
+  result.memory_latency = end - queued;
   return checksum;
 }
 
@@ -122,7 +148,7 @@ void SsdStore::Read(SegmentIo io, uint64_t checksum, Done done) {
                  done = std::move(done)](const IoResult& read) mutable {
     SegmentIoResult result{read.status, checksum};
     result.timings.Add(Phase::kRead, read.finished - read.started);
-    if (read.status.ok() && Checksum(io, result.timings) != checksum) {
+    if (read.status.ok() && Checksum(io, read.finished, result) != checksum) {
       result.status = absl::DataLossError("its checksum does not match");
     }
     AddQueueTime(result, ordered, Phase::kRead);
@@ -144,9 +170,10 @@ void SsdStore::Write(SegmentIo io, Done done) {
 }
 
 void SsdStore::ChecksumAndWrite(SegmentIo io, Time ordered, Done done) {
-  auto task = [this, io = std::move(io), ordered, done = std::move(done)]() mutable {
+  auto task = [this, io = std::move(io), ordered, queued = Clock::now(),
+               done = std::move(done)]() mutable {
     SegmentIoResult result;
-    result.checksum = Checksum(io, result.timings);
+    result.checksum = Checksum(io, queued, result);
     scheduler_.Enqueue(IoOp::kWrite, files_->Pieces(io.on_disk, memory_, io.in_memory),
                        [result, ordered, done = std::move(done)](const IoResult& written) mutable {
                          result.status = written.status;

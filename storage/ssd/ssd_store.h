@@ -29,6 +29,8 @@ struct SegmentIoResult {
   absl::Status status;
   uint64_t checksum = 0;
   Timings timings;  // Queue, read or write, and verify.
+  // The checksum's pass over the memory, with its wait for a thread. Absent if there was none.
+  std::optional<Duration> memory_latency;
 };
 
 // Carries out the SSD tier's transfers and index changes. Which extents are free is the cache
@@ -62,6 +64,8 @@ class SsdStore {
   void Change(IndexChange change) { committer_->Add(std::move(change)); }
   void CommitNow() { committer_->Hurry(); }
 
+  // Never waits for the disk.
+  SsdActivity activity() const;
   const SsdBudget& budget() const { return budget_; }
   const Mode& mode() const { return mode_; }
   const Manifest& manifest() const { return directories_.manifest; }
@@ -73,7 +77,8 @@ class SsdStore {
            std::byte* memory, ThreadPool& cpu);
   absl::Status OpenIndex();
   absl::Status Commit(std::span<const IndexChange> changes);
-  uint64_t Checksum(const SegmentIo& io, Timings& timings) const;
+  void MeasureIndex();
+  uint64_t Checksum(const SegmentIo& io, Time queued, SegmentIoResult& result) const;
   void ChecksumAndWrite(SegmentIo io, Time ordered, Done done);
 
   Directories directories_;
@@ -85,6 +90,8 @@ class SsdStore {
   IoScheduler scheduler_;
   std::unique_ptr<DataFiles> files_;
   std::unique_ptr<SsdIndex> index_;
+  std::atomic<uint64_t> commits_ = 0;
+  std::atomic<Bytes> index_files_;
   // Growing a file waits for the disk, which a thread that copies for warm hits must never do.
   ThreadPool grower_{"kvtier-grow", 1};
   std::optional<Committer> committer_;

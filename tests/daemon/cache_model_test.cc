@@ -259,6 +259,8 @@ TEST_CASE("under churn and faults no page is wrong and nothing hangs or leaks") 
   const CacheStatus status = rig.cache().Status();
   CHECK(status.leases + status.loads + status.holds == 0);
   CHECK(status.unwritten == Bytes(0));
+  CHECK(status.counters.transient == Bytes(0));
+  CHECK(status.unique <= status.used[Tier::kRam] + status.used[Tier::kSsd]);
   CHECK(status.counters.tiers[Tier::kSsd].segments >= rig.Indexed().size());
   // A leaked pin or extent would leave less than the whole of RAM for one segment.
   rig.pages_of = [&, usual = rig.pages_of](const std::string& key) {

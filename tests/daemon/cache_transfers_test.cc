@@ -41,6 +41,8 @@ TEST_CASE("a damaged segment shortens the hit and can be published again") {
   const LoadFinished load = rig.Restore("abcd");
   CHECK(load.valid_length == 2);
   CHECK(load.shortfall == Shortfall::kDamaged);
+  CHECK(rig.cache().counters().suffix_tokens() == Tokens(2));
+  CHECK(rig.cache().counters().tiers[Tier::kSsd].tallies[Tally::kColdDamaged] == 1);
   CHECK(rig.Probe("abcd").length == 2);
   CHECK(rig.Publish("abcd") == std::vector{kDuplicate, kDuplicate, kStored, kDuplicate});
   CHECK(rig.Restore("abcd").valid_length == 4);
@@ -110,6 +112,10 @@ TEST_CASE("a stalled SSD delays neither a warm hit nor publishes beyond the pati
   rig.Settle();
   CHECK(rig.ResultOf<PublishFinished>(publish).value().outcomes == std::vector{kStored});
   CHECK(rig.Probe("b").length == (recovers ? 1 : 0));
+  const CacheCounters& counters = rig.cache().counters();
+  CHECK(counters.blocked == std::chrono::milliseconds(recovers ? 0 : 200));
+  CHECK(counters.tiers[Tier::kSsd]
+            .tallies[recovers ? Tally::kAdmittedDemotion : Tally::kRefusedRamNeeded] == 1);
 }
 
 TEST_CASE("an ancestor whose write was skipped does not occupy RAM for ever") {

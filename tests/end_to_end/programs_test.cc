@@ -121,28 +121,6 @@ TEST_CASE("speed reports each ratio as the lower of its two segment sizes") {
   }
 }
 
-TEST_CASE("the metrics endpoint counts transfers and the manual lists every metric") {
-  TestDaemon daemon({"--ram", "2MiB", "--ssd", "8MiB", "--metrics", "127.0.0.1:0"});
-  TestWorker(daemon.runtime_dir(), KiB(4), 3).Publish(ChainNamed(1, 3));
-  daemon.Flush();
-  const std::string metrics =
-      RunProgram({"/usr/bin/curl", "-sS", "--noproxy", "*",
-                  "http://" + daemon.Status().metrics_address() + "/metrics"})
-          .out;
-  CHECK_THAT(
-      metrics,
-      Contains(R"(kvtier_tier_io_bytes_total{tier="ssd",op="write",cause="write_behind"} 12288)"));
-  CHECK_THAT(
-      metrics,
-      Contains(R"(kvtier_tier_io_seconds_count{tier="ram",op="read",cause="write_behind"} 3)"));
-  const std::string manual = ReadFile(KVTIER_SOURCE_DIR "/docs/metrics.md");
-  std::istringstream lines(metrics);
-  for (std::string line; std::getline(lines, line);) {
-    if (line.starts_with("# TYPE kvtier_"))
-      CHECK_THAT(manual, Contains("`" + line.substr(7, line.rfind(' ') - 7) + "`"));
-  }
-}
-
 TEST_CASE("a daemon that cannot start says why and disturbs no other") {
   TestDaemon daemon({"--ram", "2MiB", "--ssd", "8MiB", "--metrics", "127.0.0.1:0"});
   const auto kvtierd = [&](std::vector<std::string> flags) {

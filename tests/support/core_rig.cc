@@ -217,7 +217,8 @@ void CoreRig::Accept(Order order) {
              "a transfer finished under a running copy");
     }
     Expect(results_.emplace(notice->transfer, notice->event).second, "a transfer finished twice");
-  } else if (!std::holds_alternative<CommitIndex>(order)) {
+  } else if (!std::holds_alternative<CommitIndex>(order) &&
+             !std::holds_alternative<ViewClosed>(order)) {
     Occupy(order, true);
     waiting_.push_back(std::move(order));
   }
@@ -255,7 +256,7 @@ bool CoreRig::Step(size_t choice) {
   Occupy(order, false);
   std::visit(Overloaded{[&](const Notice& staged) { cache_->Confirm(staged.transfer); },
                         [&](const CommitIndex&) { Commit(); }, [](const ChangeIndex&) {},
-                        [&](const auto& transfer) { Finish(transfer); }},
+                        [](const ViewClosed&) {}, [&](const auto& transfer) { Finish(transfer); }},
              order);
   Collect();
   return true;

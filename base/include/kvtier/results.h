@@ -40,8 +40,19 @@ enum class Shortfall : uint8_t { kNone, kDamaged, kReadError, kNoRoom, kCancelle
 // What became of one published segment.
 enum class Outcome : uint8_t { kStored, kDuplicate, kBeingPublished, kNoRoom, kAbandoned };
 
-enum class Phase : uint8_t { kLookup, kExport, kQueue, kWrite, kRead, kVerify, kImport, kCommit };
-inline constexpr size_t kPhaseCount = 8;
+enum class Phase : uint8_t {
+  kLookup,
+  kExport,
+  kEncode,
+  kQueue,
+  kWrite,
+  kRead,
+  kVerify,
+  kDecode,
+  kImport,
+  kCommit
+};
+inline constexpr size_t kPhaseCount = 10;
 
 // Time by phase, summed over a request's segments. A phase that did not happen has no value.
 class Timings {

@@ -12,6 +12,7 @@
 #include "kvtier/layout.h"
 #include "kvtier/memory.h"
 #include "kvtier/namespace.h"
+#include "kvtier/report.h"
 #include "kvtier/transfers.h"
 
 namespace kvtier {
@@ -72,6 +73,7 @@ struct TransferOptions {
 struct ProbeResult {
   Hit hit;
   absl::Status status;
+  Timings timings;
 };
 
 // One worker's link to the daemon. A cache fault never throws or outlasts a call's timeout: it
@@ -129,6 +131,9 @@ class Client {
   // that reads them must have finished before the view is closed.
   View OpenGpuView(const Lease& lease, uint32_t first_position,
                    const TransferOptions& options = {});
+
+  // Feeds the daemon's metrics. Nothing else depends on it.
+  absl::Status Report(const RequestReport& report, Duration timeout = std::chrono::seconds(2));
 
  private:
   View OpenViewOf(Tier tier, const Lease& lease, uint32_t first_position, Bytes max_size,

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "kvtier/units.h"
+
+namespace kvtier {
+
+// What only the worker knows about one request. Leave out what was not measured.
+struct RequestReport {
+  std::optional<Duration> ttft;
+  std::optional<Duration> tpot;         // The mean time per output token after the first.
+  std::vector<Duration> decode_events;  // Each decode step's time.
+  Tokens output_tokens;
+  std::optional<Duration> prefill_time;
+  Tokens prefill_tokens;
+  // The worker's own time in moving KV out of and into the engine.
+  std::optional<Duration> export_time;
+  std::optional<Duration> import_time;
+};
+
+}  // namespace kvtier

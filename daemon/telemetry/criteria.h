@@ -1,0 +1,19 @@
+#pragma once
+
+#include "kvtier/units.h"
+
+namespace kvtier::daemon {
+
+// What `kvtier check` and the goodput metrics judge by. The settings hold the defaults.
+struct Criteria {
+  Duration window{};
+  Duration ssd_write_p95{};
+  Duration ssd_read_p95{};
+  Duration ram_p95{};
+  Duration gpu_p95{};
+  double hit_rate = 0;
+  Duration good_ttft{};
+  Duration good_tpot{};
+};
+
+}  // namespace kvtier::daemon

@@ -91,6 +91,9 @@ void RunLoad(Connection& connection, Lease lease, const std::vector<Placement>& 
   const absl::StatusOr<LoadResult> result = Exchange(**session, request, deadline, state);
   lease = {};
   const LoadResult outcome = result.ok() ? *result : failed(result.status());
+  if (outcome.shortfall == Shortfall::kDeviceError || absl::IsUnavailable(outcome.status)) {
+    for (const auto& event : state.events.layers) gpu::RetireEvent(event);
+  }
   const bool free = result.ok() || WasRefused(result.status());
   state.Finish(outcome, free);
   if (!free && (*session)->CancelTransfer(request.transfer_id()))

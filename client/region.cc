@@ -2,6 +2,8 @@
 
 #include <fcntl.h>
 
+#include <algorithm>
+
 #include "base/errors.h"
 #include "base/limits.h"
 #include "client/connection.h"
@@ -74,6 +76,13 @@ absl::StatusOr<TransferEvents> TransferEvents::Prepare(const std::vector<Placeme
     return Invalid("layers is {}, but the region has {} planes", layers,
                    region->layout.planes.size());
   const gpu::Device& device = *region->device_buffers.front().device;
+  KVTIER_USE_DEVICE(device);
+  if (!std::all_of(region->device_buffers.begin(), region->device_buffers.end(),
+                   gpu::IsStillMapped)) {
+    return absl::FailedPreconditionError(
+        "the region's memory has been unmapped or replaced since Register; unregister it and "
+        "register it again");
+  }
   KVTIER_ASSIGN_OR_RETURN(events.after, gpu::BorrowEvent(device));
   KVTIER_RETURN_IF_ERROR(events.after->Record(static_cast<gpu::cuda::Stream>(stream)));
   events.layers.resize(layers);

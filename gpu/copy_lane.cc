@@ -35,9 +35,16 @@ void CopyLane::Submit(CopyJob job) {
 
 void CopyLane::Run(const std::shared_ptr<Running>& running) {
   const CopyJob& job = running->job;
+  {
+    const Lock lock(mutex_);
+    while (jobs_on_stream_ == kMostJobsOnStream) job_finished_.Wait(mutex_);
+    ++jobs_on_stream_;
+  }
   running->submitted = Clock::now();
-  absl::Status status;
-  for (uint32_t stage = 0; stage < std::max<size_t>(job.signals.size(), 1); ++stage) {
+  absl::Status status =
+      job.abandoned != nullptr && *job.abandoned ? absl::CancelledError() : absl::OkStatus();
+  for (uint32_t stage = 0; status.ok() && stage < std::max<size_t>(job.signals.size(), 1);
+       ++stage) {
     absl::StatusOr<Event> end = Enqueue(*running, stage);
     status = end.status();
     if (!end.ok()) break;
@@ -68,12 +75,17 @@ absl::StatusOr<Event> CopyLane::Enqueue(Running& running, size_t stage) {
 
 void CopyLane::Finish(Running& running, absl::Status status) {
   status.Update(running.failure);
-  if (!status.ok()) {
+  if (!status.ok() && !absl::IsCancelled(status)) {
     // Some of the job's copies may be on the stream with no event behind them.
     const Device::Scope scope(device_);
     cuda::api().StreamSynchronize(stream_.handle);
   }
   running.in_use.clear();
+  {
+    const Lock lock(mutex_);
+    --jobs_on_stream_;
+    job_finished_.NotifyOne();
+  }
   const Time now = Clock::now();
   const Duration busy = now - std::max(running.submitted, std::exchange(last_finish_, now));
   // Nothing of the worker's may be held beyond this call.

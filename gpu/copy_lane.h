@@ -45,6 +45,8 @@ struct CopyJob {
   // Called once the device has stopped working on the job, also after an error. `busy` runs from
   // when the stream got to the job.
   absl::AnyInvocable<void(const absl::Status& status, Duration busy)> done;
+  // If this is set by the job's turn, it is skipped and ends as cancelled.
+  const std::atomic<bool>* abandoned = nullptr;
 };
 
 // One stream, whose jobs run in order. One thread plans and submits while another waits for
@@ -80,6 +82,11 @@ class CopyLane {
   PinnedArena& arena_;
   const Engines engines_;
   Time last_finish_;
+  // Few jobs are on the stream at once, since only the others can still be skipped.
+  static constexpr size_t kMostJobsOnStream = 3;
+  Mutex mutex_;
+  Condition job_finished_;
+  size_t jobs_on_stream_ ABSL_GUARDED_BY(mutex_) = 0;
   ThreadPool waiter_{"kvtier-gpu-wait", 1};
   ThreadPool submitter_{"kvtier-gpu", 1};
 };

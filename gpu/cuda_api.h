@@ -43,6 +43,7 @@ inline constexpr int kPointerDeviceOrdinal = 9;
 inline constexpr int kPointerIsLegacyIpcCapable = 10;
 inline constexpr int kPointerMappingSize = 18;
 inline constexpr int kPointerMappingBase = 19;
+inline constexpr int kPointerBlockId = 20;
 inline constexpr unsigned kMemoryTypeDevice = 2;
 
 inline constexpr int kHandleTypeFd = 1;

@@ -58,6 +58,7 @@ static_assert(kHostPortable == CU_MEMHOSTALLOC_PORTABLE &&
               kHostDeviceMap == CU_MEMHOSTALLOC_DEVICEMAP);
 static_assert(kPointerMemoryType == CU_POINTER_ATTRIBUTE_MEMORY_TYPE &&
               kMemoryTypeDevice == CU_MEMORYTYPE_DEVICE);
+static_assert(kPointerBlockId == CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID);
 static_assert(kPointerDeviceOrdinal == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL);
 static_assert(kPointerIsLegacyIpcCapable == CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE);
 static_assert(kPointerMappingSize == CU_POINTER_ATTRIBUTE_MAPPING_SIZE &&

@@ -35,6 +35,11 @@ absl::Status DescribeAllocation(Address address, Export& out) {
   return absl::OkStatus();
 }
 
+uint64_t BlockAt(Address address) {
+  uint64_t id = 0;
+  return KVTIER_CUDA(PointerGetAttribute, &id, cuda::kPointerBlockId, address).ok() ? id : 0;
+}
+
 absl::Status DescribeChunks(Address address, Export& out) {
   for (Address at = address; Bytes(at - address) < out.size;) {
     Address base = 0;
@@ -49,13 +54,20 @@ absl::Status DescribeChunks(Address address, Export& out) {
     at = base + size;
   }
   out.offset = Bytes(address - out.chunks.front().address);
+  out.first_block = BlockAt(out.chunks.front().address);
   return ExportChunk(*out.device, out.chunks.front()).status();
 }
 
 struct EventPool {
   Mutex mutex;
   std::multimap<const Device*, std::unique_ptr<const Event>> idle ABSL_GUARDED_BY(mutex);
+  std::vector<std::shared_ptr<const Event>> retired ABSL_GUARDED_BY(mutex);
 };
+
+EventPool* Pool() {
+  static auto* const pool = new EventPool();
+  return pool;
+}
 
 }  // namespace
 
@@ -96,8 +108,18 @@ absl::StatusOr<UniqueFd> ExportChunk(const Device& device, const Chunk& chunk) {
   return UniqueFd(fd);
 }
 
+void RetireEvent(std::shared_ptr<const Event> event) {
+  EventPool* pool = Pool();
+  const Lock lock(pool->mutex);
+  pool->retired.push_back(std::move(event));
+}
+
+bool IsStillMapped(const Export& memory) {
+  return memory.chunks.empty() || BlockAt(memory.chunks.front().address) == memory.first_block;
+}
+
 absl::StatusOr<std::shared_ptr<const Event>> BorrowEvent(const Device& device) {
-  static auto* const pool = new EventPool();
+  EventPool* pool = Pool();
   std::unique_ptr<const Event> event;
   {
     const Lock lock(pool->mutex);
@@ -107,7 +129,7 @@ absl::StatusOr<std::shared_ptr<const Event>> BorrowEvent(const Device& device) {
     KVTIER_ASSIGN_OR_RETURN(Event created, Event::CreateShared(device));
     event = std::make_unique<const Event>(std::move(created));
   }
-  return std::shared_ptr<const Event>(event.release(), [&device](const Event* returned) {
+  return std::shared_ptr<const Event>(event.release(), [pool, &device](const Event* returned) {
     const Lock lock(pool->mutex);
     pool->idle.emplace(&device, returned);
   });

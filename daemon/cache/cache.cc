@@ -78,7 +78,10 @@ void Cache::AdvanceTo(Time now) {
         static_cast<int64_t>(parts_->loads.short_of_ram() + parts_->holds.short_of_ram());
   }
   context.now = now;
-  for (const LeaseId lease : parts_->leases.Expired()) parts_->EndLease(lease);
+  for (const LeaseId lease : parts_->leases.Expired()) {
+    parts_->leases.Find(lease)->CountExpiry(context.counters);
+    parts_->EndLease(lease);
+  }
   parts_->holds.CancelExpired();
 }
 
@@ -148,6 +151,11 @@ absl::Status Cache::StartPublish(const PublishCall& call) {
 
 void Cache::StartFlush(TransferId flush) { parts_->tiers.writes.Flush(flush); }
 
+void Cache::NoteFailedRestore(LeaseId lease, Shortfall why) {
+  if (const auto live = parts_->leases.Find(lease))
+    live->CountRestore({live->have, why}, parts_->tiers.context.counters);
+}
+
 void Cache::Confirm(TransferId publish) { parts_->holds.Confirm(publish); }
 
 void Cache::Cancel(TransferId transfer) {
@@ -184,6 +192,10 @@ void Cache::IndexCommitted(uint64_t changes, const absl::Status& status) {
 }
 
 const CacheCounters& Cache::counters() const { return parts_->tiers.context.counters; }
+
+uint64_t Cache::WritesQueuedBefore(Time time) const {
+  return parts_->tiers.writes.QueuedBefore(time);
+}
 
 CacheStatus Cache::Status() const {
   const Tiers& tiers = parts_->tiers;

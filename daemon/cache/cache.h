@@ -60,6 +60,9 @@ class Cache {
   absl::Status StartPublish(const PublishCall& call);
   void StartFlush(TransferId flush);
 
+  // Counts a restore that failed outside the core.
+  void NoteFailedRestore(LeaseId lease, Shortfall why);
+
   void Confirm(TransferId publish);
   void Cancel(TransferId transfer);
   // Whether the view's bytes have stayed in place since ViewReady. Cancel closes it.
@@ -77,6 +80,8 @@ class Cache {
 
   CacheStatus Status() const;
   const CacheCounters& counters() const;
+  // Writes that have waited since before `time` and are not ordered yet.
+  uint64_t WritesQueuedBefore(Time time) const;
 
  private:
   struct Parts;

@@ -131,6 +131,7 @@ Holds::Staging Holds::StageNext(Hold& hold, CopySegments& batch) {
   segment.ram_extents = std::get<ExtentList>(std::move(claim));
   segment.ram = RamState::kStaged;
   item.segment = &segment;
+  batch.waited += hold.patience.TakeWait(tiers_.context.now);
   if (hold.staged == Bytes(0)) tiers_.ram.BeginWork();
   hold.staged += size;
   hold.copying += size;
@@ -215,7 +216,7 @@ void Holds::Cancel(TransferId id) {
   Hold& hold = found->second;
   hold.step = Step::kAbandoned;
   by_deadline_.erase({hold.deadline, id});
-  if (!hold.batches.empty()) tiers_.context.Notify(id, PublishAbandoned{});
+  if (!hold.batches.empty()) tiers_.context.Notify(id, Abandoned{});
   Advance(hold);
 }
 

@@ -67,6 +67,11 @@ void Lease::CountRestore(const LoadFinished& result, CacheCounters& counters) {
   counters.Count(tier, tally);
 }
 
+void Lease::CountExpiry(CacheCounters& counters) {
+  if (!std::exchange(fell_short_, true))
+    counters.lost_tokens += space.shape().tokens_per_segment * (hit.length - restored_length_);
+}
+
 std::vector<PlacedSegment>::const_iterator Lease::From(uint32_t position) const {
   return std::partition_point(segments.begin(), segments.end(), [&](const PlacedSegment& placed) {
     return placed.position < position;

@@ -27,6 +27,8 @@ class Lease {
   Segment* Find(uint32_t position, size_t slot) const;
   // Each token counts once, however many shards and calls restore it.
   void CountRestore(const LoadFinished& result, CacheCounters& counters);
+  // What has not been restored by now will not be.
+  void CountExpiry(CacheCounters& counters);
 
   const Namespace& space;
   const uint32_t have;

@@ -10,6 +10,8 @@ namespace {
 
 // One being read, one being verified and one being copied, however large they are.
 constexpr size_t kLeastItemsInWindow = 3;
+// A batch that has started runs to its end, ahead of other workers' and after its own has died.
+constexpr Bytes kLargestSingleBatch = GiB(8);
 
 }  // namespace
 
@@ -41,7 +43,8 @@ absl::Status Loads::StartLoad(const LoadCall& call, std::shared_ptr<Lease> lease
          .lease_id = call.lease,
          .lease = std::move(lease),
          .site = call.site,
-         .in_one_batch = call.in_one_batch && total <= tiers_.ram.capacity() / 2,
+         .in_one_batch =
+             call.in_one_batch && total <= std::min(tiers_.ram.capacity() / 2, kLargestSingleBatch),
          .items = std::move(items)});
   return absl::OkStatus();
 }
@@ -154,6 +157,7 @@ bool Loads::Fetch(Load& load) {
     ++(item.tier == Tier::kGpu ? segment.gpu_pins : segment.pins);
     tiers_.inventory.Settle(segment);
     load.window += Padded(item.ref.size);
+    load.patience.lacking_since.reset();
   }
   return load.fetched > before;
 }
@@ -214,8 +218,9 @@ void Loads::Unpin(Load& load, size_t from, size_t to) {
 LoadFinished Loads::Conclude(const Load& load) {
   Lease& lease = *load.lease;
   const size_t end = std::min(load.end, load.first_failed);
-  const Shortfall shortfall =
-      load.first_failed < load.end ? Shortfall::kDeviceError : load.shortfall;
+  const Shortfall shortfall = load.first_failed >= load.end ? load.shortfall
+                              : load.cancelled              ? Shortfall::kCancelled
+                                                            : Shortfall::kDeviceError;
   const uint32_t reached =
       end < load.items.size() ? load.items[end].ref.position : load.items.back().ref.position + 1;
   const bool complete = shortfall == Shortfall::kNone;
@@ -308,6 +313,8 @@ bool Loads::Cancel(TransferId id) {
     if (!load.is_open) OpenView(load);
     Remove(load);
   } else {
+    if (!std::exchange(load.cancelled, true) && !load.batches.empty())
+      tiers_.context.Notify(id, Abandoned{});
     CutShort(load, load.delivered, Shortfall::kCancelled);
     Advance(load);
   }

@@ -53,6 +53,7 @@ class Loads {
     bool is_view = false;
     bool copied_by_driver = false;
     bool is_open = false;
+    bool cancelled = false;
     Time opened;
     std::vector<TransferItem> items;
     size_t fetched = 0;

@@ -38,6 +38,7 @@ struct ReadSegment {
   ExtentList ram;
   ExtentList ssd;
   uint64_t checksum;
+  Duration waited;  // For room in RAM.
 };
 
 // Answered by Cache::WriteDone.
@@ -65,6 +66,7 @@ struct CopySegments {
   Direction direction;
   size_t batch;
   std::vector<CopyItem> items;
+  Duration waited{};  // For room in RAM.
 };
 
 // From RAM into the GPU tier. Answered by Cache::PromotionDone.
@@ -120,8 +122,8 @@ struct PublishStaged {
   bool is_last = false;
 };
 
-// The publish is over but for copies that are still running; their results will be discarded.
-struct PublishAbandoned {};
+// The transfer is over but for copies that are still open. The driver may skip them, as failed.
+struct Abandoned {};
 
 struct PublishFinished {
   std::vector<Outcome> outcomes;
@@ -131,7 +133,7 @@ struct FlushFinished {
   absl::Status status;
 };
 
-using Event = std::variant<LoadProgress, LoadFinished, ViewReady, PublishStaged, PublishAbandoned,
+using Event = std::variant<LoadProgress, LoadFinished, ViewReady, PublishStaged, Abandoned,
                            PublishFinished, FlushFinished>;
 
 // News for whoever started a transfer.

@@ -6,6 +6,7 @@ namespace kvtier::daemon {
 
 std::variant<ExtentList, RamSpace::Lack> RamSpace::Claim(Bytes size, Purpose purpose,
                                                          Patience& patience) {
+  if (!patience.lacking_since) patience.lacking_since = context_.now;
   while (true) {
     if (std::optional<ExtentList> extents = allocator_.Allocate(size)) {
       CacheCounters& counters = context_.counters;

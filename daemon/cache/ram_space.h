@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <utility>
 
 #include "daemon/cache/write_behind.h"
 #include "storage/extent_allocator.h"
@@ -26,6 +27,12 @@ class RamSpace {
   struct Patience {
     std::optional<Time> waiting_since;
     bool retried_stranded = false;
+    std::optional<Time> lacking_since;
+
+    // How long the claim that has just succeeded had to wait.
+    Duration TakeWait(Time now) {
+      return now - std::exchange(lacking_since, std::nullopt).value_or(now);
+    }
   };
 
   RamSpace(CoreContext& context, Inventory& inventory, WriteBehind& writes)

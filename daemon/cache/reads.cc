@@ -43,9 +43,9 @@ std::optional<RamSpace::Lack> Reads::Start(Segment& segment, RamSpace::Purpose p
   tiers_.inventory.Settle(segment);
   const Cause cause =
       purpose == RamSpace::Purpose::kReadAhead ? Cause::kReadAhead : Cause::kRequest;
-  tiers_.context.orders.emplace_back(ReadSegment{segment.id, cause, IdentityOf(segment),
-                                                 segment.ram_extents, segment.ssd_extents,
-                                                 segment.checksum});
+  tiers_.context.orders.emplace_back(
+      ReadSegment{segment.id, cause, IdentityOf(segment), segment.ram_extents, segment.ssd_extents,
+                  segment.checksum, patience.TakeWait(tiers_.context.now)});
   return std::nullopt;
 }
 

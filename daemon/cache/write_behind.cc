@@ -56,6 +56,15 @@ void WriteBehind::Dequeue(Segment& segment, Tally why) {
   inventory_.SetSsdState(segment, SsdState::kAbsent);
 }
 
+uint64_t WriteBehind::QueuedBefore(Time time) const {
+  constexpr uint64_t kMostLookedAt = 100000;
+  uint64_t count = 0;
+  auto next = queue_.begin();
+  for (uint64_t seen = 0; next != queue_.end() && seen < kMostLookedAt; ++next, ++seen)
+    count += next->second.second < time ? 1 : 0;
+  return count;
+}
+
 void WriteBehind::Pump() {
   const size_t writing = writing_.size();
   while (!paused() && !queue_.empty() && StartNext()) {

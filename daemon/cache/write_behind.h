@@ -35,6 +35,9 @@ class WriteBehind {
 
   // Whether writes will finish, and so make RAM evictable, without anything else happening.
   bool working() const { return !writing_.empty() || (!queue_.empty() && !paused()); }
+  // How many of the queue have waited since before `time`; counted up to a bound that keeps it
+  // quick.
+  uint64_t QueuedBefore(Time time) const;
   Bytes unwritten() const { return queued_bytes_ + writing_bytes_; }
   const absl::Status& last_error() const { return last_error_; }
 

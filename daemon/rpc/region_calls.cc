@@ -7,6 +7,8 @@
 namespace kvtier::daemon {
 namespace {
 
+constexpr std::chrono::seconds kTimeToUnmap{5};
+
 absl::StatusOr<BufferSource> SourceOf(const Worker& worker, const v1::Buffer& buffer,
                                       std::vector<DescriptorId>& used) {
   BufferSource source;
@@ -68,8 +70,14 @@ absl::Status Serve(Driver& driver, const v1::RegisterRequest& request, v1::Regis
 absl::Status Serve(Driver& driver, const v1::UnregisterRequest& request,
                    v1::UnregisterReply& /*reply*/) {
   KVTIER_ASSIGN_OR_RETURN(const auto worker, driver.FindWorker(request.worker_token()));
-  KVTIER_RETURN_IF_ERROR(worker->regions.Remove(RegionId{request.region()}));
-  driver.mapper().AwaitUnmapping();
+  KVTIER_ASSIGN_OR_RETURN(const std::weak_ptr<void> mapped,
+                          worker->regions.Remove(RegionId{request.region()}));
+  for (const Time deadline = Clock::now() + kTimeToUnmap; !mapped.expired();
+       std::this_thread::sleep_for(std::chrono::milliseconds(1))) {
+    if (Clock::now() > deadline)
+      return absl::FailedPreconditionError(
+          "region is still in use by a transfer; end that and call Unregister again");
+  }
   return absl::OkStatus();
 }
 

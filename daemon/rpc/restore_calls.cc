@@ -104,7 +104,12 @@ absl::Status ServeLoad(const Call& call, const v1::LoadRequest& request,
   KVTIER_ASSIGN_OR_RETURN(ResolvedPlacements resolved, Resolve(*worker, request.placements()));
   KVTIER_ASSIGN_OR_RETURN(std::vector<gpu::Event> layer_events,
                           LayerEvents(request, resolved.placements));
-  KVTIER_RETURN_IF_ERROR(AwaitEvent(call, *worker, resolved, request.after_event()));
+  if (absl::Status ready = AwaitEvent(call, *worker, resolved, request.after_event());
+      !ready.ok()) {
+    const Shortfall why = absl::IsAborted(ready) ? Shortfall::kDeviceError : Shortfall::kCancelled;
+    call.driver.Run([&](Cache& cache) { cache.NoteFailedRestore(LeaseId{request.lease()}, why); });
+    return ready;
+  }
   Transfer transfer(call.driver, {worker, request.transfer_id(), std::move(resolved.placements),
                                   request.progress(), std::move(layer_events)});
   KVTIER_RETURN_IF_ERROR(call.driver.Start(transfer, [&](Cache& cache, TransferId id) {
@@ -183,6 +188,9 @@ absl::Status ServeRead(const Call& call, const v1::ReadRequest& request,
       if (sent.ok()) sent = SendSegment(call.driver, *worker, view.id, segment, write, earlier);
     }
     CloseView(call.driver, *worker, view.id);
+    if (absl::IsCancelled(sent))
+      call.driver.Run(
+          [&](Cache& cache) { cache.NoteFailedRestore(wanted.lease, Shortfall::kCancelled); });
     KVTIER_RETURN_IF_ERROR(sent);
     if (view.ready.result.shortfall != Shortfall::kNone ||
         view.ready.end_position == view.ready.lease_length) {

@@ -37,6 +37,7 @@ Meter::Ticket Meter::Begin(Movements movements) {
 void Meter::End(Ticket ticket, const Completion& completion, Time now) {
   const Lock lock(mutex_);
   const auto ended = running_.extract(ticket);
+  if (completion.abandoned) return;
   uint64_t segments = 0;
   for (const Movement& movement : ended.mapped()) segments += movement.segments;
   for (const Movement& movement : ended.mapped()) {
@@ -79,10 +80,15 @@ void Meter::RecordPhase(Phase phase, Duration time) {
   totals_.phases[phase].Add(time);
 }
 
-void Meter::RecordLookups(const CacheCounters& counters, Time now) {
+void Meter::RecordCounters(const CacheCounters& counters, Time now) {
   const LookupTotals latest{counters.requests, counters.requested_tokens, counters.hit_tokens(),
                             counters.lost_tokens};
   const Lock lock(mutex_);
+  // A write that the SSD was too slow even to start has failed.
+  const uint64_t dropped = counters.tiers[Tier::kSsd].tallies[Tally::kRefusedRamNeeded];
+  if (dropped > dropped_writes_seen_)
+    recent_.At(now).latencies[Tier::kSsd][TierOp::kWrite].AddFailures(
+        dropped - std::exchange(dropped_writes_seen_, dropped));
   const LookupTotals seen = std::exchange(lookups_seen_, latest);
   recent_.At(now).lookups += {latest.requests - seen.requests, latest.requested - seen.requested,
                               latest.found - seen.found, latest.lost - seen.lost};

@@ -55,6 +55,8 @@ struct Completion {
   // For a move between RAM and the SSD: RAM's own part of it, so that a slow disk does not read as
   // slow RAM.
   std::optional<Duration> ram_latency;
+  // The worker gave up before it was made, so it says nothing about a tier.
+  bool abandoned = false;
 };
 
 // Records every transfer, whatever caused it. A transfer is announced when it is ordered, so one
@@ -115,7 +117,7 @@ class Meter {
 
   void RecordPhase(Phase phase, Duration time);
   // Takes the core's running totals.
-  void RecordLookups(const CacheCounters& counters, Time now);
+  void RecordCounters(const CacheCounters& counters, Time now);
 
   void RecordReport(const RequestReport& report);
 
@@ -137,6 +139,7 @@ class Meter {
   mutable Mutex mutex_;
   Totals totals_ ABSL_GUARDED_BY(mutex_);
   Recent<Sums> recent_ ABSL_GUARDED_BY(mutex_);
+  uint64_t dropped_writes_seen_ ABSL_GUARDED_BY(mutex_) = 0;
   LookupTotals lookups_seen_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_map<Ticket, Movements> running_ ABSL_GUARDED_BY(mutex_);
   uint64_t tickets_ ABSL_GUARDED_BY(mutex_) = 0;

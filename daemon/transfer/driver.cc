@@ -41,7 +41,7 @@ absl::StatusOr<std::unique_ptr<Driver>> Driver::Open(const Config& config) {
     NameThisThread("kvtier-clock");
     for (; !stop.stop_requested(); std::this_thread::sleep_for(kTick)) {
       self->Run(
-          [self](Cache& cache) { self->meter_.RecordLookups(cache.counters(), Clock::now()); });
+          [self](Cache& cache) { self->meter_.RecordCounters(cache.counters(), Clock::now()); });
       self->last_tick_ = Clock::now();
     }
   });
@@ -205,16 +205,27 @@ Snapshot Driver::TakeSnapshot() {
     snapshot.tiers.push_back(Tier::kSsd);
     snapshot.ssd = ssd_->activity();
   }
+  Movement overdue_writes{.to = Tier::kSsd, .since = Clock::now() - criteria_.ssd_write_p95};
   {
     const Lock lock(mutex_);
     snapshot.cache = cache_->Status();
-    meter_.RecordLookups(snapshot.cache.counters, Clock::now());
+    overdue_writes.segments = cache_->WritesQueuedBefore(overdue_writes.since);
+    meter_.RecordCounters(snapshot.cache.counters, Clock::now());
     snapshot.workers = workers_.size();
     for (const auto& [token, worker] : workers_) snapshot.regions += worker->regions.size();
   }
   const Time now = Clock::now();
   snapshot.totals = meter_.Read();
-  snapshot.findings = Judge(meter_.ReadWindow(now), snapshot.tiers, criteria_, now);
+  // Neither has reached the meter, and behind a hung disk neither will.
+  Meter::Window window = meter_.ReadWindow(now);
+  if (snapshot.ssd) {
+    window.running.push_back(overdue_writes);
+    window.running.push_back({.to = Tier::kSsd,
+                              .segments = snapshot.ssd->committing,
+                              .since = snapshot.ssd->committing_since});
+    snapshot.totals.queued_segments[Tier::kSsd][TierOp::kWrite] += snapshot.ssd->committing;
+  }
+  snapshot.findings = Judge(window, snapshot.tiers, criteria_, now);
   return snapshot;
 }
 

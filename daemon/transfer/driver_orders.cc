@@ -15,7 +15,7 @@ Meter::Movements MovementsOf(const CopySegments& order) {
   Meter::Movements movements;
   const Time now = Clock::now();
   for (const Tier tier : kTiers) {
-    Movement movement{.segments = 0, .since = now};
+    Movement movement{.segments = 0, .since = now - order.waited};
     (order.direction == Direction::kToWorker ? movement.from : movement.to) = tier;
     for (const CopyItem& item : order.items) {
       if (item.tier != tier) continue;
@@ -27,21 +27,28 @@ Meter::Movements MovementsOf(const CopySegments& order) {
   return movements;
 }
 
-Completion CompletionOf(const SegmentIoResult& result, Phase at_device) {
+Completion CompletionOf(const SegmentIoResult& result, Phase at_device, Duration waited) {
+  Timings phases = result.timings;
+  phases.Add(Phase::kQueue, waited);
   return {result.status.ok(),
-          result.timings,
+          phases,
           result.timings[at_device].value_or(Duration()),
           result.timings[Phase::kVerify].value_or(Duration()),
           false,
           result.memory_latency};
 }
 
-Completion CompletionOfCopy(bool succeeded, const Timings& timings, Site site) {
+Completion CompletionOfCopy(const absl::Status& status, const Timings& timings, Site site) {
   Duration busy{};
   for (const Phase phase : {Phase::kImport, Phase::kExport, Phase::kWrite})
     busy += timings[phase].value_or(Duration());
-  return {succeeded, timings, site == Site::kHost ? Duration() : busy,
-          site == Site::kHost ? busy : Duration(), true};
+  return {status.ok(),
+          timings,
+          site == Site::kHost ? Duration() : busy,
+          site == Site::kHost ? busy : Duration(),
+          true,
+          std::nullopt,
+          absl::IsCancelled(status)};
 }
 
 ReadOutcome OutcomeOf(const absl::Status& status) {
@@ -75,16 +82,18 @@ void Driver::Complete(Meter::Ticket ticket, const Completion& completion,
 void Driver::Execute(ReadSegment order) {
   if (closing_) return;
   ++open_orders_;
-  const Meter::Ticket ticket = meter_.Begin(
-      {{Tier::kSsd, Tier::kRam, order.cause, 1, Padded(order.identity.size), Clock::now()}});
+  const Meter::Ticket ticket =
+      meter_.Begin({{Tier::kSsd, Tier::kRam, order.cause, 1, Padded(order.identity.size),
+                     Clock::now() - order.waited}});
   ssd_->Read({std::move(order.identity), std::move(order.ram), std::move(order.ssd)},
              order.checksum,
-             [this, ticket, segment = order.segment](const SegmentIoResult& result) {
+             [this, ticket, segment = order.segment,
+              waited = order.waited](const SegmentIoResult& result) {
                const ReadOutcome outcome = OutcomeOf(result.status);
                LogFault(outcome == ReadOutcome::kDamaged ? "dropped a damaged segment from the SSD"
                                                          : "an SSD read failed",
                         result.status);
-               Complete(ticket, CompletionOf(result, Phase::kRead),
+               Complete(ticket, CompletionOf(result, Phase::kRead, waited),
                         [&](Cache& cache) { cache.ReadDone(segment, outcome, result.timings); });
              });
 }
@@ -98,11 +107,10 @@ void Driver::Execute(WriteSegment order) {
               [this, ticket, segment = order.segment,
                waited = Clock::now() - order.queued](const SegmentIoResult& result) {
                 LogFault("an SSD write failed", result.status);
-                Completion completion = CompletionOf(result, Phase::kWrite);
-                completion.phases.Add(Phase::kQueue, waited);
+
                 const auto checksum =
                     result.status.ok() ? absl::StatusOr<uint64_t>(result.checksum) : result.status;
-                Complete(ticket, completion,
+                Complete(ticket, CompletionOf(result, Phase::kWrite, waited),
                          [&](Cache& cache) { cache.WriteDone(segment, checksum); });
               });
 }
@@ -116,11 +124,12 @@ void Driver::Execute(CopySegments order) {
   const Site site = gpus_->SiteOf(placements.front().region->port);
   auto done = [this, &transfer, site, ticket, batch = order.batch](const absl::Status& status,
                                                                    const Timings& timings) {
-    LogFault("a GPU copy failed", status);
-    transfer.NoteCopy(status, timings);
-    Complete(ticket, CompletionOfCopy(status.ok(), timings, site),
+    const absl::Status error = absl::IsCancelled(status) ? absl::OkStatus() : status;
+    LogFault("a GPU copy failed", error);
+    transfer.NoteCopy(error, timings);
+    Complete(ticket, CompletionOfCopy(status, timings, site),
              [&, id = transfer.id()](Cache& cache) {
-               if (!status.ok() && site == Site::kDeviceWithPool) cache.EmptyGpuTier();
+               if (!error.ok() && site == Site::kDeviceWithPool) cache.EmptyGpuTier();
                cache.CopyDone(id, batch, status.ok());
              });
   };
@@ -136,7 +145,8 @@ void Driver::Execute(CopySegments order) {
         [&transfer](uint32_t count) { transfer.Post(Transfer::LayerProgress{.recorded = count}); },
         [&transfer](uint32_t count) { transfer.Post(Transfer::LayerProgress{.complete = count}); }};
   }
-  gpus_->Copy(placements, std::move(order), std::move(layers), std::move(done));
+  gpus_->Copy(placements, std::move(order), std::move(layers), transfer.abandoned_,
+              std::move(done));
 }
 
 void Driver::Execute(PromoteSegment order) {
@@ -147,11 +157,10 @@ void Driver::Execute(PromoteSegment order) {
   auto done = [this, ticket, segment = order.segment](const absl::Status& status,
                                                       const Timings& timings) {
     LogFault("a copy into the GPU tier failed", status);
-    Complete(ticket, CompletionOfCopy(status.ok(), timings, Site::kDeviceWithPool),
-             [&](Cache& cache) {
-               if (!status.ok()) cache.EmptyGpuTier();
-               cache.PromotionDone(segment, status.ok());
-             });
+    Complete(ticket, CompletionOfCopy(status, timings, Site::kDeviceWithPool), [&](Cache& cache) {
+      if (!status.ok()) cache.EmptyGpuTier();
+      cache.PromotionDone(segment, status.ok());
+    });
   };
   gpus_->Promote(std::move(order), std::move(done));
 }
@@ -163,7 +172,8 @@ void Driver::FinishOwnCopy(Transfer& transfer, const Transfer::OwnCopy& copy,
   transfer.NoteCopy(absl::OkStatus(), timings);
   if (!busy) transfer.given_up_ = true;
   Complete(
-      copy.ticket, CompletionOfCopy(busy.has_value(), timings, Site::kHost),
+      copy.ticket,
+      CompletionOfCopy(busy ? absl::OkStatus() : absl::CancelledError(), timings, Site::kHost),
       [&](Cache& cache) { cache.CopyDone(transfer.id(), copy.order.batch, busy.has_value()); });
 }
 
@@ -193,7 +203,8 @@ void Driver::Execute(Notice notice) {
   const auto found = transfers_.find(notice.transfer);
   if (found == transfers_.end()) return;  // A flush that nobody waits for any more.
   Transfer& transfer = *found->second;
-  if (std::holds_alternative<PublishAbandoned>(notice.event)) {
+  if (std::holds_alternative<Abandoned>(notice.event)) {
+    transfer.abandoned_ = true;
     if (transfer.options_.interrupt && !transfer.given_up_) transfer.options_.interrupt();
     return;
   }

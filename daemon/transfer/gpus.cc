@@ -111,7 +111,7 @@ Site Gpus::SiteOf(const GpuPort* port) const {
 }
 
 void Gpus::Copy(const std::vector<Placement>& placements, CopySegments order, LayerSignals layers,
-                Done done) {
+                const std::atomic<bool>& abandoned, Done done) {
   GpuPort& port = *placements.front().region->port;
   const bool loading = order.direction == Direction::kToWorker;
   const size_t stages = std::max<size_t>(layers.events.size(), 1);
@@ -121,6 +121,7 @@ void Gpus::Copy(const std::vector<Placement>& placements, CopySegments order, La
                      PlanCopies(placements, order, pool, stage, stages, list);
                    },
                    std::move(layers.recorded), std::move(layers.completed)};
+  job.abandoned = &abandoned;
   Submit(port, loading ? *port.loads : *port.publishes, std::move(job),
          loading ? Phase::kImport : Phase::kExport, std::move(done));
 }
@@ -142,7 +143,7 @@ void Gpus::Promote(PromoteSegment order, Done done) {
 void Gpus::Submit(GpuPort& port, gpu::CopyLane& lane, gpu::CopyJob job, Phase phase, Done done) {
   job.done = [this, &port, phase, ordered = Clock::now(), done = std::move(done)](
                  const absl::Status& status, Duration busy) mutable {
-    {
+    if (!absl::IsCancelled(status)) {
       const Lock lock(mutex_);
       latest_status_[&port] = status;
     }

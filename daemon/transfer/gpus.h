@@ -48,9 +48,10 @@ class Gpus {
   absl::StatusOr<GpuPort*> PortOf(std::string_view uuid);
   Site SiteOf(const GpuPort* port) const;
 
-  // `placements`, all on one GPU, must stay as they are until `done` runs.
+  // `placements`, all on one GPU, must stay as they are until `done` runs. A copy that is
+  // `abandoned` before it starts ends as cancelled.
   void Copy(const std::vector<Placement>& placements, CopySegments order, LayerSignals layers,
-            Done done);
+            const std::atomic<bool>& abandoned, Done done);
   void Promote(PromoteSegment order, Done done);
 
   struct SharedPool {

@@ -19,6 +19,8 @@ class Region {
   // The worker's interprocess event. Opening one is slow, so they stay open with the region.
   absl::StatusOr<gpu::Event> EventOf(const std::string& handle) const;
 
+  // Expires after the members below, and so once the memory is unmapped.
+  const std::shared_ptr<void> mapped = std::make_shared<char>();
   std::vector<Mapping> host_buffers;
   GpuPort* port = nullptr;
   std::vector<gpu::Memory> device_buffers;

@@ -2,8 +2,6 @@
 
 #include <sys/stat.h>
 
-#include <future>
-
 #include "base/errors.h"
 #include "base/limits.h"
 #include "gpu/vmm.h"
@@ -84,13 +82,6 @@ absl::StatusOr<std::shared_ptr<const Region>> RegionMapper::Map(
   return std::shared_ptr<const Region>(region.release(), [this](const Region* unused) {
     unmapper_.Post([unused] { delete unused; });
   });
-}
-
-void RegionMapper::AwaitUnmapping() {
-  std::promise<void> reached;
-  const std::future<void> done = reached.get_future();
-  unmapper_.Post([reached = std::move(reached)]() mutable { reached.set_value(); });
-  done.wait();
 }
 
 }  // namespace kvtier::daemon

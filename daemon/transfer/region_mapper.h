@@ -34,8 +34,6 @@ class RegionMapper {
 
   absl::StatusOr<std::shared_ptr<const Region>> Map(const std::vector<BufferSource>& buffers,
                                                     Layout layout);
-  // Returns once the regions that have no user left are unmapped.
-  void AwaitUnmapping();
 
  private:
   absl::StatusOr<Bytes> Add(const BufferSource& source, Region& region);

@@ -47,9 +47,13 @@ absl::Status Regions::Add(RegionId id, const std::shared_ptr<const Region>& regi
   return absl::OkStatus();
 }
 
-absl::Status Regions::Remove(RegionId id) {
+absl::StatusOr<std::weak_ptr<void>> Regions::Remove(RegionId id) {
   const Lock lock(mutex_);
-  return regions_.erase(id) > 0 ? absl::OkStatus() : UnknownRegion();
+  absl::erase_if(leaving_, [](const auto& entry) { return entry.second.expired(); });
+  if (const auto removed = regions_.extract(id)) leaving_[id] = removed.mapped()->mapped;
+  const auto found = leaving_.find(id);
+  if (found == leaving_.end()) return UnknownRegion();
+  return found->second;
 }
 
 void Regions::Clear() {

@@ -23,7 +23,8 @@ class Regions {
   // Keeps the region that already has this id, if any. Closes the descriptors that were `used`.
   absl::Status Add(RegionId id, const std::shared_ptr<const Region>& region,
                    const std::vector<DescriptorId>& used);
-  absl::Status Remove(RegionId id);
+  // Gives the region's `mapped`. Until that has expired, the call can be repeated.
+  absl::StatusOr<std::weak_ptr<void>> Remove(RegionId id);
   // For a worker that has gone. Its running transfers keep what they use.
   void Clear();
   absl::StatusOr<std::shared_ptr<const Region>> Find(RegionId id) const;
@@ -35,6 +36,7 @@ class Regions {
       ABSL_GUARDED_BY(mutex_);
   std::deque<DescriptorId> latest_descriptors_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_map<RegionId, std::shared_ptr<const Region>> regions_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_map<RegionId, std::weak_ptr<void>> leaving_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace kvtier::daemon

@@ -64,8 +64,9 @@ class Transfer {
 
   Driver& driver_;
   const Options options_;
-  TransferId id_{};                     // Zero until it has started.
-  bool ended_ = false;                  // The caller has read the last event.
+  TransferId id_{};     // Zero until it has started.
+  bool ended_ = false;  // The caller has read the last event.
+  std::atomic<bool> abandoned_ = false;
   std::atomic<bool> given_up_ = false;  // By the caller, which then needs no interrupting.
   mutable Mutex mutex_;
   Condition posted_;

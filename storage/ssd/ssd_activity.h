@@ -14,6 +14,8 @@ struct SsdActivity {
   uint64_t allocations = 0;
   uint64_t commits = 0;
   Duration busy{};
+  uint64_t committing = 0;  // The changes of the commit in progress, and when it began.
+  Time committing_since;
   Bytes index_files;  // Their size now.
 };
 

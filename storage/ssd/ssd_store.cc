@@ -104,9 +104,13 @@ absl::Status SsdStore::Commit(std::span<const IndexChange> changes) {
   const auto lists_new_data = [](const IndexChange& change) {
     return std::holds_alternative<SegmentRecord>(change);
   };
-  if (std::any_of(changes.begin(), changes.end(), lists_new_data))
-    KVTIER_RETURN_IF_ERROR(files_->Sync());
-  absl::Status status = index_->Commit(changes);
+  committing_since_ = Clock::now();
+  committing_ = changes.size();
+  absl::Status status = std::any_of(changes.begin(), changes.end(), lists_new_data)
+                            ? files_->Sync()
+                            : absl::OkStatus();
+  if (status.ok()) status = index_->Commit(changes);
+  committing_ = 0;
   ++commits_;
   MeasureIndex();
   return status;
@@ -128,6 +132,8 @@ SsdActivity SsdStore::activity() const {
   activity.syncs = files_->syncs();
   activity.allocations = files_->allocations();
   activity.commits = commits_;
+  activity.committing = committing_;
+  activity.committing_since = committing_since_;
   activity.index_files = index_files_;
   return activity;
 }

@@ -91,6 +91,8 @@ class SsdStore {
   std::unique_ptr<DataFiles> files_;
   std::unique_ptr<SsdIndex> index_;
   std::atomic<uint64_t> commits_ = 0;
+  std::atomic<uint64_t> committing_ = 0;
+  std::atomic<Time> committing_since_{};
   std::atomic<Bytes> index_files_;
   // Growing a file waits for the disk, which a thread that copies for warm hits must never do.
   ThreadPool grower_{"kvtier-grow", 1};

@@ -100,7 +100,10 @@ TEST_CASE("a lease protects its segments until it is released or expires or its 
   const LeaseId lease = rig.Acquire("ab").lease;
   CHECK(rig.Publish("x") == std::vector{kNoRoom});
   SECTION("released") { CHECK(rig.cache().Release(CoreRig::kWorker, lease)); }
-  SECTION("expired") { rig.Wait(std::chrono::seconds(30)); }
+  SECTION("expired") {
+    rig.Wait(std::chrono::seconds(30));
+    CHECK(rig.cache().counters().lost_tokens == Tokens(2));
+  }
   SECTION("detached") {
     rig.cache().DetachWorker(CoreRig::kWorker);
     rig.Attach(CoreRig::kWorker);

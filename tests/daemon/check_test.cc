@@ -83,6 +83,11 @@ TEST_CASE_METHOD(CheckRig, "slow and failed and hung writes all fail the SSD and
   REQUIRE(Judged("ssd_write_p95").verdict == Verdict::kPass);
   SECTION("slow") { WriteToSsd(1, 600ms); }
   SECTION("failed") { WriteToSsd(1, 1ms, /*succeeded=*/false); }
+  SECTION("dropped before it could start") {
+    CacheCounters counters;
+    counters.Count(Tier::kSsd, Tally::kRefusedRamNeeded);
+    meter.RecordCounters(counters, now);
+  }
   SECTION("hung") {
     meter.Begin({{Tier::kRam, Tier::kSsd, Cause::kWriteBehind, 10, KiB(4), now}});
     CHECK(Judged("ssd_write_p95").samples == 100);
@@ -96,10 +101,10 @@ TEST_CASE_METHOD(CheckRig,
                  "the hit rate must exceed its limit and leaves out hits that were not delivered") {
   CacheCounters counters{.requests = 20, .requested_tokens = Tokens(100)};
   counters.tiers[Tier::kSsd].hit_tokens = Tokens(31);
-  meter.RecordLookups(counters, now);
+  meter.RecordCounters(counters, now);
   CHECK(Judged("hit_rate").verdict == Verdict::kPass);
   counters.lost_tokens = Tokens(1);
-  meter.RecordLookups(counters, now);
+  meter.RecordCounters(counters, now);
   CHECK(Judged("hit_rate").verdict == Verdict::kFail);
   CHECK(Judged("hit_rate").samples == 20);
 }

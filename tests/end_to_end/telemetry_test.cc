@@ -74,6 +74,20 @@ TEST_CASE("an SSD that is filled by background writes alone is still measured an
   CHECK_THAT(passed.out, Contains("hit_rate") && Contains("100.0%") && Contains(": pass."));
 }
 
+TEST_CASE("a disk that hangs after many fast writes fails the check through its backlog") {
+  EmbeddedDaemon daemon(MiB(4), MiB(32));
+  daemon.Restart();
+  TestWorker small(daemon.config.runtime_dir, KiB(4), 100);
+  small.Publish(ChainNamed(1, 100));
+  Must(daemon.admin().Flush());
+  daemon.disk.Stall();
+  // Only two of these fit in the window of writes in flight.
+  TestWorker(daemon.config.runtime_dir, KiB(400), 9).Publish(ChainNamed(2, 9));
+  CHECK(Eventually([&] {
+    return Checked(daemon.config.runtime_dir).findings["ssd_write_p95"]["verdict"] == "fail";
+  }));
+}
+
 TEST_CASE("the counters agree with what the client sent and with the kernel") {
   TestDaemon daemon({"--ram", "8MiB", "--ssd", "128MiB", "--metrics", "127.0.0.1:0"});
   const auto kernel = [&](const std::string& field) {

@@ -50,6 +50,7 @@ TEST_CASE("a CUDA error fails the loads concerned and leaves RAM and SSD serving
   CHECK_THAT(daemon.Status().devices(0).error(), Catch::Contains("CUDA_ERROR_ILLEGAL_ADDRESS"));
   CHECK(worker.Restore(1).valid_length == 0);
   CHECK(worker.last_hit == Hit{4, {{Tier::kRam, 4}}});
+  CHECK(daemon.Status().suffix_prefill_tokens() >= 4 * 16);
   CHECK(worker.client.Probe(worker.space, worker.Keys(2)).hit.length == 0);
   CHECK(host.Publish(ChainNamed(3, 4)).Count(Outcome::kStored) == 4);
   CHECK(host.Restore(ChainNamed(3, 4)).valid_length == 4);
@@ -78,6 +79,30 @@ TEST_CASE(
   stall.reset();
   CHECK(load.BlocksAreFree(std::chrono::seconds(30)));
   Must(computed.Wait());
+}
+
+TEST_CASE("a gone worker's loads that are not on the stream yet are skipped and are no error",
+          "[.][faults]") {
+  TestDaemon daemon({"--ram", "16MiB"});
+  DeviceWorker worker(daemon.runtime_dir(), KiB(16), 4);
+  worker.Publish(1);
+  const Lease lease = worker.client.Acquire(worker.space, worker.Keys(1));
+  std::optional<Disturbance> stall(std::in_place, "stall", daemon.process().pid());
+  std::vector<PendingLoad> loads;
+  {
+    Client gone({.runtime_dir = daemon.runtime_dir()});
+    const Region region = Must(
+        gone.Register({Buffer::Device(gpu::PointerTo(worker.memory.address), worker.memory.size)},
+                      worker.layout));
+    while (loads.size() < 10)
+      loads.push_back(gone.Load(gone.Join(lease.token()), {{0, 0, region, {.blocks = {0}}}}));
+    REQUIRE(Eventually([&] { return daemon.Status().loads() == 10; }));
+  }
+  REQUIRE(Eventually([&] { return daemon.process().err().find("detached") != std::string::npos; }));
+  stall.reset();
+  REQUIRE(Eventually([&] { return daemon.Status().loads() == 0; }));
+  CHECK(TierIn(daemon.Status(), Tier::kRam).read_bytes() <= 3 * KiB(64).count());
+  CHECK(daemon.Status().devices(0).error().empty());
 }
 
 TEST_CASE("a worker whose stream hangs holds up no other worker", "[.][faults]") {

@@ -288,6 +288,21 @@ TEST_CASE("device memory that cannot be shared or lies out of bounds is refused 
              Catch::Contains("--gpu 100 TiB cannot be had"));
 }
 
+TEST_CASE("a region whose memory has been unmapped is refused") {
+  TestDaemon daemon({"--ram", "16MiB"});
+  Client client({.runtime_dir = daemon.runtime_dir()});
+  const Namespace space = Must(client.Open(TestWorker::Spec()));
+  gpu::Memory memory = Must(gpu::AllocateChunks(Gpu(), 1));
+  const Region region =
+      Must(client.Register({Buffer::Device(gpu::PointerTo(memory.address), memory.size)}));
+  memory = {};
+  CHECK_THAT(
+      client.Publish(space, ChainNamed(1, 1), {{0, 0, region, {.ranges = {{0, {}, KiB(4)}}}}})
+          .Wait()
+          .status,
+      IsError(Code::kFailedPrecondition, "register it again"));
+}
+
 TEST_CASE("the kernel is chosen only up to the piece size at which it clearly wins") {
   using std::chrono::milliseconds;
   const auto largest = [](int small, int middle, int large) {

@@ -210,7 +210,7 @@ void CoreRig::Accept(Order order) {
       return expect_copied(progress->copied_length);
     if (const auto* finished = std::get_if<LoadFinished>(&notice->event))
       expect_copied(finished->valid_length);
-    if (std::holds_alternative<PublishAbandoned>(notice->event)) return;
+    if (std::holds_alternative<Abandoned>(notice->event)) return;
     for (const Order& open : waiting_) {
       const auto* copy = std::get_if<CopySegments>(&open);
       Expect(copy == nullptr || copy->transfer != notice->transfer,

@@ -82,7 +82,8 @@ class [[nodiscard]] PendingLoad {
   // layer can still fail.
   bool AwaitLayer(uint32_t layer) const;
   // The same, but it returns as soon as it has made the cudaStream_t `stream` wait for the layer,
-  // so that the caller can queue work ahead. That stream then depends on the daemon's copies.
+  // so that the caller can queue work ahead. That stream then depends on the daemon's copies, and
+  // CUDA does not promise to release it if the daemon dies first.
   bool AwaitLayer(uint32_t layer, void* stream) const;
 
   // True along with any result that the daemon sent. After a timeout, a cancel or a lost

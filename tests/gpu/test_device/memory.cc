@@ -153,6 +153,8 @@ TEST_DEVICE_CALL cuPointerGetAttribute(void* out, int attribute, Address address
                     if (attribute == cuda::kPointerDeviceOrdinal) return give(span.device);
                     if (attribute == cuda::kPointerIsLegacyIpcCapable)
                       return give(span.kind == Kind::kAllocated ? 1U : 0U);
+                    if (attribute == cuda::kPointerBlockId)
+                      return give(reinterpret_cast<uint64_t>(span.physical.file.get()));
                     if (attribute == cuda::kPointerMappingBase) return give(start);
                     return attribute == cuda::kPointerMappingSize ? give(span.size) : kInvalidValue;
                   });

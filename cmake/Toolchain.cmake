@@ -8,7 +8,8 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 option(KVTIER_WERROR "Treat compiler warnings as errors" OFF)
 set(KVTIER_SANITIZE "" CACHE STRING "Value for -fsanitize=, such as address,undefined")
 
-# Debian builds gRPC, Protobuf and Abseil with NDEBUG, and their headers change layout without it.
+# Every preset sees the system's prebuilt libraries through the same headers. KVTIER_INVARIANT does
+# not depend on this.
 add_compile_definitions(NDEBUG)
 # The warnings that are off misfire inside Abseil and libstdc++ with GCC 12; clang-tidy covers them.
 add_compile_options(

@@ -20,7 +20,7 @@ kvtier_library(kvtier_daemon
           transfer/driver.cc transfer/driver_orders.cc transfer/host_copies.cc transfer/regions.cc
           transfer/gpus.cc transfer/region_mapper.cc transfer/transfer.cc transfer/worker.cc
   PUBLIC kvtier_meter kvtier_gpu kvtier_host_copy kvtier_storage
-  PRIVATE ${GRPC_REFLECTION_LIBRARY} kvtier_services absl::strings spdlog::spdlog
+  PRIVATE ${GRPC_REFLECTION_LIBRARY} kvtier_services absl::strings absl::synchronization spdlog::spdlog
           PkgConfig::prometheus civetweb::civetweb-cpp PkgConfig::toml)
 
 add_executable(kvtierd main.cc)

@@ -11,6 +11,7 @@
 #include <sys/stat.h>
 
 #include "absl/strings/str_replace.h"
+#include "absl/synchronization/mutex.h"
 #include "base/errors.h"
 #include "base/limits.h"
 #include "base/runtime_dir.h"
@@ -181,6 +182,9 @@ class Servers final : public GrpcServers {
 
 absl::StatusOr<std::unique_ptr<GrpcServers>> GrpcServers::Start(Driver& driver,
                                                                 const DaemonFacts& facts) {
+  // Debian's Abseil otherwise updates a lock graph, under one global lock, for each of gRPC's
+  // mutexes.
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   KeepGrpcRunning();
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();

@@ -12,6 +12,7 @@ namespace {
 
 // Whether two types are passed alike: the same size and kind, and so on through pointers. A pointer
 // to one of the driver's opaque types counts as a handle.
+// NOLINTBEGIN(bugprone-sizeof-expression): the size of a pointer is meant.
 template <typename Ours, typename Theirs>
 constexpr bool Alike() {
   if constexpr (std::is_void_v<Ours> || std::is_void_v<Theirs>) {
@@ -23,11 +24,12 @@ constexpr bool Alike() {
   } else if constexpr (std::is_pointer_v<Ours> && std::is_pointer_v<Theirs>) {
     return Alike<std::remove_pointer_t<Ours>, std::remove_pointer_t<Theirs>>();
   } else {
-    return sizeof(Ours) == sizeof(Theirs) &&  // NOLINT(bugprone-sizeof-expression)
-           std::is_pointer_v<Ours> == std::is_pointer_v<Theirs> &&
+    return sizeof(Ours) == sizeof(Theirs) && std::is_pointer_v<Ours> == std::is_pointer_v<Theirs> &&
            std::is_class_v<Ours> == std::is_class_v<Theirs>;
   }
 }
+
+// NOLINTEND(bugprone-sizeof-expression)
 
 template <typename... Ours, typename... Theirs>
 constexpr bool SameCall(Result (*)(Ours...), CUresult (*)(Theirs...)) {

@@ -30,7 +30,7 @@ Meter::Sums& Meter::Sums::operator+=(const Sums& other) {
 Meter::Ticket Meter::Begin(Movements movements) {
   const Lock lock(mutex_);
   const Ticket ticket{++tickets_};
-  running_.emplace(ticket, std::move(movements));
+  running_[ticket] = std::move(movements);
   return ticket;
 }
 

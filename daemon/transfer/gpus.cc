@@ -38,7 +38,7 @@ void PlanCopies(const std::vector<Placement>& placements, const CopySegments& or
 
 absl::Status Gpus::OpenPool() {
   if (config_.pool == Bytes(0)) return absl::OkStatus();
-  const absl::Status status = [&]() -> absl::Status {
+  absl::Status status = [&]() -> absl::Status {
     KVTIER_ASSIGN_OR_RETURN(const std::vector<const gpu::Device*> devices, gpu::Device::All());
     KVTIER_ASSIGN_OR_RETURN(
         const gpu::Device* device,

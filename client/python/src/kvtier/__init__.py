@@ -1,0 +1,63 @@
+"""The Python client of kvtier, a node-local KV cache for LLM inference."""
+
+from kvtier.client import Client
+from kvtier.errors import CacheError, Code
+from kvtier.keys import TOKEN_HASH_SCHEME, Media, hash_tokens
+from kvtier.layout import Layout, Plane, Range, Stride
+from kvtier.leases import Lease, LeaseToken
+from kvtier.load import PendingLoad
+from kvtier.memory import SharedMemory, shared_array, shared_tensor
+from kvtier.namespace import Group, HitRule, Namespace, NamespaceSpec
+from kvtier.publish import PendingPublish
+from kvtier.regions import Placement, Region
+from kvtier.report import RequestReport
+from kvtier.results import (
+    Decline,
+    Hit,
+    LoadResult,
+    Outcome,
+    PublishResult,
+    Shortfall,
+    Tier,
+    TierRun,
+)
+from kvtier.segments import Segment
+from kvtier.views import View, ViewedSegment
+
+__all__ = [
+    "TOKEN_HASH_SCHEME",
+    "CacheError",
+    "Client",
+    "Code",
+    "Decline",
+    "Group",
+    "Hit",
+    "HitRule",
+    "Layout",
+    "Lease",
+    "LeaseToken",
+    "LoadResult",
+    "Media",
+    "Namespace",
+    "NamespaceSpec",
+    "Outcome",
+    "PendingLoad",
+    "PendingPublish",
+    "Placement",
+    "Plane",
+    "PublishResult",
+    "Range",
+    "Region",
+    "RequestReport",
+    "Segment",
+    "SharedMemory",
+    "Shortfall",
+    "Stride",
+    "Tier",
+    "TierRun",
+    "View",
+    "ViewedSegment",
+    "hash_tokens",
+    "shared_array",
+    "shared_tensor",
+]

@@ -1,0 +1,50 @@
+"""Threads for work that must not block the caller, nor the interpreter's exit."""
+
+import contextlib
+import os
+import queue
+import threading
+from collections.abc import Callable
+
+from kvtier.errors import CacheError
+
+Task = Callable[[], object]
+
+_deferred: queue.SimpleQueue[Task] = queue.SimpleQueue()
+_dispatching = threading.Lock()  # Taken for good by whoever starts the dispatcher.
+
+
+def spawn(task: Task) -> threading.Thread:
+    """Runs the task on a thread of its own. A CacheError ends it quietly."""
+
+    def run() -> None:
+        with contextlib.suppress(CacheError):
+            task()
+
+    thread = threading.Thread(target=run, name="kvtier", daemon=True)
+    thread.start()
+    return thread
+
+
+def defer(task: Task) -> None:
+    """`spawn` for finalizers, which can interrupt any thread and so must take no lock."""
+    _deferred.put(task)
+
+
+def start_dispatcher() -> None:
+    """Deferred tasks run once this has been called in the process."""
+    if _dispatching.acquire(blocking=False):
+        spawn(_dispatch)
+
+
+def _dispatch() -> None:
+    while True:
+        spawn(_deferred.get())
+
+
+def _reset_in_child() -> None:
+    global _deferred, _dispatching
+    _deferred, _dispatching = queue.SimpleQueue(), threading.Lock()
+
+
+os.register_at_fork(after_in_child=_reset_in_child)

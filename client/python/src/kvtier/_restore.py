@@ -1,0 +1,128 @@
+"""Synchronous restores into private memory. All raise CacheError."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from kvtier._arrays import Bytes
+from kvtier._connection import Connection
+from kvtier._deadline import Deadline
+from kvtier._staging import BATCH_BYTES, Staging
+from kvtier.errors import CacheError, Code, no_result
+from kvtier.leases import Lease
+from kvtier.load import PendingLoad
+from kvtier.results import LoadResult, Shortfall, add_timings, load_result_of
+from kvtier.segments import Payload
+from kvtier.v1 import cache_pb2 as pb
+from kvtier.views import View
+
+
+class _Filler:
+    """Puts the segments that the daemon offers where the caller wants them, and skips others."""
+
+    def __init__(self, targets: Sequence[Payload]) -> None:
+        self.missing: dict[tuple[int, int], list[Payload]] = {}
+        for target in sorted(targets, key=lambda target: target.position):
+            self.missing.setdefault((target.position, target.group), []).append(target)
+        self._end = max(target.position for target in targets) + 1
+
+    @property
+    def next_position(self) -> int:
+        return next(iter(self.missing))[0]
+
+    def fill(self, position: int, group: int, pieces: Sequence[Bytes]) -> None:
+        size = sum(map(len, pieces))
+        for target in self.missing.pop((position, group), ()):
+            if target.size != size:
+                raise CacheError(
+                    Code.INVALID_ARGUMENT,
+                    f"the target at position {position} has room for {target.size} bytes, but the "
+                    f"segment has {size}",
+                )
+            target.fill(pieces)
+
+    def result(self, last: LoadResult) -> LoadResult:
+        """`last` is the daemon's word on all that it offered."""
+        if not self.missing:
+            return LoadResult(self._end, timings=last.timings)
+        if last.shortfall != Shortfall.NONE and last.valid_length <= self.next_position:
+            return last
+        position, group = next(iter(self.missing))
+        message = f"position {position} of group {group} is not in the lease"
+        raise CacheError(Code.OUT_OF_RANGE, message)
+
+
+def restore(
+    staging: Staging, lease: Lease, targets: Sequence[Payload], shard: int, deadline: Deadline
+) -> LoadResult:
+    if staging.connection.current(deadline).attached.arena_view:
+        return _from_views(staging.connection, lease, targets, shard, deadline)
+    last = LoadResult(0)
+    for batch in staging.batches(targets):
+        request = pb.LoadRequest(lease=lease.token.id, shard=shard)
+        result = PendingLoad(
+            staging.connection, lease, batch.placements, request, deadline
+        ).result()
+        if result.error:
+            return result
+        last = replace(result, timings=add_timings(last.timings, result.timings))
+        for target, slot in zip(batch.payloads, batch.slots, strict=True):
+            if last.complete or target.position < last.valid_length:
+                target.fill([slot])
+        staging.give_back(batch.area)
+        if not last.complete:
+            break
+    return last
+
+
+def _from_views(
+    connection: Connection, lease: Lease, targets: Sequence[Payload], shard: int, deadline: Deadline
+) -> LoadResult:
+    filler = _Filler(targets)
+    last = LoadResult(0)
+    position = 0
+    while filler.missing and last.complete and position <= filler.next_position < lease.length:
+        request = pb.ViewRequest(
+            lease=lease.token.id,
+            shard=shard,
+            first_position=filler.next_position,
+            max_bytes=BATCH_BYTES,
+        )
+        view = View(connection, lease, request, deadline)
+        if view.result.error:
+            return view.result
+        for segment in view.segments:
+            filler.fill(*segment)
+        if not view.close(deadline.left):
+            message = "the lease ended, or the daemon stopped answering, during the restore"
+            raise CacheError(Code.ABORTED, message)
+        last = replace(view.result, timings=add_timings(last.timings, view.result.timings))
+        position = view.end_position
+    return filler.result(last)
+
+
+def read(
+    staging: Staging, lease: Lease, targets: Sequence[Payload], shard: int, deadline: Deadline
+) -> LoadResult:
+    session = staging.connection.current(deadline)
+    filler = _Filler(targets)
+    request = pb.ReadRequest(
+        worker_token=session.token,
+        lease=lease.token.id,
+        shard=shard,
+        first_position=filler.next_position,
+    )
+    partial: dict[tuple[int, int], list[Bytes]] = {}
+    with session.channel.stream("Read", request, pb.ReadReply, deadline) as replies:
+        for reply in replies:
+            if reply.HasField("result"):
+                return filler.result(load_result_of(reply.result))
+            if not filler.missing:  # The lease has more than was asked for.
+                return filler.result(LoadResult(0))
+            chunk = reply.chunk
+            place, piece = (chunk.position, chunk.group), np.frombuffer(chunk.data, np.uint8)
+            partial.setdefault(place, []).append(piece)
+            if chunk.offset_bytes + len(piece) == chunk.segment_bytes:
+                filler.fill(*place, partial.pop(place))
+    raise no_result()

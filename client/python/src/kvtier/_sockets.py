@@ -1,0 +1,71 @@
+"""The runtime directory's sockets, outside gRPC."""
+
+import array
+import os
+import socket
+
+from kvtier._deadline import Deadline
+from kvtier.errors import CacheError, Code
+from kvtier.v1 import memory_pb2
+
+_CODES = {code.value[0]: code for code in Code}
+
+
+def default_runtime_dir() -> str:
+    if directory := os.environ.get("KVTIER_RUNTIME_DIR"):
+        return directory
+    if directory := os.environ.get("XDG_RUNTIME_DIR"):
+        return f"{directory}/kvtier"
+    return "/run/kvtier" if os.geteuid() == 0 else f"/tmp/kvtier-{os.geteuid()}"
+
+
+def check_listening(path: str) -> None:
+    """Says why a daemon cannot be reached, which gRPC's errors do not."""
+    try:
+        with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM) as probe:
+            probe.setblocking(False)
+            probe.connect(path)
+    except OSError as error:
+        raise _explain(error, path) from None
+
+
+def ask_for_memory(
+    path: str, request: memory_pb2.MemoryRequest, deadline: Deadline, give: int | None = None
+) -> tuple[int, list[int]]:
+    """One exchange on memory.sock. Returns the reply's id and descriptors that the caller owns."""
+    fds = array.array("i")
+    try:
+        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as peer:
+            peer.settimeout(max(deadline.left, 0.001))
+            peer.connect(path)
+            if give is None:
+                peer.send(request.SerializeToString(), socket.MSG_NOSIGNAL)
+            else:
+                socket.send_fds(peer, [request.SerializeToString()], [give])
+            # socket.recv_fds ignores its flags, and the descriptor must not survive an exec.
+            room = socket.CMSG_LEN(fds.itemsize)
+            packet, control, flags, _ = peer.recvmsg(4096, room, socket.MSG_CMSG_CLOEXEC)
+    except OSError as error:
+        raise _explain(error, path) from None
+    if not packet:
+        raise CacheError(Code.UNAVAILABLE, "memory.sock was closed without a message")
+    if flags & socket.MSG_CTRUNC:
+        raise CacheError(Code.RESOURCE_EXHAUSTED, "too many files are open; raise ulimit -n")
+    reply = memory_pb2.MemoryReply.FromString(packet)
+    if reply.code:
+        raise CacheError(_CODES.get(reply.code, Code.UNKNOWN), reply.message)
+    for _, _, data in control:
+        fds.frombytes(data)
+    return reply.descriptor_id, list(fds)
+
+
+def _explain(error: OSError, path: str) -> CacheError:
+    if isinstance(error, FileNotFoundError | ConnectionRefusedError):
+        message = f"no daemon is running at {path}; start kvtierd, or name its --runtime-dir"
+        return CacheError(Code.UNAVAILABLE, message)
+    if isinstance(error, PermissionError):
+        message = f"permission denied for {path}; workers need the daemon's group"
+        return CacheError(Code.PERMISSION_DENIED, message)
+    if isinstance(error, TimeoutError):
+        return CacheError(Code.DEADLINE_EXCEEDED, f"no answer on {path} in time")
+    return CacheError(Code.UNAVAILABLE, f"cannot use {path}: {error}")

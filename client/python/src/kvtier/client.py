@@ -1,0 +1,312 @@
+"""One worker's link to the daemon; docs/python.md has worked examples."""
+
+from __future__ import annotations
+
+import math
+import os
+import sys
+import weakref
+from collections.abc import Callable, Sequence
+
+from kvtier import _background, _restore, _store
+from kvtier._arrays import Array
+from kvtier._connection import Connection
+from kvtier._deadline import Deadline
+from kvtier._session import Session
+from kvtier._sockets import default_runtime_dir
+from kvtier._staging import Staging
+from kvtier._transfer import CudaStream
+from kvtier.errors import CacheError, Code, detached
+from kvtier.layout import Layout
+from kvtier.leases import Lease, LeaseTable, LeaseToken, check_is_hit
+from kvtier.load import PendingLoad
+from kvtier.memory import SharedMemory
+from kvtier.namespace import Namespace, NamespaceSpec
+from kvtier.publish import PendingPublish
+from kvtier.regions import Placement, Region, region_of_arrays, region_of_buffers
+from kvtier.report import RequestReport
+from kvtier.results import (
+    Decline,
+    Hit,
+    LoadResult,
+    PublishResult,
+    failed_load,
+    failed_publish,
+    hit_of,
+)
+from kvtier.segments import Payload, Segment
+from kvtier.v1 import cache_pb2 as pb
+from kvtier.views import View
+
+LOOKUP_SECONDS = 2.0
+TRANSFER_SECONDS = 30.0
+
+_REFUSALS = (
+    Code.INVALID_ARGUMENT,
+    Code.OUT_OF_RANGE,
+    Code.RESOURCE_EXHAUSTED,
+    Code.FAILED_PRECONDITION,
+)
+
+
+class Client:
+    """A cache fault never raises or outlasts a call's timeout, which is in seconds.
+
+    It gives a miss, or a short result, whose `error` says why. While the daemon is absent that
+    happens at once. When it is back, the client attaches, opens and registers again by itself.
+    Malformed arguments raise ValueError or TypeError.
+
+    Thread-safe. Create it after any fork: in a child, the parent's client only gives misses.
+    """
+
+    def __init__(self, runtime_dir: str | os.PathLike[str] | None = None, worker_name: str = ""):
+        """`runtime_dir` defaults to the daemon's default. `worker_name` is for the daemon's log."""
+        name = worker_name or f"{os.path.basename(sys.argv[0])[:48]!a}[{os.getpid()}]"
+        if len(name.encode()) > 256:
+            raise ValueError(f"worker_name has {len(name.encode())} bytes; the limit is 256")
+        self._connection = Connection(os.path.abspath(runtime_dir or default_runtime_dir()), name)
+        self._leases = LeaseTable(self._connection)
+        self._staging = Staging(self._connection)
+        weakref.finalize(self, _background.defer, self._connection.close).atexit = False
+
+    def __enter__(self) -> Client:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Ends every call and frees all that this worker holds. `blocks_free` still resolves."""
+        self._connection.close()
+        self._staging.clear()
+
+    def check_daemon(self, timeout: float = LOOKUP_SECONDS) -> CacheError | None:
+        """None if the daemon is there; otherwise why not."""
+        try:
+            self._connection.current(Deadline(timeout))
+        except CacheError as error:
+            return detached(error)
+        return None
+
+    def open(self, spec: NamespaceSpec, *, timeout: float = 10) -> Namespace:
+        """Raises CacheError for what the daemon refuses, but not because it is absent."""
+        space = Namespace(spec)
+        self._introduce(space, lambda session, deadline: session.open(space, deadline), timeout)
+        return space
+
+    def register_paged(
+        self, tensors: Sequence[Array], block_axis: int | Sequence[int] = 0, *, timeout: float = 10
+    ) -> Region:
+        """Shares a paged cache: any views of `shared_tensor`s or `shared_array`s, or of one GPU.
+
+        A segment's bytes are ordered by tensor, then by block, then by the other axes in index
+        order. Raises ValueError for private host memory, and CacheError for device memory that
+        cannot be exported and for what the daemon refuses.
+        """
+        return self._add(region_of_arrays(self._connection, tensors, block_axis), timeout)
+
+    def register(
+        self,
+        buffers: Sequence[SharedMemory | int | Array],
+        layout: Layout | None = None,
+        *,
+        timeout: float = 10,
+    ) -> Region:
+        """Shares SharedMemory, sealed memfds by descriptor, or contiguous device arrays.
+
+        Without a layout, the region is addressed by ranges only. Raises as `register_paged` does.
+        """
+        return self._add(region_of_buffers(self._connection, buffers, layout or Layout()), timeout)
+
+    def probe(
+        self,
+        space: Namespace,
+        keys: Sequence[bytes],
+        *,
+        have: int = 0,
+        timeout: float = LOOKUP_SECONDS,
+    ) -> Hit:
+        """How much is stored, beyond the length `have` that the engine has. No side effect."""
+        request = pb.ProbeRequest(chain=space.chain(keys), have=have)
+        deadline = Deadline(timeout)
+        try:
+            return hit_of(
+                self._opened(space, deadline).call("Probe", request, pb.ProbeReply, deadline)
+            )
+        except CacheError as error:
+            return Hit(have, error=detached(error))
+
+    def acquire(
+        self,
+        space: Namespace,
+        keys: Sequence[bytes],
+        *,
+        have: int = 0,
+        request_id: str | bytes = b"",
+        lease_seconds: float = 30,
+        timeout: float = LOOKUP_SECONDS,
+    ) -> Lease:
+        """Leases what is worth restoring. Calls with one `request_id` share and renew a lease."""
+        request = pb.AcquireRequest(
+            chain=space.chain(keys),
+            have=have,
+            request_id=request_id.encode() if isinstance(request_id, str) else request_id,
+            lease_milliseconds=math.ceil(lease_seconds * 1000),
+        )
+        deadline = Deadline(timeout)
+        if request_id:
+            self._leases.await_releases(deadline)
+        try:
+            session = self._opened(space, deadline)
+            reply = session.call("Acquire", request, pb.AcquireReply, deadline)
+        except CacheError as error:
+            return Lease(
+                LeaseToken(0, have, have), Hit(have, error=detached(error)), self._connection
+            )
+        token = LeaseToken(reply.lease, have, reply.hit.length)
+        ownership = self._leases.own(session, token.id) if token.id else None
+        return Lease(token, hit_of(reply), self._connection, ownership, Decline(reply.declined))
+
+    def join(self, token: Sequence[int]) -> Lease:
+        """Uses a lease that another worker holds, by its `LeaseToken`. Only that one can end it."""
+        token = LeaseToken(*token)
+        return Lease(token, Hit(token.length), self._connection)
+
+    def load(
+        self,
+        lease: Lease,
+        placements: Sequence[Placement],
+        *,
+        shard: int = 0,
+        timeout: float = TRANSFER_SECONDS,
+        progress: bool = False,
+        stream: CudaStream | None = None,
+        layers: int = 0,
+    ) -> PendingLoad:
+        """The fast path: the daemon copies straight into registered regions.
+
+        On a GPU, the load comes after the work so far on `stream`, by default torch's current one.
+        With `layers`, it goes through one region's planes as that many layers, and signals each.
+        """
+        request = pb.LoadRequest(lease=lease.token.id, shard=shard, progress=progress)
+        deadline = Deadline(timeout)
+        return PendingLoad(self._connection, lease, placements, request, deadline, stream, layers)
+
+    def publish(
+        self,
+        space: Namespace,
+        keys: Sequence[bytes],
+        placements: Sequence[Placement],
+        *,
+        shard: int = 0,
+        timeout: float = TRANSFER_SECONDS,
+        stream: CudaStream | None = None,
+    ) -> PendingPublish:
+        """The counterpart of `load`. `keys` is as much of the chain as the worker knows."""
+        chain, deadline = space.chain(keys), Deadline(timeout)
+        return PendingPublish(self._connection, space, chain, placements, shard, deadline, stream)
+
+    def restore(
+        self,
+        lease: Lease,
+        targets: Sequence[Segment],
+        *,
+        shard: int = 0,
+        timeout: float = TRANSFER_SECONDS,
+        inline: bool = False,
+    ) -> LoadResult:
+        """For memory that cannot be shared, or must be free again by the deadline.
+
+        It copies from a view or through staging, and never touches the targets after returning.
+        `inline` sends the bytes inside gRPC messages, which is slower but shares no memory.
+        """
+        deadline = Deadline(timeout)
+        payloads = [Payload(target, writing=True) for target in targets]
+        if not payloads:
+            return LoadResult(lease.token.have, error=lease.error)
+        try:
+            check_is_hit(lease)
+            transfer = _restore.read if inline else _restore.restore
+            return transfer(self._staging, lease, payloads, shard, deadline)
+        except CacheError as error:
+            return failed_load(lease.token.have, error)
+
+    def store(
+        self,
+        space: Namespace,
+        keys: Sequence[bytes],
+        sources: Sequence[Segment],
+        *,
+        shard: int = 0,
+        timeout: float = TRANSFER_SECONDS,
+        inline: bool = False,
+    ) -> PublishResult:
+        """The counterpart of `restore`."""
+        chain, deadline = space.chain(keys), Deadline(timeout)
+        payloads = [Payload(source, writing=False) for source in sources]
+        if not payloads:
+            return PublishResult(())
+        try:
+            transfer = _store.write if inline else _store.store
+            return transfer(self._staging, space, chain, payloads, shard, deadline)
+        except CacheError as error:
+            return failed_publish(len(payloads), error)
+
+    def view(
+        self,
+        lease: Lease,
+        first_position: int = 0,
+        *,
+        shard: int = 0,
+        max_bytes: int = 0,
+        gpu: bool = False,
+        timeout: float = TRANSFER_SECONDS,
+    ) -> View:
+        """No copy at all. `max_bytes` asks for a smaller view than the daemon allows.
+
+        `gpu` views the GPU tier, with --share-gpu-pool. The work that reads it must have finished
+        before the view is closed.
+        """
+        request = pb.ViewRequest(
+            lease=lease.token.id,
+            shard=shard,
+            first_position=first_position,
+            max_bytes=max_bytes,
+            gpu=gpu,
+        )
+        return View(self._connection, lease, request, Deadline(timeout))
+
+    def report(self, report: RequestReport, timeout: float = LOOKUP_SECONDS) -> CacheError | None:
+        """Feeds the daemon's metrics and its policy. Returns why it could not."""
+        fields = dict(vars(report))
+        space = fields.pop("namespace")
+        request = pb.ReportRequest(namespace_id=space and space.id, **fields)
+        deadline = Deadline(timeout)
+        try:
+            session = self._opened(space, deadline) if space else self._connection.current(deadline)
+            session.call("Report", request, pb.ReportReply, deadline)
+        except CacheError as error:
+            return detached(error)
+        return None
+
+    def _opened(self, space: Namespace, deadline: Deadline) -> Session:
+        session = self._connection.current(deadline)
+        session.open(space, deadline)
+        return session
+
+    def _add(self, region: Region, timeout: float) -> Region:
+        self._introduce(region, lambda session, end: session.register(region, end), timeout)
+        return region
+
+    def _introduce(
+        self, item: Namespace | Region, tell: Callable[[Session, Deadline], None], timeout: float
+    ) -> None:
+        """Tells the daemon now if it is there, so that a refusal shows early."""
+        deadline = Deadline(timeout)
+        if self.check_daemon(timeout) is None:
+            try:
+                tell(self._connection.current(deadline), deadline)
+            except CacheError as error:
+                if error.code in _REFUSALS:
+                    raise
+        self._connection.remember(item)

@@ -1,0 +1,69 @@
+"""Host memory that a worker can share with the daemon."""
+
+from __future__ import annotations
+
+import fcntl
+import math
+import mmap
+import os
+import weakref
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import numpy.typing as npt
+
+from kvtier._arrays import Bytes, Strided, host_bytes
+
+if TYPE_CHECKING:
+    import torch
+
+_live: weakref.WeakValueDictionary[int, SharedMemory] = weakref.WeakValueDictionary()
+
+
+class SharedMemory:
+    """A sealed, zeroed and mapped memfd whose pages are already allocated.
+
+    It is freed when the last array over it, and the last region that has it, is gone.
+    """
+
+    def __init__(self, size: int) -> None:
+        if size < 1:
+            raise ValueError(f"size is {size}; shared memory needs at least one byte")
+        self.size = size
+        self._fd = os.memfd_create("kvtier-region", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        weakref.finalize(self, os.close, self._fd)
+        os.ftruncate(self._fd, size)
+        fcntl.fcntl(self._fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+        self._mapping = mmap.mmap(self._fd, size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
+        self.address: int = np.frombuffer(self._mapping, np.uint8).ctypes.data
+        _live[self.address] = self
+
+    def fileno(self) -> int:
+        return self._fd
+
+    @property
+    def bytes(self) -> Bytes:
+        return host_bytes(self, self.address, self.size)
+
+
+def shared_array(shape: Sequence[int], dtype: npt.DTypeLike) -> npt.NDArray[Any]:
+    """Like `numpy.zeros`, in memory that `Client.register_paged` accepts."""
+    memory = SharedMemory(math.prod(shape) * np.dtype(dtype).itemsize)
+    return memory.bytes.view(dtype).reshape(shape)
+
+
+def shared_tensor(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """Like `torch.zeros`, in memory that `Client.register_paged` accepts."""
+    import torch
+
+    memory = SharedMemory(math.prod(shape) * dtype.itemsize)
+    return torch.from_numpy(memory.bytes).view(dtype).view(*shape)
+
+
+def memory_holding(array: Strided) -> SharedMemory | None:
+    for reference in _live.valuerefs():
+        memory = reference()
+        if memory and memory.address <= array.address and array.end <= memory.address + memory.size:
+            return memory
+    return None

@@ -1,0 +1,26 @@
+"""What only the worker knows about a request."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kvtier.namespace import Namespace
+
+
+@dataclass(frozen=True, kw_only=True)
+class RequestReport:
+    """Leave out what was not measured."""
+
+    ttft_seconds: float | None = None
+    """Give it once for each request, along with `tpot_seconds` and `output_tokens`."""
+    tpot_seconds: float | None = None
+    """The mean time per output token after the first."""
+    decode_event_seconds: Sequence[float] = ()
+    output_tokens: int = 0
+    prefill_seconds: float | None = None
+    prefill_tokens: int = 0
+    namespace: Namespace | None = None
+    """With it, the prefill teaches the daemon's policy what one costs in this namespace."""
+    prefill_start_tokens: int = 0
+    """How many tokens the engine had when the prefill began."""
+    export_seconds: float | None = None
+    import_seconds: float | None = None

@@ -1,0 +1,1 @@
+"""The protocol's messages, from tools/generate-python-messages."""

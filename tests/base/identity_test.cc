@@ -1,4 +1,6 @@
 // Keys and namespace ids. The fixed values were computed separately from docs/protocol.md.
+#include <fstream>
+#include <nlohmann/json.hpp>
 #include <set>
 
 #include "absl/strings/escaping.h"
@@ -13,14 +15,26 @@ std::string Hex(std::string_view bytes) {
   return absl::BytesToHexString({bytes.data(), bytes.size()});
 }
 
+// The Python client is held to the same file.
+nlohmann::json Vectors(const char* kind) {
+  std::ifstream file(KVTIER_SOURCE_DIR "/tests/base/identity_vectors.json");
+  nlohmann::json vectors = nlohmann::json::parse(file).at(kind);
+  REQUIRE_FALSE(vectors.empty());
+  return vectors;
+}
+
 TEST_CASE("the key chain has fixed values and leaves out a partial segment") {
-  const std::vector<uint32_t> tokens = {1, 2, 3, 70000, 5};
-  const KeyChain chain = HashTokens(tokens, Tokens(2), {"lora", "pepper", {{Tokens(2), "image"}}});
-  REQUIRE(chain.size() == 2);
-  CHECK(Hex(KeySpan(chain)[0]) ==
-        "d8ed4e5a5d09dab20474e9cc2900d97271e3e50a67c9c6c8c6f480b3ffd46b9d");
-  CHECK(Hex(KeySpan(chain)[1]) ==
-        "e2e54d0c2f5731d555f174f613e403890e5a433731438368fd490cef4b93ab29");
+  for (const nlohmann::json& vector : Vectors("key_chains")) {
+    KeyContext context{vector.at("adapter"), vector.at("salt")};
+    for (const nlohmann::json& media : vector.at("media"))
+      context.media.push_back({Tokens(media.at(0).get<uint64_t>()), media.at(1)});
+    const KeyChain chain =
+        HashTokens(vector.at("tokens").get<std::vector<uint32_t>>(),
+                   Tokens(vector.at("tokens_per_segment").get<uint64_t>()), context);
+    std::string expected;
+    for (const nlohmann::json& key : vector.at("keys")) expected += key.get<std::string>();
+    CHECK(Hex(chain.packed) == expected);
+  }
 }
 
 TEST_CASE("moving or changing anything in a key's context changes the key") {
@@ -39,14 +53,33 @@ TEST_CASE("moving or changing anything in a key's context changes the key") {
 }
 
 TEST_CASE("the namespace id has a fixed value") {
-  const NamespaceSpec spec{
-      .model = "llama",
-      .engine = "vllm",
-      .layer_count = 32,
-      .extras = {{"a", "b"}},
-      .shape = {Tokens(256), {{.replicated = true}, {HitRule::kTrailingWindow, 4}}, 2, 1}};
-  CHECK(Hex(AsText(DigestOf(spec))) ==
-        "418baa3c9d34d11663b97fd8136951cbbebe4cfb73a7b3790109c7a1a9cc0783");
+  for (const nlohmann::json& vector : Vectors("namespaces")) {
+    const auto text = [&](const char* name) { return vector.at("texts").value(name, ""); };
+    const auto number = [&](const char* name) {
+      return vector.at("numbers").at(name).get<uint32_t>();
+    };
+    NamespaceSpec spec{.model = text("model"),
+                       .engine = text("engine"),
+                       .engine_format = text("engine_format"),
+                       .weights = text("weights"),
+                       .quantization = text("quantization"),
+                       .key_dtype = text("key_dtype"),
+                       .value_dtype = text("value_dtype"),
+                       .rope = text("rope"),
+                       .layout = text("layout"),
+                       .first_layer = number("first_layer"),
+                       .layer_count = number("layer_count"),
+                       .hash_scheme = text("hash_scheme"),
+                       .tenant = text("tenant"),
+                       .extras = vector.at("extras"),
+                       .shape = {Tokens(number("tokens_per_segment")),
+                                 {},
+                                 number("tensor_parallel"),
+                                 number("pipeline_parallel")}};
+    for (const nlohmann::json& group : vector.at("groups"))
+      spec.shape.groups.push_back({group.at(0), group.at(1), group.at(2)});
+    CHECK(Hex(AsText(DigestOf(spec))) == vector.at("id").get<std::string>());
+  }
 }
 
 TEST_CASE("each field of a namespace changes its id") {

@@ -11,7 +11,7 @@ from kvtier._staging import Staging
 from kvtier.errors import CacheError, Code, no_result
 from kvtier.namespace import Namespace
 from kvtier.publish import PendingPublish
-from kvtier.results import Outcome, PublishResult, Timings, add_timings, publish_result_of
+from kvtier.results import GAPS, Outcome, PublishResult, Timings, add_timings, publish_result_of
 from kvtier.segments import Payload
 from kvtier.v1 import cache_pb2 as pb
 
@@ -41,8 +41,8 @@ def store(
             raise part.error
         timings = add_timings(timings, part.timings)
         outcomes.update(zip(batch.payloads, part.outcomes, strict=True))
-        if gaps := {Outcome.NO_ROOM, Outcome.ABANDONED}.intersection(part.outcomes):
-            rest = min(gaps)  # Nothing after a gap could be reached.
+        if gaps := GAPS.intersection(part.outcomes):
+            rest = min(gaps)
             break
     return PublishResult(tuple(outcomes.get(source, rest) for source in sources), timings=timings)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fcntl
+import functools
 import os
 import secrets
 import weakref
@@ -13,6 +14,7 @@ from kvtier._arrays import Array, Strided, is_tensor, locate
 from kvtier._connection import Connection
 from kvtier._cuda.memory import DeviceBuffer
 from kvtier._deadline import Deadline, never
+from kvtier._session import Session
 from kvtier.errors import CacheError, detached
 from kvtier.layout import Layout, Range, layout_message, plane_of
 from kvtier.memory import SharedMemory, memory_holding
@@ -57,18 +59,16 @@ class Region:
             raise ValueError(f"the region has {len(buffers)} buffers; it must have 1 to 512")
         if len({buffer.device and buffer.device.uuid for buffer in buffers}) > 1:
             raise ValueError("a region's buffers must all be in host memory or all on one GPU")
-        self.id = region_id = secrets.randbits(64) or 1
+        self.id = secrets.randbits(64) or 1
         self.layout = layout
         self.device = buffers[0].device
         self.from_torch = from_torch
         self.unregistered = False
         self._connection = connection
         self._layout = layout_message(layout)
-        self._buffers = kept = list(buffers)
-        # No deadline: a stalled daemon must still let go of the memory when it wakes.
-        self._finalizer = weakref.finalize(
-            self, connection.later, lambda session: (session.unregister(region_id, never()), kept)
-        )
+        self._buffers = list(buffers)
+        unregister = functools.partial(_unregister, self.id, self._buffers)
+        self._finalizer = weakref.finalize(self, connection.later, unregister)
         self._finalizer.atexit = False
 
     def __enter__(self) -> Region:
@@ -98,6 +98,11 @@ class Region:
     def register_request(self, give: Callable[[int], int]) -> pb.RegisterRequest:
         buffers = [buffer.describe(give) for buffer in self._buffers]
         return pb.RegisterRequest(region=self.id, layout=self._layout, buffers=buffers)
+
+
+def _unregister(region_id: int, buffers: list[Buffer], session: Session) -> None:
+    session.unregister(region_id, never())  # A stalled daemon must still let go when it wakes.
+    buffers.clear()
 
 
 class Placement(NamedTuple):
@@ -140,6 +145,8 @@ def region_of_arrays(
     for array, axis in zip(arrays, axes, strict=True):
         buffer = max(index for index, base in enumerate(bases) if base <= array.address)
         planes.append(plane_of(array, axis, buffer, array.address - bases[buffer]))
+        if not array.writable:
+            raise ValueError(f"tensors[{len(planes) - 1}] is read-only, and loads write into it")
     layout = Layout(counts.pop(), tuple(planes))
     return Region(connection, buffers, layout, any(map(is_tensor, tensors)))
 

@@ -59,6 +59,11 @@ class Outcome(_Open):
     BEING_PUBLISHED = 3
     NO_ROOM = 4
     ABANDONED = 5
+    DECLINED = 6
+
+
+GAPS = frozenset({Outcome.NO_ROOM, Outcome.ABANDONED, Outcome.DECLINED})
+"""Outcomes that leave a segment missing, so that nothing after it could be reached."""
 
 
 class TierRun(NamedTuple):

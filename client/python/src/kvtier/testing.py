@@ -52,7 +52,8 @@ class Daemon:
         """Kills any earlier run, and returns once the new one serves. Flags replace the old."""
         self.kill()
         self._flags = flags or self._flags
-        command = [self._bin_dir / "kvtierd", "--runtime-dir", self.runtime_dir, *self._flags]
+        command: list[str | Path] = [self._bin_dir / "kvtierd", *self._flags]
+        command += ["--runtime-dir", self.runtime_dir]
         command += ["--metrics", "off"] if "--metrics" not in self._flags else []
         command += ["--ssd-dir", self.ssd_dir, "--min-free", "0"] if "--ssd" in self._flags else []
         with self.log.open("ab") as log:
@@ -89,11 +90,5 @@ class Daemon:
         shutil.rmtree(self.directory)
 
     def _run(self, *arguments: str) -> subprocess.CompletedProcess[str]:
-        command = [
-            self._bin_dir / "kvtier",
-            *arguments,
-            "--runtime-dir",
-            self.runtime_dir,
-            "--json",
-        ]
-        return subprocess.run(command, capture_output=True, text=True, check=False)
+        command = [f"{self._bin_dir}/kvtier", *arguments, f"--runtime-dir={self.runtime_dir}"]
+        return subprocess.run([*command, "--json"], capture_output=True, text=True, env=self._env)

@@ -9,6 +9,8 @@ from ctypes import byref, c_char_p, c_int, c_ubyte, c_void_p
 
 from kvtier.errors import CacheError, Code
 
+LIBRARY = "libcuda.so.1"
+
 
 class IpcHandle(ctypes.Structure):
     _fields_ = (("bytes", c_ubyte * 64),)
@@ -17,7 +19,7 @@ class IpcHandle(ctypes.Structure):
 @functools.cache
 def _library() -> ctypes.CDLL:
     try:
-        library = ctypes.CDLL("libcuda.so.1")
+        library = ctypes.CDLL(LIBRARY)
     except OSError as error:
         message = f"no NVIDIA driver is installed ({error})"
         raise CacheError(Code.FAILED_PRECONDITION, message) from None

@@ -1,0 +1,115 @@
+"""Compares a restore from RAM by the Python client with one by the C++ client.
+
+Each round runs `kvtier-bench speed` and the same restore in Python, in alternating order: from the
+lookup until the bytes are in a pre-touched region, whose blocks lie in random order.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import numpy.typing as npt
+from timing import add_bin_dir, positive, spread
+
+import kvtier
+from kvtier.testing import Daemon
+
+MIB = 1 << 20
+SEGMENT_MIBS = (1, 32)  # Those of kvtier-bench.
+REPEATS = 5
+
+Rates = dict[tuple[str, int], float]
+"""Median GB/s, by call and segment size."""
+
+
+def measure_cpp(bin_dir: Path, mibs: int) -> Rates:
+    command = [f"{bin_dir}/kvtier-bench", "speed", "--only=host", "--json"]
+    command += [f"--prefix={mibs}MiB", f"--pairs={REPEATS}"]
+    report = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    return {
+        ("C++ Load", row["segment_bytes"] // MIB): row["kvtier"]["gigabytes_per_second"]
+        for row in report["comparisons"]
+        if row["name"] == "ram_restore_vs_memcpy"
+    }
+
+
+def measure_python(bin_dir: Path, mibs: int) -> Rates:
+    content = np.random.default_rng().integers(1 << 63, size=mibs * MIB // 8)
+    rates: Rates = {}
+    for segment in SEGMENT_MIBS:
+        with (
+            Daemon(bin_dir, "--policy", "lru", "--ram", f"{2 * mibs}MiB") as daemon,
+            kvtier.Client(daemon.runtime_dir) as client,
+        ):
+            while daemon.command("status")["arena_touched_bytes"] < 2 * mibs * MIB:
+                time.sleep(0.1)
+            for call, seconds in time_restores(
+                client, content.reshape(mibs // segment, -1)
+            ).items():
+                rates[call, segment] = content.nbytes / statistics.median(seconds[1:]) / 1e9
+    return rates
+
+
+def time_restores(client: kvtier.Client, content: npt.NDArray[np.int64]) -> dict[str, list[float]]:
+    """The first time of each call is a warm-up."""
+    space = client.open(kvtier.NamespaceSpec(model="speed", tokens_per_segment=256))
+    keys = kvtier.hash_tokens(range(len(content)), 1)
+    pages = kvtier.shared_array(content.shape, content.dtype)
+    region = client.register_paged([pages])
+    blocks = np.random.default_rng(0).permutation(len(content)).tolist()
+    places = [kvtier.Placement(at, region, [block]) for at, block in enumerate(blocks)]
+    targets = [kvtier.Segment(at, pages[block]) for at, block in enumerate(blocks)]
+    pages[:] = content
+    client.publish(space, keys, places).result()
+
+    calls: dict[str, Callable[[kvtier.Lease], kvtier.LoadResult]] = {
+        "Python load": lambda lease: client.load(lease, places).result(),
+        "Python restore": lambda lease: client.restore(lease, targets),
+    }
+    seconds = defaultdict(list)
+    for name, call in calls.items():
+        for _ in range(1 + REPEATS):
+            pages[:] = 0
+            started = time.perf_counter()
+            with client.acquire(space, keys) as lease:
+                result = call(lease)
+            seconds[name].append(time.perf_counter() - started)
+            if result.valid_length != len(keys) or not np.array_equal(pages, content):
+                sys.exit(f"{name} did not restore the right bytes: {result}")
+    return seconds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--mib", type=positive, default=1024, help="a multiple of 32")
+    parser.add_argument("--rounds", type=positive, default=5)
+    add_bin_dir(parser)
+    arguments = parser.parse_args()
+    if arguments.mib % max(SEGMENT_MIBS):
+        parser.error(f"--mib {arguments.mib} is not a multiple of {max(SEGMENT_MIBS)}")
+
+    rounds: list[Rates] = []
+    for number in range(arguments.rounds):
+        rates: Rates = {}
+        for measure in (measure_cpp, measure_python)[:: -1 if number % 2 else 1]:
+            rates |= measure(arguments.bin_dir, arguments.mib)
+        rounds.append(rates)
+
+    print(f"A prefix of {arguments.mib} MiB; medians and ranges of {arguments.rounds} rounds.\n")
+    print(f"{'':<16}{'segment':>8}  {'GB/s':<24}against C++ Load")
+    for call, segment in sorted(rounds[0], key=lambda key: key[::-1]):
+        found = [rates[call, segment] for rates in rounds]
+        ratios = [rates[call, segment] / rates["C++ Load", segment] for rates in rounds]
+        against = spread(ratios) if call != "C++ Load" else ""
+        print(f"{call:<16}{segment:>4} MiB  {spread(found):<24}{against}")
+
+
+if __name__ == "__main__":
+    main()

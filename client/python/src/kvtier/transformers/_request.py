@@ -1,0 +1,114 @@
+"""One prompt's dealings with the daemon."""
+
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+from transformers import DynamicCache
+
+from kvtier.client import LOOKUP_SECONDS, Client
+from kvtier.errors import CacheError
+from kvtier.namespace import Namespace, NamespaceSpec
+from kvtier.report import RequestReport
+from kvtier.results import GAPS, Decline, Outcome, Tier
+from kvtier.transformers._kv import ModelKv, States
+
+
+@dataclass
+class Usage:
+    """What the cache did for one request."""
+
+    prompt_tokens: int
+    restored_tokens: int = 0
+    published_tokens: int = 0
+    hit_tokens_by_tier: dict[Tier, int] = field(default_factory=dict)
+    """Where the lookup found the prefix."""
+    reasons: list[str] = field(default_factory=list)
+    """Why less was restored or published than could have been. A plain miss has none."""
+    import_seconds: float = 0
+    prefill_seconds: float = 0
+    export_seconds: float = 0
+    ttft_seconds: float | None = None
+
+
+class Request:
+    """After one fault it leaves the daemon alone, so that a hung daemon costs one timeout."""
+
+    def __init__(
+        self, client: Client, kv: ModelKv, keys: list[bytes], usage: Usage, timeout: float
+    ) -> None:
+        self.kv = kv
+        self.space: Namespace | None = None
+        """None after a fault. The next request opens it anew, which an invalidation requires."""
+        self._client = client
+        self._keys = keys
+        self._usage = usage
+        self._timeout = timeout
+        self._publishing = True
+
+    def open(self, spec: NamespaceSpec, earlier: Namespace | None) -> None:
+        if earlier and earlier.spec is spec:
+            self.space = earlier
+            return
+        try:
+            space = self._client.open(spec, timeout=LOOKUP_SECONDS)
+        except CacheError as error:
+            self._give_up(error)
+            return
+        if space.generation is None:
+            self._give_up(self._client.check_daemon() or "the daemon did not answer in time")
+        else:
+            self.space = space
+
+    def restore(self) -> tuple[DynamicCache, int]:
+        """Returns the cache and how many segments it stands for."""
+        if not self.space or not self._keys:
+            return self.kv.new_cache(), 0
+        usage, step = self._usage, self.space.spec.tokens_per_segment
+        with self._client.acquire(self.space, self._keys) as lease:
+            if lease.error:
+                self._give_up(lease.error)
+            if lease.declined != Decline.NONE:
+                usage.reasons.append(f"the policy declined a restore: {lease.declined.name}")
+            if not lease.is_hit:
+                return self.kv.new_cache(), 0
+            started = time.perf_counter()
+            states = self.kv.allocate(lease.length)
+            targets = self.kv.segments(states, lease.length)
+            result = self._client.restore(lease, targets, timeout=self._timeout)
+        usage.import_seconds = time.perf_counter() - started
+        tiers = {run.tier for run in lease.hit.tiers}
+        usage.hit_tokens_by_tier = {tier: lease.hit.positions_in(tier) * step for tier in tiers}
+        if result.error:
+            self._give_up(result.error)
+        elif not result.complete:
+            usage.reasons.append(f"the restore ended early: {result.shortfall.name}")
+        length = result.valid_length
+        # A window that ends earlier also starts earlier, at segments that were not in the lease.
+        if length == 0 or (length < lease.length and self.kv.leaves_out_head(lease.length)):
+            return self.kv.new_cache(), 0
+        usage.restored_tokens = min(length * step, usage.prompt_tokens - 1)
+        return self.kv.adopt(states, lease.length * step, usage.restored_tokens), length
+
+    def publish(self, states: States, position: int) -> None:
+        if not self.space or not self._publishing:
+            return
+        started, step = time.perf_counter(), self.space.spec.tokens_per_segment
+        sources = self.kv.segments(states, position + 1)
+        result = self._client.store(self.space, self._keys, sources, timeout=self._timeout)
+        self._usage.export_seconds += time.perf_counter() - started
+        if result.error:
+            self._give_up(result.error)
+        elif gaps := GAPS.intersection(result.outcomes):
+            self._usage.reasons.append(f"the publish ended early: {min(gaps).name}")
+            self._publishing = False
+        elif Outcome.STORED in result.outcomes:
+            self._usage.published_tokens += step
+
+    def report(self, **fields: Any) -> None:
+        if self.space and (error := self._client.report(RequestReport(**fields))):
+            self._give_up(error)
+
+    def _give_up(self, reason: CacheError | str) -> None:
+        self._usage.reasons.append(str(reason))
+        self.space = None

@@ -1,0 +1,86 @@
+"""What the adapter refuses, because a restored prefix would not equal a computed one."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from transformers import GenerationConfig
+
+# The parameters of `generate` that neither reach the model nor touch its cache.
+_HARMLESS = {
+    "generation_config",
+    "logits_processor",
+    "negative_prompt_attention_mask",
+    "negative_prompt_ids",
+    "prefix_allowed_tokens_fn",
+    "stopping_criteria",
+    "streamer",
+    "synced_gpus",
+    "tokenizer",
+}
+# The values that these generation settings may have, the usual one first. transformers ignores the
+# "hybrid" that many models' own settings name.
+_ALLOWED: dict[str, tuple[object, ...]] = {
+    "cache_implementation": (None, "hybrid"),
+    "use_cache": (True,),
+    "prefill_chunk_size": (None,),
+    "token_healing": (None, False),
+    "prompt_lookup_num_tokens": (None,),
+    "assistant_early_exit": (None,),
+    "use_mtp": (None, False),
+}
+
+
+class UnsupportedError(ValueError):
+    """A model or a request whose cache cannot be restored exactly."""
+
+    def __init__(self, what: str, remedy: str = "call the model without kvtier") -> None:
+        super().__init__(f"kvtier cannot restore {what}; {remedy}")
+
+
+def check_model(model: Any) -> None:
+    name = type(model).__name__
+    if model.config.is_encoder_decoder:
+        raise UnsupportedError(f"the EncoderDecoderCache of {name}")
+    if getattr(model, "_is_stateful", False) or not model._supports_default_dynamic_cache():
+        raise UnsupportedError(f"the recurrent or custom state of {name}")
+    rope = rope_parameters(model)
+    for parameters in (rope, *(each for each in rope.values() if isinstance(each, Mapping))):
+        kind = str(parameters.get("rope_type"))
+        if "dynamic" in kind or kind == "longrope":
+            raise UnsupportedError(f"keys under rope_type {kind!r}, which vary with the length")
+    for adapter, config in getattr(model, "peft_config", {}).items():
+        if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
+            raise UnsupportedError(
+                f"the {type(config).__name__} {adapter!r}, which reads the prompt"
+            )
+
+
+def rope_parameters(model: Any) -> Mapping[str, Any]:
+    return getattr(model.config.get_text_config(decoder=True), "rope_parameters", None) or {}
+
+
+def check_prompt(input_ids: torch.Tensor, attention_mask: torch.Tensor | None) -> None:
+    if input_ids.ndim != 2 or input_ids.shape[0] != 1 or input_ids.shape[1] == 0:
+        shape = tuple(input_ids.shape)
+        raise UnsupportedError(f"input_ids of shape {shape}", "pass one prompt, as [1, tokens]")
+    if attention_mask is not None and not attention_mask.all():
+        raise UnsupportedError("a prompt whose attention_mask has zeros", "pass it unpadded")
+
+
+def check_options(model: Any, options: Mapping[str, Any]) -> None:
+    if inputs := sorted(options.keys() - _HARMLESS - GenerationConfig().to_dict().keys()):
+        raise UnsupportedError(f"a prompt that comes with {', '.join(inputs)}", "leave that out")
+    for name, allowed in _ALLOWED.items():
+        if (value := setting(model, options, name, allowed[0])) not in allowed:
+            raise UnsupportedError(f"into a run with {name}={value!r}", f"pass {name}={allowed[0]}")
+
+
+def setting(model: Any, options: Mapping[str, Any], name: str, default: object) -> Any:
+    """The value that `generate` will use."""
+    if name in options:
+        return options[name]
+    for config in (options.get("generation_config"), model.generation_config):
+        if (value := getattr(config, name, None)) is not None:
+            return value
+    return default

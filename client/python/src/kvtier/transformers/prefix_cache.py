@@ -1,0 +1,167 @@
+"""Restores a prompt's prefix into a DynamicCache, and prefills and publishes the rest.
+
+Whole segments are always computed one to a forward pass, from token 0 on, so a restored segment
+has the very bits that this run would have computed. The rest of the prompt is left to `generate`.
+"""
+
+from __future__ import annotations
+
+import itertools
+import time
+from typing import Any, NamedTuple
+
+import torch
+from transformers import DynamicCache, StoppingCriteria, StoppingCriteriaList
+
+from kvtier.client import TRANSFER_SECONDS, Client
+from kvtier.keys import hash_tokens
+from kvtier.namespace import Namespace
+from kvtier.transformers._identity import Identifier
+from kvtier.transformers._kv import finish_work, snapshot
+from kvtier.transformers._request import Request, Usage
+from kvtier.transformers._support import check_options, check_prompt, setting
+
+_MOST_DECODE_EVENTS = 65536
+
+
+class Prefill(NamedTuple):
+    cache: DynamicCache
+    """Has the prompt's whole segments, but never its last token."""
+    usage: Usage
+
+
+class Generation(NamedTuple):
+    output: Any
+    """What the model's own `generate` returns."""
+    usage: Usage
+
+
+class PrefixCache:
+    """Serves one prompt at a time. A cache fault never raises: it means more is computed.
+
+    Raises UnsupportedError for a model or a request that it could not restore exactly.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        client: Client | None = None,
+        *,
+        tokens_per_segment: int = 256,
+        tenant: str = "",
+        weights: str = "",
+        timeout: float = TRANSFER_SECONDS,
+    ) -> None:
+        """`weights` vouches for every tensor, adapters' included, so that none is ever read.
+
+        `timeout` is for each transfer.
+        """
+        if tokens_per_segment < 1:
+            raise ValueError(f"tokens_per_segment is {tokens_per_segment}; it must be at least 1")
+        self._model = model
+        self._step = tokens_per_segment
+        self._timeout = timeout
+        self._identifier = Identifier(model, tokens_per_segment, tenant, weights)
+        with torch.no_grad():
+            self._identifier.current()
+        self._owns_client = client is None
+        self._client = client or Client()
+        self._space: Namespace | None = None
+
+    def __enter__(self) -> PrefixCache:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if self._owns_client:
+            self._client.close()
+
+    def prefill(self, input_ids: torch.Tensor, *, salt: str | bytes = b"") -> Prefill:
+        """For a decoding loop of your own. Prompts share KV only if their `salt` is equal."""
+        check_prompt(input_ids, None)
+        return self._prefill(input_ids, salt)[0]
+
+    def generate(
+        self,
+        input_ids: torch.Tensor,
+        attention_mask: torch.Tensor | None = None,
+        *,
+        salt: str | bytes = b"",
+        **options: Any,
+    ) -> Generation:
+        """`prefill`, and then the model's `generate` with these options."""
+        started = time.perf_counter()
+        check_prompt(input_ids, attention_mask)
+        check_options(self._model, options)
+        (cache, usage), request = self._prefill(input_ids, salt)
+        copies = [
+            setting(self._model, options, name, 1) for name in ("num_beams", "num_return_sequences")
+        ]
+        if (batch := max(count or 1 for count in copies)) > 1:
+            cache.batch_repeat_interleave(batch)
+
+        clock = _TokenClock()
+        criteria = StoppingCriteriaList([*(options.pop("stopping_criteria", None) or ()), clock])
+        input_ids = input_ids.to(self._model.device)
+        output = self._model.generate(
+            input_ids=input_ids,
+            attention_mask=torch.ones_like(input_ids),
+            stopping_criteria=criteria,
+            **{request.kv.cache_argument: cache},
+            **options,
+        )
+        usage.ttft_seconds = clock.times[0] - started
+        steps = [after - before for before, after in itertools.pairwise(clock.times)]
+        request.report(
+            ttft_seconds=usage.ttft_seconds,
+            tpot_seconds=sum(steps) / len(steps) if steps else None,
+            decode_event_seconds=steps[:_MOST_DECODE_EVENTS],
+            output_tokens=len(clock.times),
+        )
+        return Generation(output, usage)
+
+    @torch.no_grad()
+    def _prefill(self, input_ids: torch.Tensor, salt: str | bytes) -> tuple[Prefill, Request]:
+        spec, kv = self._identifier.current()
+        keys = hash_tokens(input_ids[0].cpu(), self._step, salt=salt)
+        usage = Usage(input_ids.shape[1])
+        request = Request(self._client, kv, keys, usage, self._timeout)
+        request.open(spec, self._space)
+        cache, length = request.restore()
+
+        for position in range(length, len(keys)):
+            end = (position + 1) * self._step
+            before, started = snapshot(cache), time.perf_counter()
+            added = kv.forward(cache, input_ids[:, end - self._step : end])
+            usage.prefill_seconds += time.perf_counter() - started
+            request.publish(added, position)
+            if end == usage.prompt_tokens:  # As after a full hit, the last token is left over.
+                cache = before
+                for layer, (new_keys, new_values) in added.items():
+                    cache.update(new_keys[:, :, :-1], new_values[:, :, :-1], layer)
+
+        computed = (len(keys) - length) * self._step
+        request.report(
+            namespace=request.space,
+            prefill_seconds=usage.prefill_seconds if computed else None,
+            prefill_tokens=computed,
+            prefill_start_tokens=length * self._step,
+            import_seconds=usage.import_seconds or None,
+            export_seconds=usage.export_seconds or None,
+        )
+        self._space = request.space
+        return Prefill(cache, usage), request
+
+
+class _TokenClock(StoppingCriteria):
+    """Notes when each token has been chosen. Unlike a streamer, it also works with beams."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def __call__(self, input_ids: torch.Tensor, scores: Any, **kwargs: Any) -> Any:
+        finish_work(input_ids.device)
+        self.times.append(time.perf_counter())
+        return input_ids.new_zeros(len(input_ids), dtype=torch.bool)

@@ -1,0 +1,78 @@
+"""Engines fork. Each case runs in a process of its own, which the test can kill."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+from support import eventually
+
+PARENT = """
+import os, sys, time, kvtier
+spec = kvtier.NamespaceSpec(model="m", tokens_per_segment=1)
+client = kvtier.Client(sys.argv[1])
+space = client.open(spec)
+client.store(space, [b"k"], [kvtier.Segment(0, b"payload")])
+lease = client.acquire(space, [b"k"])
+region = client.register([kvtier.SharedMemory(4096)])
+assert client.restore(lease, [kvtier.Segment(0, bytearray(7))]).complete
+"""
+
+
+@pytest.fixture
+def run(daemon):
+    started = []
+
+    def run(script):
+        command = [sys.executable, "-u", "-c", PARENT + script, daemon.runtime_dir]
+        process = subprocess.Popen(
+            command, stdout=subprocess.PIPE, text=True, start_new_session=True
+        )
+        started.append(process)
+        return process
+
+    yield run
+    for process in started:
+        with process, contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+
+
+def test_a_child_does_not_keep_its_dead_parent_attached(run, daemon):
+    parent = run("""
+if os.fork() == 0:
+    print("kvtier-arena" in open("/proc/self/maps").read())
+time.sleep(60)
+""")
+    assert parent.stdout.readline() == "False\n"
+    assert daemon.command("status")["leases"] == 1
+    parent.kill()
+    eventually(lambda: not any(map(daemon.command("status").get, ["workers", "leases", "regions"])))
+
+
+def test_the_parents_client_misses_in_a_child_whose_exit_leaves_the_parent_working(run):
+    parent = run("""
+if os.fork() == 0:
+    print(client.acquire(space, [b"k"]).error)
+    lease.release(), region.unregister(), client.close()
+    sys.exit(0)
+print(os.wait()[1], client.restore(lease, [kvtier.Segment(0, bytearray(7))]).complete)
+""")
+    inherited, after = parent.communicate(timeout=30)[0].splitlines()
+    assert "create it after fork" in inherited
+    assert after == "0 True"
+
+
+@pytest.mark.parametrize("parent_does", ["pass", "client.close()"])
+def test_a_client_made_in_a_child_works(run, parent_does):
+    parent = run(f"""
+{parent_does}
+if os.fork() == 0:
+    own, back = kvtier.Client(sys.argv[1]), bytearray(7)
+    hit = own.acquire(own.open(spec), [b"k"])
+    print(own.restore(hit, [kvtier.Segment(0, back)]).error, back.decode())
+    sys.exit(0)
+print(os.wait()[1])
+""")
+    assert parent.communicate(timeout=30)[0] == "None payload\n0\n"

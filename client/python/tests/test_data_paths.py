@@ -61,7 +61,7 @@ def test_ranges_scatter_a_segment_over_buffers(client, space):
 
 def test_private_memory_of_several_batches_comes_back_exactly(path):
     _, client, options = path
-    space, keys, data = client.open(SPEC), chain(12), noise((12, 3 << 20))
+    space, keys, data = client.open(SPEC), chain(12), noise((12, (4 << 20) + 5))
     assert client.store(space, keys[:1], segments(data[:1]), **options).error is None
     stored = client.store(space, keys, segments(data)[::-1], **options)
     assert stored.outcomes == (Outcome.STORED,) * 11 + (Outcome.DUPLICATE,)

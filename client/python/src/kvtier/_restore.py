@@ -8,11 +8,12 @@ import numpy as np
 from kvtier._arrays import Bytes
 from kvtier._connection import Connection
 from kvtier._deadline import Deadline
+from kvtier._host_copies import HostCopies
 from kvtier._staging import BATCH_BYTES, Staging
 from kvtier.errors import CacheError, Code, no_result
 from kvtier.leases import Lease
 from kvtier.load import PendingLoad
-from kvtier.results import LoadResult, Shortfall, add_timings, load_result_of
+from kvtier.results import LoadResult, Shortfall, Tier, add_timings, load_result_of
 from kvtier.segments import Payload
 from kvtier.v1 import cache_pb2 as pb
 from kvtier.views import View
@@ -31,7 +32,7 @@ class _Filler:
     def next_position(self) -> int:
         return next(iter(self.missing))[0]
 
-    def fill(self, position: int, group: int, pieces: Sequence[Bytes]) -> None:
+    def fill(self, position: int, group: int, pieces: Sequence[Bytes], copies: HostCopies) -> None:
         size = sum(map(len, pieces))
         for target in self.missing.pop((position, group), ()):
             if target.size != size:
@@ -40,7 +41,7 @@ class _Filler:
                     f"the target at position {position} has room for {target.size} bytes, but the "
                     f"segment has {size}",
                 )
-            target.fill(pieces)
+            target.fill(pieces, copies)
 
     def result(self, last: LoadResult) -> LoadResult:
         """`last` is the daemon's word on all that it offered."""
@@ -67,9 +68,10 @@ def restore(
         if result.error:
             return result
         last = replace(result, timings=add_timings(last.timings, result.timings))
-        for target, slot in zip(batch.payloads, batch.slots, strict=True):
-            if last.complete or target.position < last.valid_length:
-                target.fill([slot])
+        with HostCopies() as copies:
+            for target, slot in zip(batch.payloads, batch.slots, strict=True):
+                if last.complete or target.position < last.valid_length:
+                    target.fill([slot], copies)
         staging.give_back(batch.area)
         if not last.complete:
             break
@@ -82,18 +84,22 @@ def _from_views(
     filler = _Filler(targets)
     last = LoadResult(0)
     position = 0
+    # Small views let the SSD read ahead during the copies. In RAM they would only add calls.
+    in_ram = lease.hit.positions_in(Tier.RAM) == lease.length - lease.token.have
+    view_bytes = BATCH_BYTES * (8 if in_ram else 1)
     while filler.missing and last.complete and position <= filler.next_position < lease.length:
         request = pb.ViewRequest(
             lease=lease.token.id,
             shard=shard,
             first_position=filler.next_position,
-            max_bytes=BATCH_BYTES,
+            max_bytes=view_bytes,
         )
         view = View(connection, lease, request, deadline)
         if view.result.error:
             return view.result
-        for segment in view.segments:
-            filler.fill(*segment)
+        with HostCopies() as copies:
+            for segment in view.segments:
+                filler.fill(*segment, copies)
         if not view.close(deadline.left):
             message = "the lease ended, or the daemon stopped answering, during the restore"
             raise CacheError(Code.ABORTED, message)
@@ -124,5 +130,6 @@ def read(
             place, piece = (chunk.position, chunk.group), np.frombuffer(chunk.data, np.uint8)
             partial.setdefault(place, []).append(piece)
             if chunk.offset_bytes + len(piece) == chunk.segment_bytes:
-                filler.fill(*place, partial.pop(place))
+                with HostCopies() as copies:
+                    filler.fill(*place, partial.pop(place), copies)
     raise no_result()

@@ -6,6 +6,7 @@ import numpy as np
 
 from kvtier._arrays import Bytes
 from kvtier._deadline import Deadline
+from kvtier._host_copies import HostCopies
 from kvtier._session import Session
 from kvtier._staging import Staging
 from kvtier.errors import CacheError, Code, no_result
@@ -32,8 +33,9 @@ def store(
     timings: Timings = {}
     rest = Outcome.ABANDONED
     for batch in staging.batches(sources):
-        for source, slot in zip(batch.payloads, batch.slots, strict=True):
-            source.copy_to(slot)
+        with HostCopies() as copies:
+            for source, slot in zip(batch.payloads, batch.slots, strict=True):
+                source.copy_to(slot, copies)
         with PendingPublish(connection, space, chain, batch.placements, shard, deadline) as publish:
             part = publish.result()
         staging.give_back(batch.area)
@@ -61,11 +63,12 @@ def write(
     ordered = sorted(sources, key=lambda source: source.position)
     begin = pb.WriteBegin(worker_token=session.token, chain=chain, shard=shard)
     # Copied here, because gRPC's sending thread can outlast this call.
-    copies = [np.empty(source.size, np.uint8) for source in ordered]
-    for source, copy in zip(ordered, copies, strict=True):
-        begin.segments.add(position=source.position, group=source.group, size_bytes=source.size)
-        source.copy_to(copy)
-    requests = _write_requests(begin, copies)
+    flats = [np.empty(source.size, np.uint8) for source in ordered]
+    with HostCopies() as copies:
+        for source, flat in zip(ordered, flats, strict=True):
+            begin.segments.add(position=source.position, group=source.group, size_bytes=source.size)
+            source.copy_to(flat, copies)
+    requests = _write_requests(begin, flats)
     with session.channel.stream("Write", requests, pb.PublishResult, deadline) as replies:
         results = [publish_result_of(reply) for reply in replies]
     if not results or len(results[0].outcomes) != len(ordered):
@@ -74,11 +77,11 @@ def write(
     return PublishResult(tuple(outcomes[source] for source in sources), timings=results[0].timings)
 
 
-def _write_requests(begin: pb.WriteBegin, copies: list[Bytes]) -> Iterator[pb.WriteRequest]:
+def _write_requests(begin: pb.WriteBegin, flats: list[Bytes]) -> Iterator[pb.WriteRequest]:
     yield pb.WriteRequest(begin=begin)
-    for copy in copies:
-        for start in range(0, len(copy), _INLINE_CHUNK_BYTES):
-            yield pb.WriteRequest(data=copy[start : start + _INLINE_CHUNK_BYTES].tobytes())
+    for flat in flats:
+        for start in range(0, len(flat), _INLINE_CHUNK_BYTES):
+            yield pb.WriteRequest(data=flat[start : start + _INLINE_CHUNK_BYTES].tobytes())
 
 
 def _check(session: Session, space: Namespace, chain: pb.Chain, sources: Sequence[Payload]) -> None:

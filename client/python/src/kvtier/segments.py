@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kvtier._arrays import Array, Bytes, Strided, host_bytes, is_tensor, locate
+from kvtier._host_copies import HostCopies
 
 
 class Segment(NamedTuple):
@@ -37,23 +38,25 @@ class Payload:
             if array.on_device and not is_tensor(array.owner):
                 raise ValueError("only torch can copy device arrays; use torch.as_tensor, or load")
 
-    def fill(self, pieces: Sequence[Bytes]) -> None:
-        """From flat pieces whose sizes add up to `size`."""
+    def fill(self, pieces: Sequence[Bytes], copies: HostCopies) -> None:
+        """From flat pieces whose sizes add up to `size`. It is complete once `copies` have run."""
         rest = list(reversed(pieces))
         for array in self._arrays:
             parts = _take(rest, array.size)
             if array.contiguous and not array.on_device:
-                np.concatenate(parts, out=host_bytes(array, array.address, array.size))
+                target = [host_bytes(array, array.address, array.size)]
+                for part in parts:
+                    copies.add(_take(target, len(part))[0], part)
             else:
                 joined = parts[0] if len(parts) == 1 else np.concatenate(parts)
                 _copy(array.owner, _shaped_like(array, joined))
 
-    def copy_to(self, flat: Bytes) -> None:
+    def copy_to(self, flat: Bytes, copies: HostCopies) -> None:
         rest = [flat]
         for array in self._arrays:
             (part,) = _take(rest, array.size)
             if array.contiguous and not array.on_device:
-                np.copyto(part, host_bytes(array, array.address, array.size))
+                copies.add(part, host_bytes(array, array.address, array.size))
             else:
                 _copy(_shaped_like(array, part), array.owner)
 

@@ -1,0 +1,5 @@
+"""kvtier's KV connector for vLLM; docs/vllm.md has the flag that loads it."""
+
+from kvtier.vllm.connector import KvtierConnector
+
+__all__ = ["KvtierConnector"]

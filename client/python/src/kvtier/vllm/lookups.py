@@ -1,0 +1,108 @@
+"""Asks the daemon from other threads, so that a slow one never holds up the scheduler's loop."""
+
+import hashlib
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
+
+from vllm.lora.request import LoRARequest
+
+from kvtier import Client, Lease, Namespace
+from kvtier._engines.faults import FaultLog
+from kvtier.vllm.adapters import Adapters
+from kvtier.vllm.startup import VllmSettings
+
+_THREADS = 4
+_BRIEF_WAIT_SECONDS = 0.005  # Most answers come within it, and then cost no engine step.
+_RENEW_AFTER_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Answer:
+    adapter: bytes
+    lease: Lease | None
+    stored: int
+    """How many positions from the prompt's start need no saving."""
+
+
+@dataclass(frozen=True)
+class Lookup:
+    have: int
+    started: float
+    future: Future[Answer | None]
+    """None for a request that must do without the cache."""
+
+    def is_outdated(self, have: int) -> bool:
+        """A request can wait for blocks for longer than a lease lasts, and lose its local hit."""
+        age = time.monotonic() - self.started
+        return self.future.done() and (have < self.have or age > _RENEW_AFTER_SECONDS)
+
+
+def keys_of(hashes: Sequence[bytes], adapter: bytes) -> list[bytes]:
+    if not adapter:
+        return list(hashes)
+    return [hashlib.sha256(adapter + each).digest() for each in hashes]
+
+
+class Lookups:
+    def __init__(
+        self, client: Client, settings: VllmSettings, adapters: Adapters, faults: FaultLog
+    ) -> None:
+        self._client = client
+        self._settings = settings
+        self._adapters = adapters
+        self._faults = faults
+        self._threads = ThreadPoolExecutor(_THREADS, "kvtier-lookup")
+
+    def start(
+        self,
+        space: Namespace,
+        request_id: bytes,
+        hashes: Sequence[bytes],
+        have: int,
+        lora: LoRARequest | None,
+    ) -> Lookup:
+        future = self._threads.submit(self._ask, space, request_id, hashes, have, lora)
+        lookup = Lookup(have, time.monotonic(), future)
+        wait([future], _BRIEF_WAIT_SECONDS)
+        return lookup
+
+    def has_timed_out(self, lookup: Lookup) -> bool:
+        """Counts the wait for a thread too."""
+        if time.monotonic() - lookup.started < self._settings.lookup_timeout:
+            return False
+        lookup.future.cancel()
+        self._faults.note("lookup", f"no answer within {self._settings.lookup_timeout} s")
+        return True
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+    def _ask(
+        self,
+        space: Namespace,
+        request_id: bytes,
+        hashes: Sequence[bytes],
+        have: int,
+        lora: LoRARequest | None,
+    ) -> Answer | None:
+        if (adapter := self._adapters.identify(lora)) is None:
+            return None
+        keys, timeout = keys_of(hashes, adapter), self._settings.lookup_timeout
+        if not keys:
+            return Answer(adapter, None, 0)
+        lease = self._client.acquire(
+            space,
+            keys,
+            have=have,
+            request_id=request_id,
+            lease_seconds=2 * _RENEW_AFTER_SECONDS + self._settings.transfer_timeout,
+            timeout=timeout,
+        )
+        if lease.error:
+            self._faults.note("lookup", lease.error)
+            return None
+        # vLLM's own cache can hold a head that the daemon has lost or never had.
+        head = self._client.probe(space, keys[:have], timeout=timeout).length if have else 0
+        return Answer(adapter, lease, lease.length if head == have else head)

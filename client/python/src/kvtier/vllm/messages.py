@@ -1,0 +1,69 @@
+"""What the scheduler's connector and the ranks' connectors tell each other. vLLM pickles it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorHandshakeMetadata,
+    KVConnectorMetadata,
+    KVConnectorWorkerMetadata,
+)
+
+from kvtier import LeaseToken, NamespaceSpec
+
+
+class SegmentBlocks(NamedTuple):
+    position: int
+    group: int
+    blocks: list[int]
+
+
+@dataclass
+class RankCache(KVConnectorHandshakeMetadata):  # type: ignore[misc, unused-ignore]
+    """One rank's part of the namespace, which only it knows."""
+
+    worker: str
+    host: str
+    layout: str
+    dtypes: set[str]
+    layer_count: int
+
+
+@dataclass
+class LoadJob:
+    id: int
+    request_id: str
+    lease: LeaseToken
+    segments: list[SegmentBlocks]
+    """Empty for a load that the scheduler has given up on, which only the ranks can report."""
+    scratch_block: int | None
+
+
+@dataclass
+class SaveJob:
+    id: int
+    keys: list[bytes]
+    segments: list[SegmentBlocks]
+
+
+@dataclass
+class StepJobs(KVConnectorMetadata):  # type: ignore[misc, unused-ignore]
+    loads: list[LoadJob] = field(default_factory=list)
+    saves: list[SaveJob] = field(default_factory=list)
+    spec: NamespaceSpec | None = None
+    """Comes with any job, as do the shard numbers by `RankCache.worker`."""
+    shards: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass
+class EndedJobs(KVConnectorWorkerMetadata):  # type: ignore[misc, unused-ignore]
+    """For each job id, how many ranks the daemon has let go of that job's blocks on."""
+
+    ranks: Counter[int]
+
+    def aggregate(self, other: KVConnectorWorkerMetadata) -> EndedJobs:
+        assert isinstance(other, EndedJobs)
+        return EndedJobs(self.ranks + other.ranks)

@@ -1,0 +1,132 @@
+"""The connector's half in each rank: it starts the scheduler's jobs and reports their ends.
+
+While the engine serves, nothing here waits for the daemon.
+"""
+
+import secrets
+import socket
+from collections import Counter
+from collections.abc import Iterable
+from concurrent.futures import Future, wait
+from typing import Any
+
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
+
+from kvtier import CacheError, Client, Namespace, PendingLoad, PendingPublish, Placement, Region
+from kvtier._engines.faults import FaultLog
+from kvtier.vllm.messages import EndedJobs, LoadJob, RankCache, SegmentBlocks, StepJobs
+from kvtier.vllm.paged_cache import PagedCache
+from kvtier.vllm.startup import VllmSettings, log
+
+_CLOSING_SECONDS = 2
+
+
+class WorkerSide:
+    def __init__(self, settings: VllmSettings, cache: PagedCache) -> None:
+        self._timeout = settings.transfer_timeout
+        self._cache = cache
+        layers = sum(map(len, cache.groups))
+        name = secrets.token_hex(8)
+        self.handshake = RankCache(name, socket.gethostname(), cache.layout, cache.dtypes, layers)
+        self._client = Client(settings.runtime_dir)
+        self._faults = FaultLog(log)
+        self._space: Namespace | None = None
+        self._regions: list[Region] = []
+        self._loads: list[tuple[LoadJob, PendingLoad]] = []
+        self._saves: dict[int, PendingPublish] = {}
+        self._blocks_in_use: dict[int, Future[Any]] = {}
+        self._invalid_blocks: set[int] = set()
+        self.register()
+
+    def register(self) -> None:
+        try:
+            self._regions = self._regions or [
+                self._client.register_paged(layers) for layers in self._cache.groups
+            ]
+        except CacheError as error:
+            raise ValueError(
+                f"kvtierd cannot map vLLM's KV cache: {error}. Let it see this GPU, and try "
+                "without --enable-sleep-mode and expandable_segments"
+            ) from None
+
+    def unregister(self, timeout: float | None = None) -> None:
+        regions, self._regions = self._regions, []
+        for region in regions:
+            if error := region.unregister(timeout or self._timeout):
+                log.warning("kvtier: the daemon may keep the KV cache allocated: %s", error)
+
+    def start_loads(self, jobs: StepJobs) -> None:
+        for job in jobs.loads:
+            load = self._client.load(
+                self._client.join(job.lease),
+                self._placements(job.segments),
+                shard=jobs.shards[self.handshake.worker],
+                timeout=self._timeout,
+            )
+            self._loads.append((job, load))
+
+    def start_saves(self, jobs: StepJobs) -> None:
+        """On a GPU, the daemon reads once the current stream has done the work queued so far."""
+        if not jobs.saves or jobs.spec is None:
+            return
+        if self._space is None or self._space.spec != jobs.spec:
+            self._space = Namespace(jobs.spec)
+        shard, groups = jobs.shards[self.handshake.worker], jobs.spec.groups
+        saves_replicas = shard % jobs.spec.tensor_parallel == 0
+        for job in jobs.saves:
+            own = (s for s in job.segments if saves_replicas or not groups[s.group].replicated)
+            self._saves[job.id] = self._client.publish(
+                self._space, job.keys, self._placements(own), shard=shard, timeout=self._timeout
+            )
+
+    def take_results(self) -> KVConnectorTransferResults:
+        results = KVConnectorTransferResults()
+        for job, load in [each for each in self._loads if each[1].done()]:
+            self._loads.remove((job, load))
+            self._blocks_in_use[job.id] = load.blocks_free
+            results.finished_recving.add(job.request_id)
+            result = load.result()
+            if result.complete and job.segments:
+                continue
+            reason = "no spare block" if result.complete else result.shortfall.name.lower()
+            self._faults.note("load", result.error or reason)
+            # vLLM recomputes invalid blocks in place, and takes them for one group only. For a
+            # failed request it takes new blocks, which a stalled daemon cannot write into.
+            if job.segments and load.blocks_free.done() and len(self._regions) == 1:
+                self._invalid_blocks |= _blocks_from(job, result.valid_length)
+            else:
+                results.failed_recving.add(job.request_id)
+        return results
+
+    def take_invalid_blocks(self) -> set[int]:
+        blocks, self._invalid_blocks = self._invalid_blocks, set()
+        return blocks
+
+    def take_ended_jobs(self) -> EndedJobs | None:
+        ended = [job_id for job_id, free in self._blocks_in_use.items() if free.done()]
+        for job_id in ended:
+            del self._blocks_in_use[job_id]
+        for job_id in [job_id for job_id, save in self._saves.items() if save.done()]:
+            ended.append(job_id)
+            if error := self._saves.pop(job_id).result().error:
+                self._faults.note("save", error)
+        return EndedJobs(Counter(ended)) if ended else None
+
+    def close(self) -> None:
+        """Lets the last saves finish, so that a short-lived engine still leaves its KV behind."""
+        wait(self._saves.values(), _CLOSING_SECONDS)
+        for save in self._saves.values():
+            save.abandon()
+        self.unregister(_CLOSING_SECONDS)
+        self._client.close()
+
+    def _placements(self, segments: Iterable[SegmentBlocks]) -> list[Placement]:
+        return [
+            Placement(position, self._regions[group], blocks, group=group)
+            for position, group, blocks in segments
+        ]
+
+
+def _blocks_from(job: LoadJob, position: int) -> set[int]:
+    blocks = (b for segment in job.segments if segment.position >= position for b in segment.blocks)
+    return {block for block in blocks if block != job.scratch_block}

@@ -1,0 +1,126 @@
+"""`vllm serve` with a pretrained model and the flag from the manual, in new processes each time."""
+
+import contextlib
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import httpx
+import pytest
+from rig import prompt
+from support import ROOT, eventually
+
+SMOLLM, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
+PROMPT = prompt(600)
+FORKED = PROMPT[:300] + prompt(100, seed=1)
+DECODED = 3  # The last of the new tokens is not fed back.
+
+# Chunks of one segment make a hit do the same arithmetic as a cold run.
+FLAGS = """
+    --dtype float32 --max-model-len 1024 --max-num-batched-tokens 256 --max-num-seqs 2
+    --no-enable-prefix-caching --block-size 32 --kv-cache-memory-bytes 100M --enforce-eager
+    --logprobs-mode raw_logits --worker-cls torch_worker.TorchWorker
+    --compilation-config {"custom_ops":["none"]} --kernel-config {"enable_jit_warmup":false}
+""".split()  # noqa: SIM905
+
+
+def manual_flag(daemon):
+    manual = (ROOT / "docs/vllm.md").read_text()
+    config = json.loads(re.search(r"--kv-transfer-config '(.*?)'", manual, re.DOTALL)[1])
+    config["kv_connector_extra_config"] = {"runtime_dir": str(daemon.runtime_dir)}
+    return "--kv-transfer-config", json.dumps(config)
+
+
+@contextlib.contextmanager
+def serve(model, *flags):
+    """Gives a function from a prompt to its tokens and top logits, and the count evaluated."""
+    with tempfile.TemporaryDirectory() as directory:
+        socket, counts = f"{directory}/http.sock", Path(directory, "evaluated")
+        env = {
+            **os.environ,
+            "PYTHONPATH": str(Path(__file__).parent),
+            "EVALUATED_TOKENS_FILE": str(counts),
+            "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        }
+        command = [Path(sys.executable).with_name("vllm"), "serve", model, "--uds", socket]
+        server = subprocess.Popen([*command, *FLAGS, *flags], env=env, start_new_session=True)
+        http = httpx.Client(transport=httpx.HTTPTransport(uds=socket), timeout=300)
+
+        def is_ready():
+            assert server.poll() is None, "vllm serve has exited"
+            with contextlib.suppress(httpx.TransportError):
+                return http.get("http://localhost/health").is_success
+
+        def complete(tokens):
+            counts.write_text("")
+            body = {"prompt": tokens, "max_tokens": 1 + DECODED, "temperature": 0, "logprobs": 20}
+            reply = http.post("http://localhost/v1/completions", json={**body, "ignore_eos": True})
+            (choice,) = reply.raise_for_status().json()["choices"]
+            assert len(choice["logprobs"]["top_logprobs"]) == 1 + DECODED
+            evaluated = sum(map(int, counts.read_text().split()))
+            return (choice["text"], choice["logprobs"]), evaluated - DECODED
+
+        try:
+            eventually(is_ready, seconds=600)
+            yield complete
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(server.pid, signal.SIGKILL)
+            server.wait()
+
+
+@pytest.fixture
+def daemon(start_daemon):
+    return start_daemon("--ram", "256MiB", "--ssd", "256MiB")
+
+
+def await_segments(daemon, count):
+    eventually(lambda: daemon.command("status")["tiers"][0]["segments"] == count)
+
+
+def damage_every_segment(daemon):
+    largest = max(daemon.ssd_dir.iterdir(), key=lambda path: path.stat().st_size)
+    with largest.open("r+b") as file:
+        for offset in range(1 << 19, largest.stat().st_size, 1 << 20):
+            os.pwrite(file.fileno(), b"damage", offset)
+
+
+def test_logits_are_identical_to_a_run_without_kvtier(daemon):
+    with serve(SMOLLM) as complete:
+        (expected, evaluated), (forked, _) = complete(PROMPT), complete(FORKED)
+        assert evaluated == 600
+
+    with serve(SMOLLM, *manual_flag(daemon)) as complete:
+        assert complete(PROMPT) == (expected, 600)
+        await_segments(daemon, 2)
+        assert complete(PROMPT) == (expected, 600 - 512)
+        assert complete(FORKED) == (forked, 400 - 256)
+    eventually(lambda: daemon.command("status")["regions"] == 0, seconds=5)
+
+    daemon.command("flush")
+    daemon.start()
+    with serve(SMOLLM, *manual_flag(daemon)) as complete:
+        assert complete(PROMPT) == (expected, 600 - 512)
+
+        daemon.kill()
+        assert complete(PROMPT) == (expected, 600)
+
+        damage_every_segment(daemon)
+        daemon.start()
+        assert complete(PROMPT) == (expected, 600)
+        assert daemon.command("status")["requests"] == 1
+
+
+@pytest.mark.parametrize("split", ["--tensor-parallel-size", "--pipeline-parallel-size"])
+def test_two_ranks_in_their_own_processes_restore_their_shards(daemon, split):
+    with serve(GPT2, split, "2", *manual_flag(daemon)) as complete:
+        expected, evaluated = complete(PROMPT)
+        assert evaluated == 600
+        await_segments(daemon, 4)
+        complete(prompt(1000, seed=2))  # Overwrites the blocks, so that a load must fill them.
+        assert complete(PROMPT) == (expected, 600 - 512)

@@ -1,6 +1,7 @@
 """Device regions, against the stand-in for the CUDA driver."""
 
 import os
+from concurrent import futures
 
 import device
 import numpy as np
@@ -67,7 +68,7 @@ def test_a_publish_comes_after_the_work_on_its_stream(client, device_dir):
     try:
         device.copy(pages, source, content.size, stream, wait=False)
         publish = client.publish(space, KEYS, placements(region, range(4)), stream=stream)
-        with pytest.raises(TimeoutError):
+        with pytest.raises(futures.TimeoutError):
             publish.result(0.3)
     finally:
         stall.unlink()

@@ -3,7 +3,7 @@
 import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent import futures
 from pathlib import Path
 
 import numpy as np
@@ -106,7 +106,7 @@ def test_blocks_are_free_only_once_a_frozen_daemon_wakes_or_dies(worker, daemon,
     {"timeout": load.result, "cancel": load.cancel, "close": worker.client.close}[cause]()
     result = load.result(SLACK)
     assert result.valid_length == 0 and result.error
-    with pytest.raises(TimeoutError):
+    with pytest.raises(futures.TimeoutError):
         load.blocks_free.result(TIMEOUT)
     getattr(daemon, ending)()
     load.blocks_free.result(20)
@@ -177,7 +177,7 @@ def test_threads_get_the_right_bytes_or_a_miss_while_the_daemon_restarts(client,
             if last:
                 return valid
 
-    with ThreadPoolExecutor(4) as pool:
+    with futures.ThreadPoolExecutor(4) as pool:
         results = pool.map(serve, range(4))
         try:
             for _ in range(8):

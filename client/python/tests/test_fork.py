@@ -39,7 +39,11 @@ def run(daemon):
             os.killpg(process.pid, signal.SIGKILL)
 
 
-def test_a_child_does_not_keep_its_dead_parent_attached(run, daemon):
+@pytest.mark.parametrize("grpc_handles_fork", ["0", "1"])
+def test_a_child_does_not_keep_its_dead_parent_attached(
+    run, daemon, monkeypatch, grpc_handles_fork
+):
+    monkeypatch.setenv("GRPC_ENABLE_FORK_SUPPORT", grpc_handles_fork)
     parent = run("""
 if os.fork() == 0:
     print("kvtier-arena" in open("/proc/self/maps").read())
@@ -62,6 +66,20 @@ print(os.wait()[1], client.restore(lease, [kvtier.Segment(0, bytearray(7))]).com
     inherited, after = parent.communicate(timeout=30)[0].splitlines()
     assert "create it after fork" in inherited
     assert after == "0 True"
+
+
+def test_a_child_leaves_the_programs_own_sockets_as_they_are(run):
+    parent = run("""
+import socket
+ours, theirs = socket.socketpair()
+socket.setdefaulttimeout(5)
+if os.fork() == 0:
+    os.write(theirs.fileno(), b"hello")
+    os._exit(0)
+os.wait()
+print(os.get_blocking(ours.fileno()), ours.recv(5).decode())
+""")
+    assert parent.communicate(timeout=30)[0] == "True hello\n"
 
 
 @pytest.mark.parametrize("parent_does", ["pass", "client.close()"])

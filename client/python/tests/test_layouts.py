@@ -1,5 +1,5 @@
 import itertools
-import os
+import tempfile
 
 import numpy as np
 import pytest
@@ -54,7 +54,7 @@ def test_memory_that_cannot_be_a_region_is_refused_with_the_remedy(client):
             client.register_paged([view])
     with pytest.raises(ValueError, match="read-only"):
         client.register_paged([np.broadcast_to(shared, (4, 8))])
-    with open(os.memfd_create("unsealed")) as file, pytest.raises(ValueError, match="F_SEAL"):
+    with tempfile.TemporaryFile() as file, pytest.raises(ValueError, match="F_SEAL"):
         client.register([file.fileno()])
     with pytest.raises(kvtier.CacheError, match="outside buffer 0"):
         client.register([kvtier.SharedMemory(8)], kvtier.Layout(2, [kvtier.Plane(0, 0, 8, 8)]))

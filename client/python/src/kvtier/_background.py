@@ -16,12 +16,7 @@ _dispatching = threading.Lock()  # Taken for good by whoever starts the dispatch
 
 def spawn(task: Task) -> threading.Thread:
     """Runs the task on a thread of its own. A CacheError ends it quietly."""
-
-    def run() -> None:
-        with contextlib.suppress(CacheError):
-            task()
-
-    thread = threading.Thread(target=run, name="kvtier", daemon=True)
+    thread = threading.Thread(target=_run, args=(task,), name="kvtier", daemon=True)
     thread.start()
     return thread
 
@@ -39,7 +34,19 @@ def start_dispatcher() -> None:
 
 def _dispatch() -> None:
     while True:
-        spawn(_deferred.get())
+        _start(_deferred.get())
+
+
+def _start(task: Task) -> None:
+    try:
+        spawn(task)
+    except RuntimeError:  # No thread can be had, as during the interpreter's exit.
+        _run(task)
+
+
+def _run(task: Task) -> None:
+    with contextlib.suppress(CacheError):
+        task()
 
 
 def _reset_in_child() -> None:

@@ -10,7 +10,7 @@ from google.protobuf.message import Message
 
 from kvtier._deadline import Deadline
 from kvtier._sockets import check_listening
-from kvtier.errors import CacheError, Code
+from kvtier.errors import CacheError, Code, no_result
 
 Reply = TypeVar("Reply", bound=Message)
 
@@ -66,9 +66,8 @@ class Stream(Generic[Reply]):
     def __next__(self) -> Reply:
         try:
             return self._reply_type.FromString(next(self.call))
-        except grpc.RpcError as error:
-            failure = _translate(error)
-        raise failure
+        except (grpc.RpcError, ValueError) as error:
+            raise _translate(error) from None
 
 
 class Channel:
@@ -90,10 +89,12 @@ class Channel:
     ) -> Reply:
         try:
             invoke: Any = self._channel.unary_unary(_SERVICE + method)
-            return reply_type.FromString(invoke(request.SerializeToString(), deadline.left))
+            packet = invoke(request.SerializeToString(), deadline.left)
         except (grpc.RpcError, ValueError) as error:
-            failure = _translate(error)
-        raise failure
+            raise _translate(error) from None
+        if packet is None:  # A call that races with the channel's end can succeed with no reply.
+            raise no_result()
+        return reply_type.FromString(packet)
 
     def stream(
         self,
@@ -113,8 +114,7 @@ class Channel:
             packets = (request.SerializeToString() for request in requests)
             return Stream(invoke(packets, timeout), reply_type)
         except ValueError as error:
-            failure = _translate(error)
-        raise failure
+            raise _translate(error) from None
 
 
 def _translate(error: Any) -> CacheError:

@@ -6,7 +6,6 @@ import atexit
 import contextlib
 import logging
 import os
-import socket
 import threading
 import weakref
 from collections.abc import Callable
@@ -15,6 +14,7 @@ from typing import TYPE_CHECKING
 from kvtier import _background
 from kvtier._deadline import Deadline
 from kvtier._session import Session
+from kvtier._sockets import drop_inherited_sockets
 from kvtier.errors import CacheError, Code, detached
 from kvtier.namespace import Namespace
 
@@ -27,7 +27,6 @@ _REINTRODUCTION_SECONDS = 30
 
 _log = logging.getLogger("kvtier")
 _open: set[Connection] = set()
-_runtime_dirs: set[str] = set()
 
 
 class Connection:
@@ -45,7 +44,6 @@ class Connection:
         self._attempts_ended = 0
         self._known: list[weakref.ref[Namespace | Region]] = []
         _open.add(self)
-        _runtime_dirs.add(runtime_dir)
         _background.start_dispatcher()
         self._attacher = _background.spawn(self._keep_attached)
 
@@ -164,29 +162,9 @@ def _close_all() -> None:
 
 
 def _disown_all() -> None:
-    """Lets go of the parent's sockets, or its leases and regions would outlive it in this child."""
     for connection in _open:
         connection.disown()
-    if not _runtime_dirs:
-        return
-    # gRPC does not tell its descriptors, so they are recognised by their peer.
-    with socket.socket(socket.AF_UNIX) as unconnected:
-        for fd in map(int, os.listdir("/proc/self/fd")):
-            if _leads_to_daemon(fd):
-                os.dup2(unconnected.fileno(), fd, inheritable=False)
-
-
-def _leads_to_daemon(fd: int) -> bool:
-    try:
-        borrowed = socket.socket(fileno=fd)
-    except OSError:
-        return False
-    try:
-        return borrowed.family == socket.AF_UNIX and borrowed.getpeername()[-10:] == "cache.sock"
-    except OSError:
-        return False
-    finally:
-        borrowed.detach()
+    drop_inherited_sockets()
 
 
 atexit.register(_close_all)

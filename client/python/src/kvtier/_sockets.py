@@ -1,6 +1,7 @@
 """The runtime directory's sockets, outside gRPC."""
 
 import array
+import contextlib
 import os
 import socket
 
@@ -9,6 +10,9 @@ from kvtier.errors import CacheError, Code
 from kvtier.v1 import memory_pb2
 
 _CODES = {code.value[0]: code for code in Code}
+
+# As the daemons bound them, which differs from our paths across a symlink or a container.
+_daemon_addresses: set[str] = set()
 
 
 def default_runtime_dir() -> str:
@@ -25,6 +29,7 @@ def check_listening(path: str) -> None:
         with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM) as probe:
             probe.setblocking(False)
             probe.connect(path)
+            _daemon_addresses.add(probe.getpeername())
     except OSError as error:
         raise _explain(error, path) from None
 
@@ -57,6 +62,30 @@ def ask_for_memory(
     for _, _, data in control:
         fds.frombytes(data)
     return reply.descriptor_id, list(fds)
+
+
+def drop_inherited_sockets() -> None:
+    """In a forked child, which would otherwise keep its parent attached after the parent's death.
+
+    gRPC does not tell its descriptors, so they are recognised by their peer. They are replaced and
+    not closed, because gRPC still takes their numbers for its own.
+    """
+    if not _daemon_addresses:
+        return
+    with socket.socket(socket.AF_UNIX) as unconnected:
+        for fd in map(int, os.listdir("/proc/self/fd")):
+            with contextlib.suppress(OSError):  # Not a connected socket.
+                if _peer_of(fd) in _daemon_addresses:
+                    os.dup2(unconnected.fileno(), fd, inheritable=False)
+
+
+def _peer_of(fd: int) -> object:
+    # Declared non-blocking, or a default timeout would make Python change the descriptor's mode.
+    borrowed = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK, 0, fd)
+    try:
+        return borrowed.getpeername()
+    finally:
+        borrowed.detach()
 
 
 def _explain(error: OSError, path: str) -> CacheError:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
 import math
 import mmap
 import os
@@ -14,6 +13,7 @@ import numpy as np
 import numpy.typing as npt
 
 from kvtier._arrays import Bytes, Strided, host_bytes
+from kvtier._memfd import create_sealed
 
 if TYPE_CHECKING:
     import torch
@@ -31,10 +31,8 @@ class SharedMemory:
         if size < 1:
             raise ValueError(f"size is {size}; shared memory needs at least one byte")
         self.size = size
-        self._fd = os.memfd_create("kvtier-region", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-        weakref.finalize(self, os.close, self._fd)
-        os.ftruncate(self._fd, size)
-        fcntl.fcntl(self._fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+        self._fd = create_sealed("kvtier-region", size)
+        weakref.finalize(self, os.close, self._fd).atexit = False
         self._mapping = mmap.mmap(self._fd, size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
         self.address: int = np.frombuffer(self._mapping, np.uint8).ctypes.data
         _live[self.address] = self

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
 import functools
 import os
 import secrets
@@ -14,6 +13,7 @@ from kvtier._arrays import Array, Strided, is_tensor, locate
 from kvtier._connection import Connection
 from kvtier._cuda.memory import DeviceBuffer
 from kvtier._deadline import Deadline, never
+from kvtier._memfd import cannot_shrink
 from kvtier._session import Session
 from kvtier.errors import CacheError, detached
 from kvtier.layout import Layout, Range, layout_message, plane_of
@@ -27,17 +27,13 @@ class _Memfd:
     device = None
 
     def __init__(self, fd: int) -> None:
-        try:
-            seals = fcntl.fcntl(fd, fcntl.F_GET_SEALS)
-        except OSError:
-            seals = 0
-        if not seals & fcntl.F_SEAL_SHRINK:
+        if not cannot_shrink(fd):
             raise ValueError(
                 f"descriptor {fd} is not a memfd that is sealed against shrinking; create it with "
                 "MFD_ALLOW_SEALING and add F_SEAL_SHRINK, or use restore and store"
             )
         self._fd = os.dup(fd)
-        weakref.finalize(self, os.close, self._fd)
+        weakref.finalize(self, os.close, self._fd).atexit = False
 
     def describe(self, give: Callable[[int], int]) -> pb.Buffer:
         return pb.Buffer(memfd=give(self._fd))

@@ -53,6 +53,7 @@ class View:
             return current is session and _close(session, view_id, clean_up())
 
         self._close_later = weakref.finalize(self, connection.later, close)
+        self._close_later.atexit = False
         self.result = load_result_of(reply.result)
         self.end_position = reply.end_position
         for segment in reply.segments:

@@ -114,8 +114,10 @@ def load(arguments: argparse.Namespace) -> tuple[Any, Any, torch.Tensor]:
         sys.exit(f"Cannot load {arguments.model!r}; name a causal model or its folder.\n{error}")
     manual = "\n".join(page.read_text("utf-8") for page in sorted(ROOT.glob("docs/*.md")))
     context = getattr(model.config.get_text_config(), "max_position_embeddings", sys.maxsize)
-    tokens = min(arguments.tokens, context - NEW_TOKENS)
-    prompt = tokenizer(manual, return_tensors="pt").input_ids[:, :tokens]
+    tokens = arguments.tokens
+    if tokens + NEW_TOKENS > context:  # Whole segments, and a short question's worth after them.
+        tokens = (context - NEW_TOKENS - 32) // SEGMENT_TOKENS * SEGMENT_TOKENS + 32
+    prompt = tokenizer(manual, return_tensors="pt").input_ids[:, : max(tokens, 0)]
     if prompt.shape[1] < SEGMENT_TOKENS:
         sys.exit(f"The prompt has {prompt.shape[1]} tokens; a hit needs {SEGMENT_TOKENS}.")
     return model.to(arguments.device), tokenizer, prompt.to(arguments.device)

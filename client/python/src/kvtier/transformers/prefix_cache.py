@@ -133,11 +133,12 @@ class PrefixCache:
 
         for position in range(length, len(keys)):
             end = (position + 1) * self._step
-            before, started = snapshot(cache), time.perf_counter()
+            before = snapshot(cache) if end == usage.prompt_tokens else None
+            started = time.perf_counter()
             added = kv.forward(cache, input_ids[:, end - self._step : end])
             usage.prefill_seconds += time.perf_counter() - started
             request.publish(added, position)
-            if end == usage.prompt_tokens:  # As after a full hit, the last token is left over.
+            if before is not None:  # As after a full hit, the last token is left over.
                 cache = before
                 for layer, (new_keys, new_values) in added.items():
                     cache.update(new_keys[:, :, :-1], new_values[:, :, :-1], layer)

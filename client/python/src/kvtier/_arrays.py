@@ -58,11 +58,17 @@ def locate(array: Array) -> Strided:
         strides = tuple(interface.get("strides") or _dense_strides(shape, size))
         address, read_only = interface["data"]
         return Strided(array, address, shape, strides, size, True, not read_only)
-    host = array if isinstance(array, np.ndarray) else np.asarray(memoryview(array))
-    if host.dtype.hasobject:
-        raise TypeError("the array holds Python objects; pass one of numbers")
+    host = host_array(array)
     address, read_only = host.__array_interface__["data"]
     return Strided(host, address, host.shape, host.strides, host.itemsize, False, not read_only)
+
+
+def host_array(array: Array) -> npt.NDArray[Any]:
+    """A NumPy array over the memory of another, or of a buffer."""
+    host = np.asarray(array if isinstance(array, np.ndarray) else memoryview(array))
+    if host.dtype.hasobject:
+        raise TypeError("the array holds Python objects; pass one of numbers")
+    return host
 
 
 class _HostMemory:

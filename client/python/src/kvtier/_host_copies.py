@@ -22,9 +22,10 @@ class HostCopies:
 
     def add(self, target: Bytes, source: Bytes) -> None:
         self._size += len(source)
-        for start in range(0, len(source), _SLICE_BYTES):
-            part = slice(start, start + _SLICE_BYTES)
-            self._slices.append((target[part], source[part]))
+        while len(source) > _SLICE_BYTES:
+            self._slices.append((target[:_SLICE_BYTES], source[:_SLICE_BYTES]))
+            target, source = target[_SLICE_BYTES:], source[_SLICE_BYTES:]
+        self._slices.append((target, source))
 
     def __enter__(self) -> "HostCopies":
         return self

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvtier._arrays import Array, Bytes, Strided, host_bytes, is_tensor, locate
+from kvtier._arrays import Array, Bytes, host_array, host_bytes, is_tensor
 from kvtier._host_copies import HostCopies
 
 
@@ -26,39 +26,53 @@ class Payload:
 
     def __init__(self, segment: Segment, *, writing: bool) -> None:
         self.position, data, self.group = segment
-        self._arrays = [
-            locate(each) for each in (data if isinstance(data, list | tuple) else [data])
-        ]
-        self.size = sum(array.size for array in self._arrays)
-        if not self._arrays or not all(array.size for array in self._arrays):
+        arrays = data if isinstance(data, list | tuple) else (data,)
+        self._arrays = [_simplest(array, writing) for array in arrays]
+        sizes = [array.nbytes for array in self._arrays]
+        if not sizes or 0 in sizes:
             raise ValueError(f"the segment at position {self.position} has an empty array or none")
-        for array in self._arrays:
-            if writing and not array.writable:
-                raise ValueError(f"an array at position {self.position} is read-only; pass a copy")
-            if array.on_device and not is_tensor(array.owner):
-                raise ValueError("only torch can copy device arrays; use torch.as_tensor, or load")
+        self.size: int = sum(sizes)
 
     def fill(self, pieces: Sequence[Bytes], copies: HostCopies) -> None:
         """From flat pieces whose sizes add up to `size`. It is complete once `copies` have run."""
         rest = list(reversed(pieces))
         for array in self._arrays:
-            parts = _take(rest, array.size)
-            if array.contiguous and not array.on_device:
-                target = [host_bytes(array, array.address, array.size)]
+            parts = _take(rest, array.nbytes)
+            if _is_flat(array):
+                room = [array]
                 for part in parts:
-                    copies.add(_take(target, len(part))[0], part)
+                    copies.add(_take(room, len(part))[0], part)
             else:
                 joined = parts[0] if len(parts) == 1 else np.concatenate(parts)
-                _copy(array.owner, _shaped_like(array, joined))
+                _copy(array, _shaped_like(array, joined))
 
     def copy_to(self, flat: Bytes, copies: HostCopies) -> None:
         rest = [flat]
         for array in self._arrays:
-            (part,) = _take(rest, array.size)
-            if array.contiguous and not array.on_device:
-                copies.add(part, host_bytes(array, array.address, array.size))
+            (part,) = _take(rest, array.nbytes)
+            if _is_flat(array):
+                copies.add(part, array)
             else:
-                _copy(_shaped_like(array, part), array.owner)
+                _copy(_shaped_like(array, part), array)
+
+
+def _simplest(array: Array, writing: bool) -> Array:
+    """Flat bytes over contiguous host memory; otherwise the NumPy array or tensor itself."""
+    if is_tensor(array):
+        if array.is_cpu and array.is_contiguous():
+            return host_bytes(array, array.data_ptr(), array.nbytes)
+        return array
+    if hasattr(array, "__cuda_array_interface__"):
+        raise ValueError("only torch can copy device arrays; use torch.as_tensor, or load")
+    host = host_array(array)
+    flags = host.flags
+    if writing and not flags.writeable:
+        raise ValueError(f"a target of shape {host.shape} is read-only; pass a writable one")
+    return host.reshape(-1).view(np.uint8) if flags.c_contiguous else host
+
+
+def _is_flat(array: Array) -> bool:
+    return isinstance(array, np.ndarray) and array.flags.c_contiguous
 
 
 def _take(stack: list[Bytes], size: int) -> list[Bytes]:
@@ -67,17 +81,18 @@ def _take(stack: list[Bytes], size: int) -> list[Bytes]:
         piece = stack.pop()
         if len(piece) > size:
             stack.append(piece[size:])
-        parts.append(piece[:size])
-        size -= len(parts[-1])
+            piece = piece[:size]
+        parts.append(piece)
+        size -= len(piece)
     return parts
 
 
-def _shaped_like(array: Strided, flat: Bytes) -> Array:
-    if not is_tensor(array.owner):
-        return flat.view(array.owner.dtype).reshape(array.shape)
+def _shaped_like(array: Array, flat: Bytes) -> Array:
+    if not is_tensor(array):
+        return flat.view(array.dtype).reshape(array.shape)
     # torch has no read-only tensors, and warns about memory that is marked so.
     tensor = sys.modules["torch"].from_numpy(host_bytes(flat, flat.ctypes.data, len(flat)))
-    return tensor.view(array.owner.dtype).view(array.shape)
+    return tensor.view(array.dtype).view(array.shape)
 
 
 def _copy(target: Array, source: Array) -> None:

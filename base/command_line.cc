@@ -7,6 +7,19 @@
 #include "base/text.h"
 
 namespace kvtier {
+namespace {
+
+const CLI::App& ProgramOf(const CLI::App& app) {
+  return app.get_parent() == nullptr ? app : *app.get_parent();
+}
+
+Bytes SizeFor(const std::string& option, const std::string& text) {
+  const absl::StatusOr<Bytes> size = ParseSize(text);
+  if (!size.ok()) throw CLI::ValidationError(option, std::string(Message(size.status())));
+  return *size;
+}
+
+}  // namespace
 
 Command::Command(const std::string& name, const std::string& help)
     : app_(std::make_shared<CLI::App>(help, name)) {
@@ -28,11 +41,7 @@ void Command::Option(const std::string& name, std::string& target, const std::st
 }
 
 void Command::Option(const std::string& name, Bytes& target, const std::string& help, Need need) {
-  const auto store = [&target, name](const std::string& text) {
-    const absl::StatusOr<Bytes> size = ParseSize(text);
-    if (!size.ok()) throw CLI::ValidationError(name, std::string(Message(size.status())));
-    target = *size;
-  };
+  const auto store = [&target, name](const std::string& text) { target = SizeFor(name, text); };
   app_->add_option_function<std::string>(name, store, help)
       ->type_name("SIZE")
       ->required(need == kRequired)
@@ -50,6 +59,31 @@ void Command::Option(const std::string& name, uint64_t& target, uint64_t least, 
       ->type_name("N")
       ->required(need == kRequired)
       ->default_str(target == 0 ? "" : std::to_string(target));
+}
+
+void Command::Choice(const std::string& name, std::string& target,
+                     const std::vector<std::string>& choices, const std::string& help) {
+  app_->add_option(name, target, help)->check(CLI::IsMember(choices))->default_str(target);
+}
+
+void Command::List(const std::string& name, std::vector<Bytes>& target, const std::string& help) {
+  const auto store = [&target, name](const std::vector<std::string>& texts) {
+    target.clear();
+    for (const std::string& text : texts) target.push_back(SizeFor(name, text));
+  };
+  app_->add_option_function<std::vector<std::string>>(name, store, help)
+      ->type_name("SIZE,...")
+      ->delimiter(',')
+      ->allow_extra_args(false)
+      ->default_str(FormatSize(target.front()));
+}
+
+void Command::List(const std::string& name, std::vector<std::string>& target,
+                   const std::vector<std::string>& choices, const std::string& help) {
+  app_->add_option(name, target, help)
+      ->check(CLI::IsMember(choices))
+      ->delimiter(',')
+      ->allow_extra_args(false);
 }
 
 void Command::Repeated(const std::string& name, const std::string& value_name,
@@ -77,8 +111,13 @@ bool Command::chosen() const { return app_->parsed(); }
 
 int Command::Finish(const absl::Status& status) const {
   if (status.ok()) return kExitSuccess;
-  fmt::print(stderr, "{}: {}\n", app_->get_name(), Message(status));
+  fmt::print(stderr, "{}: {}\n", ProgramOf(*app_).get_name(), Message(status));
   return kExitFailure;
+}
+
+int Command::UsageError(const absl::Status& status) const {
+  Finish(status);
+  return kExitUsage;
 }
 
 }  // namespace kvtier

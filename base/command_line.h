@@ -35,6 +35,12 @@ class Command {
               Need need = kOptional);
   void Option(const std::string& name, uint64_t& target, uint64_t least, uint64_t most,
               const std::string& help, Need need = kOptional);
+  void Choice(const std::string& name, std::string& target, const std::vector<std::string>& choices,
+              const std::string& help);
+  // These take values with commas between them.
+  void List(const std::string& name, std::vector<Bytes>& target, const std::string& help);
+  void List(const std::string& name, std::vector<std::string>& target,
+            const std::vector<std::string>& choices, const std::string& help);
   // Collects a value each time the option is given. An "on|off" option may come without one.
   void Repeated(const std::string& name, const std::string& value_name,
                 std::vector<std::string>& target, const std::string& help);
@@ -46,6 +52,8 @@ class Command {
 
   // Prints the error, if it is one, and gives the exit code.
   int Finish(const absl::Status& status) const;
+  // For flags that are wrong together.
+  int UsageError(const absl::Status& status) const;
 
  private:
   explicit Command(std::shared_ptr<CLI::App> app) : app_(std::move(app)) {}

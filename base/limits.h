@@ -20,6 +20,7 @@ inline constexpr size_t kMaxGroups = 32;
 inline constexpr size_t kMaxShards = 256;
 inline constexpr Tokens kMaxTokensPerSegment{1 << 20};
 inline constexpr size_t kMaxNamespaces = 4096;
+inline constexpr size_t kDefaultMaxSegments = 1 << 22;
 
 inline constexpr size_t kMaxWorkers = 1024;
 inline constexpr size_t kMaxRegionsPerWorker = 256;

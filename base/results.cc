@@ -30,8 +30,13 @@ std::string_view Name(Shortfall shortfall) {
                   {"none", "damaged", "read_error", "no_room", "cancelled", "device_error"});
 }
 
+std::string_view Name(Decline decline) {
+  return NameFrom(decline, {"none", "slower_than_prefill", "queue_too_long"});
+}
+
 std::string_view Name(Outcome outcome) {
-  return NameFrom(outcome, {"stored", "duplicate", "being_published", "no_room", "abandoned"});
+  return NameFrom(outcome,
+                  {"stored", "duplicate", "being_published", "no_room", "abandoned", "declined"});
 }
 
 std::string_view Name(Phase phase) {

@@ -4,6 +4,8 @@
 #include "base/runtime_dir.h"
 #include "bench/demo.h"
 #include "bench/reports.h"
+#include "bench/simulate/command.h"
+#include "bench/trace_flags.h"
 
 namespace kvtier::bench {
 namespace {
@@ -12,24 +14,19 @@ struct ReplayCommand {
   explicit ReplayCommand(Command& program)
       : command(program.Subcommand(
             "replay", "Send a trace through a running daemon, comparing every restored byte")) {
-    command.Option("TRACE", path, "JSON Lines in Mooncake's format, or - for standard input",
-                   Command::kRequired);
+    source.AddTo(command, Command::kRequired);
     command.Option("--runtime-dir", options.runtime_dir, "The daemon's runtime directory");
     command.Option("--bytes-per-token", options.bytes_per_token, 1, kMaxSegmentBytes.count(),
                    "KV size of one token", Command::kRequired);
-    command.Option("--block-tokens", options.block_tokens, 1, kMaxTokensPerSegment.count(),
-                   "Tokens that one of the trace's ids stands for");
-    command.Option("--requests", requests, 1, UINT32_MAX, "Stop after this many requests");
     command.Option("--workers", options.workers, 1, kMaxWorkers,
                    "Concurrent workers; one keeps the trace's order");
     command.Flag("--settle", options.settle, "Let SSD writes finish between requests");
     command.Flag("--json", json, "Print JSON");
   }
 
-  absl::Status Run() const {
-    KVTIER_ASSIGN_OR_RETURN(
-        const Trace trace,
-        ReadTraceFile(path, {Tokens(options.block_tokens), requests == 0 ? SIZE_MAX : requests}));
+  absl::Status Run() {
+    KVTIER_ASSIGN_OR_RETURN(const Trace trace, source.Read());
+    options.block_tokens = source.block_tokens;
     KVTIER_ASSIGN_OR_RETURN(const ReplayReport report, Replay(trace, options));
     fmt::print("{}", json ? ToJson(report) : ToText(report));
     if (report.wrong_segments > 0)
@@ -41,9 +38,9 @@ struct ReplayCommand {
   }
 
   Command command;
-  std::string path;
+  TraceFlags source;
   ReplayOptions options{.runtime_dir = DefaultRuntimeDir()};
-  uint64_t requests = 0;
+
   bool json = false;
 };
 
@@ -77,11 +74,13 @@ struct SpeedCommand {
 int Main(int argc, char** argv) {
   Command program("kvtier-bench", "Workloads and measurements for kvtier.");
   ReplayCommand replay(program);
+  SimulateCommand simulate(program);
   SpeedCommand speed(program);
   program.Subcommand("demo", "Serve generated conversations across a crash of the daemon");
   if (const std::optional<int> code = program.Parse(argc, argv)) return *code;
 
   if (replay.command.chosen()) return program.Finish(replay.Run());
+  if (simulate.chosen()) return simulate.Run();
   DeferInterrupts();
   return program.Finish(speed.command.chosen() ? speed.Run() : RunDemo());
 }

@@ -53,16 +53,17 @@ Bytes SegmentBytesWritten(const v1::StatusReply& status) {
 
 ReplayReport RunWorkers(const Trace& trace,
                         const std::vector<std::unique_ptr<ReplayWorker>>& workers,
-                        const Admin* settle_with) {
+                        const Admin& admin, bool settle, bool give_clock) {
   Tally tally(trace.size());
   std::atomic<size_t> next = 0;
   const auto work = [&](ReplayWorker* worker) {
     for (size_t index = next++; index < trace.size(); index = next++) {
+      absl::Status status = give_clock ? admin.SetClock(trace[index].time) : absl::OkStatus();
       ReplayReport one = worker->Serve(trace[index]);
-      if (settle_with != nullptr && one.failed_requests == 0) {
-        const absl::Status flushed = settle_with->Flush().status();
-        one.failed_requests = flushed.ok() ? 0 : 1;
-        one.first_failure = Message(flushed);
+      if (settle && one.failed_requests == 0) status.Update(admin.Settle());
+      if (!status.ok() && one.failed_requests == 0) {
+        one.failed_requests = 1;
+        one.first_failure = Message(status);
       }
       tally.Add(one);
     }
@@ -112,12 +113,12 @@ absl::StatusOr<ReplayReport> Replay(const Trace& trace, const ReplayOptions& opt
   }
 
   const Time start = Clock::now();
-  ReplayReport report = RunWorkers(trace, workers, options.settle ? &admin : nullptr);
+  ReplayReport report = RunWorkers(trace, workers, admin, options.settle, before.reproducible());
   report.time = Clock::now() - start;
 
   // The last writes count too. If they fail, or the daemon is gone, the requests' figures still
   // stand.
-  admin.Flush().status().IgnoreError();
+  admin.Settle().IgnoreError();
   if (const auto after = admin.Status(); after.ok()) {
     report.ssd_written = SegmentBytesWritten(*after) - SegmentBytesWritten(before);
   }

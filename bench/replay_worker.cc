@@ -106,7 +106,7 @@ absl::Status ReplayWorker::Publish(KeySpan keys, uint32_t from) {
     KVTIER_RETURN_IF_ERROR(result.status);
     if (result.Count(Outcome::kAbandoned) > 0)
       return absl::DeadlineExceededError("a publish ran out of time");
-    if (result.Count(Outcome::kNoRoom) > 0) break;
+    if (result.Count(Outcome::kNoRoom) + result.Count(Outcome::kDeclined) > 0) break;
     from += placements.size();
   }
   return absl::OkStatus();

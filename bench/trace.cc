@@ -13,6 +13,8 @@ namespace {
 
 using nlohmann::json;
 
+// The parser skips it too, but a line that holds nothing else is blank.
+constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
 constexpr uint64_t kLargestExact = uint64_t{1} << 53;
 
 // Data frames write whole numbers as 512.0. A negative integer, as signed hashes are, wraps around.
@@ -23,7 +25,35 @@ std::optional<uint64_t> WholeNumber(const json& value) {
   return static_cast<uint64_t>(number);
 }
 
-absl::StatusOr<TraceRequest> ParseRequest(const std::string& line, Tokens block) {
+// Turns timestamps into times since the first. A request without one comes a second after the last.
+class Timeline {
+ public:
+  explicit Timeline(Duration unit) : unit_(Seconds(unit)) {}
+
+  absl::StatusOr<Duration> Place(const json& timestamp) {
+    if (timestamp.is_null())
+      return latest_.emplace(latest_ ? *latest_ + std::chrono::seconds(1) : Duration());
+    if (!timestamp.is_number())
+      return Invalid("timestamp is a {}, not a number", timestamp.type_name());
+    const double seconds = timestamp.get<double>() * unit_;
+    if (!origin_) origin_ = seconds - Seconds(latest_.value_or(Duration()));
+    if (std::abs(seconds - *origin_) > Seconds(kLongestTrace))
+      return Invalid(
+          "timestamp is more than ten years from the first; set --time-unit to the trace's");
+    latest_ = std::max(latest_.value_or(Duration()), FromSeconds(seconds - *origin_));
+    return *latest_;
+  }
+
+ private:
+  static constexpr std::chrono::hours kLongestTrace{24 * 3653};
+
+  const double unit_;
+  std::optional<double> origin_;
+  std::optional<Duration> latest_;
+};
+
+absl::StatusOr<TraceRequest> ParseRequest(const std::string& line, Tokens block,
+                                          Timeline& timeline) {
   json object;
   try {
     object = json::parse(line);
@@ -43,6 +73,7 @@ absl::StatusOr<TraceRequest> ParseRequest(const std::string& line, Tokens block)
   if (!ids.is_array()) return Invalid("hash_ids is missing or not a list");
 
   TraceRequest request{Tokens(*tokens)};
+  KVTIER_ASSIGN_OR_RETURN(request.time, timeline.Place(object["timestamp"]));
   const uint64_t whole_blocks = request.input / block;
   if (ids.size() != whole_blocks && ids.size() != RoundUp(request.input, block) / block) {
     return Invalid(
@@ -64,11 +95,13 @@ absl::StatusOr<TraceRequest> ParseRequest(const std::string& line, Tokens block)
 
 absl::StatusOr<Trace> ReadTrace(std::istream& in, const TraceOptions& options) {
   Trace trace;
+  Timeline timeline(options.time_unit);
   std::string line;
   for (size_t number = 1; trace.size() < options.most_requests && std::getline(in, line);
        ++number) {
+    if (line.starts_with(kByteOrderMark)) line.erase(0, kByteOrderMark.size());
     if (line.find_first_not_of(" \t\r") == std::string::npos) continue;
-    absl::StatusOr<TraceRequest> request = ParseRequest(line, options.block);
+    absl::StatusOr<TraceRequest> request = ParseRequest(line, options.block, timeline);
     if (!request.ok()) return Within(fmt::format("line {}", number), request.status());
     trace.push_back(*std::move(request));
   }
@@ -88,7 +121,7 @@ absl::StatusOr<Trace> ReadTraceFile(const std::string& path, const TraceOptions&
 
 void WriteTrace(const Trace& trace, std::ostream& out) {
   for (const TraceRequest& request : trace) {
-    out << json{{"timestamp", 0},
+    out << json{{"timestamp", std::chrono::round<std::chrono::milliseconds>(request.time).count()},
                 {"input_length", request.input.count()},
                 {"output_length", 0},
                 {"hash_ids", request.ids}}

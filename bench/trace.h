@@ -17,6 +17,8 @@ struct TraceRequest {
   Tokens input;
   // One for each whole block. A partial last block is not cached, so it is left out.
   std::vector<uint64_t> ids;
+  Duration time{};     // Since the first request. It never goes back.
+  uint32_t model = 0;  // Of a generated workload.
 
   bool operator==(const TraceRequest&) const = default;
 };
@@ -26,6 +28,7 @@ using Trace = std::vector<TraceRequest>;
 struct TraceOptions {
   Tokens block = kTraceBlock;
   size_t most_requests = SIZE_MAX;
+  Duration time_unit = std::chrono::milliseconds(1);
 };
 
 // An error names the line and the cause.

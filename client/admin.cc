@@ -34,6 +34,34 @@ absl::StatusOr<v1::FlushReply> Admin::Flush(Duration timeout) const {
   return Call<v1::FlushReply>("/kvtier.v1.Admin/Flush", v1::FlushRequest(), timeout);
 }
 
+absl::Status Admin::Settle() const {
+  v1::FlushRequest request;
+  request.set_queued_only(true);
+  return Call<v1::FlushReply>("/kvtier.v1.Admin/Flush", request, std::chrono::minutes(10)).status();
+}
+
+absl::StatusOr<v1::DecisionsReply> Admin::Decisions(uint64_t most) const {
+  v1::DecisionsRequest request;
+  request.set_most(most);
+  return Call<v1::DecisionsReply>("/kvtier.v1.Admin/Decisions", request);
+}
+
+absl::Status Admin::SetClock(Duration time) const {
+  v1::SetClockRequest request;
+  request.set_seconds(Seconds(time));
+  return Call<v1::SetClockReply>("/kvtier.v1.Admin/SetClock", request).status();
+}
+
+std::unique_ptr<client::Stream> Admin::Record(const std::string& model,
+                                              client::Canceller& canceller) const {
+  v1::RecordRequest request;
+  request.set_model(model);
+  std::unique_ptr<client::Stream> stream =
+      channel_.Open("/kvtier.v1.Admin/Record", Time::max(), &canceller);
+  stream->WriteLast(request);
+  return stream;
+}
+
 const v1::TierStatus& TierIn(const v1::StatusReply& status, Tier tier) {
   for (const v1::TierStatus& found : status.tiers()) {
     if (found.name() == Name(tier)) return found;

@@ -17,13 +17,20 @@ class Admin {
   absl::StatusOr<v1::StatusReply> Status(Duration timeout = std::chrono::seconds(10)) const;
   absl::StatusOr<v1::CheckReply> Check(Duration timeout = std::chrono::seconds(10)) const;
   absl::StatusOr<v1::FlushReply> Flush(Duration timeout = std::chrono::minutes(10)) const;
+  // Waits for the writes that are queued, and adds none.
+  absl::Status Settle() const;
+  absl::StatusOr<v1::DecisionsReply> Decisions(uint64_t most) const;
+  absl::Status SetClock(Duration time) const;
+  // Reading it gives RecordReply messages.
+  std::unique_ptr<client::Stream> Record(const std::string& model,
+                                         client::Canceller& canceller) const;
 
  private:
   explicit Admin(client::Channel channel) : channel_(std::move(channel)) {}
 
   template <typename Reply>
   absl::StatusOr<Reply> Call(const char* method, const client::Proto& request,
-                             Duration timeout) const;
+                             Duration timeout = std::chrono::seconds(10)) const;
 
   client::Channel channel_;
 };

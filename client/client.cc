@@ -64,9 +64,17 @@ absl::StatusOr<Region> Client::Register(const std::vector<Buffer>& buffers, cons
 }
 
 absl::Status Client::Report(const RequestReport& report, Duration timeout) {
+  return Report(nullptr, report, timeout);
+}
+
+absl::Status Client::Report(const Namespace& space, const RequestReport& report, Duration timeout) {
   const Time deadline = client::DeadlineAfter(timeout);
   KVTIER_ASSIGN_OR_RETURN(const auto session, connection_->Current(deadline));
   v1::ReportRequest request;
+  if (v1::Chain opened; space) {
+    KVTIER_RETURN_IF_ERROR(session->Describe(space, {}, opened, deadline));
+    request.set_namespace_id(opened.namespace_id());
+  }
   if (report.ttft) request.set_ttft_seconds(Seconds(*report.ttft));
   if (report.tpot) request.set_tpot_seconds(Seconds(*report.tpot));
   if (report.prefill_time) request.set_prefill_seconds(Seconds(*report.prefill_time));
@@ -76,6 +84,7 @@ absl::Status Client::Report(const RequestReport& report, Duration timeout) {
     request.add_decode_event_seconds(Seconds(event));
   request.set_output_tokens(report.output_tokens.count());
   request.set_prefill_tokens(report.prefill_tokens.count());
+  request.set_prefill_start_tokens(report.prefill_start.count());
   v1::ReportReply reply;
   return session->Call("/kvtier.v1.Cache/Report", request, reply, deadline);
 }

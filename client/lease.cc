@@ -70,6 +70,7 @@ Lease Client::Acquire(const Namespace& space, KeySpan keys, const LookupOptions&
   Lease lease = Join({reply.lease(), options.have, reply.hit().length()});
   if (lease.state_) lease.state_->acquired_here = true;
   lease.hit_ = FromProto(reply.hit());
+  lease.declined_ = static_cast<Decline>(reply.declined());
   lease.timings_ = FromProto(reply.timings());
   return lease;
 }

@@ -14,9 +14,9 @@ kvtier_library(kvtier_daemon
   SOURCES config.cc daemon.cc log.cc settings.cc
           rpc/admin_calls.cc rpc/calls.cc rpc/grpc_servers.cc rpc/memory_server.cc
           rpc/publish_calls.cc rpc/region_calls.cc rpc/restore_calls.cc rpc/worker_calls.cc
-          rpc/report_call.cc
+          rpc/policy_calls.cc rpc/report_call.cc
           telemetry/metric_list.cc telemetry/metrics.cc
-          telemetry/metrics_server.cc
+          telemetry/metrics_server.cc telemetry/recorder.cc
           transfer/driver.cc transfer/driver_orders.cc transfer/host_copies.cc transfer/regions.cc
           transfer/gpus.cc transfer/region_mapper.cc transfer/transfer.cc transfer/worker.cc
   PUBLIC kvtier_meter kvtier_gpu kvtier_host_copy kvtier_storage

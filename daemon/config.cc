@@ -113,6 +113,9 @@ absl::StatusOr<Config> LoadConfig(const std::vector<std::vector<std::string>>& f
     return Invalid("{}: there is no SSD tier without a directory; add --ssd-dir",
                    found["ssd"].source);
   }
+  if (config.policy.writes_per_day > Bytes(0) && config.policy.kind == PolicyKind::kLru)
+    return Invalid("{}: lru writes everything; add --policy benefit",
+                   found["ssd-writes-per-day"].source);
   if (config.gpu.pool < kPageSize &&
       (config.gpu.pool > Bytes(0) || config.gpu.share_pool || !config.gpu.pool_device.empty())) {
     return Invalid(

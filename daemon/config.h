@@ -9,6 +9,7 @@
 #include "absl/status/statusor.h"
 #include "daemon/log.h"
 #include "daemon/telemetry/criteria.h"
+#include "policy/types.h"
 #include "storage/ssd/ssd_config.h"
 
 namespace kvtier::daemon {
@@ -27,7 +28,7 @@ struct Config {
   Bytes ram;
   SsdConfig ssd;  // No SSD tier without directories.
   GpuConfig gpu;
-  std::string policy;
+  PolicyConfig policy;
   std::string metrics;  // Empty for none.
   // Whether to stop if the metrics port is taken, which is not worth it for a default.
   bool metrics_required = false;

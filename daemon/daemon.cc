@@ -73,7 +73,7 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const Config& config) {
           : fmt::format("SSD {} with {} segments recovered", FormatSize(config.ssd.budget),
                         cache.counters.tiers[Tier::kSsd].segments);
   Log(Level::kInfo, "serving in {}: RAM {}, {}, policy {}", config.runtime_dir,
-      FormatSize(config.ram), ssd, config.policy);
+      FormatSize(config.ram), ssd, Name(config.policy.kind));
   return daemon;
 }
 

@@ -47,10 +47,7 @@ int Main(int argc, char** argv) {
   }
   if (const std::optional<int> code = command.Parse(argc, argv)) return *code;
   const absl::StatusOr<Config> config = LoadConfig(flags, file);
-  if (!config.ok()) {
-    command.Finish(config.status());
-    return kExitUsage;
-  }
+  if (!config.ok()) return command.UsageError(config.status());
 
   const sigset_t stop_signals = PrepareProcess();
   StartLog(config->log_level);

@@ -9,7 +9,7 @@
 #include "base/size_text.h"
 #include "base/text.h"
 #include "daemon/config.h"
-#include "policy/policy.h"
+
 #include "storage/extent.h"
 
 namespace kvtier::daemon {
@@ -112,10 +112,27 @@ constexpr std::array kSettings = {
             [](Text text, Config& config) {
               return Store(config.gpu.copy, ParseChoice(text, {"dma", "kernel", "auto"}));
             }},
-    Setting{"policy", "NAME", "lru", "What to keep",
+    Setting{"policy", "NAME", "lru", "What to keep: lru or benefit",
             [](Text text, Config& config) {
-              config.policy = text;
-              return MakePolicy(text).status();
+              return Store(config.policy.kind,
+                           ParseChoice(text, {Name(PolicyKind::kLru), Name(PolicyKind::kBenefit)}));
+            }},
+    Setting{"prefill-us", "N", "200",
+            "Microseconds that benefit assumes for a token's prefill until workers report",
+            [](Text text, Config& config) {
+              return Store(config.policy.prefill_per_token,
+                           ParseTime<std::chrono::microseconds>(text, std::chrono::hours(1)));
+            }},
+    Setting{"ssd-writes-per-day", "SIZE", "0",
+            "What benefit may write to the SSD in a day, without limit at 0",
+            [](Text text, Config& config) {
+              return Store(config.policy.writes_per_day, ParseSize(text));
+            }},
+    Setting{"reproducible", "on|off", "off",
+            "For experiments: keep the default costs, and take the policy's clock from "
+            "kvtier-bench replay",
+            [](Text text, Config& config) {
+              return Store(config.policy.fixed_costs, ParseSwitch(text));
             }},
     Setting{"metrics", "HOST:PORT", "127.0.0.1:9477", "Where to serve Prometheus metrics, or off",
             [](Text text, Config& config) { return Store(config.metrics, ParseAddress(text)); }},

@@ -8,15 +8,33 @@
 
 namespace kvtier {
 
-// Least recently used first. Within one request the deepest segment counts as the oldest, so every
-// tier keeps a chain's head longest, and a chain larger than RAM does not flush itself out of it.
+// Admits everything, restores all that is stored, and evicts the least recently used. Within one
+// request the deepest segment counts as the oldest, so every tier keeps a chain's head longest, and
+// a chain larger than RAM does not flush itself out of it.
 class LruPolicy final : public Policy {
  public:
-  void Add(SegmentId segment) override;
-  void Use(std::span<const SegmentId> chain) override;
-  void Enter(Pool pool, SegmentId segment) override;
+  void Add(const SegmentFacts& segment) override;
+  void Use(std::span<const SegmentFacts> chain) override;
+  void Enter(Pool pool, SegmentId segment, Copy copy) override;
   void Leave(Pool pool, SegmentId segment) override;
-  std::optional<SegmentId> Victim(Pool pool) const override;
+  std::optional<SegmentId> Victim(Pool pool) override;
+
+  Judgement WhyVictim(Pool /*pool*/, SegmentId /*segment*/) override {
+    return {true, Reason::kLeastRecentlyUsed};
+  }
+  Judgement AdmitToSsd(SegmentId /*segment*/, Occasion /*occasion*/,
+                       bool /*ssd_is_free*/) override {
+    return {true};
+  }
+  Judgement AdmitToRam(const SegmentFacts& /*offered*/, SegmentId /*victim*/,
+                       std::optional<bool> /*ssd_is_free*/) override {
+    return {true};
+  }
+  Judgement PromoteToGpu(SegmentId /*segment*/, SegmentId /*victim*/) override { return {true}; }
+  Route ChooseRoute(const Prompt& /*prompt*/, uint32_t /*have*/,
+                    std::span<const RouteOption> options, Time /*now*/) override {
+    return {options.back().length, {true}};
+  }
 
  private:
   struct Entry {

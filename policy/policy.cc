@@ -1,14 +1,14 @@
 #include "policy/policy.h"
 
-#include "base/errors.h"
-#include "base/text.h"
+#include "policy/benefit_policy.h"
 #include "policy/lru_policy.h"
 
 namespace kvtier {
 
-absl::StatusOr<std::unique_ptr<Policy>> MakePolicy(std::string_view name) {
-  if (name == "lru") return std::make_unique<LruPolicy>();
-  return Invalid("{} is not a policy; the choice is lru", Quoted(name));
+std::unique_ptr<Policy> MakePolicy(const PolicyConfig& config, size_t most_remembered,
+                                   const Costs& costs) {
+  if (config.kind == PolicyKind::kLru) return std::make_unique<LruPolicy>();
+  return std::make_unique<BenefitPolicy>(config, most_remembered, costs);
 }
 
 }  // namespace kvtier

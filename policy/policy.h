@@ -1,50 +1,68 @@
-// A policy ranks segments; the cache core decides which of them may leave at all. So budgets,
-// leases, holds and the leaves-first rule hold under every policy. Policies do no I/O, read no
-// clock and start no thread.
+// A policy ranks and judges segments; the cache core decides which of them may leave at all. So
+// budgets, leases, holds, pins and the leaves-first rule hold under every policy. Policies do no
+// I/O, read no clock and start no thread.
 #pragma once
 
-#include <cstdint>
 #include <memory>
 #include <optional>
 #include <span>
-#include <string_view>
 
-#include "absl/status/statusor.h"
+#include "policy/routing.h"
 
 namespace kvtier {
 
-// Small and dense, so it can index an array. Reused once its segment is gone.
-enum class SegmentId : uint32_t {};
-
-// The sets from which the core takes victims.
-enum class Pool : uint8_t {
-  kRam,
-  // Leased segments that the SSD also holds. They leave RAM only when nothing else can.
-  kLeasedRam,
-  kSsd,
-  // Only in RAM, but with descendants on the SSD. They can leave RAM once they are written.
-  kStrandedRam,
-  kGpu,
+// Why the SSD is offered a segment that only RAM holds.
+enum class Occasion : uint8_t {
+  kUse,      // It was published or hit.
+  kLeaving,  // RAM needs its room, or a flush is asking.
 };
-inline constexpr size_t kPoolCount = 5;
 
 class Policy {
  public:
   virtual ~Policy() = default;
 
-  // A segment was published or recovered. Recovered segments come oldest first.
-  virtual void Add(SegmentId segment) = 0;
-  // A request passed through these stored segments, given in prompt order.
-  virtual void Use(std::span<const SegmentId> chain) = 0;
+  // The time never goes back.
+  virtual void AdvanceTo(Time /*now*/) {}
+  // Once for each request, whatever is stored of it.
+  virtual void Requested(const Prompt& /*prompt*/) {}
+  // A publish begins, with or without a request before it.
+  virtual void Offered(const Prompt& /*prompt*/) {}
+  // Before Add, for a segment found at start-up. They come oldest first.
+  virtual void Recovered(const SegmentFacts& /*segment*/, std::string_view /*parent_key*/) {}
+
+  virtual void Add(const SegmentFacts& segment) = 0;
+  // A request or publish passed through these stored segments, given in prompt order.
+  virtual void Use(std::span<const SegmentFacts> chain) = 0;
 
   // Calls alternate for each pool and segment. A segment leaves every pool before its id is reused.
-  virtual void Enter(Pool pool, SegmentId segment) = 0;
+  virtual void Enter(Pool pool, SegmentId segment, Copy copy) = 0;
   virtual void Leave(Pool pool, SegmentId segment) = 0;
-
   // The member of `pool` that is least worth keeping.
-  virtual std::optional<SegmentId> Victim(Pool pool) const = 0;
+  virtual std::optional<SegmentId> Victim(Pool pool) = 0;
+  virtual Judgement WhyVictim(Pool pool, SegmentId segment) = 0;
+
+  // `ssd_is_free` says that the write would evict nothing.
+  virtual Judgement AdmitToSsd(SegmentId segment, Occasion occasion, bool ssd_is_free) = 0;
+  virtual void NoteWrite(Bytes /*size*/) {}
+  // Whether a new segment is worth RAM's room when `victim`, a last copy, has to leave for it.
+  // `ssd_is_free` has no value if the SSD takes no writes.
+  virtual Judgement AdmitToRam(const SegmentFacts& offered, SegmentId victim,
+                               std::optional<bool> ssd_is_free) = 0;
+  virtual Judgement PromoteToGpu(SegmentId segment, SegmentId victim) = 0;
+
+  // `options` is not empty. `now` is the transfers' clock, which AdvanceTo's need not be.
+  virtual Route ChooseRoute(const Prompt& prompt, uint32_t have,
+                            std::span<const RouteOption> options, Time now) = 0;
+  // Whether it keeps from the SSD on an estimate, or has none, so that only a read ordered for the
+  // purpose can correct it.
+  virtual bool DoubtsSsd() const { return false; }
+
+  // Keys of which it keeps a history.
+  virtual size_t remembered() const { return 0; }
 };
 
-absl::StatusOr<std::unique_ptr<Policy>> MakePolicy(std::string_view name);
+// `costs` must outlive the policy.
+std::unique_ptr<Policy> MakePolicy(const PolicyConfig& config, size_t most_remembered,
+                                   const Costs& costs);
 
 }  // namespace kvtier

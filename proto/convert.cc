@@ -7,7 +7,8 @@ namespace {
 
 // The protocol numbers these enums from 1, after an unspecified value.
 static_assert(v1::TIER_SSD == static_cast<int>(Tier::kSsd) + 1);
-static_assert(v1::OUTCOME_ABANDONED == static_cast<int>(Outcome::kAbandoned) + 1);
+static_assert(v1::OUTCOME_DECLINED == static_cast<int>(Outcome::kDeclined) + 1);
+static_assert(v1::DECLINE_QUEUE_TOO_LONG == static_cast<int>(Decline::kQueueTooLong));
 static_assert(v1::SHORTFALL_DEVICE_ERROR == static_cast<int>(Shortfall::kDeviceError));
 static_assert(v1::HIT_RULE_SNAPSHOT == static_cast<int>(HitRule::kSnapshot));
 

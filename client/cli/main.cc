@@ -8,7 +8,9 @@
 #include "base/size_text.h"
 #include "client/admin.h"
 #include "client/cli/check_text.h"
+#include "client/cli/decisions_text.h"
 #include "client/cli/json.h"
+#include "client/cli/record.h"
 #include "client/cli/status_text.h"
 
 namespace kvtier {
@@ -19,6 +21,8 @@ struct Options {
   bool json = false;
   bool watch = false;
   uint64_t flush_seconds = 600;
+  uint64_t decisions = 30;
+  RecordOptions record;
 };
 
 absl::Status ShowStatus(const Admin& admin, const Options& options) {
@@ -63,6 +67,12 @@ absl::Status Flush(const Admin& admin, const Options& options) {
   return absl::OkStatus();
 }
 
+absl::Status ShowDecisions(const Admin& admin, const Options& options) {
+  KVTIER_ASSIGN_OR_RETURN(const v1::DecisionsReply reply, admin.Decisions(options.decisions));
+  fmt::print("{}", options.json ? ToJson(reply) + "\n" : DecisionsText(reply));
+  return absl::OkStatus();
+}
+
 int Main(int argc, char** argv) {
   Options options;
   Command program("kvtier", "Inspects and controls a running kvtierd.");
@@ -72,12 +82,22 @@ int Main(int argc, char** argv) {
       "check", "Judge recent latencies and hits: exit 0 for pass, 1 for fail, 3 for no data");
   Command flush = program.Subcommand("flush", "Wait until what is bound for the SSD is durable");
   flush.Option("--timeout-seconds", options.flush_seconds, 1, 86400, "Give up after this long");
-  for (Command* command : {&program, &status, &check, &flush}) {
+  Command decisions =
+      program.Subcommand("decisions", "Show what the policy has decided lately, and why");
+  decisions.Option("--last", options.decisions, 1, 1024, "How many to show");
+  Command record = program.Subcommand(
+      "record", "Save the requests from now on as a trace, with keys renumbered");
+  record.Option("FILE", options.record.path, "A new file, or - for standard output");
+  record.Option("--model", options.record.model, "Record this model alone");
+  record.Option("--seconds", options.record.seconds, 1, UINT32_MAX, "Stop after this long");
+  record.Option("--requests", options.record.requests, 1, UINT64_MAX, "Stop after this many");
+  for (Command* command : {&program, &status, &check, &flush, &decisions, &record}) {
     command->Option("--runtime-dir", options.runtime_dir, "The daemon's runtime directory");
     command->Flag("--json", options.json, "Print JSON");
   }
   if (const std::optional<int> code = program.Parse(argc, argv)) return *code;
   if (options.watch) Watch(options);
+  if (record.chosen()) BlockStopSignals();
 
   const absl::StatusOr<Admin> admin = Admin::Connect(options.runtime_dir);
   if (!admin.ok()) return program.Finish(admin.status());
@@ -85,6 +105,8 @@ int Main(int argc, char** argv) {
     const absl::StatusOr<ExitCode> code = Check(*admin, options);
     return code.ok() ? *code : program.Finish(code.status());
   }
+  if (decisions.chosen()) return program.Finish(ShowDecisions(*admin, options));
+  if (record.chosen()) return program.Finish(Record(*admin, options.record));
   return program.Finish(status.chosen() ? ShowStatus(*admin, options) : Flush(*admin, options));
 }
 

@@ -20,8 +20,7 @@ CacheConfig CacheConfig::For(Bytes ram, Bytes ssd, Bytes index) {
 }
 
 struct Cache::Parts {
-  Parts(const CacheConfig& config, std::unique_ptr<Policy> chosen)
-      : policy(std::move(chosen)), tiers(config, *policy) {}
+  explicit Parts(const CacheConfig& config) : tiers(config) {}
 
   void EndLease(LeaseId lease) {
     loads.CloseViews(lease, std::nullopt);
@@ -44,9 +43,17 @@ struct Cache::Parts {
         "again");
   }
 
-  std::unique_ptr<Policy> policy;
-  Namespaces spaces;
+  void SampleSsd(Segment* declined) {
+    if (!tiers.policy->DoubtsSsd() ||
+        !tiers.context.costs.speeds[Tier::kSsd].WantsSample(tiers.context.now))
+      return;
+    if (Segment* segment = declined != nullptr ? declined : tiers.inventory.Victim(Pool::kSsd))
+      reads.Sample(*segment);
+  }
+
+  Time policy_clock;
   Tiers tiers;
+  Namespaces spaces{tiers.context.costs};
   Leases leases{tiers};
   Reads reads{tiers};
   Promotions promotions{tiers};
@@ -54,8 +61,7 @@ struct Cache::Parts {
   Holds holds{tiers};
 };
 
-Cache::Cache(const CacheConfig& config, std::unique_ptr<Policy> policy)
-    : parts_(std::make_unique<Parts>(config, std::move(policy))) {}
+Cache::Cache(const CacheConfig& config) : parts_(std::make_unique<Parts>(config)) {}
 
 Cache::~Cache() = default;
 
@@ -78,11 +84,17 @@ void Cache::AdvanceTo(Time now) {
         static_cast<int64_t>(parts_->loads.short_of_ram() + parts_->holds.short_of_ram());
   }
   context.now = now;
+  if (!context.config.given_policy_clock) parts_->tiers.policy->AdvanceTo(now);
   for (const LeaseId lease : parts_->leases.Expired()) {
     parts_->leases.Find(lease)->CountExpiry(context.counters);
     parts_->EndLease(lease);
   }
   parts_->holds.CancelExpired();
+}
+
+void Cache::SetPolicyClock(Time now) {
+  parts_->policy_clock = std::max(parts_->policy_clock, now);
+  parts_->tiers.policy->AdvanceTo(parts_->policy_clock);
 }
 
 std::vector<Order> Cache::TakeOrders() {
@@ -124,6 +136,7 @@ absl::StatusOr<Acquired> Cache::Acquire(const AcquireCall& call) {
   KVTIER_ASSIGN_OR_RETURN(Leases::Grant grant, parts_->leases.Acquire(call, *space));
   if (grant.replaced != LeaseId{}) parts_->EndLease(grant.replaced);
   if (grant.is_new) parts_->reads.ReadAhead(parts_->leases.Find(grant.answer.lease), call.have);
+  parts_->SampleSsd(grant.replaced == LeaseId{} ? grant.declined_on_ssd : nullptr);
   return std::move(grant.answer);
 }
 
@@ -149,7 +162,23 @@ absl::Status Cache::StartPublish(const PublishCall& call) {
   return parts_->holds.Begin(call, *space);
 }
 
-void Cache::StartFlush(TransferId flush) { parts_->tiers.writes.Flush(flush); }
+void Cache::StartFlush(TransferId flush, bool queued_only) {
+  parts_->tiers.writes.Flush(flush, !queued_only);
+}
+
+absl::Status Cache::NotePrefill(WorkerId worker, const Digest& space, Tokens start, Tokens length,
+                                Duration time) {
+  KVTIER_ASSIGN_OR_RETURN(const Namespace* found, parts_->spaces.Resolve(worker, {space}));
+  parts_->tiers.context.costs.NotePrefill(found->id(), start, length, time);
+  return absl::OkStatus();
+}
+
+const NamespaceRecord* Cache::RecordOf(WorkerId worker, const Digest& space) const {
+  const absl::StatusOr<Namespace*> found = parts_->spaces.Resolve(worker, {space});
+  return found.ok() ? &(*found)->record : nullptr;
+}
+
+const DecisionLog& Cache::decisions() const { return parts_->tiers.context.decisions; }
 
 void Cache::NoteFailedRestore(LeaseId lease, Shortfall why) {
   if (const auto live = parts_->leases.Find(lease))
@@ -206,6 +235,7 @@ CacheStatus Cache::Status() const {
                      .unwritten = tiers.writes.unwritten(),
                      .write_error = tiers.writes.last_error(),
                      .entries = tiers.inventory.entries(),
+                     .remembered = tiers.policy->remembered(),
                      .namespaces = parts_->spaces.size(),
                      .leases = parts_->leases.size(),
                      .loads = parts_->loads.size(),

@@ -19,6 +19,7 @@ struct CacheStatus {
   Bytes unwritten;
   absl::Status write_error;
   size_t entries = 0;
+  size_t remembered = 0;
   size_t namespaces = 0;
   size_t leases = 0;
   size_t loads = 0;
@@ -32,7 +33,7 @@ struct CacheStatus {
 // Not thread-safe.
 class Cache {
  public:
-  Cache(const CacheConfig& config, std::unique_ptr<Policy> policy);
+  explicit Cache(const CacheConfig& config);
   ~Cache();
 
   // Before any other call. `scan` passes the index's records to the filters.
@@ -41,6 +42,8 @@ class Cache {
   // Sets the time, which never goes back, and ends the leases and holds that have expired. Call it
   // regularly: retries and patience also depend on it.
   void AdvanceTo(Time now);
+  // With `given_policy_clock` only. An earlier time than before has no effect.
+  void SetPolicyClock(Time now);
   // Lets waiting work go on. Call it after every other call, or group of calls.
   std::vector<Order> TakeOrders();
 
@@ -58,7 +61,11 @@ class Cache {
   absl::Status StartLoad(const LoadCall& call);
   absl::Status StartView(const ViewCall& call);
   absl::Status StartPublish(const PublishCall& call);
-  void StartFlush(TransferId flush);
+  // Unless `queued_only`, segments on probation are offered to the SSD first.
+  void StartFlush(TransferId flush, bool queued_only = false);
+
+  absl::Status NotePrefill(WorkerId worker, const Digest& space, Tokens start, Tokens length,
+                           Duration time);
 
   // Counts a restore that failed outside the core.
   void NoteFailedRestore(LeaseId lease, Shortfall why);
@@ -80,6 +87,9 @@ class Cache {
 
   CacheStatus Status() const;
   const CacheCounters& counters() const;
+  const DecisionLog& decisions() const;
+  // Valid until the next call. Null unless the worker has opened it.
+  const NamespaceRecord* RecordOf(WorkerId worker, const Digest& space) const;
   // Writes that have waited since before `time` and are not ordered yet.
   uint64_t WritesQueuedBefore(Time time) const;
 

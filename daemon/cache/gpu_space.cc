@@ -13,6 +13,15 @@ bool GpuSpace::Claim(Segment& segment) {
       ++counters.tallies[Tally::kRefusedNoRoom];
       return false;
     }
+    const Judgement judgement = inventory_.policy().PromoteToGpu(segment.id, victim->id);
+    context_.Log(judgement.yes ? Action::kPromote : Action::kRefuse, Tier::kGpu, FactsOf(segment),
+                 judgement);
+    if (!judgement.yes) {
+      ++counters.tallies[Tally::kRefusedByPolicy];
+      return false;
+    }
+    context_.Log(Action::kDemote, Tier::kGpu, FactsOf(*victim),
+                 inventory_.policy().WhyVictim(Pool::kGpu, victim->id));
     Drop(*victim, Tally::kDemotedCapacity);
   }
   counters.allocated += Padded(segment.size());

@@ -18,6 +18,24 @@ bool HasEveryShard(const Namespace& space, const Node* node, size_t group) {
   return true;
 }
 
+// Calls `visit` with each length beyond `have` that satisfies every group on every shard.
+void ForEachHit(const Namespace& space, const std::vector<Node*>& chain, uint32_t have,
+                const auto& visit) {
+  const std::vector<Group>& groups = space.shape().groups;
+  std::vector<uint32_t> unbroken_from(groups.size(), have);
+  for (uint32_t length = have + 1; length <= chain.size(); ++length) {
+    bool satisfied = true;
+    for (size_t group = 0; group < groups.size(); ++group) {
+      if (!HasEveryShard(space, chain[length - 1], group)) {
+        if (groups[group].rule == HitRule::kEverySegment) return;
+        unbroken_from[group] = length;
+      }
+      satisfied = satisfied && unbroken_from[group] <= FirstNeeded(groups[group], have, length);
+    }
+    if (satisfied) visit(length);
+  }
+}
+
 }  // namespace
 
 uint32_t FirstNeeded(const Group& group, uint32_t have, uint32_t length) {
@@ -27,21 +45,39 @@ uint32_t FirstNeeded(const Group& group, uint32_t have, uint32_t length) {
 }
 
 uint32_t LongestHit(const Namespace& space, const std::vector<Node*>& chain, uint32_t have) {
-  const std::vector<Group>& groups = space.shape().groups;
-  std::vector<uint32_t> unbroken_from(groups.size(), have);
   uint32_t longest = have;
-  for (uint32_t length = have + 1; length <= chain.size(); ++length) {
-    bool satisfied = true;
-    for (size_t group = 0; group < groups.size(); ++group) {
-      if (!HasEveryShard(space, chain[length - 1], group)) {
-        if (groups[group].rule == HitRule::kEverySegment) return longest;
-        unbroken_from[group] = length;
-      }
-      satisfied = satisfied && unbroken_from[group] <= FirstNeeded(groups[group], have, length);
-    }
-    if (satisfied) longest = length;
-  }
+  ForEachHit(space, chain, have, [&](uint32_t length) { longest = length; });
   return longest;
+}
+
+std::vector<RouteOption> RouteOptions(const Namespace& space, const std::vector<Node*>& chain,
+                                      uint32_t have) {
+  const std::vector<Group>& groups = space.shape().groups;
+  // Each group's needed positions slide forward with the length.
+  std::vector<std::pair<uint32_t, uint32_t>> counted(groups.size(), {have, have});
+  std::vector<RouteOption> options;
+  PerTier<Work> work;
+  uint64_t awaited = 0;
+  const auto count = [&](size_t group, uint32_t position, bool add) {
+    for (size_t slot = space.FirstSlot(group); slot < space.FirstSlot(group + 1); ++slot) {
+      const Segment& segment = *chain[position]->at(slot);
+      const bool coming = FastestTier(segment) == Tier::kSsd &&
+                          (segment.promised || segment.ram == RamState::kReading);
+      if (coming) add ? ++awaited : --awaited;
+      Work& in_tier = work[coming ? Tier::kRam : FastestTier(segment)];
+      add ? in_tier += {1, segment.size()} : in_tier -= {1, segment.size()};
+    }
+  };
+  ForEachHit(space, chain, have, [&](uint32_t length) {
+    for (size_t group = 0; group < groups.size(); ++group) {
+      auto& [from, to] = counted[group];
+      const uint32_t first = FirstNeeded(groups[group], have, length);
+      for (; from < std::min(first, to); ++from) count(group, from, false);
+      for (from = first, to = std::max(to, first); to < length; ++to) count(group, to, true);
+    }
+    options.push_back({length, work, awaited});
+  });
+  return options;
 }
 
 std::vector<PlacedSegment> SegmentsOfHit(const Namespace& space, const std::vector<Node*>& chain,

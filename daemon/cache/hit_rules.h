@@ -4,6 +4,7 @@
 
 #include "daemon/cache/tree.h"
 #include "kvtier/results.h"
+#include "policy/routing.h"
 
 namespace kvtier::daemon {
 
@@ -12,6 +13,10 @@ uint32_t FirstNeeded(const Group& group, uint32_t have, uint32_t length);
 
 // The longest length that satisfies every group on every shard; `have` if there is none beyond it.
 uint32_t LongestHit(const Namespace& space, const std::vector<Node*>& chain, uint32_t have);
+
+// Every length beyond `have` that does, in ascending order.
+std::vector<RouteOption> RouteOptions(const Namespace& space, const std::vector<Node*>& chain,
+                                      uint32_t have);
 
 struct PlacedSegment {
   uint32_t position;

@@ -66,6 +66,7 @@ absl::Status Holds::Begin(const PublishCall& call, Namespace& space) {
     return absl::OkStatus();
   }
   added_nodes_ += added;
+  tiers_.policy->Offered({space.id(), keys});
   tiers_.Link(chain);
   tiers_.inventory.AddDependant(*chain.back());
   by_deadline_.emplace(call.deadline, call.transfer);
@@ -110,7 +111,7 @@ Holds::Staging Holds::StageNext(Hold& hold, CopySegments& batch) {
   const size_t slot = node.space->SlotOf(item.ref.group, hold.shard);
   const auto settle_as = [&](Outcome outcome) {
     hold.outcomes[item.request_index] = outcome;
-    hold.out_of_room = hold.out_of_room || outcome == Outcome::kNoRoom;
+    if (outcome == Outcome::kNoRoom || outcome == Outcome::kDeclined) hold.refusal = outcome;
     ++hold.next;
     return Staging::kDone;
   };
@@ -120,7 +121,10 @@ Holds::Staging Holds::StageNext(Hold& hold, CopySegments& batch) {
   const Bytes size = Padded(item.ref.size);
   if (hold.staged > Bytes(0) && hold.staged + size > tiers_.ram.capacity() / 2)
     return Staging::kRoundIsFull;
-  if (hold.out_of_room || !tiers_.MakeRoomForEntry()) return settle_as(Outcome::kNoRoom);
+  if (hold.refusal) return settle_as(*hold.refusal);
+  if (!tiers_.MakeRoomForEntry()) return settle_as(Outcome::kNoRoom);
+  if (!tiers_.ram.Admits({.space = node.space->id(), .key = node.key(), .size = size}))
+    return settle_as(Outcome::kDeclined);
 
   auto claim = tiers_.ram.Claim(size, RamSpace::Purpose::kPublish, hold.patience);
   if (const auto* lack = std::get_if<RamSpace::Lack>(&claim)) {
@@ -154,7 +158,7 @@ void Holds::Confirm(TransferId id) {
     Segment* segment = std::exchange(hold.items[i].segment, nullptr);
     if (segment == nullptr) continue;
     hold.outcomes[hold.items[i].request_index] = Outcome::kStored;
-    tiers_.inventory.policy().Add(segment->id);
+    tiers_.policy->Add(FactsOf(*segment));
     tiers_.ram.Filled(*segment, Tally::kAdmittedPublish);
     tiers_.inventory.Settle(*segment);
   }
@@ -207,6 +211,8 @@ void Holds::Answer(TransferId id, std::vector<Outcome> outcomes) {
                  std::count(outcomes.begin(), outcomes.end(), Outcome::kNoRoom));
   counters.Count(Tier::kRam, Tally::kRefusedAbandoned,
                  std::count(outcomes.begin(), outcomes.end(), Outcome::kAbandoned));
+  counters.Count(Tier::kRam, Tally::kRefusedByPolicy,
+                 std::count(outcomes.begin(), outcomes.end(), Outcome::kDeclined));
   tiers_.context.Notify(id, PublishFinished{std::move(outcomes)});
 }
 

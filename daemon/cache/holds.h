@@ -51,7 +51,7 @@ class Holds {
     Step step = Step::kStaging;
     size_t confirmed = 0;
     size_t next = 0;
-    bool out_of_room = false;
+    std::optional<Outcome> refusal;  // Once one segment is refused, so are those after it.
     Bytes staged;
     Bytes copying;
     absl::btree_map<size_t, Bytes> batches;

@@ -1,5 +1,7 @@
 #include "daemon/cache/inventory.h"
 
+#include <bit>
+
 #include "base/enum_array.h"
 
 namespace kvtier::daemon {
@@ -7,26 +9,26 @@ namespace {
 
 bool ReachesSsd(const Node& node) { return node.ssd_segments > 0 || node.ssd_branches > 0; }
 
-bool MayLeave(const Segment& segment, Pool pool) {
+constexpr unsigned BitOf(Pool pool, bool set = true) { return set ? 1U << Index(pool) : 0; }
+
+// One bit for each pool that the segment belongs in.
+unsigned PoolsOf(const Segment& segment) {
   const Node& node = *segment.node;
   const bool in_ram = segment.ram == RamState::kPresent;
   const bool on_ssd = segment.ssd == SsdState::kPresent;
-  const bool free_of_chain = node.space->RuleOf(segment.slot) != HitRule::kEverySegment;
-  const bool may_vanish = free_of_chain || node.dependants == 0;
-  switch (pool) {
-    case Pool::kRam:
-      return in_ram && segment.pins == 0 && segment.leases == 0 && (on_ssd || may_vanish);
-    case Pool::kLeasedRam:
-      return in_ram && segment.pins == 0 && segment.leases > 0 && on_ssd;
-    case Pool::kSsd:
-      return on_ssd && segment.leases == 0 && segment.ram != RamState::kReading &&
-             (free_of_chain || node.ssd_branches == 0) && (in_ram || may_vanish);
-    case Pool::kGpu:
-      return segment.gpu == GpuState::kPresent && segment.gpu_pins == 0 && segment.leases == 0;
-    case Pool::kStrandedRam:
-      return in_ram && segment.ssd == SsdState::kAbsent && !free_of_chain && node.ssd_branches > 0;
-  }
-  return false;
+  const bool unwritten = in_ram && segment.ssd == SsdState::kAbsent;
+  const bool leased = segment.leases > 0;
+  const bool movable = in_ram && segment.pins == 0;
+  const bool may_vanish = segment.free_of_chain || node.dependants == 0;
+  const bool leads_to_ssd = !segment.free_of_chain && node.ssd_branches > 0;
+  return BitOf(Pool::kRam,
+               movable && (leased ? on_ssd && segment.delivered : on_ssd || may_vanish)) |
+         BitOf(Pool::kLeasedRam, movable && leased && on_ssd && !segment.delivered) |
+         BitOf(Pool::kSsd, on_ssd && !leased && segment.ram != RamState::kReading &&
+                               !leads_to_ssd && (in_ram || may_vanish)) |
+         BitOf(Pool::kGpu, segment.gpu == GpuState::kPresent && segment.gpu_pins == 0 && !leased) |
+         BitOf(Pool::kStrandedRam, unwritten && leads_to_ssd) |
+         BitOf(Pool::kProbation, unwritten && segment.on_probation);
 }
 
 }  // namespace
@@ -69,6 +71,7 @@ Segment& Inventory::SegmentAt(Node& node, size_t slot) {
   }
   Segment& segment = (*this)[free_ids_.back()];
   segment = {.node = &node, .id = free_ids_.back(), .slot = static_cast<uint16_t>(slot)};
+  segment.free_of_chain = node.space->RuleOf(slot) != HitRule::kEverySegment;
   free_ids_.pop_back();
   node.slots.resize(std::max(node.slots.size(), slot + 1));
   node.slots[slot] = &segment;
@@ -95,7 +98,8 @@ void Inventory::ChangeSsdBranches(Node* node, bool added) {
 }
 
 void Inventory::Settle(Segment& segment) {
-  if (std::exchange(segment.counted, segment.stored()) != segment.stored()) {
+  if (segment.counted != segment.stored()) {
+    segment.counted = segment.stored();
     unique_bytes_ =
         segment.stored() ? unique_bytes_ + segment.size() : unique_bytes_ - segment.size();
   }
@@ -116,12 +120,22 @@ void Inventory::Settle(Segment& segment) {
 }
 
 void Inventory::UpdatePools(Segment& segment) {
-  for (size_t index = 0; index < kPoolCount; ++index) {
-    const auto pool = static_cast<Pool>(index);
-    const bool member = (segment.pools >> index & 1) != 0;
-    if (member == MayLeave(segment, pool)) continue;
-    segment.pools ^= 1U << index;
-    member ? policy_.Leave(pool, segment.id) : policy_.Enter(pool, segment.id);
+  const unsigned before = segment.pools;
+  const unsigned after = PoolsOf(segment);
+  const bool spare = segment.ssd == SsdState::kPresent;
+  unsigned changed =
+      (before ^ after) | (before & BitOf(Pool::kRam, spare != segment.pooled_as_spare));
+  segment.pools = after;
+  segment.pooled_as_spare = spare;
+  if ((changed & BitOf(Pool::kProbation)) != 0) {
+    const Bytes size = Padded(segment.size());
+    (after & BitOf(Pool::kProbation)) != 0 ? probation_bytes_ += size : probation_bytes_ -= size;
+  }
+  for (; changed != 0; changed &= changed - 1) {
+    const auto pool = static_cast<Pool>(std::countr_zero(changed));
+    if ((before & BitOf(pool)) != 0) policy_.Leave(pool, segment.id);
+    if ((after & BitOf(pool)) != 0)
+      policy_.Enter(pool, segment.id, spare ? Copy::kSpare : Copy::kLast);
   }
 }
 

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "daemon/cache/tree.h"
+#include "policy/policy.h"
 
 namespace kvtier::daemon {
 
@@ -38,6 +39,7 @@ class Inventory {
   Policy& policy() { return policy_; }
 
   Bytes unique_bytes() const { return unique_bytes_; }
+  Bytes probation_bytes() const { return probation_bytes_; }
   size_t entries() const { return std::max(nodes_, segments_.size() - free_ids_.size()); }
 
  private:
@@ -52,6 +54,7 @@ class Inventory {
   std::vector<SegmentId> free_ids_;
   size_t nodes_ = 0;
   Bytes unique_bytes_;
+  Bytes probation_bytes_;
 };
 
 }  // namespace kvtier::daemon

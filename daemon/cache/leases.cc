@@ -9,17 +9,21 @@ namespace kvtier::daemon {
 
 namespace {
 
-void CountLookup(CacheCounters& counters, const Hit& hit, uint32_t have, uint32_t wanted,
+void CountLookup(CacheCounters& counters, const Acquired& answer, uint32_t have, uint32_t wanted,
                  Tokens per_position) {
   if (have == wanted) return;
+  const Hit& hit = answer.hit;
   ++counters.requests;
   counters.requested_tokens += per_position * (wanted - have);
-  if (hit.length == have) counters.Count(Tier::kRam, Tally::kColdNotStored);
+  const Tally miss =
+      answer.declined == Decline::kNone ? Tally::kMissNotStored : Tally::kMissDeclined;
+  if (hit.length == have && miss == Tally::kMissNotStored)
+    counters.Count(Tier::kRam, Tally::kColdNotStored);
   for (const Tier tier : kTiers) {
     const uint32_t served = hit.PositionsIn(tier);
     counters.tiers[tier].hit_tokens += per_position * served;
     if (served == 0) {
-      counters.Count(tier, hit.length == have ? Tally::kMissNotStored : Tally::kMissOtherTier);
+      counters.Count(tier, hit.length == have ? miss : Tally::kMissOtherTier);
     } else if (served < hit.length - have) {
       counters.Count(tier, Tally::kPartialHitOtherTier);
     } else {
@@ -39,6 +43,7 @@ Lease::Lease(Inventory& inventory, const Namespace& in, uint32_t from,
       inventory_(inventory) {
   for (const PlacedSegment& placed : segments) {
     ++placed.segment->leases;
+    placed.segment->delivered = false;
     inventory_.Settle(*placed.segment);
   }
 }
@@ -100,7 +105,7 @@ absl::StatusOr<Leases::Grant> Leases::Acquire(const AcquireCall& call, Namespace
       live != entries_.end()) {
     if (live->second.arguments == arguments) {
       SetExpiry(live->first, live->second, call.lease_time);
-      return Grant{{live->second.lease->hit, live->first}};
+      return Grant{{live->second.lease->hit, live->first, live->second.declined, true}};
     }
     grant.replaced = live->first;
   } else if (worker.leases.size() >= kMaxLeasesPerWorker) {
@@ -112,27 +117,77 @@ absl::StatusOr<Leases::Grant> Leases::Acquire(const AcquireCall& call, Namespace
   const std::vector<Node*> chain = space.Find(keys);
   KVTIER_RETURN_IF_ERROR(CheckLinks(keys, chain));
   tiers_.Link(chain);
-  const uint32_t length = LongestHit(space, chain, call.have);
+  if (!repeated) tiers_.policy->Requested({space.id(), keys});
+  const std::vector<RouteOption> options = RouteOptions(space, chain, call.have);
+  uint32_t length = call.have;
+  grant.answer.declined = Route(call, space, options, repeated, length);
+  grant.answer.repeated = repeated;
   auto lease = std::make_shared<Lease>(tiers_.inventory, space, call.have,
                                        SegmentsOfHit(space, chain, call.have, length));
-  if (!repeated) Count(space, chain, call.have, *lease);
   grant.answer.hit = lease->hit;
+  if (!repeated) {
+    CountLookup(tiers_.context.counters, grant.answer, call.have, chain.size(),
+                space.shape().tokens_per_segment);
+    Use(space, chain, call.have, lease->segments);
+  }
+  if (grant.answer.declined != Decline::kNone) {
+    const std::vector<PlacedSegment> stored =
+        SegmentsOfHit(space, chain, length, options.back().length);
+    if (!repeated) Use(space, chain, 0, stored);
+    for (const PlacedSegment& placed : stored) {
+      if (placed.segment->ram == RamState::kAbsent) grant.declined_on_ssd = placed.segment;
+    }
+  }
   if (length > call.have) {
     grant.answer.lease = call.fresh_id;
     grant.is_new = true;
     worker.leases.insert(call.fresh_id);
-    Entry& entry = entries_[call.fresh_id] = {std::move(lease), call.worker, arguments};
+    Entry& entry = entries_[call.fresh_id] = {
+        std::move(lease), call.worker, arguments, {}, grant.answer.declined};
     SetExpiry(call.fresh_id, entry, call.lease_time);
   }
   if (named) Remember(worker, request, grant.answer.lease);
   return grant;
 }
 
+// Sets `length`, and says why it is not the longest.
+Decline Leases::Route(const AcquireCall& call, const Namespace& space,
+                      const std::vector<RouteOption>& options, bool repeated, uint32_t& length) {
+  if (options.empty()) return Decline::kNone;
+  CoreContext& context = tiers_.context;
+  const kvtier::Route route =
+      tiers_.policy->ChooseRoute({space.id(), call.chain.keys}, call.have, options, context.now);
+  length = route.length;
+  const auto chosen = std::ranges::find(options, length, &RouteOption::length);
+  const PerTier<Work> taken = chosen == options.end() ? PerTier<Work>() : chosen->work;
+  // Under the slowest tier that it needs beyond `less`.
+  const auto log = [&](Action action, const PerTier<Work>& work, const PerTier<Work>& less,
+                       const Judgement& why) {
+    Work total;
+    Tier slowest = Tier::kGpu;
+    for (const Tier tier : kTiers) {
+      if (work[tier].bytes <= less[tier].bytes || work[tier].segments <= less[tier].segments)
+        continue;
+      (total += work[tier]) -= less[tier];
+      slowest = tier;
+    }
+    context.decisions.Add(context.now, action, slowest, space.record.model, total.segments,
+                          total.bytes, why);
+    return slowest;
+  };
+  if (length > call.have) log(Action::kRestore, taken, {}, route.taken);
+  if (length == options.back().length) return Decline::kNone;
+  const Tier tier = log(Action::kDecline, options.back().work, taken, route.declined);
+  const bool queued = route.declined.reason == Reason::kQueueTooLong;
+  if (!repeated)
+    context.counters.Count(std::max(tier, Tier::kRam),
+                           queued ? Tally::kColdQueueTooLong : Tally::kColdSlowerThanPrefill);
+  return queued ? Decline::kQueueTooLong : Decline::kSlowerThanPrefill;
+}
+
 // What the engine already has is in use too, though it is not restored.
-void Leases::Count(const Namespace& space, const std::vector<Node*>& chain, uint32_t have,
-                   const Lease& lease) {
-  CountLookup(tiers_.context.counters, lease.hit, have, chain.size(),
-              space.shape().tokens_per_segment);
+void Leases::Use(const Namespace& space, const std::vector<Node*>& chain, uint32_t have,
+                 const std::vector<PlacedSegment>& stored) {
   std::vector<Segment*> used;
   for (uint32_t position = 0; position < have; ++position) {
     for (size_t slot = 0; chain[position] != nullptr && slot < space.slot_count(); ++slot) {
@@ -141,7 +196,7 @@ void Leases::Count(const Namespace& space, const std::vector<Node*>& chain, uint
         used.push_back(segment);
     }
   }
-  for (const PlacedSegment& placed : lease.segments) used.push_back(placed.segment);
+  for (const PlacedSegment& placed : stored) used.push_back(placed.segment);
   tiers_.Use(used);
 }
 

@@ -51,7 +51,8 @@ class Leases {
   struct Grant {
     Acquired answer;
     bool is_new = false;
-    LeaseId replaced{};  // For the caller to end.
+    LeaseId replaced{};                  // For the caller to end.
+    Segment* declined_on_ssd = nullptr;  // One that only the SSD has.
   };
 
   absl::StatusOr<Grant> Acquire(const AcquireCall& call, Namespace& space);
@@ -73,6 +74,7 @@ class Leases {
     WorkerId owner;
     Fingerprint arguments;
     Time expiry;
+    Decline declined;
   };
 
   struct WorkerState {
@@ -83,8 +85,10 @@ class Leases {
   };
 
   void SetExpiry(LeaseId id, Entry& entry, Duration lease_time);
-  void Count(const Namespace& space, const std::vector<Node*>& chain, uint32_t have,
-             const Lease& lease);
+  Decline Route(const AcquireCall& call, const Namespace& space,
+                const std::vector<RouteOption>& options, bool repeated, uint32_t& length);
+  void Use(const Namespace& space, const std::vector<Node*>& chain, uint32_t have,
+           const std::vector<PlacedSegment>& stored);
   static void Remember(WorkerState& worker, Fingerprint request, LeaseId lease);
 
   Tiers& tiers_;

@@ -101,6 +101,10 @@ absl::Status Loads::StartView(const ViewCall& call, std::shared_ptr<Lease> lease
 
 void Loads::Begin(Load load) {
   load.end = load.items.size();
+  for (TransferItem& item : load.items) {
+    item.from_ssd = item.segment->ram != RamState::kPresent;
+    SetPromised(item, item.segment->ram == RamState::kAbsent && !item.segment->promised);
+  }
   load.timings = std::exchange(load.lease->unclaimed_timings, {});
   const TransferId id = load.id;
   Advance(loads_.emplace(id, std::move(load)).first->second);
@@ -154,6 +158,7 @@ bool Loads::Fetch(Load& load) {
       }
       break;
     }
+    SetPromised(item, false);
     ++(item.tier == Tier::kGpu ? segment.gpu_pins : segment.pins);
     tiers_.inventory.Settle(segment);
     load.window += Padded(item.ref.size);
@@ -193,6 +198,7 @@ bool Loads::Deliver(Load& load) {
       load.copying += item.ref.size;
     }
     load.batches.emplace(order.batch, load.delivered);
+    TimeBatch(load, order.batch, load.delivered, true);
     tiers_.ram.BeginWork();
     tiers_.context.orders.emplace_back(std::move(order));
   }
@@ -202,6 +208,7 @@ bool Loads::Deliver(Load& load) {
 void Loads::CutShort(Load& load, size_t end, Shortfall why) {
   if (end >= load.end) return;
   Unpin(load, end, load.fetched);
+  for (size_t i = end; i < load.end; ++i) SetPromised(load.items[i], false);
   load.fetched = std::min(load.fetched, end);
   load.end = end;
   load.shortfall = why;
@@ -212,6 +219,23 @@ void Loads::Unpin(Load& load, size_t from, size_t to) {
     Segment& segment = *load.items[i].segment;
     --(load.items[i].tier == Tier::kGpu ? segment.gpu_pins : segment.pins);
     tiers_.inventory.Settle(segment);
+  }
+}
+
+void Loads::SetPromised(TransferItem& item, bool promised) {
+  if (std::exchange(item.promised, promised) == promised) return;
+  item.segment->promised = promised;
+  Work& total = tiers_.context.costs.speeds[Tier::kSsd].promised;
+  promised ? total += {1, item.ref.size} : total -= {1, item.ref.size};
+}
+
+void Loads::TimeBatch(const Load& load, size_t from, size_t to, bool begin) {
+  PerTier<Work> work;
+  for (size_t i = from; i < to; ++i) work[load.items[i].tier] += {1, load.items[i].ref.size};
+  for (const Tier tier : kTiers) {
+    if (work[tier].segments == 0) continue;
+    TierSpeed& speed = tiers_.context.costs.speeds[tier];
+    begin ? speed.Begin(work[tier], tiers_.context.now) : speed.End(work[tier], tiers_.context.now);
   }
 }
 
@@ -285,7 +309,13 @@ bool Loads::CopyDone(TransferId id, size_t batch, bool succeeded) {
   for (size_t i = batch; i < end; ++i) {
     load.copying -= load.items[i].ref.size;
     load.window -= Padded(load.items[i].ref.size);
+    Segment& segment = *load.items[i].segment;
+    // Other ranks load a replicated segment too, and a promotion copies from RAM afterwards.
+    segment.delivered = load.items[i].from_ssd && segment.leases == 1 &&
+                        load.site != Site::kDeviceWithPool &&
+                        !load.lease->space.shape().groups[load.items[i].ref.group].replicated;
   }
+  TimeBatch(load, batch, end, false);
   Unpin(load, batch, end);
   tiers_.ram.EndWork();
   if (!succeeded) {

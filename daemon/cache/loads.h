@@ -79,6 +79,8 @@ class Loads {
                                                         const Lease& lease) const;
   void CutShort(Load& load, size_t end, Shortfall why);
   void Unpin(Load& load, size_t from, size_t to);
+  void SetPromised(TransferItem& item, bool promised);
+  void TimeBatch(const Load& load, size_t from, size_t to, bool begin);
   // Counts the result too, so call it once.
   LoadFinished Conclude(const Load& load);
   void OpenView(Load& view);

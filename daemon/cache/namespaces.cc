@@ -31,7 +31,7 @@ absl::Status Namespaces::Open(WorkerId worker, NamespaceRecord record) {
       return Error(Code::kResourceExhausted, "{} namespaces are open or stored, which is the limit",
                    kMaxNamespaces);
     }
-    spaces_[digest] = std::make_unique<Namespace>(std::move(record));
+    spaces_[digest] = std::make_unique<Namespace>(std::move(record), costs_);
   }
   Namespace* space = spaces_[digest].get();
   if (opened_[worker].emplace(digest, space).second) ++space->openers;
@@ -50,13 +50,13 @@ absl::StatusOr<Namespace*> Namespaces::Resolve(WorkerId worker, const ChainRef& 
     if (const auto found = opened->second.find(chain.space); found != opened->second.end())
       return found->second;
   }
-  return absl::NotFoundError(
-      "chain.namespace_id is unknown; this worker must get it from OpenNamespace");
+  return absl::NotFoundError("namespace_id is unknown; this worker must get it from OpenNamespace");
 }
 
 void Namespaces::Recover(const NamespaceRecord& record) {
   if (spaces_.contains(record.digest)) return;
-  recovered_[record.row] = (spaces_[record.digest] = std::make_unique<Namespace>(record)).get();
+  recovered_[record.row] =
+      (spaces_[record.digest] = std::make_unique<Namespace>(record, costs_)).get();
 }
 
 Namespace* Namespaces::RecoveredAs(NamespaceRow row) const {

@@ -12,6 +12,8 @@ namespace kvtier::daemon {
 // worker has it open.
 class Namespaces {
  public:
+  explicit Namespaces(Costs& costs) : costs_(costs) {}
+
   absl::Status Open(WorkerId worker, NamespaceRecord record);
   void ForgetWorker(WorkerId worker);
 
@@ -26,6 +28,8 @@ class Namespaces {
 
  private:
   void Sweep();
+
+  Costs& costs_;
 
   absl::flat_hash_map<Digest, std::unique_ptr<Namespace>> spaces_;
   absl::flat_hash_map<WorkerId, absl::flat_hash_map<Digest, Namespace*>> opened_;

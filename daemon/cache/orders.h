@@ -8,7 +8,8 @@
 
 #include "daemon/cache/counters.h"
 #include "daemon/cache/types.h"
-#include "policy/policy.h"
+#include "policy/costs.h"
+#include "policy/decisions.h"
 #include "storage/ssd/index_records.h"
 
 namespace kvtier::daemon {
@@ -151,6 +152,12 @@ struct CoreContext {
   Time now;
   std::vector<Order> orders;
   CacheCounters counters;
+  Costs costs{config.policy};
+  DecisionLog decisions;
+
+  void Log(Action action, Tier tier, const SegmentFacts& segment, const Judgement& why) {
+    decisions.Add(now, action, tier, costs.facts(segment.space).model, 1, segment.size, why);
+  }
 
   void Notify(TransferId transfer, Event event) {
     orders.emplace_back(Notice{transfer, std::move(event)});

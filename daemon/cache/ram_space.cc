@@ -4,6 +4,16 @@
 
 namespace kvtier::daemon {
 
+bool RamSpace::Admits(const SegmentFacts& offered) {
+  if (allocator_.free() >= offered.size) return true;
+  const Segment* victim = inventory_.Victim(Pool::kRam);
+  if (victim == nullptr || victim->ssd != SsdState::kAbsent) return true;
+  const Judgement judgement =
+      inventory_.policy().AdmitToRam(offered, victim->id, writes_.IsFree(offered.size));
+  context_.Log(judgement.yes ? Action::kAdmit : Action::kRefuse, Tier::kRam, offered, judgement);
+  return judgement.yes;
+}
+
 std::variant<ExtentList, RamSpace::Lack> RamSpace::Claim(Bytes size, Purpose purpose,
                                                          Patience& patience) {
   if (!patience.lacking_since) patience.lacking_since = context_.now;
@@ -42,6 +52,7 @@ void RamSpace::Filled(Segment& segment, Tally how) {
   context_.counters.Count(Tier::kRam, how);
   context_.counters.transient -= Padded(segment.size());
   segment.ram = RamState::kPresent;
+  segment.delivered = false;
   ++context_.counters.tiers[Tier::kRam].segments;
 }
 
@@ -65,6 +76,11 @@ bool RamSpace::EvictOne() {
 
 void RamSpace::Evict(Segment& victim, Tally why) {
   context_.counters.Count(Tier::kRam, why);
+  context_.Log(
+      victim.ssd == SsdState::kPresent ? Action::kDemote : Action::kEvict, Tier::kRam,
+      FactsOf(victim),
+      inventory_.policy().WhyVictim(
+          victim.leases > 0 && !victim.delivered ? Pool::kLeasedRam : Pool::kRam, victim.id));
   Vacate(victim);
 }
 

@@ -13,6 +13,7 @@ class RamSpace {
  public:
   enum class Purpose {
     kReadAhead,  // Takes only room that costs no stored segment.
+    kSample,     // Never pushes a leased segment back to the SSD.
     kPublish,    // Pushes leased segments back to the SSD once no write is left to wait for.
     kLoad,       // Does so at once.
   };
@@ -38,6 +39,8 @@ class RamSpace {
   RamSpace(CoreContext& context, Inventory& inventory, WriteBehind& writes)
       : context_(context), inventory_(inventory), writes_(writes), allocator_(context.config.ram) {}
 
+  // Asks the policy, if a new segment would cost another its last copy.
+  bool Admits(const SegmentFacts& offered);
   // Eviction can free any segment or node that has no lease or hold.
   std::variant<ExtentList, Lack> Claim(Bytes size, Purpose purpose, Patience& patience);
   // The segment's `ram_extents` now hold its bytes. The caller settles it.

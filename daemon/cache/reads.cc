@@ -23,6 +23,14 @@ void Reads::ReadAhead(const std::shared_ptr<Lease>& lease, uint32_t position) {
   }
 }
 
+void Reads::Sample(Segment& segment) {
+  RamSpace::Patience patience;
+  if (segment.ram != RamState::kAbsent || Start(segment, RamSpace::Purpose::kSample, patience))
+    return;
+  reads_[segment.id] = {.is_ahead = true};
+  tiers_.context.Log(Action::kSample, Tier::kSsd, FactsOf(segment), {true, Reason::kStaleEstimate});
+}
+
 std::optional<RamSpace::Lack> Reads::Fetch(Segment& segment, TransferId load,
                                            RamSpace::Patience& patience) {
   if (segment.ram != RamState::kReading) {
@@ -41,8 +49,8 @@ std::optional<RamSpace::Lack> Reads::Start(Segment& segment, RamSpace::Purpose p
   reading_ += Padded(segment.size());
   tiers_.ram.BeginWork();
   tiers_.inventory.Settle(segment);
-  const Cause cause =
-      purpose == RamSpace::Purpose::kReadAhead ? Cause::kReadAhead : Cause::kRequest;
+  const Cause cause = purpose == RamSpace::Purpose::kLoad ? Cause::kRequest : Cause::kReadAhead;
+  tiers_.context.costs.speeds[Tier::kSsd].Begin({1, segment.size()}, tiers_.context.now);
   tiers_.context.orders.emplace_back(
       ReadSegment{segment.id, cause, IdentityOf(segment), segment.ram_extents, segment.ssd_extents,
                   segment.checksum, patience.TakeWait(tiers_.context.now)});
@@ -55,6 +63,7 @@ std::vector<TransferId> Reads::Done(Segment& segment, ReadOutcome outcome, const
     lease->unclaimed_timings.Add(timings);
   reading_ -= Padded(segment.size());
   tiers_.ram.EndWork();
+  tiers_.context.costs.speeds[Tier::kSsd].End({1, segment.size()}, tiers_.context.now);
 
   if (outcome == ReadOutcome::kVerified) {
     segment.failed_reads = 0;

@@ -16,6 +16,9 @@ class Reads {
   // Starts reading a window of the lease's segments from `position` on, as far as that is free.
   void ReadAhead(const std::shared_ptr<Lease>& lease, uint32_t position);
 
+  // Reads a segment that nobody waits for, if RAM has room, to learn how fast the SSD is now.
+  void Sample(Segment& segment);
+
   // Starts or joins the read of a leased segment that RAM lacks.
   std::optional<RamSpace::Lack> Fetch(Segment& segment, TransferId load,
                                       RamSpace::Patience& patience);

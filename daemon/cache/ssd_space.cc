@@ -81,6 +81,8 @@ void SsdSpace::Drop(Segment& segment, Tally why) {
 bool SsdSpace::EvictOne(Tally why) {
   Segment* victim = inventory_.Victim(Pool::kSsd);
   if (victim == nullptr) return false;
+  context_.Log(Action::kEvict, Tier::kSsd, FactsOf(*victim),
+               inventory_.policy().WhyVictim(Pool::kSsd, victim->id));
   Drop(*victim, why);
   return true;
 }
@@ -105,6 +107,11 @@ void SsdSpace::EvictAhead() {
   const Bytes headroom = context_.config.ssd_headroom;
   if (!WillHave(headroom, IndexHeadroom()))
     EvictFor(headroom * 2, IndexHeadroom() * 2, Tally::kEvictedAhead);
+}
+
+bool SsdSpace::HasSpare(Bytes data, uint64_t rows) const {
+  return WillHave(data + context_.config.ssd_headroom * 3,
+                  IndexCost(kMaxKeyBytes, 1) * rows + IndexHeadroom() * 3);
 }
 
 void SsdSpace::Order(IndexChange change) {

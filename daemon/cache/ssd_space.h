@@ -31,6 +31,8 @@ class SsdSpace {
   void EvictFor(Bytes data, Bytes index, Tally why);
   // Restores the headroom, in batches.
   void EvictAhead();
+  // Whether this much more fits without evicting, now or ahead of need.
+  bool HasSpare(Bytes data, uint64_t rows) const;
 
   void HurryCommit();
   void Committed(uint64_t changes);

@@ -11,14 +11,11 @@ void Tiers::Link(const std::vector<Node*>& chain) {
 }
 
 void Tiers::Use(std::span<Segment* const> chain) {
-  std::vector<SegmentId> ids;
-  ids.reserve(chain.size());
-  for (const Segment* segment : chain) ids.push_back(segment->id);
-  inventory.policy().Use(ids);
-  for (Segment* segment : chain) {
-    segment->ssd_declined = false;
-    writes.Queue(*segment);
-  }
+  std::vector<SegmentFacts> facts;
+  facts.reserve(chain.size());
+  for (const Segment* segment : chain) facts.push_back(FactsOf(*segment));
+  policy->Use(facts);
+  for (Segment* segment : chain) writes.Offer(*segment, Occasion::kUse);
 }
 
 bool Tiers::MakeRoomForEntry() {
@@ -46,7 +43,8 @@ bool Tiers::Recover(Namespace& space, const SegmentRecord& record) {
   segment.ssd_extents = record.extents;
   segment.checksum = record.checksum;
   segment.row = record.row;
-  inventory.policy().Add(segment.id);
+  policy->Recovered(FactsOf(segment), record.parent);
+  policy->Add(FactsOf(segment));
   inventory.SetSsdState(segment, SsdState::kPresent);
   inventory.Settle(segment);
   return true;

@@ -10,14 +10,13 @@ namespace kvtier::daemon {
 
 // What is stored where. Leases, loads and holds work on this.
 struct Tiers {
-  Tiers(const CacheConfig& config, Policy& policy)
-      : context{config}, inventory(policy, [this](Segment& segment) { gpu.Free(segment); }) {}
+  explicit Tiers(const CacheConfig& config) : context{config} {}
 
   // Makes each node the parent of the next, where both exist. The chain must have passed
   // CheckLinks.
   void Link(const std::vector<Node*>& chain);
-  // A request passed through these stored segments, in prompt order. Every segment is written
-  // through, so those that only RAM holds are queued for the SSD.
+  // A request passed through these stored segments, in prompt order. Those that only RAM holds are
+  // offered to the SSD.
   void Use(std::span<Segment* const> chain);
   // Evicts until there are fewer than `max_entries`; false if too many are in use.
   bool MakeRoomForEntry();
@@ -25,7 +24,9 @@ struct Tiers {
   bool Recover(Namespace& space, const SegmentRecord& record);
 
   CoreContext context;
-  Inventory inventory;
+  const std::unique_ptr<Policy> policy =
+      MakePolicy(context.config.policy, context.config.max_entries, context.costs);
+  Inventory inventory{*policy, [this](Segment& segment) { gpu.Free(segment); }};
   SsdSpace ssd{context, inventory};
   WriteBehind writes{context, inventory, ssd};
   RamSpace ram{context, inventory, writes};

@@ -9,7 +9,8 @@ namespace kvtier::daemon {
 
 static_assert(kMaxGroups * kMaxShards <= UINT16_MAX && kMaxSegmentBytes.count() <= UINT32_MAX);
 
-Namespace::Namespace(NamespaceRecord description) : record(std::move(description)) {
+Namespace::Namespace(NamespaceRecord description, Costs& costs)
+    : record(std::move(description)), costs_(costs) {
   for (size_t group = 0; group < shape().groups.size(); ++group) {
     first_slot_.push_back(group_of_slot_.size());
     const size_t copies =
@@ -17,6 +18,7 @@ Namespace::Namespace(NamespaceRecord description) : record(std::move(description
     group_of_slot_.insert(group_of_slot_.end(), copies, group);
   }
   first_slot_.push_back(group_of_slot_.size());
+  id_ = costs_.OpenSpace({record.model, shape().tokens_per_segment, slot_count()});
 }
 
 size_t Namespace::SlotOf(size_t group, uint32_t shard) const {

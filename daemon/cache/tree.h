@@ -9,8 +9,9 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/container/inlined_vector.h"
+#include "absl/status/statusor.h"
 #include "kvtier/keys.h"
-#include "policy/policy.h"
+#include "policy/costs.h"
 #include "storage/ssd/index_records.h"
 
 namespace kvtier::daemon {
@@ -53,11 +54,16 @@ struct Segment {
   RamState ram = RamState::kAbsent;
   GpuState gpu = GpuState::kAbsent;
   SsdState ssd = SsdState::kAbsent;  // Set through Inventory::SetSsdState.
-  uint8_t pools = 0;                 // One bit for each Pool that it is in.
-  uint8_t failed_reads = 0;          // In a row.
-  bool counted = false;              // In Inventory::unique_bytes.
-  bool demoting = false;             // RAM is waiting for its write.
-  bool ssd_declined = false;         // The SSD has evicted or refused it since its last use.
+  uint8_t pools : kPoolCount = 0;    // One bit for each Pool that it is in.
+  bool pooled_as_spare : 1 = false;
+  uint8_t failed_reads = 0;        // In a row.
+  bool free_of_chain : 1 = false;  // A window or snapshot, which may leave from anywhere.
+  bool counted : 1 = false;        // In Inventory::unique_bytes.
+  bool demoting : 1 = false;       // RAM is waiting for its write, or soon will be.
+  bool ssd_declined : 1 = false;   // The SSD has evicted or refused it since its last use.
+  bool on_probation : 1 = false;   // The policy has put its write off.
+  bool promised : 1 = false;       // A running load is going to read it from the SSD.
+  bool delivered : 1 = false;      // Its only lease has no further use for its RAM copy.
 };
 
 // Lives while it has a segment or a dependant.
@@ -83,7 +89,12 @@ struct Node {
 // Owns the nodes of one namespace.
 class Namespace {
  public:
-  explicit Namespace(NamespaceRecord description);
+  Namespace(NamespaceRecord description, Costs& costs);
+  ~Namespace() { costs_.CloseSpace(id_); }
+  Namespace(const Namespace&) = delete;
+  Namespace& operator=(const Namespace&) = delete;
+
+  SpaceId id() const { return id_; }
 
   const Shape& shape() const { return record.shape; }
   size_t slot_count() const { return group_of_slot_.size(); }
@@ -109,16 +120,22 @@ class Namespace {
     using is_transparent = void;
     static std::string_view KeyOf(std::string_view key) { return key; }
     static std::string_view KeyOf(const std::unique_ptr<Node>& node) { return node->key(); }
-    size_t operator()(const auto& a) const { return absl::Hash<std::string_view>()(KeyOf(a)); }
+    size_t operator()(const auto& a) const { return HashOfKey(0, KeyOf(a)); }
     bool operator()(const auto& a, const auto& b) const { return KeyOf(a) == KeyOf(b); }
   };
 
+  Costs& costs_;
+  SpaceId id_{};
   std::vector<uint16_t> first_slot_;
   std::vector<uint8_t> group_of_slot_;
   absl::flat_hash_set<std::unique_ptr<Node>, ByKey, ByKey> nodes_;
 };
 
 SegmentIdentity IdentityOf(const Segment& segment);
+
+inline SegmentFacts FactsOf(const Segment& segment) {
+  return {segment.id, segment.node->space->id(), segment.node->key(), Padded(segment.size())};
+}
 
 const Node& RootOf(const Node& node);
 

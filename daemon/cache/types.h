@@ -8,6 +8,7 @@
 #include "kvtier/keys.h"
 #include "kvtier/namespace.h"
 #include "kvtier/results.h"
+#include "policy/types.h"
 
 namespace kvtier::daemon {
 
@@ -37,6 +38,9 @@ struct CacheConfig {
   Duration patience = std::chrono::milliseconds(200);
   // Caps the segments and the tree's nodes, and with them the memory that metadata takes.
   size_t max_entries = 0;
+  PolicyConfig policy;
+  // The policy's clock moves only with Cache::SetPolicyClock.
+  bool given_policy_clock = false;
 };
 
 struct ChainRef {
@@ -56,6 +60,8 @@ struct AcquireCall {
 struct Acquired {
   Hit hit;
   LeaseId lease{};  // Zero on a miss.
+  Decline declined = Decline::kNone;
+  bool repeated = false;  // The request had been counted before.
 };
 
 // One segment of a load or publish.

@@ -20,19 +20,45 @@ Segment* AncestorMissingFromSsd(const Segment& segment) {
 
 }  // namespace
 
-void WriteBehind::Queue(Segment& segment) {
+std::optional<bool> WriteBehind::IsFree(Bytes size) const {
+  if (context_.config.ssd == Bytes(0) || paused()) return std::nullopt;
+  return space_.HasSpare(queued_bytes_ + size, queue_.size() + 1);
+}
+
+void WriteBehind::Offer(Segment& segment, Occasion occasion) {
   if (segment.ssd != SsdState::kAbsent || context_.config.ssd == Bytes(0)) return;
-  std::vector<Segment*> upwards;
+  const SegmentFacts facts = FactsOf(segment);
+  const Judgement judgement = inventory_.policy().AdmitToSsd(
+      segment.id, occasion, space_.HasSpare(queued_bytes_ + facts.size, queue_.size() + 1));
+  context_.Log(judgement.yes ? Action::kAdmit : Action::kRefuse, Tier::kSsd, facts, judgement);
+  segment.on_probation = !judgement.yes && occasion == Occasion::kUse;
+  segment.ssd_declined = !judgement.yes && occasion == Occasion::kLeaving;
+  if (judgement.yes) return Queue(segment, occasion == Occasion::kLeaving);
+  if (segment.ssd_declined) context_.counters.Count(Tier::kSsd, Tally::kRefusedByPolicy);
+  inventory_.Settle(segment);
+}
+
+void WriteBehind::Queue(Segment& segment, bool demoting) {
+  absl::InlinedVector<Segment*, 4> upwards;
   for (Segment* next = &segment; next != nullptr; next = AncestorMissingFromSsd(*next))
     upwards.push_back(next);
   for (auto next = upwards.rbegin(); next != upwards.rend(); ++next) {
     (*next)->row = space_.NextRow();
+    (*next)->demoting = demoting;
+    (*next)->on_probation = false;
+    inventory_.policy().NoteWrite(Padded((*next)->size()));
     Enqueue(**next);
   }
 }
 
 void WriteBehind::QueueStranded() {
-  while (Segment* segment = inventory_.Victim(Pool::kStrandedRam)) Queue(*segment);
+  while (Segment* segment = inventory_.Victim(Pool::kStrandedRam)) Queue(*segment, false);
+}
+
+// Ahead of need, so that a publish or a restore seldom waits for a demotion.
+void WriteBehind::EndProbation(Bytes kept) {
+  while (inventory_.probation_bytes() > kept)
+    Offer(*inventory_.Victim(Pool::kProbation), Occasion::kLeaving);
 }
 
 void WriteBehind::Enqueue(Segment& segment) {
@@ -44,7 +70,7 @@ void WriteBehind::Enqueue(Segment& segment) {
 
 bool WriteBehind::Demote(Segment& segment) {
   if (paused()) return false;
-  if (!segment.ssd_declined) Queue(segment);
+  if (!segment.ssd_declined) Offer(segment, Occasion::kLeaving);
   segment.demoting = segment.ssd == SsdState::kQueued;
   return segment.demoting;
 }
@@ -66,6 +92,7 @@ uint64_t WriteBehind::QueuedBefore(Time time) const {
 }
 
 void WriteBehind::Pump() {
+  if (!paused()) EndProbation(context_.config.ram / 2);
   const size_t writing = writing_.size();
   while (!paused() && !queue_.empty() && StartNext()) {
   }
@@ -136,9 +163,9 @@ void WriteBehind::WriteDone(Segment& segment, const absl::StatusOr<uint64_t>& ch
   }
   if (!paused()) last_error_ = absl::OkStatus();
   segment.checksum = *checksum;
-  context_.counters.Count(Tier::kSsd, std::exchange(segment.demoting, false)
-                                          ? Tally::kAdmittedDemotion
-                                          : Tally::kAdmittedWriteBehind);
+  context_.counters.Count(
+      Tier::kSsd, segment.demoting ? Tally::kAdmittedDemotion : Tally::kAdmittedWriteBehind);
+  segment.demoting = false;
   space_.List(segment);
   inventory_.SetSsdState(segment, SsdState::kPresent);
   inventory_.Settle(segment);
@@ -162,7 +189,8 @@ void WriteBehind::Fail(const absl::Status& status) {
   }
 }
 
-void WriteBehind::Flush(TransferId flush) {
+void WriteBehind::Flush(TransferId flush, bool end_probation) {
+  if (end_probation) EndProbation(Bytes(0));
   paused_until_ = Time::min();
   flushes_.push_back({flush, space_.NextRow()});
 }

@@ -18,8 +18,12 @@ class WriteBehind {
   WriteBehind(CoreContext& context, Inventory& inventory, SsdSpace& space)
       : context_(context), inventory_(inventory), space_(space) {}
 
-  // Queues a segment that only RAM holds, behind those of its ancestors that need it too.
-  void Queue(Segment& segment);
+  // Queues a segment that only RAM holds, if the policy finds that worth a write. One that is
+  // refused at a use is on probation: it is offered again when half of RAM is, and before it
+  // leaves.
+  void Offer(Segment& segment, Occasion occasion);
+  // Whether a write of this size would evict nothing; no value while the SSD takes no writes.
+  std::optional<bool> IsFree(Bytes size) const;
   // Gives skipped segments another try if they can leave RAM in no other way.
   void QueueStranded();
   // RAM wants its last copy gone. Returns whether a write is on its way.
@@ -27,7 +31,7 @@ class WriteBehind {
   // Takes a segment out of the queue. The caller settles it.
   void Dequeue(Segment& segment, Tally why);
 
-  void Flush(TransferId flush);
+  void Flush(TransferId flush, bool end_probation);
   // Starts the writes that can start, and finishes the flushes that are done.
   void Pump();
   void WriteDone(Segment& segment, const absl::StatusOr<uint64_t>& checksum);
@@ -49,6 +53,9 @@ class WriteBehind {
   };
 
   bool paused() const { return context_.now < paused_until_; }
+  // Behind those of its ancestors that need it too.
+  void Queue(Segment& segment, bool demoting);
+  void EndProbation(Bytes kept);
   void Enqueue(Segment& segment);
   bool StartNext();
   bool MakeRoom(const Segment& segment);

@@ -47,7 +47,9 @@ absl::Status ServeStatus(Driver& driver, const DaemonFacts& facts, v1::StatusRep
   const Snapshot snapshot = driver.TakeSnapshot();
   const CacheStatus& cache = snapshot.cache;
   reply.set_version(KVTIER_VERSION);
-  reply.set_policy(facts.config.policy);
+  reply.set_policy(std::string(Name(facts.config.policy.kind)));
+  reply.set_reproducible(facts.config.policy.fixed_costs);
+  reply.set_remembered_keys(cache.remembered);
   reply.set_uptime_seconds(Seconds(Clock::now() - facts.started));
   for (const Tier tier : snapshot.tiers) DescribeTier(snapshot, tier, *reply.add_tiers());
   if (driver.ssd() != nullptr)
@@ -96,8 +98,8 @@ absl::Status ServeCheck(Driver& driver, v1::CheckReply& reply) {
   return absl::OkStatus();
 }
 
-absl::Status ServeFlush(const Call& call, v1::FlushReply& reply) {
-  KVTIER_RETURN_IF_ERROR(call.driver.Flush(call.is_cancelled));
+absl::Status ServeFlush(const Call& call, const v1::FlushRequest& request, v1::FlushReply& reply) {
+  KVTIER_RETURN_IF_ERROR(call.driver.Flush(call.is_cancelled, request.queued_only()));
   const CacheStatus cache = call.driver.TakeSnapshot().cache;
   reply.set_ssd_segments(cache.counters.tiers[Tier::kSsd].segments);
   reply.set_ssd_bytes(cache.used[Tier::kSsd].count());

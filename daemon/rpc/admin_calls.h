@@ -17,6 +17,14 @@ struct DaemonFacts {
 
 absl::Status ServeStatus(Driver& driver, const DaemonFacts& facts, v1::StatusReply& reply);
 absl::Status ServeCheck(Driver& driver, v1::CheckReply& reply);
-absl::Status ServeFlush(const Call& call, v1::FlushReply& reply);
+absl::Status ServeFlush(const Call& call, const v1::FlushRequest& request, v1::FlushReply& reply);
+
+// policy_calls.cc
+absl::Status ServeDecisions(Driver& driver, const v1::DecisionsRequest& request,
+                            v1::DecisionsReply& reply);
+absl::Status ServeRecord(const Call& call, const v1::RecordRequest& request,
+                         Writer<v1::RecordReply> write);
+absl::Status ServeSetClock(Driver& driver, const DaemonFacts& facts,
+                           const v1::SetClockRequest& request);
 
 }  // namespace kvtier::daemon

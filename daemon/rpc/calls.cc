@@ -36,16 +36,20 @@ absl::Status ArenaViewIsOff() {
   return absl::PermissionDeniedError("the daemon runs with --arena-view off; use Load or Read");
 }
 
-absl::StatusOr<ChainRef> ChainOf(const v1::Chain& chain) {
-  ChainRef ref{.keys = {chain.keys(), chain.key_bytes()}};
-  if (chain.namespace_id().size() != ref.space.size()) {
-    return Error(
-        Code::kNotFound,
-        "chain.namespace_id is unknown: it has {} bytes, and one from OpenNamespace has {}",
-        chain.namespace_id().size(), ref.space.size());
+absl::StatusOr<Digest> NamespaceIdOf(const std::string& id) {
+  Digest digest{};
+  if (id.size() != digest.size()) {
+    return Error(Code::kNotFound,
+                 "namespace_id is unknown: it has {} bytes, and one from OpenNamespace has {}",
+                 id.size(), digest.size());
   }
-  std::copy(chain.namespace_id().begin(), chain.namespace_id().end(), ref.space.begin());
-  return ref;
+  std::copy(id.begin(), id.end(), digest.begin());
+  return digest;
+}
+
+absl::StatusOr<ChainRef> ChainOf(const v1::Chain& chain) {
+  KVTIER_ASSIGN_OR_RETURN(const Digest space, NamespaceIdOf(chain.namespace_id()));
+  return ChainRef{space, {chain.keys(), chain.key_bytes()}};
 }
 
 absl::StatusOr<ResolvedPlacements> Resolve(

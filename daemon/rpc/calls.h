@@ -57,6 +57,7 @@ absl::Status ServeWrite(const Call& call, Reader<v1::WriteRequest> read, v1::Pub
 
 absl::Status ArenaViewIsOff();
 
+absl::StatusOr<Digest> NamespaceIdOf(const std::string& id);
 // Points into `chain`.
 absl::StatusOr<ChainRef> ChainOf(const v1::Chain& chain);
 

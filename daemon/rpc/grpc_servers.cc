@@ -125,9 +125,24 @@ class AdminService final : public v1::Admin::Service {
     return ToGrpc(ServeCheck(driver_, *reply));
   }
 
-  grpc::Status Flush(Context* context, const v1::FlushRequest* /*request*/,
+  grpc::Status Flush(Context* context, const v1::FlushRequest* request,
                      v1::FlushReply* reply) override {
-    return ToGrpc(ServeFlush(CallOf(driver_, context), *reply));
+    return ToGrpc(ServeFlush(CallOf(driver_, context), *request, *reply));
+  }
+
+  grpc::Status Decisions(Context* /*context*/, const v1::DecisionsRequest* request,
+                         v1::DecisionsReply* reply) override {
+    return ToGrpc(ServeDecisions(driver_, *request, *reply));
+  }
+
+  grpc::Status Record(Context* context, const v1::RecordRequest* request,
+                      grpc::ServerWriter<v1::RecordReply>* stream) override {
+    return ToGrpc(ServeRecord(CallOf(driver_, context), *request, WriterOf(stream)));
+  }
+
+  grpc::Status SetClock(Context* /*context*/, const v1::SetClockRequest* request,
+                        v1::SetClockReply* /*reply*/) override {
+    return ToGrpc(ServeSetClock(driver_, facts_, *request));
   }
 
  private:

@@ -12,7 +12,7 @@ absl::StatusOr<Duration> TimeOf(std::string_view field, double seconds) {
     return Invalid("{} is {}; it must be 0 to {} seconds", field, seconds,
                    Seconds(kMaxReportedTime));
   }
-  return std::chrono::round<Duration>(std::chrono::duration<double>(seconds));
+  return FromSeconds(seconds);
 }
 
 absl::StatusOr<Tokens> TokensOf(std::string_view field, uint64_t count) {
@@ -35,6 +35,8 @@ absl::StatusOr<RequestReport> ReportOf(const v1::ReportRequest& request) {
   KVTIER_ASSIGN_OR_RETURN(report.output_tokens, TokensOf("output_tokens", request.output_tokens()));
   KVTIER_ASSIGN_OR_RETURN(report.prefill_tokens,
                           TokensOf("prefill_tokens", request.prefill_tokens()));
+  KVTIER_ASSIGN_OR_RETURN(report.prefill_start,
+                          TokensOf("prefill_start_tokens", request.prefill_start_tokens()));
   if (static_cast<size_t>(request.decode_event_seconds_size()) > kMaxDecodeEventsPerReport) {
     return Invalid("decode_event_seconds has {} entries; the limit is {}, so send several reports",
                    request.decode_event_seconds_size(), kMaxDecodeEventsPerReport);
@@ -49,8 +51,15 @@ absl::StatusOr<RequestReport> ReportOf(const v1::ReportRequest& request) {
 }  // namespace
 
 absl::Status Serve(Driver& driver, const v1::ReportRequest& request, v1::ReportReply& /*reply*/) {
-  KVTIER_RETURN_IF_ERROR(driver.FindWorker(request.worker_token()).status());
+  KVTIER_ASSIGN_OR_RETURN(const auto worker, driver.FindWorker(request.worker_token()));
   KVTIER_ASSIGN_OR_RETURN(const RequestReport report, ReportOf(request));
+  if (!request.namespace_id().empty()) {
+    KVTIER_ASSIGN_OR_RETURN(const Digest space, NamespaceIdOf(request.namespace_id()));
+    KVTIER_RETURN_IF_ERROR(driver.RunFor(*worker, [&](Cache& cache) {
+      return cache.NotePrefill(worker->id, space, report.prefill_start, report.prefill_tokens,
+                               report.prefill_time.value_or(Duration()));
+    }));
+  }
   driver.meter().RecordReport(report);
   return absl::OkStatus();
 }

@@ -116,6 +116,9 @@ absl::Status Serve(Driver& driver, const v1::AcquireRequest& request, v1::Acquir
     KVTIER_ASSIGN_OR_RETURN(const Acquired acquired, cache.Acquire(call));
     ToProto(acquired.hit, *reply.mutable_hit());
     reply.set_lease(static_cast<uint64_t>(acquired.lease));
+    reply.set_declined(static_cast<v1::Decline>(acquired.declined));
+    if (!acquired.repeated && driver.recorder().is_on())
+      driver.recorder().Note(*cache.RecordOf(worker->id, chain.space), chain.keys, start);
     return absl::OkStatus();
   }));
   RecordLookup(driver, start, *reply.mutable_timings());

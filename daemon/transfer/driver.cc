@@ -59,9 +59,10 @@ absl::Status Driver::OpenTiers(const Config& config) {
                                        ssd_ ? ssd_->budget().records() : Bytes(0));
   sizes.gpu = gpus_->pool_size();
   sizes.max_entries = std::min(sizes.max_entries, config.max_segments);
-  KVTIER_ASSIGN_OR_RETURN(std::unique_ptr<Policy> policy, MakePolicy(config.policy));
+  sizes.policy = config.policy;
+  sizes.given_policy_clock = config.policy.fixed_costs;
   const Lock lock(mutex_);
-  cache_ = std::make_unique<Cache>(sizes, std::move(policy));
+  cache_ = std::make_unique<Cache>(sizes);
   if (!ssd_) return absl::OkStatus();
 
   const auto report_commit = [this](const CommitResult& commit) {
@@ -169,10 +170,10 @@ void Driver::Cancel(std::string_view token, uint64_t name) {
   while (worker->transfers.IsRunning(name)) progress_.Wait(mutex_);
 }
 
-absl::Status Driver::Flush(absl::FunctionRef<bool()> give_up) {
+absl::Status Driver::Flush(absl::FunctionRef<bool()> give_up, bool queued_only) {
   Transfer flush(*this, {});
-  KVTIER_RETURN_IF_ERROR(Start(flush, [](Cache& cache, TransferId id) {
-    cache.StartFlush(id);
+  KVTIER_RETURN_IF_ERROR(Start(flush, [queued_only](Cache& cache, TransferId id) {
+    cache.StartFlush(id, queued_only);
     return absl::OkStatus();
   }));
   do {

@@ -9,6 +9,7 @@
 #include "base/thread_pool.h"
 #include "daemon/cache/cache.h"
 #include "daemon/config.h"
+#include "daemon/telemetry/recorder.h"
 #include "daemon/telemetry/snapshot.h"
 #include "daemon/transfer/region_mapper.h"
 #include "daemon/transfer/transfer.h"
@@ -50,7 +51,7 @@ class Driver {
   void Cancel(std::string_view token, uint64_t name);
 
   // `give_up` is asked several times a second.
-  absl::Status Flush(absl::FunctionRef<bool()> give_up);
+  absl::Status Flush(absl::FunctionRef<bool()> give_up, bool queued_only = false);
   // Refuses new workers and transfers, and waits for the running ones.
   void Quiesce(Time deadline);
 
@@ -58,6 +59,7 @@ class Driver {
   // Fails while the daemon stops, or if the core has not been reachable lately. Takes no lock.
   absl::Status Health() const;
   Meter& meter() { return meter_; }
+  Recorder& recorder() { return recorder_; }
   uint64_t GenerationOf(std::string_view model) const;
   const Arena& arena() const { return *arena_; }
   const Gpus& gpus() const { return *gpus_; }
@@ -92,6 +94,7 @@ class Driver {
   const std::unique_ptr<Arena> arena_;
   const Criteria criteria_;
   Meter meter_;
+  Recorder recorder_;
   std::atomic<Time> last_tick_ = Clock::now();
   std::atomic<Time> next_fault_log_{};
 

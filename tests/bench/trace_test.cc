@@ -16,16 +16,29 @@ absl::StatusOr<Trace> Read(const std::string& text, const TraceOptions& options 
 TEST_CASE("a trace is read as people save it and only whole blocks count") {
   const std::string first = R"({"timestamp": 0, "input_length": 1100, "hash_ids": [7, 8, 9]})";
   const std::string second = R"({"hash_ids": [7.0], "input_length": 512.0, "note": "extra"})";
-  const Trace expected = {{Tokens(1100), {7, 8}}, {Tokens(512), {7}}};
+  const Trace expected = {{Tokens(1100), {7, 8}}, {Tokens(512), {7}, std::chrono::seconds(1)}};
   CHECK(Must(Read(first + "\n" + second + "\n")) == expected);
   CHECK(Must(Read("\xEF\xBB\xBF" + first + "\r\n\r\n  \n" + second)) == expected);
   CHECK(Must(Read(first + "\nnot read", {.most_requests = 1})).size() == 1);
+}
+
+TEST_CASE("timestamps count from the first in their unit and never go back") {
+  std::string text = "\xEF\xBB\xBF\r\n";
+  for (const char* time : {"1700000000.5", "1700000002", "1700000001"})
+    text += fmt::format("{{\"timestamp\": {}, \"input_length\": 0, \"hash_ids\": []}}\n", time);
+  const Trace trace = Must(Read(text, {.time_unit = std::chrono::seconds(1)}));
+  CHECK(trace[0].time == Duration());
+  CHECK(trace[1].time == std::chrono::milliseconds(1500));
+  CHECK(trace[2].time == trace[1].time);
+  CHECK_THAT(Read(text + R"({"timestamp": 1e15, "input_length": 0, "hash_ids": []})").status(),
+             IsError(Code::kInvalidArgument, "line 5", "--time-unit"));
 }
 
 TEST_CASE("a bad trace is refused by line and cause") {
   const auto [line, cause] = GENERATE(table<std::string, std::string>({
       {R"({"input_length": 512,)", "invalid JSON"},
       {"[1, 2]", "JSON array"},
+      {R"({"timestamp": "noon", "input_length": 0, "hash_ids": []})", "timestamp"},
       {R"({"hash_ids": [1]})", "input_length"},
       {R"({"input_length": -512, "hash_ids": [1]})", "input_length"},
       {R"({"input_length": 512})", "hash_ids"},

@@ -242,6 +242,10 @@ TEST_CASE("under churn and faults no page is wrong and nothing hangs or leaks") 
   const uint64_t ram = std::array{6, 16, 48}[seed % 3];
   const uint64_t ssd = std::array{0, 12, 64, 200}[seed / 3 % 4];
   CacheConfig config = CoreRig::Pages(ram, ssd);
+  config.policy.kind = GENERATE(PolicyKind::kLru, PolicyKind::kBenefit);
+  // The rig's clock jumps, which would make every tier look too slow to use.
+  config.policy.fixed_costs = seed % 13 != 0;
+  CAPTURE(Name(config.policy.kind));
   if (seed % 2 == 0) config.ssd_headroom = config.ssd / 16;
   if (seed % 7 == 0) config.index = KiB(8);
   if (seed % 11 == 0) config.max_entries = 24;
@@ -266,7 +270,9 @@ TEST_CASE("under churn and faults no page is wrong and nothing hangs or leaks") 
   rig.pages_of = [&, usual = rig.pages_of](const std::string& key) {
     return key == "z" ? ram : usual(key);
   };
-  CHECK(rig.Publish("z") == std::vector{Outcome::kStored});
+  const Outcome outcome = rig.Publish("z").front();
+  CHECK((outcome == Outcome::kStored ||
+         (outcome == Outcome::kDeclined && config.policy.kind == PolicyKind::kBenefit)));
 }
 
 }  // namespace

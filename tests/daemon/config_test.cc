@@ -47,7 +47,7 @@ TEST_CASE("a bad setting is named with its line and cause") {
                                                 {"ram = '900TiB'", "more than this machine"},
                                                 {"ssd = '8GiB'", "--ssd-dir"},
                                                 {"ssd_dir = '~/cache'", "full path"},
-                                                {"policy = 'fifo'", "not a policy"},
+                                                {"policy = 'fifo'", "not one of lru, benefit"},
                                                 {"metrics = 9477", "127.0.0.1:9477"}}));
   CHECK_THAT(Load("\n" + line).status(), IsError(Code::kInvalidArgument, "kvtier.toml:2", cause));
 }

@@ -5,7 +5,7 @@
 
 #include "bench/workloads.h"
 #include "tests/support/checks.h"
-#include "tests/support/test_daemon.h"
+#include "tests/support/programs.h"
 #include "tests/support/test_worker.h"
 
 namespace kvtier {
@@ -13,20 +13,6 @@ namespace {
 
 using Catch::Contains;
 using nlohmann::json;
-
-json RunForJson(std::vector<std::string> arguments) {
-  arguments.emplace_back("--json");
-  const Ran ran = RunProgram(arguments);
-  CAPTURE(ran.err);
-  REQUIRE(ran.code == 0);
-  return json::parse(ran.out);
-}
-
-void CheckRefused(const std::vector<std::string>& arguments, int code, const std::string& words) {
-  const Ran ran = RunProgram(arguments);
-  CHECK(ran.code == code);
-  CHECK_THAT(ran.err, Contains(words));
-}
 
 TEST_CASE("replay hits every repeated block through both tiers and status agrees") {
   TestDaemon daemon({"--ram", "2MiB", "--ssd", "64MiB"});

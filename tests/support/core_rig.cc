@@ -80,7 +80,7 @@ void CoreRig::Boot() {
   gpu_.assign(config_.gpu / kPageSize, kGarbage);
   gpu_users_.assign(gpu_.size(), 0);
   ssd_users_.assign(ssd_.size(), 0);
-  cache_ = std::make_unique<Cache>(config_, Must(MakePolicy("lru")));
+  cache_ = std::make_unique<Cache>(config_);
   Must(cache_->Recover([&](const RecordFilters& filters) {
     std::set<NamespaceRow> used;
     for (const auto& [row, record] : namespace_rows_) filters.offer_namespace(record);

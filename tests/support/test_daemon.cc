@@ -59,10 +59,14 @@ void EmbeddedDaemon::Restart() {
 Admin EmbeddedDaemon::admin() const { return Must(Admin::Connect(config.runtime_dir)); }
 v1::StatusReply EmbeddedDaemon::Status() const { return Must(admin().Status()); }
 
-Ran RunProgram(std::vector<std::string> arguments) {
+bench::Process StartProgram(std::vector<std::string> arguments) {
   if (!arguments.front().starts_with('/'))
     arguments.front() = bench::ProgramPath(arguments.front());
-  bench::Process process = Must(bench::Process::Start(arguments));
+  return Must(bench::Process::Start(arguments));
+}
+
+Ran RunProgram(std::vector<std::string> arguments) {
+  bench::Process process = StartProgram(std::move(arguments));
   const int code = process.Wait();
   return {code, process.out(), process.err()};
 }

@@ -63,7 +63,9 @@ struct Ran {
   std::string err;
 };
 
-// Runs one of kvtier's programs, or the one at an absolute path, to its end.
+// One of kvtier's programs, or the one at an absolute path.
+bench::Process StartProgram(std::vector<std::string> arguments);
+// The same, to its end.
 Ran RunProgram(std::vector<std::string> arguments);
 
 // As du counts it.

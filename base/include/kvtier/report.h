@@ -15,6 +15,7 @@ struct RequestReport {
   Tokens output_tokens;
   std::optional<Duration> prefill_time;
   Tokens prefill_tokens;
+  Tokens prefill_start;  // How many tokens the engine had when the prefill began.
   // The worker's own time in moving KV out of and into the engine.
   std::optional<Duration> export_time;
   std::optional<Duration> import_time;

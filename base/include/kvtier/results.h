@@ -34,11 +34,21 @@ struct Hit {
   bool operator==(const Hit&) const = default;
 };
 
+// Why a hit is shorter than what is stored.
+enum class Decline : uint8_t { kNone, kSlowerThanPrefill, kQueueTooLong };
+
 // Why a restore ended early.
 enum class Shortfall : uint8_t { kNone, kDamaged, kReadError, kNoRoom, kCancelled, kDeviceError };
 
 // What became of one published segment.
-enum class Outcome : uint8_t { kStored, kDuplicate, kBeingPublished, kNoRoom, kAbandoned };
+enum class Outcome : uint8_t {
+  kStored,
+  kDuplicate,
+  kBeingPublished,
+  kNoRoom,
+  kAbandoned,
+  kDeclined
+};
 
 enum class Phase : uint8_t {
   kLookup,
@@ -68,6 +78,7 @@ class Timings {
 };
 
 std::string_view Name(Tier tier);
+std::string_view Name(Decline decline);
 std::string_view Name(Shortfall shortfall);
 std::string_view Name(Outcome outcome);
 std::string_view Name(Phase phase);

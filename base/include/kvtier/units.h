@@ -63,4 +63,8 @@ constexpr double Seconds(Duration duration) {
   return std::chrono::duration<double>(duration).count();
 }
 
+constexpr Duration FromSeconds(double seconds) {
+  return std::chrono::round<Duration>(std::chrono::duration<double>(seconds));
+}
+
 }  // namespace kvtier

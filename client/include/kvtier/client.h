@@ -134,6 +134,9 @@ class Client {
 
   // Feeds the daemon's metrics. Nothing else depends on it.
   absl::Status Report(const RequestReport& report, Duration timeout = std::chrono::seconds(2));
+  // Also teaches the policy what a prefill costs in that namespace.
+  absl::Status Report(const Namespace& space, const RequestReport& report,
+                      Duration timeout = std::chrono::seconds(2));
 
  private:
   View OpenViewOf(Tier tier, const Lease& lease, uint32_t first_position, Bytes max_size,

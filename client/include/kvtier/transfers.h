@@ -34,6 +34,8 @@ class Lease {
   const Hit& hit() const { return hit_; }
   uint32_t length() const { return token_.length; }
   bool is_hit() const { return token_.length > token_.have; }
+  // Why the hit is shorter than what is stored, if it is.
+  Decline declined() const { return declined_; }
   // Why the daemon could not be asked. A plain miss is OK.
   const absl::Status& status() const { return status_; }
   const Timings& timings() const { return timings_; }
@@ -46,6 +48,7 @@ class Lease {
   friend class Client;
 
   Hit hit_;
+  Decline declined_ = Decline::kNone;
   absl::Status status_;
   Timings timings_;
   LeaseToken token_;

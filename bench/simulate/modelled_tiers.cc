@@ -1,0 +1,106 @@
+#include "bench/simulate/modelled_tiers.h"
+
+#include <algorithm>
+
+#include "base/overloaded.h"
+
+namespace kvtier::bench {
+namespace {
+
+constexpr std::chrono::microseconds kDiskLatency{20};
+constexpr std::chrono::milliseconds kCommitTime{2};
+constexpr std::chrono::milliseconds kCommitInterval{100};
+
+}  // namespace
+
+void ModelledTiers::At(Time time, std::function<void()> action) {
+  agenda_.push_back({std::max(time, now_), scheduled_++, std::move(action)});
+  std::push_heap(agenda_.begin(), agenda_.end());
+}
+
+void ModelledTiers::RunUntilIdle() {
+  while (!agenda_.empty()) {
+    std::pop_heap(agenda_.begin(), agenda_.end());
+    const Scheduled next = std::move(agenda_.back());
+    agenda_.pop_back();
+    if (std::exchange(now_, next.time) < next.time) cache_.AdvanceTo(now_);
+    next.action();
+    // The daemon, too, often learns of several completions at once.
+    if (agenda_.empty() || agenda_.front().time > now_) ExecuteOrders();
+  }
+}
+
+Duration ModelledTiers::TimeFor(Bytes size, Bytes DeviceSpeeds::*speed, Duration latency) const {
+  if (!speeds_) return {};
+  return latency + FromSeconds(static_cast<double>(size.count()) /
+                               static_cast<double>(((*speeds_).*speed).count()));
+}
+
+void ModelledTiers::ExecuteOrders() {
+  for (bool notified = true; notified;) {
+    notified = false;
+    for (const daemon::Order& order : cache_.TakeOrders()) {
+      notified = notified || std::holds_alternative<daemon::Notice>(order);
+      Execute(order);
+    }
+  }
+  StartDisk();
+}
+
+void ModelledTiers::Execute(const daemon::Order& order) {
+  std::visit(
+      Overloaded{[&](const daemon::ReadSegment& read) {
+                   reads_.push_back({read.segment, TotalSize(read.ssd)});
+                 },
+                 [&](const daemon::WriteSegment& write) {
+                   writes_.push_back({write.segment, TotalSize(write.ssd)});
+                 },
+                 [&](const daemon::CopySegments& copy) {
+                   Bytes size;
+                   for (const daemon::CopyItem& item : copy.items) size += item.size;
+                   bus_free_ = std::max(bus_free_, now_) + TimeFor(size, &DeviceSpeeds::ram, {});
+                   At(bus_free_, [this, id = copy.transfer, batch = copy.batch] {
+                     cache_.CopyDone(id, batch, true);
+                   });
+                 },
+                 [&](const daemon::ChangeIndex&) {
+                   ++changes_;
+                   ScheduleCommit(kCommitInterval);
+                 },
+                 [&](const daemon::CommitIndex&) { ScheduleCommit(kCommitTime); },
+                 [&](const daemon::Notice& notice) { listener_(notice.transfer, notice.event); },
+                 [](const daemon::PromoteSegment&) {}, [](const daemon::ViewClosed&) {}},
+      order);
+}
+
+void ModelledTiers::StartDisk() {
+  // A disk that takes no time is never busy.
+  while ((!disk_busy_ || !speeds_) && !(reads_.empty() && writes_.empty())) {
+    const bool is_read = !reads_.empty();
+    std::deque<DiskJob>& queue = is_read ? reads_ : writes_;
+    const DiskJob job = queue.front();
+    queue.pop_front();
+    disk_busy_ = true;
+    if (!is_read) ssd_written_ += job.size;
+    At(now_ + TimeFor(job.size, is_read ? &DeviceSpeeds::ssd_read : &DeviceSpeeds::ssd_write,
+                      kDiskLatency),
+       [this, is_read, segment = job.segment] {
+         disk_busy_ = false;
+         is_read ? cache_.ReadDone(segment, daemon::ReadOutcome::kVerified, {})
+                 : cache_.WriteDone(segment, uint64_t{0});
+       });
+  }
+}
+
+void ModelledTiers::ScheduleCommit(Duration delay) {
+  const Time due = speeds_ ? now_ + delay : now_;
+  if (due >= next_commit_) return;
+  next_commit_ = due;
+  At(due, [this] {
+    if (now_ != next_commit_) return;
+    next_commit_ = Time::max();
+    cache_.IndexCommitted(changes_, absl::OkStatus());
+  });
+}
+
+}  // namespace kvtier::bench

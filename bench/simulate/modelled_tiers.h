@@ -1,0 +1,73 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <queue>
+#include <vector>
+
+#include "daemon/cache/cache.h"
+
+namespace kvtier::bench {
+
+// Bytes a second.
+struct DeviceSpeeds {
+  Bytes ram = GiB(10);
+  Bytes ssd_read = GiB(3);
+  Bytes ssd_write = MiB(1536);
+};
+
+// Carries out the cache core's orders in modelled time, and moves no bytes. Copies take turns on
+// one bus. The SSD serves one segment at a time, reads before writes, and its index commits as the
+// daemon's does.
+class ModelledTiers {
+ public:
+  using Listener = std::function<void(daemon::TransferId, const daemon::Event&)>;
+
+  // Without `speeds`, nothing takes any time. `listener` may call the core.
+  ModelledTiers(daemon::Cache& cache, std::optional<DeviceSpeeds> speeds, Listener listener)
+      : cache_(cache), speeds_(speeds), listener_(std::move(listener)) {}
+
+  // Actions of one moment run in the order in which they were scheduled.
+  void At(Time time, std::function<void()> action);
+  void RunUntilIdle();
+
+  Time now() const { return now_; }
+  Bytes ssd_written() const { return ssd_written_; }
+
+ private:
+  struct Scheduled {
+    Time time;
+    uint64_t number;
+    std::function<void()> action;
+
+    bool operator<(const Scheduled& other) const {
+      return std::tie(time, number) > std::tie(other.time, other.number);
+    }
+  };
+  struct DiskJob {
+    SegmentId segment;
+    Bytes size;
+  };
+
+  Duration TimeFor(Bytes size, Bytes DeviceSpeeds::*speed, Duration latency) const;
+  void ExecuteOrders();
+  void Execute(const daemon::Order& order);
+  void StartDisk();
+  void ScheduleCommit(Duration delay);
+
+  daemon::Cache& cache_;
+  const std::optional<DeviceSpeeds> speeds_;
+  const Listener listener_;
+  std::vector<Scheduled> agenda_;  // A heap.
+  uint64_t scheduled_ = 0;
+  Time now_;
+  Time bus_free_;
+  std::deque<DiskJob> reads_;
+  std::deque<DiskJob> writes_;
+  bool disk_busy_ = false;
+  uint64_t changes_ = 0;
+  Time next_commit_ = Time::max();
+  Bytes ssd_written_;
+};
+
+}  // namespace kvtier::bench

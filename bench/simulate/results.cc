@@ -1,0 +1,147 @@
+#include "bench/simulate/results.h"
+
+#include <fmt/format.h>
+
+#include <cmath>
+#include <map>
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "base/size_text.h"
+#include "base/text.h"
+#include "bench/chart.h"
+#include "bench/statistics.h"
+
+namespace kvtier::bench {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+uint64_t GoodRequests(const SimulationResult& result, Duration good_ttft) {
+  return std::ranges::count_if(result.ttfts,
+                               [&](double ttft) { return ttft <= Seconds(good_ttft); });
+}
+
+Json SummaryOf(const std::vector<double>& samples) {
+  return {{"mean", Mean(samples)},
+          {"p50", Quantile(samples, 0.5)},
+          {"p95", Quantile(samples, 0.95)},
+          {"p99", Quantile(samples, 0.99)}};
+}
+
+Json JsonOf(const SimulatedCell& cell, Duration good_ttft) {
+  const SimulationResult& result = cell.result;
+  Json by_tier;
+  for (const Tier tier : kTiers)
+    by_tier[std::string(Name(tier))] = result.hit_tokens_by_tier[tier].count();
+  return {{"modelled", true},
+          {"workload", cell.workload},
+          {"policy", Name(cell.node.policy.kind)},
+          {"ram_bytes", cell.node.ram.count()},
+          {"ssd_bytes", cell.node.ssd.count()},
+          {"requests", result.requests},
+          {"input_tokens", result.input_tokens.count()},
+          {"hit_tokens", result.hit_tokens().count()},
+          {"hit_tokens_by_tier", by_tier},
+          {"declined_hits", result.declined_hits},
+          {"ssd_written_bytes", result.ssd_written.count()},
+          {"cold_prefill_seconds", result.cold_prefill_seconds},
+          {"saved_prefill_seconds", result.saved_prefill_seconds},
+          {"hit_value_seconds", result.saved_prefill_seconds - result.restore_seconds},
+          {"ttft_seconds", SummaryOf(result.ttfts)},
+          {"hit_ttft_seconds", SummaryOf(result.hit_ttfts)},
+          {"good_requests", GoodRequests(result, good_ttft)},
+          {"goodput_per_second",
+           static_cast<double>(GoodRequests(result, good_ttft)) / result.span_seconds}};
+}
+
+std::string Time(double seconds) {
+  return std::isnan(seconds) ? "-" : fmt::format("{:.3f}", seconds);
+}
+
+}  // namespace
+
+std::string ToText(const std::vector<SimulatedCell>& cells, Duration good_ttft) {
+  constexpr const char* kRow = "{:<8}{:>10}{:>10}{:>7}{:>10}{:>10}{:>11}{:>10}{:>10}{:>10}{:>9}\n";
+  std::string text;
+  for (const SimulatedCell& cell : cells) {
+    const SimulationResult& result = cell.result;
+    if (text.empty() || (&cell - 1)->workload != cell.workload) {
+      text += fmt::format("{}: {} requests, {:.0f} s of cold prefill\n", Quoted(cell.workload),
+                          result.requests, result.cold_prefill_seconds);
+      text += fmt::format(kRow, "policy", "ram", "ssd", "hits", "saved s", "value s", "written",
+                          "TTFT s", "on hit s", "p99 s", "goodput");
+    }
+    text += fmt::format(
+        kRow, Name(cell.node.policy.kind), FormatSize(cell.node.ram), FormatSize(cell.node.ssd),
+        Percent(result.hit_tokens().count(), result.input_tokens.count()),
+        fmt::format("{:.0f}", result.saved_prefill_seconds),
+        fmt::format("{:.0f}", result.saved_prefill_seconds - result.restore_seconds),
+        FormatSize(result.ssd_written), Time(Mean(result.ttfts)), Time(Mean(result.hit_ttfts)),
+        Time(Quantile(result.ttfts, 0.99)),
+        Percent(GoodRequests(result, good_ttft), result.requests));
+    if (&cell == &cells.back() || (&cell + 1)->workload != cell.workload) text += "\n";
+  }
+  return text + fmt::format(
+                    "All times are modelled. Value is the prefill saved less the restores. Goodput "
+                    "is the share "
+                    "of\nrequests with a TTFT of at most {:g} s.\n",
+                    Seconds(good_ttft));
+}
+
+std::string ToJson(const std::vector<SimulatedCell>& cells, Duration good_ttft) {
+  Json list;
+  for (const SimulatedCell& cell : cells) list.push_back(JsonOf(cell, good_ttft));
+  return (cells.size() == 1 ? list.front() : list)
+             .dump(2, ' ', false, Json::error_handler_t::replace) +
+         "\n";
+}
+
+std::string ToSvg(const std::vector<SimulatedCell>& cells) {
+  std::set<Bytes> rams;
+  std::set<Bytes> ssds;
+  for (const SimulatedCell& cell : cells) {
+    rams.insert(cell.node.ram);
+    ssds.insert(cell.node.ssd);
+  }
+  const bool by_ram = ssds.size() == 1;
+  const std::set<Bytes>& along = by_ram ? rams : ssds;
+  const std::set<Bytes>& across = by_ram ? ssds : rams;
+  Chart blank{.x_label = by_ram ? "RAM" : "SSD"};
+  for (const Bytes size : along) blank.ticks.push_back(FormatSize(size));
+
+  std::vector<Chart> charts;
+  std::map<std::pair<Bytes, PolicyKind>, size_t> lines;
+  for (const SimulatedCell& cell : cells) {
+    if (charts.empty() || (&cell - 1)->workload != cell.workload) {
+      for (const char* figure :
+           {"prefill time saved, %", "mean TTFT, s", "written to the SSD, GiB"})
+        charts.emplace_back(blank).title =
+            fmt::format("{}: {} (modelled)", Quoted(cell.workload), figure);
+      lines.clear();
+    }
+    const SimulationResult& result = cell.result;
+    const Bytes other = by_ram ? cell.node.ssd : cell.node.ram;
+    const size_t line =
+        lines.try_emplace({other, cell.node.policy.kind}, lines.size()).first->second;
+    const size_t tick =
+        std::distance(along.begin(), along.find(by_ram ? cell.node.ram : cell.node.ssd));
+    auto chart = charts.end() - 3;
+    for (const double value :
+         {100 * result.saved_prefill_seconds / result.cold_prefill_seconds, Mean(result.ttfts),
+          static_cast<double>(result.ssd_written.count()) / static_cast<double>(GiB(1).count())}) {
+      if (line == chart->series.size()) {
+        chart->series.push_back(
+            {fmt::format("{}, {} {}", Name(cell.node.policy.kind), by_ram ? "SSD" : "RAM",
+                         FormatSize(other)),
+             std::vector<double>(along.size(), NAN),
+             static_cast<size_t>(std::distance(across.begin(), across.find(other))),
+             cell.node.policy.kind == PolicyKind::kLru});
+      }
+      (chart++)->series[line].values[tick] = value;
+    }
+  }
+  return ToSvg(charts);
+}
+
+}  // namespace kvtier::bench

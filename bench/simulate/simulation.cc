@@ -1,0 +1,226 @@
+#include "bench/simulate/simulation.h"
+
+#include <xxhash.h>
+
+#include <cstring>
+
+#include "absl/container/flat_hash_map.h"
+#include "base/errors.h"
+#include "base/limits.h"
+#include "base/size_text.h"
+#include "policy/prefill_curve.h"
+#include "storage/ssd/budget.h"
+
+namespace kvtier::bench {
+namespace {
+
+using daemon::CacheConfig;
+using daemon::TransferId;
+
+constexpr daemon::WorkerId kWorker{1};
+constexpr std::chrono::milliseconds kTick{50};
+constexpr size_t kKeyBytes = 32;
+
+absl::StatusOr<CacheConfig> ConfigFor(const SimulatedNode& node) {
+  SsdBudget budget{.data = RoundDown(node.ssd, kPageSize), .index = GiB(1024)};
+  if (node.ssd > Bytes(0) && !node.ideal_devices) {
+    KVTIER_ASSIGN_OR_RETURN(budget, SsdBudget::Divide(node.ssd, 1));
+  }
+  CacheConfig config = CacheConfig::For(RoundDown(node.ram, kPageSize), budget.data,
+                                        node.ssd > Bytes(0) ? budget.records() : Bytes(0));
+  config.max_entries = std::min(config.max_entries, kDefaultMaxSegments);
+  config.policy = node.policy;
+  config.given_policy_clock = node.settle || node.ideal_devices;
+  if (node.ideal_devices) {
+    config.ssd_headroom = {};
+    config.policy.free_restores = true;
+    // Nothing is gained by pacing transfers that take no time.
+    config.io_window = config.copy_window = config.ram / 4;
+  }
+  return config;
+}
+
+// As KeysOf, without the cost of SHA-256.
+KeyChain QuickKeysOf(const TraceRequest& request) {
+  KeyChain keys{std::string(request.ids.size() * kKeyBytes, '\0'), kKeyBytes};
+  uint64_t prefix = 0;
+  for (size_t i = 0; i < request.ids.size(); ++i) {
+    prefix = XXH3_64bits_withSeed(&request.ids[i], sizeof(uint64_t), prefix);
+    std::memcpy(&keys.packed[i * kKeyBytes], &prefix, sizeof prefix);
+  }
+  return keys;
+}
+
+class Simulation {
+ public:
+  Simulation(const Workload& workload, const SimulatedNode& node, const CacheConfig& config)
+      : workload_(workload),
+        settles_(config.given_policy_clock),
+        cache_(config),
+        tiers_(cache_, node.ideal_devices ? std::nullopt : std::optional(node.speeds),
+               [this](TransferId id, const daemon::Event& event) { Hear(id, event); }) {}
+
+  absl::StatusOr<SimulationResult> Run() {
+    for (uint32_t model = 0; model < workload_.models.size(); ++model) {
+      KVTIER_RETURN_IF_ERROR(
+          cache_.OpenNamespace(kWorker, {.digest = SpaceOf(model),
+                                         .model = fmt::format("model {}", model + 1),
+                                         .shape = {workload_.block}}));
+    }
+    for (size_t index = 0; index < (settles_ ? workload_.trace.size() : 1); ++index) {
+      Schedule(index);
+      tiers_.RunUntilIdle();
+    }
+    KVTIER_RETURN_IF_ERROR(status_);
+    result_.ssd_written = tiers_.ssd_written();
+    result_.span_seconds = Seconds(workload_.trace.back().time);
+    result_.last_decisions = cache_.decisions().entries();
+    return std::move(result_);
+  }
+
+ private:
+  struct Running {
+    const TraceRequest* request;
+    KeyChain keys;
+    Time arrived;
+    daemon::Acquired acquired;
+  };
+
+  static Digest SpaceOf(uint32_t model) { return {static_cast<unsigned char>(model)}; }
+
+  std::vector<daemon::SegmentRef> Segments(const Running& running, uint32_t from, size_t to) const {
+    const Bytes size = workload_.models[running.request->model].per_token * workload_.block.count();
+    std::vector<daemon::SegmentRef> segments;
+    for (uint32_t position = from; position < to; ++position)
+      segments.push_back({position, 0, size});
+    return segments;
+  }
+
+  void Schedule(size_t index) {
+    const Time time(workload_.trace[index].time);
+    if (settles_) cache_.SetPolicyClock(time);
+    tiers_.At(time, [this, index] {
+      if (!settles_ && index + 1 < workload_.trace.size()) Schedule(index + 1);
+      Arrive(workload_.trace[index]);
+    });
+  }
+
+  void Arrive(const TraceRequest& request) {
+    Running running{&request, QuickKeysOf(request), tiers_.now()};
+    const TransferId id{++last_id_};
+    const auto acquired = cache_.Acquire({kWorker,
+                                          {SpaceOf(request.model), running.keys},
+                                          0,
+                                          "",
+                                          kMaxLeaseTime,
+                                          daemon::LeaseId{last_id_}});
+    if (!acquired.ok()) return status_.Update(acquired.status());
+    running.acquired = *acquired;
+    if (acquired->hit.length == 0) return Prefill(std::move(running), 0);
+    status_.Update(cache_.StartLoad(
+        {id, kWorker, acquired->lease, 0, Segments(running, 0, acquired->hit.length)}));
+    loading_.emplace(id, std::move(running));
+    Tick();
+  }
+
+  void Hear(TransferId id, const daemon::Event& event) {
+    if (const auto* loaded = std::get_if<daemon::LoadFinished>(&event)) {
+      Running running = std::move(loading_.extract(id).mapped());
+      cache_.Release(kWorker, running.acquired.lease);
+      Prefill(std::move(running), loaded->valid_length);
+    } else if (std::holds_alternative<daemon::PublishStaged>(event)) {
+      cache_.Confirm(id);
+    } else if (std::holds_alternative<daemon::PublishFinished>(event)) {
+      --publishing_;
+    }
+  }
+
+  void Prefill(Running running, uint32_t restored) {
+    const TraceRequest& request = *running.request;
+    const PrefillCurve curve =
+        PrefillCurve::Typical(Seconds(workload_.models[request.model].prefill_per_token));
+    const Tokens have = workload_.block * restored;
+    const double prefill = curve.SecondsFor(have, request.input - have);
+    const double restore = Seconds(tiers_.now() - running.arrived);
+    ++result_.requests;
+    result_.input_tokens += request.input;
+    result_.declined_hits += running.acquired.declined == Decline::kNone ? 0 : 1;
+    result_.cold_prefill_seconds += curve.SecondsFor({}, request.input);
+    result_.saved_prefill_seconds += curve.SecondsFor({}, have);
+    result_.restore_seconds += restore;
+    result_.ttfts.push_back(restore + prefill);
+    if (restored > 0) result_.hit_ttfts.push_back(restore + prefill);
+    uint32_t uncounted = restored;
+    for (const TierRun& run : running.acquired.hit.tiers) {
+      const uint32_t counted = std::min(run.positions, uncounted);
+      result_.hit_tokens_by_tier[run.tier] += workload_.block * counted;
+      uncounted -= counted;
+    }
+    tiers_.At(
+        tiers_.now() + (settles_ ? Duration() : FromSeconds(prefill)),
+        [this, done = std::move(running), restored, have, prefill] {
+          status_.Update(cache_.NotePrefill(kWorker, SpaceOf(done.request->model), have,
+                                            done.request->input - have, FromSeconds(prefill)));
+          Publish(done, restored);
+        });
+  }
+
+  void Publish(const Running& running, uint32_t from) {
+    if (from == running.keys.size()) return;
+    const absl::Status started =
+        cache_.StartPublish({TransferId{++last_id_},
+                             kWorker,
+                             {SpaceOf(running.request->model), running.keys},
+                             0,
+                             Segments(running, from, running.keys.size()),
+                             tiers_.now() + kMaxHoldTime});
+    status_.Update(started);
+    publishing_ += started.ok() ? 1 : 0;
+    Tick();
+  }
+
+  // The core's patience and deadlines need a clock that moves while transfers wait.
+  void Tick() {
+    if (!status_.ok() || (loading_.empty() && publishing_ == 0) || std::exchange(ticking_, true))
+      return;
+    tiers_.At(tiers_.now() + kTick, [this] {
+      ticking_ = false;
+      Tick();
+    });
+  }
+
+  const Workload& workload_;
+  const bool settles_;
+  daemon::Cache cache_;
+  ModelledTiers tiers_;
+
+  absl::flat_hash_map<TransferId, Running> loading_;
+  size_t publishing_ = 0;
+  bool ticking_ = false;
+  uint64_t last_id_ = 0;
+  absl::Status status_;
+  SimulationResult result_;
+};
+
+}  // namespace
+
+Tokens SimulationResult::hit_tokens() const {
+  Tokens total;
+  for (const Tier tier : kTiers) total += hit_tokens_by_tier[tier];
+  return total;
+}
+
+absl::StatusOr<SimulationResult> Simulate(const Workload& workload, const SimulatedNode& node) {
+  for (const ModelCosts& model : workload.models) {
+    const Bytes segment = model.per_token * workload.block.count();
+    const Bytes largest = std::min(kMaxSegmentBytes, RoundDown(node.ram, kPageSize));
+    if (segment > largest) {
+      return Invalid("a block has {}, and with --ram {} the largest segment is {}",
+                     FormatSize(segment), FormatSize(node.ram), FormatSize(largest));
+    }
+  }
+  KVTIER_ASSIGN_OR_RETURN(const CacheConfig config, ConfigFor(node));
+  return Simulation(workload, node, config).Run();
+}
+
+}  // namespace kvtier::bench

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <atomic>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/status/statusor.h"
+#include "base/mutex.h"
+#include "kvtier/keys.h"
+#include "storage/ssd/index_records.h"
+
+namespace kvtier::daemon {
+
+// Turns live requests into a trace. Each key becomes the next unused number, so a trace shows which
+// requests share a prefix and nothing else about them.
+//
+// Thread-safe.
+class Recorder {
+ public:
+  // These bound its memory. A recording ends when it passes either.
+  static constexpr size_t kMostKeys = 1 << 22;
+  static constexpr size_t kMostUnsentIds = 1 << 21;
+
+  struct Request {
+    Duration time;
+    std::vector<uint64_t> ids;
+  };
+
+  struct Batch {
+    std::vector<Request> requests;
+    Tokens tokens_per_segment;
+    uint64_t left_out = 0;
+    absl::Status end;  // Why no more will come.
+  };
+
+  // An empty `model` stands for all.
+  absl::Status Start(std::string model, Time now);
+  // What has come since the last call.
+  Batch Take();
+  void Stop();
+
+  bool is_on() const { return on_; }
+  void Note(const NamespaceRecord& space, KeySpan keys, Time now);
+
+ private:
+  struct Recording {
+    std::string model;
+    Time start;
+    Time latest = start;
+    absl::flat_hash_map<uint64_t, uint64_t> ids;
+    Batch batch;
+    size_t unsent_ids = 0;
+  };
+
+  std::atomic<bool> on_ = false;
+  Mutex mutex_;
+  std::optional<Recording> recording_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace kvtier::daemon

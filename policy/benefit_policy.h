@@ -1,0 +1,95 @@
+#pragma once
+
+#include <deque>
+#include <vector>
+
+#include "policy/history.h"
+#include "policy/policy.h"
+#include "policy/ranking.h"
+#include "policy/write_budget.h"
+
+namespace kvtier {
+
+// Keeps what saves the most time for its bytes. A copy's score is its hit density times the time
+// that one hit on it saves, over the bytes that dropping it frees. docs/policy.md has the method.
+class BenefitPolicy final : public Policy {
+ public:
+  BenefitPolicy(const PolicyConfig& config, size_t most_remembered, const Costs& costs);
+
+  void AdvanceTo(Time now) override;
+  void Requested(const Prompt& prompt) override;
+  void Offered(const Prompt& prompt) override { history_.Offered(prompt); }
+  void Recovered(const SegmentFacts& segment, std::string_view parent_key) override {
+    history_.Recovered(segment.space, segment.key, parent_key);
+  }
+
+  void Add(const SegmentFacts& segment) override;
+  void Use(std::span<const SegmentFacts> chain) override;
+  void Enter(Pool pool, SegmentId segment, Copy copy) override;
+  void Leave(Pool pool, SegmentId segment) override;
+  std::optional<SegmentId> Victim(Pool pool) override { return pools_[Index(pool)].Lowest(); }
+  Judgement WhyVictim(Pool pool, SegmentId segment) override;
+
+  Judgement AdmitToSsd(SegmentId segment, Occasion occasion, bool ssd_is_free) override;
+  void NoteWrite(Bytes size) override { budget_.Spend(size); }
+  Judgement AdmitToRam(const SegmentFacts& offered, SegmentId victim,
+                       std::optional<bool> ssd_is_free) override;
+  Judgement PromoteToGpu(SegmentId segment, SegmentId victim) override;
+
+  Route ChooseRoute(const Prompt& prompt, uint32_t have, std::span<const RouteOption> options,
+                    Time now) override;
+  bool DoubtsSsd() const override { return avoids_ssd_ || costs_.speeds[Tier::kSsd].is_guess(); }
+
+  size_t remembered() const override { return history_.size(); }
+
+ private:
+  struct Entry {
+    History::CohortId cohort : 40 = 0;
+    uint64_t depth : 24 = 0;
+    uint32_t size = 0;
+    SpaceId space{};
+    ReuseClass kind{};
+    uint8_t pools : kPoolCount = 0;
+    bool spare_in_ram : 1 = false;
+    bool reused : 1 = false;
+  };
+
+  // What one hit on a copy takes, and would take without it.
+  struct Stakes {
+    double saved() const { return std::max(without - with, 0.0); }
+
+    double prefill;
+    double with;
+    double without;
+  };
+
+  Entry EntryFor(const SegmentFacts& segment) const;
+  void Replace(SegmentId segment, Entry entry);
+  void UpdateClass(SegmentId segment);
+  static Ranking::QueueId QueueOf(const Entry& entry, Pool pool);
+  static Ranking::Member MemberOf(const Entry& entry, SegmentId segment);
+
+  Stakes StakesOf(const Entry& entry, Pool pool) const;
+  double Score(const Entry& entry, Pool pool) const;
+  Terms TermsOf(const Entry& entry, Pool pool) const;
+  Judgement Outranks(const Entry& entry, const Entry& victim, Pool pool) const;
+  Judgement JudgeWrite(const Entry& entry, Occasion occasion, bool ssd_is_free);
+  void ExpireScores();
+
+  const Costs& costs_;
+  History history_;
+  WriteBudget budget_;
+  std::deque<Entry> entries_;
+  std::vector<Ranking> pools_;
+  std::optional<Time> now_;
+  Time scores_expire_;
+  double ssd_rent_ = 0;      // What the SSD's least valuable bytes earn, smoothed.
+  double usual_saving_ = 0;  // For each byte restored from the SSD, over recent segments.
+  double usual_weight_ = 0;
+  // What recent hits on the SSD would have taken with its queue, and without.
+  double ssd_seconds_queued_ = 0;
+  double ssd_seconds_alone_ = 0;
+  bool avoids_ssd_ = false;
+};
+
+}  // namespace kvtier

@@ -1,0 +1,84 @@
+#pragma once
+
+#include <vector>
+
+#include "policy/prefill_curve.h"
+#include "policy/types.h"
+
+namespace kvtier {
+
+// Segments that a tier has to deliver.
+struct Work {
+  Work& operator+=(Work other) { return *this = {segments + other.segments, bytes + other.bytes}; }
+  Work& operator-=(Work other) { return *this = {segments - other.segments, bytes - other.bytes}; }
+
+  uint64_t segments = 0;
+  Bytes bytes;
+};
+
+// How fast one tier delivers, as work done over the time that it had any to do. So overlapping
+// transfers are not counted twice, and whatever else slows the tier down is included.
+class TierSpeed {
+ public:
+  TierSpeed() = default;
+  TierSpeed(double default_seconds_per_byte, bool fixed)
+      : per_byte_(default_seconds_per_byte), fixed_(fixed) {}
+
+  void Begin(Work work, Time now);
+  void End(Work work, Time now);
+
+  double SecondsFor(Work work) const;
+  // Until the tier has finished what it was given or promised. A stall counts as it goes on.
+  double QueueSeconds(Time now) const;
+
+  bool is_guess() const { return !fixed_ && weight_ == 0; }
+  // Whether a transfer started now would refresh an estimate that has gone stale.
+  bool WantsSample(Time now) const;
+
+  Work promised;  // To running loads, and not begun yet.
+
+ private:
+  double per_byte_ = 0;
+  bool fixed_ = false;
+  Work running_;
+  Time last_event_;
+  double seconds_ = 0;
+  double weight_ = 0;
+};
+
+// What a prefill and a restore cost.
+class Costs {
+ public:
+  explicit Costs(const PolicyConfig& config);
+
+  SpaceId OpenSpace(SpaceFacts facts);
+  void CloseSpace(SpaceId space) { free_ids_.push_back(space); }
+  const SpaceFacts& facts(SpaceId space) const { return spaces_[Index(space)].facts; }
+  // Differs between namespaces that have had the same id.
+  uint64_t serial(SpaceId space) const { return spaces_[Index(space)].serial; }
+
+  void NotePrefill(SpaceId space, Tokens start, Tokens length, Duration time);
+  // The namespace's own curve; without reports, that of all namespaces together, so that a quiet
+  // model's prefixes do not look cheap beside the others'; and without any, the default.
+  const PrefillCurve& Prefill(SpaceId space) const;
+  // From the tier into a worker. What the SSD holds passes through RAM.
+  double RestoreSeconds(Tier tier, Work work) const;
+
+  PerTier<TierSpeed> speeds;
+
+ private:
+  struct Space {
+    SpaceFacts facts;
+    uint64_t serial = 0;
+    PrefillFit fit;
+  };
+
+  const bool fixed_;
+  const PrefillCurve default_;
+  PrefillFit pooled_;
+  std::vector<Space> spaces_;
+  std::vector<SpaceId> free_ids_;
+  uint64_t opened_ = 0;
+};
+
+}  // namespace kvtier

@@ -1,0 +1,88 @@
+#pragma once
+
+#include <deque>
+#include <optional>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "policy/costs.h"
+#include "policy/reuse_model.h"
+
+namespace kvtier {
+
+// Remembers when each position was last requested, whether or not it is stored, puts it in a class,
+// and feeds the reuse model. A position is counted once for each request that passes through it.
+//
+// The positions of one request that share a class form a cohort, which ages as one. So the passing
+// of time costs work for each cohort and not for each key. The oldest cohorts are forgotten first.
+class History {
+ public:
+  // They grow with time.
+  using CohortId = uint64_t;
+
+  struct Position {
+    CohortId cohort : 40 = 0;
+    uint64_t uses : 10 = 0;
+    uint64_t turn : 10 = 0;
+    uint64_t children : 2 = 0;  // Different positions that have followed it, up to three.
+    uint32_t depth = 0;
+  } __attribute__((packed));
+
+  // A cohort whose request was continued from an earlier position, leaving its rest behind.
+  struct Abandoned {
+    CohortId cohort;
+    ReuseClass was;
+  };
+
+  History(const Costs& costs, size_t most_keys) : costs_(costs), most_keys_(most_keys) {}
+
+  void Pass(double seconds) { now_ += seconds; }
+  std::optional<Abandoned> Requested(const Prompt& prompt);
+  // Unknown keys join the request that they continue, or count as one. Known ones are no reuse.
+  void Offered(const Prompt& prompt);
+  // It starts as if requested just now, in a class of its own that learns how often they return.
+  void Recovered(SpaceId space, std::string_view key, std::string_view parent_key);
+
+  std::optional<Position> Find(SpaceId space, std::string_view key) const;
+  // Of a forgotten cohort: none, and the least that it can be.
+  std::optional<ReuseClass> ClassOf(CohortId cohort) const;
+  double IdleSeconds(CohortId cohort) const;
+
+  const ReuseModel& model() const { return model_; }
+  size_t size() const { return keys_.size(); }
+
+ private:
+  struct Cohort {
+    double since = 0;
+    float weight = 0;  // Of each member.
+    uint32_t members = 0;
+    ReuseClass kind{};
+    uint8_t age = 0;
+  };
+
+  uint64_t FingerprintOf(SpaceId space, std::string_view key) const;
+  CohortId end() const { return first_ + cohorts_.size(); }
+  Cohort& At(CohortId id) { return cohorts_[id - first_]; }
+  // The entry of each key, made if need be. One that is not known has no uses.
+  std::vector<Position*> Enter(const Prompt& prompt);
+  void Join(Position& position, ReuseClass kind, float weight, CohortId first_open);
+  static ReuseModel::Waiting WaitingOf(const Cohort& cohort, uint32_t members);
+  void Age();
+  void ForgetOldest();
+  void MakeRoom(size_t keys);
+
+  const Costs& costs_;
+  const size_t most_keys_;
+  double now_ = 0;
+  ReuseModel model_;
+  absl::flat_hash_map<uint64_t, Position> keys_;  // Some may be of forgotten cohorts.
+  size_t members_ = 0;
+  std::deque<Cohort> cohorts_;
+  CohortId first_ = 1;
+  // For each age, the first cohort that has not outgrown it.
+  std::array<CohortId, ReuseModel::kAges> youngest_end_{};
+  size_t requests_since_fit_ = 0;
+  double last_fit_ = 0;
+};
+
+}  // namespace kvtier

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <tuple>
+#include <vector>
+
+#include "absl/container/btree_map.h"
+#include "absl/container/btree_set.h"
+#include "policy/types.h"
+
+namespace kvtier {
+
+// Finds the lowest score among members whose scores change with time, without visiting them all.
+// Members of one queue differ in age alone. A score rises with age to a peak and then falls, so a
+// queue's lowest is at one of its ends, and only those are scored. Every call is O(log n), and a
+// tie goes to the oldest.
+class Ranking {
+ public:
+  using QueueId = uint64_t;
+  struct Member {
+    uint64_t order = 0;  // Lower is older.
+    SegmentId id{};
+
+    auto operator<=>(const Member&) const = default;
+  };
+
+  explicit Ranking(std::function<double(SegmentId)> score) : score_(std::move(score)) {}
+
+  void Insert(QueueId queue, Member member);
+  void Erase(QueueId queue, Member member);
+  // Scores have changed. The next Lowest looks again at a bounded number of queues, in turn.
+  void Expire() { expired_ = true; }
+  std::optional<SegmentId> Lowest();
+
+  // Appends the members of the queues in [first, last) whose order is in [from, to).
+  void Collect(QueueId first, QueueId last, uint64_t from, uint64_t to,
+               std::vector<SegmentId>& found) const;
+
+ private:
+  using Rank = std::tuple<double, Member, QueueId>;
+  struct Queue {
+    absl::btree_set<Member> members;
+    std::optional<Rank> rank;  // Its entry in `ranks_`.
+    bool changed = false;
+  };
+
+  void NoteChange(QueueId id, Queue& queue, Member member);
+  void Rescore(QueueId id, Queue& queue);
+
+  std::function<double(SegmentId)> score_;
+  absl::btree_map<QueueId, Queue> queues_;
+  absl::btree_set<Rank> ranks_;
+  std::vector<QueueId> changed_;
+  bool expired_ = false;
+  QueueId next_to_expire_ = 0;
+};
+
+}  // namespace kvtier

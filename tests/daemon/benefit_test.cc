@@ -1,0 +1,154 @@
+// The core under the benefit policy.
+#include "tests/support/checks.h"
+#include "tests/support/core_rig.h"
+
+namespace kvtier::daemon {
+namespace {
+
+using namespace std::chrono_literals;
+
+CacheConfig Benefit(uint64_t ram, uint64_t ssd) {
+  CacheConfig config = CoreRig::Pages(ram, ssd);
+  config.policy.kind = PolicyKind::kBenefit;
+  return config;
+}
+
+uint32_t Serve(CoreRig& rig, const std::string& chain) {
+  rig.Wait(1s);
+  const uint32_t hit = rig.Restore(chain).valid_length;
+  if (hit < chain.size()) rig.Publish(chain, {.from = hit});
+  return hit;
+}
+
+// Chains of two positions that share no key with each other or with "a" and "b". Up to 190.
+std::string Stranger(int number) { return std::string(1, static_cast<char>(number + 'c')) + "x"; }
+
+bool Decided(CoreRig& rig, Action action, Reason reason) {
+  return std::ranges::any_of(rig.cache().decisions().entries(), [&](const Decision& decision) {
+    return decision.action == action && decision.reason == reason;
+  });
+}
+
+TEST_CASE("a new prefix waits in RAM and reaches the SSD on its second hit or a flush") {
+  CoreRig rig(Benefit(16, 64));
+  Serve(rig, "aa");
+  Serve(rig, "bb");
+  CHECK(rig.writes == 0);
+  CHECK(Decided(rig, Action::kRefuse, Reason::kProbation));
+  CHECK(Serve(rig, "aa") == 2);
+  CHECK(rig.Indexed().size() == 2);
+  CHECK(Decided(rig, Action::kAdmit, Reason::kSecondHit));
+  rig.StartFlush();
+  rig.Settle();
+  CHECK(rig.Indexed().size() == 4);
+}
+
+TEST_CASE("free SSD space takes what leaves RAM and a full SSD does not") {
+  CoreRig rig(Benefit(8, 24));
+  for (int i = 0; i < 10; ++i) Serve(rig, Stranger(i));
+  for (int i = 0; i < 10; ++i) CHECK(rig.Probe(Stranger(i)).length == 2);
+  const auto& tallies = rig.cache().counters().tiers[Tier::kSsd].tallies;
+  CHECK(tallies[Tally::kAdmittedDemotion] == rig.writes);
+
+  for (int i = 10; i < 150; ++i) {
+    Serve(rig, Stranger(i));
+    if (i % 20 == 0) Serve(rig, "aaaa");
+  }
+  CHECK(Serve(rig, "aaaa") == 4);
+  CHECK(rig.writes < 150);
+  CHECK(tallies[Tally::kRefusedByPolicy] > 100);
+}
+
+TEST_CASE("of equally popular prefixes the one with more bytes for its tokens leaves") {
+  CoreRig rig(Benefit(8, 0));
+  rig.pages_of = [](const std::string& key) { return key == "b" ? 4 : 1; };
+  for (const char* chain : {"a", "b", "c", "d", "e", "f"}) rig.Publish(chain);
+  CHECK(rig.Probe("a").length == 1);
+  CHECK(rig.Probe("b").length == 0);
+
+  rig.Publish("g");
+  rig.Publish("h");
+  rig.Publish("i");
+  CHECK(rig.Publish("b") == std::vector{Outcome::kDeclined});
+  CHECK(rig.Probe("a").length == 1);
+}
+
+TEST_CASE("the GPU tier does not give up a segment for one that is worth less") {
+  CacheConfig config = Benefit(64, 0);
+  config.gpu = kPageSize * 2;
+  config.policy.fixed_costs = true;
+  CoreRig rig(config);
+  rig.pages_of = [](const std::string& key) { return key == "b" ? 2 : 1; };
+  for (const char* chain : {"a", "b"}) {
+    rig.Publish(chain);
+    rig.Restore(chain, Site::kDeviceWithPool);
+  }
+  CHECK(rig.Probe("a").PositionsIn(Tier::kGpu) == 1);
+  CHECK(rig.cache().counters().tiers[Tier::kGpu].tallies[Tally::kRefusedByPolicy] == 1);
+}
+
+TEST_CASE(
+    "stored prefixes outlast one-time prompts after a restart and a favourite leaves in time") {
+  CoreRig rig(Benefit(4, 8));
+  for (const char* chain : {"aaaa", "aaaa", "bbbb", "bbbb"}) Serve(rig, chain);
+  rig.Crash();
+  for (int i = 0; i < 6; ++i) Serve(rig, Stranger(i));
+  CHECK(Serve(rig, "aaaa") == 4);
+  CHECK(Serve(rig, "bbbb") == 4);
+
+  for (int i = 0; i < 100; ++i) Serve(rig, "aaaa");
+  rig.Wait(24h);
+  for (int round = 0; round < 30; ++round) {
+    for (int i = 0; i < 6; ++i) Serve(rig, Stranger(i));
+  }
+  CHECK(rig.Probe("aaaa").length == 0);
+}
+
+TEST_CASE("a slow SSD is avoided with the reason and used again once a sample is fast") {
+  CoreRig rig(Benefit(4, 64));
+  for (const char* chain : {"aaa", "aaa", "bbb", "bbb", "ccc", "ccc"}) Serve(rig, chain);
+  rig.Crash();
+  const Acquired slow = rig.Acquire("aaa");
+  rig.Wait(1s);
+  rig.Settle();
+  rig.cache().Release(CoreRig::kWorker, slow.lease);
+
+  const size_t reads = rig.reads;
+  const Acquired declined = rig.Acquire("bbb");
+  CHECK(declined.hit.length == 0);
+  CHECK(declined.declined == Decline::kSlowerThanPrefill);
+  CHECK(rig.Probe("bbb").length == 3);
+  rig.Settle();
+  CHECK(rig.reads == reads);
+
+  rig.Wait(1min);
+  CHECK(rig.Acquire("bbb").hit.length == 0);
+  rig.Settle();
+  CHECK(Decided(rig, Action::kSample, Reason::kStaleEstimate));
+  CHECK(rig.Restore("ccc").valid_length == 3);
+}
+
+TEST_CASE("a hit behind a stalled read is declined for the queue and a warm one is not") {
+  CacheConfig config = Benefit(16, 64);
+  CoreRig rig(config);
+  for (const char* chain : {"aa", "aa", "bb", "bb"}) Serve(rig, chain);
+  rig.Crash();
+  rig.Publish("cc");
+  rig.Acquire("aa");
+  rig.Wait(1s);
+  CHECK(rig.Acquire("bb").declined == Decline::kQueueTooLong);
+  CHECK(rig.Acquire("cc").hit.length == 2);
+}
+
+TEST_CASE("writes stay within the daily budget") {
+  CacheConfig config = Benefit(8, 1000);
+  config.policy.writes_per_day = kPageSize * 80;
+  CoreRig rig(config);
+  for (int i = 0; i < 200; ++i) Serve(rig, Stranger(i / 2));
+  CHECK(rig.writes > 5);
+  CHECK(rig.writes <= 21);
+  CHECK(Decided(rig, Action::kRefuse, Reason::kWriteBudget));
+}
+
+}  // namespace
+}  // namespace kvtier::daemon

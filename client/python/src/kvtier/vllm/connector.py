@@ -137,7 +137,7 @@ class KvtierConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc, un
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         cache = PagedCache(self._vllm_config, self._kv_cache_config, kv_caches)
-        self._worker_side = WorkerSide(self._settings, cache)
+        self._worker_side = WorkerSide(self._settings, cache, self._geometry)
 
     def unregister_kv_caches(self) -> None:
         self._worker.unregister()

@@ -54,7 +54,8 @@ class StepJobs(KVConnectorMetadata):  # type: ignore[misc, unused-ignore]
     loads: list[LoadJob] = field(default_factory=list)
     saves: list[SaveJob] = field(default_factory=list)
     spec: NamespaceSpec | None = None
-    """Comes with any job, as do the shard numbers by `RankCache.worker`."""
+    """Comes with any job, as do its generation and the shard numbers by `RankCache.worker`."""
+    generation: int | None = None
     shards: dict[str, int] = field(default_factory=dict)
 
 

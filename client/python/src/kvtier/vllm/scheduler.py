@@ -142,6 +142,7 @@ class SchedulerSide:
         jobs, self._jobs = self._jobs, StepJobs()
         if jobs.loads or jobs.saves:
             jobs.spec, jobs.shards = self._space.spec, self._shards
+            jobs.generation = self._space.generation
         return jobs
 
     def note_output(self, ended_jobs: Mapping[int, int]) -> None:

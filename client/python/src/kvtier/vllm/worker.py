@@ -12,8 +12,18 @@ from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
 
-from kvtier import CacheError, Client, Namespace, PendingLoad, PendingPublish, Placement, Region
+from kvtier import (
+    CacheError,
+    Client,
+    HitRule,
+    Namespace,
+    PendingLoad,
+    PendingPublish,
+    Placement,
+    Region,
+)
 from kvtier._engines.faults import FaultLog
+from kvtier.vllm.geometry import Geometry
 from kvtier.vllm.messages import EndedJobs, LoadJob, RankCache, SegmentBlocks, StepJobs
 from kvtier.vllm.paged_cache import PagedCache
 from kvtier.vllm.startup import VllmSettings, log
@@ -22,7 +32,10 @@ _CLOSING_SECONDS = 2
 
 
 class WorkerSide:
-    def __init__(self, settings: VllmSettings, cache: PagedCache) -> None:
+    def __init__(self, settings: VllmSettings, cache: PagedCache, geometry: Geometry) -> None:
+        # vLLM takes invalid blocks for one group only, and a window would lack what precedes them.
+        rules = [each.group.rule for each in geometry.groups]
+        self._resumes_anywhere = rules == [HitRule.EVERY_SEGMENT]
         self._timeout = settings.transfer_timeout
         self._cache = cache
         layers = sum(map(len, cache.groups))
@@ -71,6 +84,8 @@ class WorkerSide:
             return
         if self._space is None or self._space.spec != jobs.spec:
             self._space = Namespace(jobs.spec)
+            # A rank's first save may come after an invalidate that outdates this engine.
+            self._space.generation = jobs.generation
         shard, groups = jobs.shards[self.handshake.worker], jobs.spec.groups
         saves_replicas = shard % jobs.spec.tensor_parallel == 0
         for job in jobs.saves:
@@ -90,9 +105,9 @@ class WorkerSide:
                 continue
             reason = "no spare block" if result.complete else result.shortfall.name.lower()
             self._faults.note("load", result.error or reason)
-            # vLLM recomputes invalid blocks in place, and takes them for one group only. For a
-            # failed request it takes new blocks, which a stalled daemon cannot write into.
-            if job.segments and load.blocks_free.done() and len(self._regions) == 1:
+            # vLLM recomputes invalid blocks in place. For a failed request it takes new blocks,
+            # which a stalled daemon cannot write into.
+            if job.segments and load.blocks_free.done() and self._resumes_anywhere:
                 self._invalid_blocks |= _blocks_from(job, result.valid_length)
             else:
                 results.failed_recving.add(job.request_id)

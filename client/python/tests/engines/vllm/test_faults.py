@@ -78,11 +78,12 @@ def test_an_abort_between_lookup_and_allocation_releases_the_lease(start_engine,
     engine.drain()
 
 
-def start_stalled_load(engine, daemon):
+def start_load_after(fault, engine):
+    """The fault comes between the lookup and the load."""
     request = engine.submit(PROMPT)
     while request.status != RequestStatus.WAITING_FOR_REMOTE_KVS:
         step = engine.scheduler.schedule()
-    daemon.freeze()
+    fault()
     engine.scheduler.update_from_output(
         step, engine.core.model_executor.execute_model(step).result()
     )
@@ -92,7 +93,7 @@ def start_stalled_load(engine, daemon):
 def test_an_abort_during_a_load_keeps_the_blocks_until_it_ends(start_engine, daemon):
     start_engine().run(PROMPT)
     engine = start_engine()
-    request = start_stalled_load(engine, daemon)
+    request = start_load_after(daemon.freeze, engine)
     engine.core.abort_requests([request.request_id])
     for _ in range(20):
         engine.step()
@@ -106,7 +107,7 @@ def test_an_abort_during_a_load_keeps_the_blocks_until_it_ends(start_engine, dae
 def test_a_stalled_load_is_recomputed_in_other_blocks(start_engine, daemon, recover):
     start_engine().run(PROMPT)
     engine = start_engine(IMPATIENT)
-    request = start_stalled_load(engine, daemon)
+    request = start_load_after(daemon.freeze, engine)
     engine.run_until(request.is_finished)
     assert engine.evaluated(request) == 300
     engine.run_until(lambda: not engine.scheduler.connector.has_pending_block_frees())
@@ -180,6 +181,15 @@ def test_a_failed_load_of_a_hybrid_model_is_recomputed_in_full(start_engine, dae
     damage_block(daemon, first, store(first), 128 // BLOCK)
     assert start().run(PROMPT) == 300
     assert start().run(PROMPT) == 300 - 288
+
+
+def test_a_failed_load_of_a_lone_window_group_is_recomputed_in_full(start_engine, daemon):
+    """vLLM would resume at the first invalid block, without the window before it."""
+    start_engine(layers=[sliding(100)] * 4).run(PROMPT)
+    engine = start_engine(layers=[sliding(100)] * 4)
+    request = start_load_after(daemon.start, engine)
+    engine.drain()
+    assert engine.evaluated(request) == 300
 
 
 def test_a_hit_shrinks_to_what_every_group_has(start_engine, daemon):

@@ -1,0 +1,5 @@
+"""kvtier's HiCache storage backend for SGLang; docs/sglang.md has the flags that load it."""
+
+from kvtier.sglang.backend import KvtierStorage
+
+__all__ = ["KvtierStorage"]

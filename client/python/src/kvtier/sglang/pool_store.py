@@ -1,0 +1,123 @@
+"""Keeps one host pool's pages in one namespace, a segment for each page.
+
+SGLang reuses a page as soon as a call returns, so the daemon never maps the pool: a restore copies
+from the daemon's RAM and a store goes through staging. Both have let go by their deadline.
+"""
+
+import collections
+import hashlib
+import secrets
+from collections.abc import Sequence
+
+import torch
+
+from kvtier import Client, HitRule, Namespace, Outcome, Segment
+from kvtier._engines.faults import FaultLog
+from kvtier._engines.settings import Settings
+from kvtier.sglang.host_pages import HostPages
+
+_PRESENT = (Outcome.STORED, Outcome.DUPLICATE, Outcome.BEING_PUBLISHED)
+_REMEMBERED_LOOKUPS = 64
+
+
+class PoolStore:
+    """Thread-safe. `parent` is the key before the first one, as a list that is empty if unknown."""
+
+    def __init__(
+        self,
+        client: Client,
+        space: Namespace,
+        pages: HostPages,
+        settings: Settings,
+        faults: FaultLog,
+    ) -> None:
+        self.space = space
+        self._client = client
+        self._pages = pages
+        self._settings = settings
+        self._faults = faults
+        self._lookups: collections.deque[tuple[frozenset[str], bytes]] = collections.deque(
+            maxlen=_REMEMBERED_LOOKUPS
+        )
+
+    @property
+    def needs_every_page(self) -> bool:
+        return self.space.spec.groups[0].rule == HitRule.EVERY_SEGMENT
+
+    def look_up(self, keys: Sequence[str], parent: Sequence[str]) -> int:
+        """As `probe`, but the daemon counts the request, a miss too, and may decline the hit.
+
+        SGLang never says when it drops a hit, so the lease ends at once.
+        """
+        request_id = secrets.token_bytes(16)
+        with self._client.acquire(
+            self.space,
+            _chain(parent, keys),
+            have=len(parent),
+            request_id=request_id,
+            timeout=self._settings.lookup_timeout,
+        ) as lease:
+            length = lease.length - len(parent)
+        if lease.error:
+            self._faults.note("lookup", lease.error)
+        if length:
+            self._lookups.appendleft((frozenset(keys[:length]), request_id))
+        return length
+
+    def probe(self, keys: Sequence[str]) -> int:
+        """The longest length at which this pool can be restored."""
+        hit = self._client.probe(
+            self.space, _chain([], keys), timeout=self._settings.lookup_timeout
+        )
+        if hit.error:
+            self._faults.note("lookup", hit.error)
+        return hit.length
+
+    def restore(self, keys: Sequence[str], indices: torch.Tensor) -> int:
+        """How many of the first pages are in place. The others hold unspecified bytes."""
+        pages, chain = self._pages.at(indices, len(keys)), _chain([], keys)
+        # The daemon leases one window at most, and counts calls with one id as one request.
+        step = (
+            len(keys) if self.needs_every_page else self.space.spec.groups[0].window_segments or 1
+        )
+        request_id = next((id for hit, id in self._lookups.copy() if keys[0] in hit), b"")
+        done = 0
+        while done < len(keys):
+            end = min(done + step, len(keys))
+            with self._client.acquire(
+                self.space,
+                chain[:end],
+                have=done,
+                request_id=request_id,
+                lease_seconds=2 * self._settings.transfer_timeout,
+                timeout=self._settings.lookup_timeout,
+            ) as lease:
+                targets = [Segment(at, pages[at]) for at in range(done, lease.length)]
+                result = self._client.restore(
+                    lease, targets, timeout=self._settings.transfer_timeout
+                )
+            if not result.complete:
+                self._faults.note("load", result.error or result.shortfall.name.lower())
+            done = result.valid_length
+            if done < end:
+                break
+        return done
+
+    def store(
+        self, keys: Sequence[str], indices: torch.Tensor, parent: Sequence[str]
+    ) -> list[bool]:
+        """Whether the daemon has each page, from now or from before."""
+        pages = self._pages.at(indices, len(keys))
+        known = self.probe(keys) if self.needs_every_page else 0  # Spares their copy to staging.
+        sources = [Segment(len(parent) + at, pages[at]) for at in range(known, len(keys))]
+        result = self._client.store(
+            self.space, _chain(parent, keys), sources, timeout=self._settings.transfer_timeout
+        )
+        if result.error:
+            self._faults.note("save", result.error)
+        return [True] * known + [outcome in _PRESENT for outcome in result.outcomes]
+
+
+def _chain(parent: Sequence[str], keys: Sequence[str]) -> list[bytes]:
+    """Hashed, because SGLang promises only that a key is a string."""
+    return [hashlib.sha256(key.encode()).digest() for key in (*parent, *keys)]

@@ -22,6 +22,7 @@ from kvtier.transformers import PrefixCache, UnsupportedError
 
 SEGMENT_TOKENS = 256
 NEW_TOKENS = 8
+QUESTION = "\n\nIn one sentence, the purpose of this program is to"
 GREEDY: dict[str, Any] = {
     "do_sample": False,
     "output_logits": True,
@@ -117,7 +118,9 @@ def load(arguments: argparse.Namespace) -> tuple[Any, Any, torch.Tensor]:
     tokens = arguments.tokens
     if tokens + NEW_TOKENS > context:  # Whole segments, and a short question's worth after them.
         tokens = (context - NEW_TOKENS - 32) // SEGMENT_TOKENS * SEGMENT_TOKENS + 32
-    prompt = tokenizer(manual, return_tensors="pt").input_ids[:, : max(tokens, 0)]
+    question = tokenizer(QUESTION, add_special_tokens=False).input_ids
+    document = tokenizer(manual).input_ids[: max(0, tokens - len(question))]
+    prompt = torch.tensor([document + question])
     if prompt.shape[1] < SEGMENT_TOKENS:
         sys.exit(f"The prompt has {prompt.shape[1]} tokens; a hit needs {SEGMENT_TOKENS}.")
     return model.to(arguments.device), tokenizer, prompt.to(arguments.device)

@@ -61,7 +61,8 @@ class Client:
 
     def __init__(self, runtime_dir: str | os.PathLike[str] | None = None, worker_name: str = ""):
         """`runtime_dir` defaults to the daemon's default. `worker_name` is for the daemon's log."""
-        name = worker_name or f"{os.path.basename(sys.argv[0])[:48]!a}[{os.getpid()}]"
+        program = os.path.basename(sys.argv[0])[:48].encode(errors="replace").decode()
+        name = worker_name or f"{program}[{os.getpid()}]"
         if len(name.encode()) > 256:
             raise ValueError(f"worker_name has {len(name.encode())} bytes; the limit is 256")
         self._connection = Connection(os.path.abspath(runtime_dir or default_runtime_dir()), name)

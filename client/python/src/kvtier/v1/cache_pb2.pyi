@@ -100,14 +100,16 @@ class CancelRequest(_message.Message):
     def __init__(self, worker_token: _Optional[bytes] = ..., transfer_id: _Optional[int] = ..., boot_id: _Optional[bytes] = ...) -> None: ...
 
 class Chain(_message.Message):
-    __slots__ = ["key_bytes", "keys", "namespace_id"]
+    __slots__ = ["generation", "key_bytes", "keys", "namespace_id"]
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
     KEYS_FIELD_NUMBER: _ClassVar[int]
     KEY_BYTES_FIELD_NUMBER: _ClassVar[int]
     NAMESPACE_ID_FIELD_NUMBER: _ClassVar[int]
+    generation: int
     key_bytes: int
     keys: bytes
     namespace_id: bytes
-    def __init__(self, namespace_id: _Optional[bytes] = ..., keys: _Optional[bytes] = ..., key_bytes: _Optional[int] = ...) -> None: ...
+    def __init__(self, namespace_id: _Optional[bytes] = ..., keys: _Optional[bytes] = ..., key_bytes: _Optional[int] = ..., generation: _Optional[int] = ...) -> None: ...
 
 class Chunk(_message.Message):
     __slots__ = ["data", "group", "offset_bytes", "position", "segment_bytes"]
@@ -221,11 +223,12 @@ class Layout(_message.Message):
     def __init__(self, block_count: _Optional[int] = ..., planes: _Optional[_Iterable[_Union[Plane, _Mapping]]] = ...) -> None: ...
 
 class Limits(_message.Message):
-    __slots__ = ["max_key_bytes", "max_keys_per_call", "max_leases_per_worker", "max_message_bytes", "max_regions_per_worker", "max_segment_bytes", "max_transfers_per_worker"]
+    __slots__ = ["max_key_bytes", "max_keys_per_call", "max_leases_per_worker", "max_message_bytes", "max_queued_bytes_per_worker", "max_regions_per_worker", "max_segment_bytes", "max_transfers_per_worker"]
     MAX_KEYS_PER_CALL_FIELD_NUMBER: _ClassVar[int]
     MAX_KEY_BYTES_FIELD_NUMBER: _ClassVar[int]
     MAX_LEASES_PER_WORKER_FIELD_NUMBER: _ClassVar[int]
     MAX_MESSAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MAX_QUEUED_BYTES_PER_WORKER_FIELD_NUMBER: _ClassVar[int]
     MAX_REGIONS_PER_WORKER_FIELD_NUMBER: _ClassVar[int]
     MAX_SEGMENT_BYTES_FIELD_NUMBER: _ClassVar[int]
     MAX_TRANSFERS_PER_WORKER_FIELD_NUMBER: _ClassVar[int]
@@ -233,10 +236,11 @@ class Limits(_message.Message):
     max_keys_per_call: int
     max_leases_per_worker: int
     max_message_bytes: int
+    max_queued_bytes_per_worker: int
     max_regions_per_worker: int
     max_segment_bytes: int
     max_transfers_per_worker: int
-    def __init__(self, max_key_bytes: _Optional[int] = ..., max_keys_per_call: _Optional[int] = ..., max_message_bytes: _Optional[int] = ..., max_segment_bytes: _Optional[int] = ..., max_regions_per_worker: _Optional[int] = ..., max_leases_per_worker: _Optional[int] = ..., max_transfers_per_worker: _Optional[int] = ...) -> None: ...
+    def __init__(self, max_key_bytes: _Optional[int] = ..., max_keys_per_call: _Optional[int] = ..., max_message_bytes: _Optional[int] = ..., max_segment_bytes: _Optional[int] = ..., max_regions_per_worker: _Optional[int] = ..., max_leases_per_worker: _Optional[int] = ..., max_transfers_per_worker: _Optional[int] = ..., max_queued_bytes_per_worker: _Optional[int] = ...) -> None: ...
 
 class LoadReply(_message.Message):
     __slots__ = ["copied_length", "layers", "result"]

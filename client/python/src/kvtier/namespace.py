@@ -131,7 +131,12 @@ class Namespace:
         sizes = set(map(len, keys)) or {1}
         if len(sizes) > 1 or not 1 <= min(sizes) <= 64:
             raise ValueError(f"keys have {sorted(sizes)} bytes; all need one size, from 1 to 64")
-        return pb.Chain(namespace_id=self.id, keys=b"".join(keys), key_bytes=sizes.pop())
+        return pb.Chain(
+            namespace_id=self.id,
+            keys=b"".join(keys),
+            key_bytes=sizes.pop(),
+            generation=self.generation,
+        )
 
 
 def _check_range(name: str, value: int, least: int, most: int) -> None:

@@ -163,6 +163,22 @@ def test_after_a_restart_the_client_registers_again_and_lets_go_of_the_old_arena
     assert np.array_equal(worker.pages, DATA)
 
 
+@pytest.mark.parametrize("restart", [False, True])
+def test_an_invalidated_namespace_stays_refused_beside_one_opened_anew(worker, daemon, restart):
+    client, rows = worker.client, segments(DATA)
+    daemon.command("invalidate", SPEC.model, "--yes")
+    if restart:
+        daemon.start()
+        eventually(lambda: client.check_daemon() is None and daemon.command("status")["regions"])
+    assert client.probe(worker.space, KEYS).error.code == Code.FAILED_PRECONDITION
+    renewed = client.open(SPEC)
+    assert worker.publish().result().error.code == Code.FAILED_PRECONDITION
+    assert (
+        client.store(worker.space, KEYS, rows, inline=True).error.code == Code.FAILED_PRECONDITION
+    )
+    assert client.store(renewed, KEYS, rows).count(Outcome.STORED) == 4
+
+
 def test_threads_get_the_right_bytes_or_a_miss_while_the_daemon_restarts(client, daemon):
     space, restarting = client.open(SPEC), True
 

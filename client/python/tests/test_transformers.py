@@ -213,6 +213,14 @@ def test_a_frozen_daemon_costs_one_timeout_and_hits_return_when_it_wakes(client,
     assert run(cache, model, 100)[1] == 4
 
 
+def test_after_an_invalidation_the_adapter_misses_and_recovers_by_itself(client, daemon):
+    model = tiny()
+    cache = adapter(model, client)
+    cache.prefill(prompt(20))
+    daemon.command("invalidate", "LlamaForCausalLM", "--yes")
+    assert [run(cache, model, 20)[1] for _ in range(3)] == [20, 20, 4]
+
+
 def test_the_requests_timings_reach_the_daemons_metrics(start_daemon):
     daemon = start_daemon("--metrics", "127.0.0.1:0")
     with kvtier.Client(daemon.runtime_dir) as client:

@@ -81,13 +81,18 @@ class Session:
         request.worker_token = self.token
         return self.channel.call(method, request, reply_type, deadline)
 
-    def open(self, space: Namespace, deadline: Deadline) -> None:
-        """Tells the daemon at the first use in this session, as does `register`."""
+    def open(self, space: Namespace, deadline: Deadline, chain: pb.Chain | None = None) -> None:
+        """Tells the daemon at the first use in this session, as does `register`.
+
+        It stamps `chain` with the generation, so that its call cannot outlive an invalidation.
+        """
         if self._generations.get(space.id, -1) != space.generation:
             reply = self.call(
                 "OpenNamespace", space.open_request(), pb.OpenNamespaceReply, deadline
             )
             self._generations[space.id] = space.generation = reply.generation
+        if chain is not None and space.generation is not None:
+            chain.generation = space.generation
 
     def register(self, region: Region, deadline: Deadline) -> None:
         def give(fd: int) -> int:

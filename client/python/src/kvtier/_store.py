@@ -59,7 +59,7 @@ def write(
 ) -> PublishResult:
     session = staging.connection.current(deadline)
     _check(session, space, chain, sources)
-    session.open(space, deadline)
+    session.open(space, deadline, chain)
     ordered = sorted(sources, key=lambda source: source.position)
     begin = pb.WriteBegin(worker_token=session.token, chain=chain, shard=shard)
     # Copied here, because gRPC's sending thread can outlast this call.

@@ -132,7 +132,9 @@ class Client:
         deadline = Deadline(timeout)
         try:
             return hit_of(
-                self._opened(space, deadline).call("Probe", request, pb.ProbeReply, deadline)
+                self._opened(space, deadline, request.chain).call(
+                    "Probe", request, pb.ProbeReply, deadline
+                )
             )
         except CacheError as error:
             return Hit(have, error=detached(error))
@@ -158,7 +160,7 @@ class Client:
         if request_id:
             self._leases.await_releases(deadline)
         try:
-            session = self._opened(space, deadline)
+            session = self._opened(space, deadline, request.chain)
             reply = session.call("Acquire", request, pb.AcquireReply, deadline)
         except CacheError as error:
             return Lease(
@@ -290,9 +292,11 @@ class Client:
             return detached(error)
         return None
 
-    def _opened(self, space: Namespace, deadline: Deadline) -> Session:
+    def _opened(
+        self, space: Namespace, deadline: Deadline, chain: pb.Chain | None = None
+    ) -> Session:
         session = self._connection.current(deadline)
-        session.open(space, deadline)
+        session.open(space, deadline, chain)
         return session
 
     def _add(self, region: Region, timeout: float) -> Region:

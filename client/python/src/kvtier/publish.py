@@ -77,7 +77,7 @@ class PendingPublish(Running[PublishResult]):
     ) -> None:
         try:
             session = connection.current(deadline)
-            session.open(space, deadline)
+            session.open(space, deadline, request.begin.chain)
             for region in regions:
                 session.register(region, deadline)
             request.begin.worker_token = session.token

@@ -45,7 +45,7 @@ void Command::Option(const std::string& name, Bytes& target, const std::string& 
   app_->add_option_function<std::string>(name, store, help)
       ->type_name("SIZE")
       ->required(need == kRequired)
-      ->default_str(need == kRequired ? "" : FormatSize(target));
+      ->default_str(need == kRequired || target == Bytes(0) ? "" : FormatSize(target));
 }
 
 void Command::Option(const std::string& name, uint64_t& target, uint64_t least, uint64_t most,
@@ -108,6 +108,8 @@ std::optional<int> Command::Parse(int argc, const char* const* argv) {
 }
 
 bool Command::chosen() const { return app_->parsed(); }
+
+bool Command::given(const std::string& option) const { return app_->count(option) > 0; }
 
 int Command::Finish(const absl::Status& status) const {
   if (status.ok()) return kExitSuccess;

@@ -49,6 +49,7 @@ class Command {
   // error.
   std::optional<int> Parse(int argc, const char* const* argv);
   bool chosen() const;
+  bool given(const std::string& option) const;
 
   // Prints the error, if it is one, and gives the exit code.
   int Finish(const absl::Status& status) const;

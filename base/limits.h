@@ -23,6 +23,7 @@ inline constexpr size_t kMaxNamespaces = 4096;
 inline constexpr size_t kDefaultMaxSegments = 1 << 22;
 
 inline constexpr size_t kMaxWorkers = 1024;
+inline constexpr size_t kMaxNamespacesPerWorker = 1024;
 inline constexpr size_t kMaxRegionsPerWorker = 256;
 inline constexpr size_t kMaxBuffersPerRegion = 512;
 // 160 GiB in PyTorch's expandable segments of 20 MiB.
@@ -32,6 +33,8 @@ inline constexpr size_t kMaxPlanes = 4096;
 inline constexpr size_t kMaxRepeats = 4;
 inline constexpr size_t kMaxLeasesPerWorker = 4096;
 inline constexpr size_t kMaxTransfersPerWorker = 1024;
+// In its running loads and publishes: three million tokens of a 70B model.
+inline constexpr Bytes kMaxQueuedBytesPerWorker = GiB(1024);
 
 inline constexpr std::chrono::hours kMaxReportedTime{1};
 inline constexpr Tokens kMaxReportedTokens{100'000'000};

@@ -1,9 +1,9 @@
+kvtier_library(kvtier_trace SOURCES trace.cc PUBLIC kvtier_base PRIVATE nlohmann_json::nlohmann_json)
+
 # Also used by the tests.
 kvtier_library(kvtier_harness
-  SOURCES daemon_process.cc device_bytes.cc payload.cc process.cc statistics.cc temp_dir.cc trace.cc
-          workloads.cc
-  PUBLIC kvtier_admin kvtier_gpu
-  PRIVATE nlohmann_json::nlohmann_json)
+  SOURCES daemon_process.cc device_bytes.cc payload.cc process.cc statistics.cc temp_dir.cc workloads.cc
+  PUBLIC kvtier_admin kvtier_gpu kvtier_trace)
 
 kvtier_library(kvtier_simulator
   SOURCES simulate/generators.cc simulate/modelled_tiers.cc simulate/simulation.cc
@@ -11,7 +11,8 @@ kvtier_library(kvtier_simulator
   PRIVATE PkgConfig::xxhash)
 
 add_executable(kvtier-bench
-  chart.cc demo.cc direct_reads.cc main.cc replay.cc replay_worker.cc reports.cc speed.cc
+  chart.cc crowded_daemon.cc demo.cc direct_reads.cc main.cc replay.cc replay_worker.cc reports.cc
+  scale.cc speed.cc
   speed_gpu.cc speed_pairs.cc speed_worker.cc trace_flags.cc
   simulate/command.cc simulate/results.cc)
 target_link_libraries(kvtier-bench PRIVATE kvtier_simulator kvtier_client kvtier_command_line kvtier_meter

@@ -4,6 +4,7 @@
 #include "base/runtime_dir.h"
 #include "bench/demo.h"
 #include "bench/reports.h"
+#include "bench/scale.h"
 #include "bench/simulate/command.h"
 #include "bench/trace_flags.h"
 
@@ -76,12 +77,21 @@ int Main(int argc, char** argv) {
   ReplayCommand replay(program);
   SimulateCommand simulate(program);
   SpeedCommand speed(program);
+  ScaleOptions sizes;
+  Command scale = program.Subcommand(
+      "scale", "Measure growth up to a million segments, and write amplification");
+  scale.Option("--dir", sizes.dir,
+               "A directory with 24 KiB free for each segment (default: $TMPDIR or /var/tmp)");
+  scale.Option("--segments", sizes.segments, 10'000, 100'000'000, "The largest of three sizes");
+  scale.Option("--churn-mib", sizes.churn_mib, 256, 1 << 24,
+               "What is written before the last amplification is measured");
   program.Subcommand("demo", "Serve generated conversations across a crash of the daemon");
   if (const std::optional<int> code = program.Parse(argc, argv)) return *code;
 
   if (replay.command.chosen()) return program.Finish(replay.Run());
   if (simulate.chosen()) return simulate.Run();
   DeferInterrupts();
+  if (scale.chosen()) return program.Finish(MeasureScale(sizes));
   return program.Finish(speed.command.chosen() ? speed.Run() : RunDemo());
 }
 

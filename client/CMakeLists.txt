@@ -12,8 +12,9 @@ kvtier_library(kvtier_admin
   PRIVATE kvtier_client)
 
 add_executable(kvtier cli/check_text.cc cli/decisions_text.cc cli/json.cc cli/main.cc cli/record.cc
-                      cli/status_text.cc)
-target_link_libraries(kvtier PRIVATE kvtier_admin kvtier_command_line nlohmann_json::nlohmann_json)
+                      cli/status_text.cc cli/upkeep.cc)
+target_link_libraries(kvtier PRIVATE kvtier_admin kvtier_command_line absl::strings
+                      nlohmann_json::nlohmann_json)
 
 add_executable(kvtier-example example.cc)
 target_link_libraries(kvtier-example PRIVATE kvtier::client)

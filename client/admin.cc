@@ -4,6 +4,11 @@
 #include "base/runtime_dir.h"
 
 namespace kvtier {
+namespace {
+
+constexpr std::chrono::minutes kDiskTime{10};
+
+}  // namespace
 
 absl::StatusOr<Admin> Admin::Connect(const std::string& runtime_dir) {
   KVTIER_ASSIGN_OR_RETURN(client::Channel channel,
@@ -37,13 +42,37 @@ absl::StatusOr<v1::FlushReply> Admin::Flush(Duration timeout) const {
 absl::Status Admin::Settle() const {
   v1::FlushRequest request;
   request.set_queued_only(true);
-  return Call<v1::FlushReply>("/kvtier.v1.Admin/Flush", request, std::chrono::minutes(10)).status();
+  return Call<v1::FlushReply>("/kvtier.v1.Admin/Flush", request, kDiskTime).status();
 }
 
 absl::StatusOr<v1::DecisionsReply> Admin::Decisions(uint64_t most) const {
   v1::DecisionsRequest request;
   request.set_most(most);
   return Call<v1::DecisionsReply>("/kvtier.v1.Admin/Decisions", request);
+}
+
+absl::StatusOr<v1::Removal> Admin::Prune(const v1::PruneRequest& request) const {
+  return Call<v1::Removal>("/kvtier.v1.Admin/Prune", request, kDiskTime);
+}
+
+absl::StatusOr<v1::PinReply> Admin::Pin(const v1::PinRequest& request) const {
+  return Call<v1::PinReply>("/kvtier.v1.Admin/Pin", request, kDiskTime);
+}
+
+absl::StatusOr<v1::LimitsReply> Admin::SetLimits(const v1::SetLimitsRequest& request) const {
+  return Call<v1::LimitsReply>("/kvtier.v1.Admin/SetLimits", request, kDiskTime);
+}
+
+absl::StatusOr<v1::Removal> Admin::Clear(const std::string& model) const {
+  v1::ClearRequest request;
+  request.set_model(model);
+  return Call<v1::Removal>("/kvtier.v1.Admin/Clear", request, kDiskTime);
+}
+
+absl::StatusOr<v1::Removal> Admin::Invalidate(const std::string& model) const {
+  v1::InvalidateRequest request;
+  request.set_model(model);
+  return Call<v1::Removal>("/kvtier.v1.Admin/Invalidate", request, kDiskTime);
 }
 
 absl::Status Admin::SetClock(Duration time) const {

@@ -20,6 +20,11 @@ class Admin {
   // Waits for the writes that are queued, and adds none.
   absl::Status Settle() const;
   absl::StatusOr<v1::DecisionsReply> Decisions(uint64_t most) const;
+  absl::StatusOr<v1::Removal> Prune(const v1::PruneRequest& request) const;
+  absl::StatusOr<v1::Removal> Clear(const std::string& model) const;
+  absl::StatusOr<v1::Removal> Invalidate(const std::string& model) const;
+  absl::StatusOr<v1::PinReply> Pin(const v1::PinRequest& request) const;
+  absl::StatusOr<v1::LimitsReply> SetLimits(const v1::SetLimitsRequest& request) const;
   absl::Status SetClock(Duration time) const;
   // Reading it gives RecordReply messages.
   std::unique_ptr<client::Stream> Record(const std::string& model,

@@ -177,7 +177,9 @@ absl::Status Session::Describe(const Namespace& space, KeySpan keys, v1::Chain& 
   out.set_namespace_id(std::string(AsText(space->digest)));
   out.set_keys(std::string(keys.packed));
   out.set_key_bytes(keys.key_bytes);
-  return Open(*space, deadline);
+  KVTIER_RETURN_IF_ERROR(Open(*space, deadline));
+  out.set_generation(space->generation);
+  return absl::OkStatus();
 }
 
 absl::Status Session::Describe(const std::vector<Placement>& placements,

@@ -35,6 +35,7 @@ struct Config {
   bool arena_view = true;
   size_t max_segments = 0;
   Duration drain_time{};
+  Duration ssd_timeout{};
   Criteria criteria;
   Level log_level = Level::kInfo;
 };

@@ -66,7 +66,7 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const Config& config) {
                             [driver] { return driver->Health(); });
   }
 
-  const CacheStatus cache = daemon->driver_->TakeSnapshot().cache;
+  const CacheStatus cache = daemon->driver_->CacheNow();
   const std::string ssd =
       config.ssd.directories.empty()
           ? "no SSD tier"

@@ -96,6 +96,11 @@ constexpr std::array kSettings = {
             [](Text text, Config& config) { return Store(config.ssd.budget, ParseSize(text)); }},
     Setting{"min-free", "SIZE", "1GiB", "Free space that the SSD tier leaves on its file systems",
             [](Text text, Config& config) { return Store(config.ssd.min_free, ParseSize(text)); }},
+    Setting{"ssd-timeout-seconds", "N", "20",
+            "How long the SSD may finish nothing before it is taken out of service",
+            [](Text text, Config& config) {
+              return Store(config.ssd_timeout, ParseTime<std::chrono::seconds>(text, kDay));
+            }},
     Setting{"gpu", "SIZE", "0", "Size of the GPU tier, which is off at 0",
             [](Text text, Config& config) { return Store(config.gpu.pool, ParseSize(text)); }},
     Setting{"gpu-device", "UUID", "", "The GPU that holds that tier (default: the first)",

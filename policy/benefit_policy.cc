@@ -152,8 +152,11 @@ BenefitPolicy::Stakes BenefitPolicy::StakesOf(const Entry& entry, Pool pool) con
       static_cast<double>(positions * space.slots);
   const auto from = [&](Tier tier) { return costs_.RestoreSeconds(tier, {1, Bytes(entry.size)}); };
   // The SSD is priced as routing finds it: with the margin, and behind its usual queue.
-  const double ssd = from(Tier::kSsd) * kRestoreMargin *
-                     (ssd_seconds_alone_ == 0 ? 1 : ssd_seconds_queued_ / ssd_seconds_alone_);
+  const double ssd =
+      !costs_.ssd_serves
+          ? prefill
+          : from(Tier::kSsd) * kRestoreMargin *
+                (ssd_seconds_alone_ == 0 ? 1 : ssd_seconds_queued_ / ssd_seconds_alone_);
   if (pool == Pool::kSsd) return {prefill, ssd, prefill};
   if (pool == Pool::kGpu) return {prefill, from(Tier::kGpu), std::min(prefill, from(Tier::kRam))};
   const bool spare = pool == Pool::kLeasedRam || (pool == Pool::kRam && entry.spare_in_ram);

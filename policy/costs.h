@@ -65,6 +65,7 @@ class Costs {
   double RestoreSeconds(Tier tier, Work work) const;
 
   PerTier<TierSpeed> speeds;
+  bool ssd_serves = true;
 
  private:
   struct Space {

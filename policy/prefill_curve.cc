@@ -51,11 +51,15 @@ void PrefillFit::Add(Tokens start, Tokens length, Duration time) {
   if (length == Tokens(0) || time <= Duration()) return;
   const double expected = empty() ? Seconds(time) : curve_.SecondsFor(start, length) + per_call_;
   const double seconds = std::min(Seconds(time), kLargestSurprise * expected);
-  sums_.Fade(kKeptPerReport);
-  sums_.Add(start, length, seconds, expected);
+  const double level = empty() ? 0 : seconds_ / typical_seconds_;
   seconds_ = seconds_ * kKeptPerReport + seconds;
   typical_seconds_ =
       typical_seconds_ * kKeptPerReport + PrefillCurve::Typical(1).SecondsFor(start, length);
+
+  // Errors are relative, so when all gets slower the old reports would outweigh the new.
+  const double kept = std::min(1.0, level * typical_seconds_ / seconds_);
+  sums_.Fade(kKeptPerReport * kept * kept);
+  sums_.Add(start, length, seconds, expected);
 
   Sums anchored = sums_;
   const PrefillCurve typical = PrefillCurve::Typical(seconds_ / typical_seconds_);

@@ -9,12 +9,16 @@ foreach(proto IN LISTS protos)
     DEPENDS ${protos})
 endforeach()
 
+kvtier_library(kvtier_memory_messages
+  SOURCES ${generated}/kvtier/v1/memory.pb.cc
+  PUBLIC kvtier_base protobuf::libprotobuf)
+target_include_directories(kvtier_memory_messages SYSTEM PUBLIC $<BUILD_INTERFACE:${generated}>)
+
 # Messages and their translation to the project's own types, without gRPC.
 kvtier_library(kvtier_messages
   SOURCES ${generated}/kvtier/v1/cache.pb.cc ${generated}/kvtier/v1/admin.pb.cc
-          ${generated}/kvtier/v1/memory.pb.cc convert.cc
-  PUBLIC kvtier_base protobuf::libprotobuf)
-target_include_directories(kvtier_messages SYSTEM PUBLIC $<BUILD_INTERFACE:${generated}>)
+          convert.cc
+  PUBLIC kvtier_memory_messages)
 
 kvtier_library(kvtier_services
   SOURCES ${generated}/kvtier/v1/cache.grpc.pb.cc ${generated}/kvtier/v1/admin.grpc.pb.cc

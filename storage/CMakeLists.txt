@@ -7,6 +7,6 @@ kvtier_library(kvtier_extents SOURCES extent_allocator.cc ssd/index_records.cc P
 kvtier_library(kvtier_storage
   SOURCES arena.cc ssd/budget.cc ssd/checksum.cc ssd/committer.cc ssd/data_files.cc
           ssd/directories.cc ssd/index.cc ssd/index_rows.cc ssd/io_backend.cc ssd/io_scheduler.cc
-          ssd/manifest.cc ssd/sqlite.cc ssd/ssd_store.cc ssd/uring_backend.cc
+          ssd/manifest.cc ssd/sqlite.cc ssd/ssd_store.cc ssd/ssd_upkeep.cc ssd/uring_backend.cc
   PUBLIC kvtier_extents
   PRIVATE SQLite::SQLite3 PkgConfig::uring PkgConfig::xxhash)

@@ -29,6 +29,25 @@ std::optional<ExtentList> ExtentAllocator::Allocate(Bytes size) {
   return extents;
 }
 
+ExtentList ExtentAllocator::AllocateHighest(Bytes size) {
+  ExtentList extents;
+  while (size > Bytes(0)) {
+    const Extent range{size_by_offset_.rbegin()->first, size_by_offset_.rbegin()->second};
+    const Bytes taken = std::min(size, range.size);
+    Erase(range);
+    Insert({range.offset, range.size - taken});
+    extents.push_back({range.end() - taken, taken});
+    size -= taken;
+  }
+  return extents;
+}
+
+void ExtentAllocator::Extend(Bytes capacity) {
+  const Bytes before =
+      std::exchange(capacity_, std::max(capacity_, RoundDown(capacity, kPageSize)));
+  if (capacity_ > before) FreeOne({before, capacity_ - before});
+}
+
 bool ExtentAllocator::Reserve(const ExtentList& extents) {
   for (size_t i = 0; i < extents.size(); ++i) {
     if (ReserveOne(extents[i])) continue;

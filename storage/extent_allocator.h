@@ -23,7 +23,11 @@ class ExtentAllocator {
   // Takes exactly these extents. Gives false, with nothing changed, unless all are aligned and
   // free.
   [[nodiscard]] bool Reserve(const ExtentList& extents);
+  // From the top down. `size` is whole pages, and free.
+  ExtentList AllocateHighest(Bytes size);
   void Free(const ExtentList& extents);
+  // Does nothing unless `capacity` is larger.
+  void Extend(Bytes capacity);
 
   Bytes capacity() const { return capacity_; }
   Bytes free() const { return free_; }

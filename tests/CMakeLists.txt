@@ -15,14 +15,16 @@ add_executable(kvtier-tests
   base/identity_test.cc base/text_test.cc
   bench/simulate_test.cc bench/trace_test.cc
   client/data_paths_test.cc client/timeouts_test.cc
-  daemon/benefit_test.cc
+  daemon/benefit_test.cc daemon/cache_faults_test.cc daemon/limits_test.cc
   daemon/cache_model_test.cc daemon/cache_rules_test.cc daemon/cache_transfers_test.cc
   daemon/check_test.cc daemon/config_test.cc daemon/protocol_test.cc daemon/ssd_tier_test.cc
   end_to_end/programs_test.cc end_to_end/prometheus_test.cc end_to_end/restart_test.cc
   end_to_end/policy_test.cc end_to_end/telemetry_test.cc
+  end_to_end/upkeep_test.cc
+  faults/disk_faults_test.cc faults/signals_test.cc faults/tapped_disk.cc faults/workers_test.cc
   policy/costs_test.cc policy/history_test.cc
   storage/copy_test.cc storage/extent_allocator_test.cc storage/ssd_test.cc)
-target_link_libraries(kvtier-tests PRIVATE kvtier_test_support kvtier_simulator)
+target_link_libraries(kvtier-tests PRIVATE kvtier_test_support kvtier_simulator SQLite::SQLite3)
 add_dependencies(kvtier-tests kvtier kvtier-bench kvtier-example kvtier_test_device kvtierd)
 # Hides any GPU: these tests are about a machine without one.
 catch_discover_tests(kvtier-tests PROPERTIES ENVIRONMENT CUDA_VISIBLE_DEVICES=-1)
@@ -49,3 +51,8 @@ add_test(NAME "device faults on the test device" COMMAND kvtier-device-tests [fa
 set_tests_properties("device regions on a real GPU" PROPERTIES SKIP_RETURN_CODE 77 RUN_SERIAL ON)
 set_tests_properties("device regions on the test device" "device faults on the test device" PROPERTIES
   ENVIRONMENT LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/test-device)
+
+# The fuzz preset links these. Listing them here puts them in the compile database, for the linter.
+add_library(kvtier_fuzzers OBJECT EXCLUDE_FROM_ALL
+  fuzz/index_rows_fuzzer.cc fuzz/layout_fuzzer.cc fuzz/packet_fuzzer.cc fuzz/trace_fuzzer.cc)
+target_link_libraries(kvtier_fuzzers PRIVATE kvtier_memory_messages)

@@ -49,27 +49,30 @@ void ModelledTiers::ExecuteOrders() {
 
 void ModelledTiers::Execute(const daemon::Order& order) {
   std::visit(
-      Overloaded{[&](const daemon::ReadSegment& read) {
-                   reads_.push_back({read.segment, TotalSize(read.ssd)});
-                 },
-                 [&](const daemon::WriteSegment& write) {
-                   writes_.push_back({write.segment, TotalSize(write.ssd)});
-                 },
-                 [&](const daemon::CopySegments& copy) {
-                   Bytes size;
-                   for (const daemon::CopyItem& item : copy.items) size += item.size;
-                   bus_free_ = std::max(bus_free_, now_) + TimeFor(size, &DeviceSpeeds::ram, {});
-                   At(bus_free_, [this, id = copy.transfer, batch = copy.batch] {
-                     cache_.CopyDone(id, batch, true);
-                   });
-                 },
-                 [&](const daemon::ChangeIndex&) {
-                   ++changes_;
-                   ScheduleCommit(kCommitInterval);
-                 },
-                 [&](const daemon::CommitIndex&) { ScheduleCommit(kCommitTime); },
-                 [&](const daemon::Notice& notice) { listener_(notice.transfer, notice.event); },
-                 [](const daemon::PromoteSegment&) {}, [](const daemon::ViewClosed&) {}},
+      Overloaded{
+          [&](const daemon::ReadSegment& read) {
+            reads_.push_back({read.segment, TotalSize(read.ssd)});
+          },
+          [&](const daemon::WriteSegment& write) {
+            writes_.push_back({write.segment, TotalSize(write.ssd)});
+          },
+          [&](const daemon::CopySegments& copy) {
+            Bytes size;
+            for (const daemon::CopyItem& item : copy.items) size += item.size;
+            Time& done =
+                copy.direction == daemon::Direction::kToWorker ? restores_done_ : publishes_done_;
+            done = std::max({done, restores_done_, now_}) + TimeFor(size, &DeviceSpeeds::ram, {});
+            At(done, [this, id = copy.transfer, batch = copy.batch] {
+              cache_.CopyDone(id, batch, true);
+            });
+          },
+          [&](const daemon::ChangeIndex&) {
+            ++changes_;
+            ScheduleCommit(kCommitInterval);
+          },
+          [&](const daemon::CommitIndex&) { ScheduleCommit(kCommitTime); },
+          [&](const daemon::Notice& notice) { listener_(notice.transfer, notice.event); },
+          [](const auto& /*needs a GPU, a view, a fault or an operator*/) {}},
       order);
 }
 
@@ -86,7 +89,7 @@ void ModelledTiers::StartDisk() {
                       kDiskLatency),
        [this, is_read, segment = job.segment] {
          disk_busy_ = false;
-         is_read ? cache_.ReadDone(segment, daemon::ReadOutcome::kVerified, {})
+         is_read ? cache_.ReadDone(segment, absl::OkStatus(), {})
                  : cache_.WriteDone(segment, uint64_t{0});
        });
   }

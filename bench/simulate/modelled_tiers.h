@@ -17,8 +17,8 @@ struct DeviceSpeeds {
 };
 
 // Carries out the cache core's orders in modelled time, and moves no bytes. Copies take turns on
-// one bus. The SSD serves one segment at a time, reads before writes, and its index commits as the
-// daemon's does.
+// one bus, restores before publishes. The SSD serves one segment at a time, reads before writes,
+// and its index commits as the daemon's does.
 class ModelledTiers {
  public:
   using Listener = std::function<void(daemon::TransferId, const daemon::Event&)>;
@@ -61,7 +61,8 @@ class ModelledTiers {
   std::vector<Scheduled> agenda_;  // A heap.
   uint64_t scheduled_ = 0;
   Time now_;
-  Time bus_free_;
+  Time restores_done_;
+  Time publishes_done_;
   std::deque<DiskJob> reads_;
   std::deque<DiskJob> writes_;
   bool disk_busy_ = false;

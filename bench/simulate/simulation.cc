@@ -30,6 +30,7 @@ absl::StatusOr<CacheConfig> ConfigFor(const SimulatedNode& node) {
                                         node.ssd > Bytes(0) ? budget.records() : Bytes(0));
   config.max_entries = std::min(config.max_entries, kDefaultMaxSegments);
   config.policy = node.policy;
+  config.ssd_timeout = Duration::max();
   config.given_policy_clock = node.settle || node.ideal_devices;
   if (node.ideal_devices) {
     config.ssd_headroom = {};

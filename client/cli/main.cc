@@ -12,6 +12,7 @@
 #include "client/cli/json.h"
 #include "client/cli/record.h"
 #include "client/cli/status_text.h"
+#include "client/cli/upkeep.h"
 
 namespace kvtier {
 namespace {
@@ -91,7 +92,10 @@ int Main(int argc, char** argv) {
   record.Option("--model", options.record.model, "Record this model alone");
   record.Option("--seconds", options.record.seconds, 1, UINT32_MAX, "Stop after this long");
   record.Option("--requests", options.record.requests, 1, UINT64_MAX, "Stop after this many");
-  for (Command* command : {&program, &status, &check, &flush, &decisions, &record}) {
+  UpkeepCommands upkeep(program);
+  std::vector<Command*> commands = upkeep.commands();
+  commands.insert(commands.end(), {&program, &status, &check, &flush, &decisions, &record});
+  for (Command* command : commands) {
     command->Option("--runtime-dir", options.runtime_dir, "The daemon's runtime directory");
     command->Flag("--json", options.json, "Print JSON");
   }
@@ -107,7 +111,9 @@ int Main(int argc, char** argv) {
   }
   if (decisions.chosen()) return program.Finish(ShowDecisions(*admin, options));
   if (record.chosen()) return program.Finish(Record(*admin, options.record));
-  return program.Finish(status.chosen() ? ShowStatus(*admin, options) : Flush(*admin, options));
+  if (status.chosen()) return program.Finish(ShowStatus(*admin, options));
+  if (flush.chosen()) return program.Finish(Flush(*admin, options));
+  return upkeep.Run(*admin, options.json);
 }
 
 }  // namespace

@@ -58,7 +58,11 @@ std::string SsdLines(const v1::SsdStatus& ssd) {
       Size(ssd.unwritten_bytes()), ssd.damaged_segments());
   if (!ssd.fallback_reason().empty())
     text += fmt::format("SSD is slower than it could be: {}\n", ssd.fallback_reason());
-  if (!ssd.write_error().empty())
+  if (!ssd.state_reason().empty())
+    text +=
+        fmt::format("SSD is {}: {}\n", ssd.state() == "read_only" ? "read-only" : "out of service",
+                    ssd.state_reason());
+  if (!ssd.write_error().empty() && ssd.write_error() != ssd.state_reason())
     text += fmt::format("SSD writes are failing: {}\n", ssd.write_error());
   return text;
 }
@@ -77,6 +81,11 @@ std::string StatusText(const v1::StatusReply& status) {
   text += fmt::format("Now: {} workers, {} regions, {} namespaces, {} leases, {} loads, {} holds\n",
                       status.workers(), status.regions(), status.namespaces(), status.leases(),
                       status.loads(), status.holds());
+  std::vector<std::string> models;
+  for (const std::string& model : status.models()) models.push_back(Quoted(model));
+  if (!models.empty())
+    text += fmt::format("Models: {}; {} pinned\n", fmt::join(models, ", "),
+                        Size(status.pinned_bytes()));
   text += status.has_ssd() ? SsdLines(status.ssd())
                            : "SSD: off; nothing survives a restart without --ssd-dir\n";
   for (const v1::DeviceStatus& device : status.devices())

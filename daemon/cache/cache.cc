@@ -2,9 +2,11 @@
 
 #include "base/errors.h"
 #include "base/limits.h"
+#include "base/overloaded.h"
 #include "daemon/cache/holds.h"
 #include "daemon/cache/loads.h"
 #include "daemon/cache/namespaces.h"
+#include "daemon/cache/sweeper.h"
 
 namespace kvtier::daemon {
 
@@ -43,8 +45,29 @@ struct Cache::Parts {
         "again");
   }
 
+  void Expire(LeaseId lease) {
+    leases.Find(lease)->CountExpiry(tiers.context.counters);
+    EndLease(lease);
+  }
+
+  void EndIdleClaims() {
+    const auto starved = tiers.ram.TakeStarved();
+    const Time now = tiers.context.now;
+    if (!starved || (!starved->is_news && now < next_look_at_claims)) return;
+    next_look_at_claims = now + kIdleClaimTime / 8;
+    std::vector<IdleClaim> claims;
+    leases.ListIdle(starved->worker, now - kIdleClaimTime, claims);
+    holds.ListIdle(starved->worker, now - kIdleClaimTime, claims);
+    for (const IdleClaim& claim : ClaimsToEnd(std::move(claims), tiers.ram.capacity())) {
+      ++tiers.context.counters.revoked_claims;
+      std::visit(Overloaded{[&](LeaseId lease) { Expire(lease); },
+                            [&](TransferId hold) { holds.Cancel(hold); }},
+                 claim.id);
+    }
+  }
+
   void SampleSsd(Segment* declined) {
-    if (!tiers.policy->DoubtsSsd() ||
+    if (!tiers.health.serves() || !tiers.policy->DoubtsSsd() ||
         !tiers.context.costs.speeds[Tier::kSsd].WantsSample(tiers.context.now))
       return;
     if (Segment* segment = declined != nullptr ? declined : tiers.inventory.Victim(Pool::kSsd))
@@ -52,6 +75,8 @@ struct Cache::Parts {
   }
 
   Time policy_clock;
+  Time next_look_at_claims;
+  bool ssd_served = true;
   Tiers tiers;
   Namespaces spaces{tiers.context.costs};
   Leases leases{tiers};
@@ -59,13 +84,16 @@ struct Cache::Parts {
   Promotions promotions{tiers};
   Loads loads{tiers, reads, promotions};
   Holds holds{tiers};
+  Sweeper sweeper{tiers, spaces};
 };
 
 Cache::Cache(const CacheConfig& config) : parts_(std::make_unique<Parts>(config)) {}
 
 Cache::~Cache() = default;
 
-absl::Status Cache::Recover(absl::FunctionRef<absl::Status(const RecordFilters&)> scan) {
+absl::Status Cache::Recover(absl::FunctionRef<absl::Status(const RecordFilters&)> scan,
+                            Bytes addresses) {
+  parts_->tiers.ssd.Extend(addresses);
   Namespaces& spaces = parts_->spaces;
   absl::Status status = scan({[&](const NamespaceRecord& record) { spaces.Recover(record); },
                               [&](const SegmentRecord& record) {
@@ -83,12 +111,12 @@ void Cache::AdvanceTo(Time now) {
         (now - context.now) *
         static_cast<int64_t>(parts_->loads.short_of_ram() + parts_->holds.short_of_ram());
   }
-  context.now = now;
+  const Duration passed = now - std::exchange(context.now, now);
+  const SsdSpace& ssd = parts_->tiers.ssd;
+  parts_->tiers.health.Tick(passed, ssd.committed() < ssd.changes());
   if (!context.config.given_policy_clock) parts_->tiers.policy->AdvanceTo(now);
-  for (const LeaseId lease : parts_->leases.Expired()) {
-    parts_->leases.Find(lease)->CountExpiry(context.counters);
-    parts_->EndLease(lease);
-  }
+  for (const LeaseId lease : parts_->leases.Expired()) parts_->Expire(lease);
+  parts_->sweeper.Tick();
   parts_->holds.CancelExpired();
 }
 
@@ -100,15 +128,20 @@ void Cache::SetPolicyClock(Time now) {
 std::vector<Order> Cache::TakeOrders() {
   std::vector<Order>& orders = parts_->tiers.context.orders;
   WriteBehind& writes = parts_->tiers.writes;
+  const bool serves = parts_->tiers.health.serves();
+  if (std::exchange(parts_->ssd_served, serves) && !serves) parts_->loads.GiveUpOnSsd();
+  parts_->tiers.sizer.Pump();
   writes.Pump();
   // Each can unblock another: a skipped write frees a victim, and a finished hold its chain.
   for (bool moved = true; moved;) {
     const size_t ordered = orders.size();
+    parts_->EndIdleClaims();
     parts_->loads.Retry();
     parts_->holds.Retry();
     const Bytes unwritten = writes.unwritten();
     writes.Pump();
-    moved = orders.size() > ordered || writes.unwritten() < unwritten;
+    moved =
+        orders.size() > ordered || writes.unwritten() < unwritten || parts_->tiers.ram.has_news();
   }
   return std::exchange(orders, {});
 }
@@ -127,7 +160,9 @@ void Cache::DetachWorker(WorkerId worker) {
 absl::StatusOr<Hit> Cache::Probe(WorkerId worker, const ChainRef& chain, uint32_t have) const {
   KVTIER_ASSIGN_OR_RETURN(const Namespace* space, parts_->ResolveLookup(worker, chain, have));
   const std::vector<Node*> nodes = space->Find(chain.keys);
-  return DescribeHit(SegmentsOfHit(*space, nodes, have, LongestHit(*space, nodes, have)), have);
+  return DescribeHit(SegmentsOfHit(*space, nodes, have,
+                                   LongestHit(*space, nodes, have, parts_->tiers.health.serves())),
+                     have);
 }
 
 absl::StatusOr<Acquired> Cache::Acquire(const AcquireCall& call) {
@@ -178,7 +213,29 @@ const NamespaceRecord* Cache::RecordOf(WorkerId worker, const Digest& space) con
   return found.ok() ? &(*found)->record : nullptr;
 }
 
+SsdCondition Cache::ssd_condition() const { return parts_->tiers.health.condition(); }
+
+std::vector<std::string> Cache::Models() const { return parts_->spaces.Models(); }
+
 const DecisionLog& Cache::decisions() const { return parts_->tiers.context.decisions; }
+
+void Cache::StartSsdResize(TransferId resize, const CacheConfig& sizes, bool give_back) {
+  CacheConfig& config = parts_->tiers.context.config;
+  config.ssd = sizes.ssd;
+  config.index = sizes.index;
+  config.ssd_headroom = sizes.ssd_headroom;
+  config.max_entries = std::max(config.max_entries, sizes.max_entries);
+  parts_->tiers.sizer.Start(resize, give_back);
+}
+
+void Cache::SetSsdReserve(const absl::Status& status) { parts_->tiers.health.SetReserve(status); }
+
+void Cache::Outdate(absl::FunctionRef<uint64_t(std::string_view)> generation_of) {
+  parts_->spaces.Outdate(generation_of);
+  parts_->holds.CancelOutdated();
+}
+
+bool Cache::Continue(Sweep& sweep) { return parts_->sweeper.Continue(sweep); }
 
 void Cache::NoteFailedRestore(LeaseId lease, Shortfall why) {
   if (const auto live = parts_->leases.Find(lease))
@@ -207,8 +264,12 @@ void Cache::PromotionDone(SegmentId segment, bool succeeded) {
 
 void Cache::EmptyGpuTier() { parts_->tiers.gpu.DropAll(); }
 
-void Cache::ReadDone(SegmentId segment, ReadOutcome outcome, const Timings& timings) {
-  parts_->loads.ReadDone(parts_->tiers.inventory[segment], outcome, timings);
+void Cache::SsdProbeDone(const absl::Status& status) { parts_->tiers.health.ProbeDone(status); }
+
+void Cache::SsdResizeDone(const absl::Status& status) { parts_->tiers.sizer.Done(status); }
+
+void Cache::ReadDone(SegmentId segment, const absl::Status& status, const Timings& timings) {
+  parts_->loads.ReadDone(parts_->tiers.inventory[segment], status, timings);
 }
 
 void Cache::WriteDone(SegmentId segment, const absl::StatusOr<uint64_t>& checksum) {
@@ -234,6 +295,11 @@ CacheStatus Cache::Status() const {
                      .live_rows = tiers.ssd.live_rows(),
                      .unwritten = tiers.writes.unwritten(),
                      .write_error = tiers.writes.last_error(),
+                     .ssd_condition = tiers.health.condition(),
+                     .ssd_reason = tiers.health.reason(),
+                     .ssd_excess = tiers.ssd.excess(),
+                     .pinned = tiers.inventory.pinned_bytes(),
+                     .pin_limit = tiers.PinLimit(),
                      .entries = tiers.inventory.entries(),
                      .remembered = tiers.policy->remembered(),
                      .namespaces = parts_->spaces.size(),

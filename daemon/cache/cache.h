@@ -6,6 +6,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "daemon/cache/orders.h"
+#include "daemon/cache/sweep.h"
 
 namespace kvtier::daemon {
 
@@ -18,6 +19,11 @@ struct CacheStatus {
   Bytes live_rows;  // What the index's rows take by themselves.
   Bytes unwritten;
   absl::Status write_error;
+  SsdCondition ssd_condition = SsdCondition::kInService;
+  absl::Status ssd_reason;
+  Bytes ssd_excess;  // Beyond a lowered size, and still in use.
+  Bytes pinned;
+  Bytes pin_limit;
   size_t entries = 0;
   size_t remembered = 0;
   size_t namespaces = 0;
@@ -36,8 +42,10 @@ class Cache {
   explicit Cache(const CacheConfig& config);
   ~Cache();
 
-  // Before any other call. `scan` passes the index's records to the filters.
-  absl::Status Recover(absl::FunctionRef<absl::Status(const RecordFilters&)> scan);
+  // After AdvanceTo at most. `scan` passes the index's records to the filters. The data files may
+  // reach beyond the SSD's size, up to `addresses`; StartSsdResize then shrinks them.
+  absl::Status Recover(absl::FunctionRef<absl::Status(const RecordFilters&)> scan,
+                       Bytes addresses = {});
 
   // Sets the time, which never goes back, and ends the leases and holds that have expired. Call it
   // regularly: retries and patience also depend on it.
@@ -67,6 +75,15 @@ class Cache {
   absl::Status NotePrefill(WorkerId worker, const Digest& space, Tokens start, Tokens length,
                            Duration time);
 
+  // Takes the SSD's sizes from `sizes`, and ends with FlushFinished. See SsdSizer.
+  void StartSsdResize(TransferId resize, const CacheConfig& sizes, bool give_back);
+  // Not OK while the SSD's file system is at its reserve.
+  void SetSsdReserve(const absl::Status& status);
+  // Makes what is of any other generation unreachable, and cancels its publishes.
+  void Outdate(absl::FunctionRef<uint64_t(std::string_view model)> generation_of);
+  // Returns false when the sweep is done.
+  bool Continue(Sweep& sweep);
+
   // Counts a restore that failed outside the core.
   void NoteFailedRestore(LeaseId lease, Shortfall why);
 
@@ -80,7 +97,10 @@ class Cache {
   void PromotionDone(SegmentId segment, bool succeeded);
   // After a device error. RAM or the SSD still has every segment.
   void EmptyGpuTier();
-  void ReadDone(SegmentId segment, ReadOutcome outcome, const Timings& timings);
+  // kDataLoss says that the segment is damaged.
+  void ReadDone(SegmentId segment, const absl::Status& status, const Timings& timings);
+  void SsdProbeDone(const absl::Status& status);
+  void SsdResizeDone(const absl::Status& status);
   void WriteDone(SegmentId segment, const absl::StatusOr<uint64_t>& checksum);
   // `changes` counts all that are durable so far, whether or not this commit succeeded.
   void IndexCommitted(uint64_t changes, const absl::Status& status);
@@ -88,6 +108,8 @@ class Cache {
   CacheStatus Status() const;
   const CacheCounters& counters() const;
   const DecisionLog& decisions() const;
+  SsdCondition ssd_condition() const;
+  std::vector<std::string> Models() const;
   // Valid until the next call. Null unless the worker has opened it.
   const NamespaceRecord* RecordOf(WorkerId worker, const Digest& space) const;
   // Writes that have waited since before `time` and are not ordered yet.

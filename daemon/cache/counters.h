@@ -23,6 +23,7 @@ enum class Tally : uint8_t {
   kRefusedTooLarge,
   kRefusedAncestorMissing,
   kRefusedRamNeeded,
+  kRefusedRemoved,
   kAdmittedPublish,
   kAdmittedWriteBehind,
   kAdmittedDemotion,
@@ -32,6 +33,7 @@ enum class Tally : uint8_t {
   kEvictedCapacity,
   kEvictedAhead,
   kEvictedEntryLimit,
+  kEvictedByOperator,
   kEvictedDamaged,
   kEvictedLastCopyGone,
   kEvictedDeviceError,
@@ -68,6 +70,7 @@ inline constexpr std::array<TallyName, Index(Tally::kColdDeviceError) + 1> kTall
     {Tally::kRefusedTooLarge, "refusal", "too_large", "ssd"},
     {Tally::kRefusedAncestorMissing, "refusal", "ancestor_missing", "ssd"},
     {Tally::kRefusedRamNeeded, "refusal", "ram_needed", "ssd"},
+    {Tally::kRefusedRemoved, "refusal", "operator", "ssd"},
     {Tally::kAdmittedPublish, "admission", "publish", "ram"},
     {Tally::kAdmittedWriteBehind, "admission", "write_behind", "ssd"},
     {Tally::kAdmittedDemotion, "admission", "demotion", "ssd"},
@@ -77,6 +80,7 @@ inline constexpr std::array<TallyName, Index(Tally::kColdDeviceError) + 1> kTall
     {Tally::kEvictedCapacity, "eviction", "capacity", "ram ssd"},
     {Tally::kEvictedAhead, "eviction", "headroom", "ssd"},
     {Tally::kEvictedEntryLimit, "eviction", "entry_limit", "ram ssd"},
+    {Tally::kEvictedByOperator, "eviction", "operator", "ram ssd"},
     {Tally::kEvictedDamaged, "eviction", "damaged", "ssd"},
     {Tally::kEvictedLastCopyGone, "eviction", "last_copy_gone", "gpu"},
     {Tally::kEvictedDeviceError, "eviction", "device_error", "gpu"},
@@ -122,6 +126,8 @@ struct CacheCounters {
   Bytes transient;
   Bytes transient_peak;
   Duration blocked{};
+  uint64_t revoked_claims = 0;
+  Bytes removed_from_ssd;  // For an operator.
   PerTier<TierCounters> tiers;
 };
 

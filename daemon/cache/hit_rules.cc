@@ -10,23 +10,24 @@ Tier FastestTier(const Segment& segment) {
   return segment.ram == RamState::kPresent ? Tier::kRam : Tier::kSsd;
 }
 
-bool HasEveryShard(const Namespace& space, const Node* node, size_t group) {
+bool HasEveryShard(const Namespace& space, const Node* node, size_t group, bool ssd_serves) {
   if (node == nullptr) return false;
   for (size_t slot = space.FirstSlot(group); slot < space.FirstSlot(group + 1); ++slot) {
-    if (node->StoredAt(slot) == nullptr) return false;
+    const Segment* segment = node->StoredAt(slot);
+    if (segment == nullptr || !(ssd_serves || segment->ram == RamState::kPresent)) return false;
   }
   return true;
 }
 
 // Calls `visit` with each length beyond `have` that satisfies every group on every shard.
 void ForEachHit(const Namespace& space, const std::vector<Node*>& chain, uint32_t have,
-                const auto& visit) {
+                bool ssd_serves, const auto& visit) {
   const std::vector<Group>& groups = space.shape().groups;
   std::vector<uint32_t> unbroken_from(groups.size(), have);
   for (uint32_t length = have + 1; length <= chain.size(); ++length) {
     bool satisfied = true;
     for (size_t group = 0; group < groups.size(); ++group) {
-      if (!HasEveryShard(space, chain[length - 1], group)) {
+      if (!HasEveryShard(space, chain[length - 1], group, ssd_serves)) {
         if (groups[group].rule == HitRule::kEverySegment) return;
         unbroken_from[group] = length;
       }
@@ -44,14 +45,15 @@ uint32_t FirstNeeded(const Group& group, uint32_t have, uint32_t length) {
   return length - std::min(window, length - have);
 }
 
-uint32_t LongestHit(const Namespace& space, const std::vector<Node*>& chain, uint32_t have) {
+uint32_t LongestHit(const Namespace& space, const std::vector<Node*>& chain, uint32_t have,
+                    bool ssd_serves) {
   uint32_t longest = have;
-  ForEachHit(space, chain, have, [&](uint32_t length) { longest = length; });
+  ForEachHit(space, chain, have, ssd_serves, [&](uint32_t length) { longest = length; });
   return longest;
 }
 
 std::vector<RouteOption> RouteOptions(const Namespace& space, const std::vector<Node*>& chain,
-                                      uint32_t have) {
+                                      uint32_t have, bool ssd_serves) {
   const std::vector<Group>& groups = space.shape().groups;
   // Each group's needed positions slide forward with the length.
   std::vector<std::pair<uint32_t, uint32_t>> counted(groups.size(), {have, have});
@@ -68,7 +70,7 @@ std::vector<RouteOption> RouteOptions(const Namespace& space, const std::vector<
       add ? in_tier += {1, segment.size()} : in_tier -= {1, segment.size()};
     }
   };
-  ForEachHit(space, chain, have, [&](uint32_t length) {
+  ForEachHit(space, chain, have, ssd_serves, [&](uint32_t length) {
     for (size_t group = 0; group < groups.size(); ++group) {
       auto& [from, to] = counted[group];
       const uint32_t first = FirstNeeded(groups[group], have, length);

@@ -41,8 +41,7 @@ absl::Status Holds::Begin(const PublishCall& call, Namespace& space) {
                           ItemsByPosition(space.shape(), call.segments, call.field));
   KVTIER_RETURN_IF_ERROR(CheckItems(call, items));
   const KeySpan keys = call.chain.keys;
-  std::vector<Node*> chain = space.Find(keys);
-  KVTIER_RETURN_IF_ERROR(CheckLinks(keys, chain));
+  KVTIER_ASSIGN_OR_RETURN(std::vector<Node*> chain, tiers_.FindChain(space, keys));
 
   for (const SegmentRef& segment : call.segments) tiers_.context.counters.offered += segment.size;
 
@@ -74,12 +73,14 @@ absl::Status Holds::Begin(const PublishCall& call, Namespace& space) {
       call.transfer,    call.worker,         call.shard,
       call.deadline,    std::move(chain),    added,
       std::move(items), std::move(outcomes), {tiers_.context.config, call.site}};
+  hold.patience.worker = call.worker;
   Advance(hold);
   return absl::OkStatus();
 }
 
 void Holds::Advance(Hold& hold) {
   short_of_ram_.erase(hold.id);
+  hold.last_active = tiers_.context.now;
   Staging last = Staging::kDone;
   const auto can_stage = [&] {
     return hold.step == Step::kStaging && hold.next < hold.items.size() && last == Staging::kDone;
@@ -105,17 +106,32 @@ void Holds::Advance(Hold& hold) {
   }
 }
 
+// One that the index gives another size than the worker does has a damaged row, and is dropped.
+Segment* Holds::StoredCopy(const Hold& hold, const TransferItem& item) {
+  const Node& node = *hold.chain[item.ref.position];
+  Segment* stored = node.StoredAt(node.space->SlotOf(item.ref.group, hold.shard));
+  if (stored == nullptr || !stored->unverified || stored->size() == item.ref.size ||
+      stored->ram != RamState::kAbsent)
+    return stored;
+  tiers_.ssd.Drop(*stored, Tally::kEvictedDamaged);
+  return nullptr;
+}
+
 Holds::Staging Holds::StageNext(Hold& hold, CopySegments& batch) {
   TransferItem& item = hold.items[hold.next];
   Node& node = *hold.chain[item.ref.position];
   const size_t slot = node.space->SlotOf(item.ref.group, hold.shard);
+  const Segment* stored = StoredCopy(hold, item);
+  const bool refill = stored != nullptr && stored->ram == RamState::kAbsent &&
+                      stored->size() == item.ref.size &&
+                      (stored->passed_over || !tiers_.health.serves());
   const auto settle_as = [&](Outcome outcome) {
-    hold.outcomes[item.request_index] = outcome;
+    hold.outcomes[item.request_index] = refill ? Outcome::kDuplicate : outcome;
     if (outcome == Outcome::kNoRoom || outcome == Outcome::kDeclined) hold.refusal = outcome;
     ++hold.next;
     return Staging::kDone;
   };
-  if (node.StoredAt(slot) != nullptr) return settle_as(Outcome::kDuplicate);
+  if (stored != nullptr && !refill) return settle_as(Outcome::kDuplicate);
   if (node.at(slot) != nullptr && node.at(slot)->ram == RamState::kStaged)
     return settle_as(Outcome::kBeingPublished);
   const Bytes size = Padded(item.ref.size);
@@ -130,16 +146,20 @@ Holds::Staging Holds::StageNext(Hold& hold, CopySegments& batch) {
   if (const auto* lack = std::get_if<RamSpace::Lack>(&claim)) {
     return *lack == RamSpace::Lack::kForNow ? Staging::kShortOfRam : settle_as(Outcome::kNoRoom);
   }
-  Segment& segment = tiers_.inventory.SegmentAt(node, slot);
-  segment.byte_count = item.ref.size.count();
-  segment.ram_extents = std::get<ExtentList>(std::move(claim));
-  segment.ram = RamState::kStaged;
-  item.segment = &segment;
+  const ExtentList& extents = std::get<ExtentList>(claim);
+  if (refill) {
+    hold.refills[hold.next] = extents;
+  } else {
+    item.segment = &tiers_.inventory.SegmentAt(node, slot);
+    item.segment->byte_count = item.ref.size.count();
+    item.segment->ram_extents = extents;
+    item.segment->ram = RamState::kStaged;
+  }
   batch.waited += hold.patience.TakeWait(tiers_.context.now);
   if (hold.staged == Bytes(0)) tiers_.ram.BeginWork();
   hold.staged += size;
   hold.copying += size;
-  batch.items.push_back({item.request_index, item.ref.size, segment.ram_extents});
+  batch.items.push_back({item.request_index, item.ref.size, extents});
   ++hold.next;
   return Staging::kDone;
 }
@@ -162,12 +182,31 @@ void Holds::Confirm(TransferId id) {
     tiers_.ram.Filled(*segment, Tally::kAdmittedPublish);
     tiers_.inventory.Settle(*segment);
   }
+  Refill(hold);
   hold.confirmed = hold.next;
   hold.staged = {};
   hold.step = Step::kStaging;
   tiers_.ram.EndWork();
   UseChain(hold);
   Advance(hold);
+}
+
+// The segment may have been read, or have gone, since its refill was staged.
+void Holds::Refill(Hold& hold) {
+  for (auto& [index, extents] : std::exchange(hold.refills, {})) {
+    const TransferItem& item = hold.items[index];
+    Segment* segment = StoredCopy(hold, item);
+    if (segment == nullptr || segment->ram != RamState::kAbsent ||
+        segment->size() != item.ref.size) {
+      tiers_.ram.Unclaim(extents);
+      if (segment != nullptr) hold.outcomes[item.request_index] = Outcome::kDuplicate;
+      continue;
+    }
+    hold.outcomes[item.request_index] = Outcome::kStored;
+    segment->ram_extents = std::move(extents);
+    tiers_.ram.Filled(*segment, Tally::kAdmittedPublish);
+    tiers_.inventory.Settle(*segment);
+  }
 }
 
 // The shard's full-attention segments, and those of other groups that the publish names.
@@ -195,6 +234,7 @@ void Holds::Finish(Hold& hold) {
   for (size_t i = hold.confirmed; i < hold.next; ++i) {
     if (hold.items[i].segment != nullptr) tiers_.ram.Vacate(*hold.items[i].segment);
   }
+  for (const auto& [index, extents] : hold.refills) tiers_.ram.Unclaim(extents);
   if (hold.staged > Bytes(0)) tiers_.ram.EndWork();
   if (hold.step == Step::kStaging && hold.confirmed == 0) UseChain(hold);  // All were duplicates.
   tiers_.inventory.RemoveDependant(*hold.chain.back());
@@ -236,6 +276,29 @@ void Holds::CancelAllOf(WorkerId worker) {
 void Holds::CancelExpired() {
   while (!by_deadline_.empty() && by_deadline_.begin()->first <= tiers_.context.now)
     Cancel(by_deadline_.begin()->second);
+}
+
+void Holds::CancelOutdated() {
+  for (auto next = holds_.begin(); next != holds_.end();) {
+    const Hold& hold = (next++)->second;
+    if (hold.chain.front()->space->outdated) Cancel(hold.id);
+  }
+}
+
+void Holds::ListIdle(WorkerId except, Time before, std::vector<IdleClaim>& claims) const {
+  for (const auto& [id, hold] : holds_) {
+    if (hold.worker == except || hold.last_active > before || hold.step == Step::kAbandoned)
+      continue;
+    Bytes ram;
+    for (const auto& [index, extents] : hold.refills) ram += TotalSize(extents);
+    for (const Node* node : hold.chain) {
+      for (const Segment* segment : node->slots) {
+        if (segment != nullptr && segment->ssd != SsdState::kPresent)
+          ram += TotalSize(segment->ram_extents);
+      }
+    }
+    claims.push_back({hold.last_active, id, ram});
+  }
 }
 
 void Holds::Retry() {

@@ -5,6 +5,7 @@
 
 #include "absl/container/btree_map.h"
 #include "absl/container/btree_set.h"
+#include "daemon/cache/idle_claims.h"
 #include "daemon/cache/segment_refs.h"
 #include "daemon/cache/tiers.h"
 
@@ -27,6 +28,9 @@ class Holds {
   void Cancel(TransferId id);
   void CancelAllOf(WorkerId worker);
   void CancelExpired();
+  void CancelOutdated();
+  // Those of other workers than `except` that have been idle since `before`.
+  void ListIdle(WorkerId except, Time before, std::vector<IdleClaim>& claims) const;
 
   // Gives the holds that wait for RAM another try.
   void Retry();
@@ -56,6 +60,9 @@ class Holds {
     Bytes copying;
     absl::btree_map<size_t, Bytes> batches;
     RamSpace::Patience patience;
+    Time last_active;
+    // By item: new RAM copies of segments that the SSD holds but does not serve.
+    absl::btree_map<size_t, ExtentList> refills;
   };
 
   enum class Staging { kDone, kRoundIsFull, kShortOfRam };
@@ -63,6 +70,8 @@ class Holds {
   absl::Status CheckItems(const PublishCall& call, const std::vector<TransferItem>& items) const;
   void Advance(Hold& hold);
   Staging StageNext(Hold& hold, CopySegments& batch);
+  Segment* StoredCopy(const Hold& hold, const TransferItem& item);
+  void Refill(Hold& hold);
   void UseChain(const Hold& hold);
   void Finish(Hold& hold);
   void Answer(TransferId id, std::vector<Outcome> outcomes);

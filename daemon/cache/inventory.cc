@@ -18,15 +18,16 @@ unsigned PoolsOf(const Segment& segment) {
   const bool on_ssd = segment.ssd == SsdState::kPresent;
   const bool unwritten = in_ram && segment.ssd == SsdState::kAbsent;
   const bool leased = segment.leases > 0;
-  const bool movable = in_ram && segment.pins == 0;
-  const bool may_vanish = segment.free_of_chain || node.dependants == 0;
+  const bool movable = in_ram && segment.locks == 0;
+  const bool may_vanish = !segment.pinned && (segment.free_of_chain || node.dependants == 0);
   const bool leads_to_ssd = !segment.free_of_chain && node.ssd_branches > 0;
   return BitOf(Pool::kRam,
                movable && (leased ? on_ssd && segment.delivered : on_ssd || may_vanish)) |
          BitOf(Pool::kLeasedRam, movable && leased && on_ssd && !segment.delivered) |
-         BitOf(Pool::kSsd, on_ssd && !leased && segment.ram != RamState::kReading &&
-                               !leads_to_ssd && (in_ram || may_vanish)) |
-         BitOf(Pool::kGpu, segment.gpu == GpuState::kPresent && segment.gpu_pins == 0 && !leased) |
+         BitOf(Pool::kSsd, on_ssd && !leased && !segment.pinned &&
+                               segment.ram != RamState::kReading && !leads_to_ssd &&
+                               (in_ram || may_vanish)) |
+         BitOf(Pool::kGpu, segment.gpu == GpuState::kPresent && segment.gpu_locks == 0 && !leased) |
          BitOf(Pool::kStrandedRam, unwritten && leads_to_ssd) |
          BitOf(Pool::kProbation, unwritten && segment.on_probation);
 }
@@ -42,6 +43,12 @@ void Inventory::Link(Node& child, Node& parent) {
   child.parent = &parent;
   AddDependant(parent);
   if (ReachesSsd(child)) ChangeSsdBranches(&parent, true);
+}
+
+void Inventory::Unlink(Node& child) {
+  Node& parent = *std::exchange(child.parent, nullptr);
+  if (ReachesSsd(child)) ChangeSsdBranches(&parent, false);
+  RemoveDependant(parent);
 }
 
 void Inventory::AddDependant(Node& node) {
@@ -70,7 +77,7 @@ Segment& Inventory::SegmentAt(Node& node, size_t slot) {
     segments_.emplace_back();
   }
   Segment& segment = (*this)[free_ids_.back()];
-  segment = {.node = &node, .id = free_ids_.back(), .slot = static_cast<uint16_t>(slot)};
+  segment = Segment{.node = &node, .id = free_ids_.back(), .slot = static_cast<uint16_t>(slot)};
   segment.free_of_chain = node.space->RuleOf(slot) != HitRule::kEverySegment;
   free_ids_.pop_back();
   node.slots.resize(std::max(node.slots.size(), slot + 1));
@@ -88,6 +95,12 @@ void Inventory::SetSsdState(Segment& segment, SsdState state) {
   if (ReachesSsd(node) != reached) ChangeSsdBranches(node.parent, !reached);
 }
 
+void Inventory::SetPinned(Segment& segment, bool pinned) {
+  if (segment.pinned == pinned) return;
+  segment.pinned = pinned;
+  pinned ? pinned_bytes_ += Padded(segment.size()) : pinned_bytes_ -= Padded(segment.size());
+}
+
 void Inventory::ChangeSsdBranches(Node* node, bool added) {
   for (; node != nullptr; node = node->parent) {
     const bool reached = ReachesSsd(*node);
@@ -103,14 +116,15 @@ void Inventory::Settle(Segment& segment) {
     unique_bytes_ =
         segment.stored() ? unique_bytes_ + segment.size() : unique_bytes_ - segment.size();
   }
+  if (!segment.stored()) SetPinned(segment, false);
   if (segment.gpu != GpuState::kAbsent && !segment.stored()) segment.gpu = GpuState::kLeaving;
-  if (segment.gpu == GpuState::kLeaving && segment.gpu_pins == 0) {
+  if (segment.gpu == GpuState::kLeaving && segment.gpu_locks == 0) {
     segment.gpu = GpuState::kAbsent;
     free_gpu_copy_(segment);
   }
   UpdatePools(segment);
   if (segment.ram != RamState::kAbsent || segment.ssd != SsdState::kAbsent || segment.leases > 0 ||
-      segment.pins > 0 || segment.gpu_pins > 0)
+      segment.locks > 0 || segment.gpu_locks > 0)
     return;
   Node* node = std::exchange(segment.node, nullptr);
   node->slots[segment.slot] = nullptr;

@@ -114,11 +114,11 @@ absl::StatusOr<Leases::Grant> Leases::Acquire(const AcquireCall& call, Namespace
                  kMaxLeasesPerWorker);
   }
 
-  const std::vector<Node*> chain = space.Find(keys);
-  KVTIER_RETURN_IF_ERROR(CheckLinks(keys, chain));
+  KVTIER_ASSIGN_OR_RETURN(const std::vector<Node*> chain, tiers_.FindChain(space, keys));
   tiers_.Link(chain);
   if (!repeated) tiers_.policy->Requested({space.id(), keys});
-  const std::vector<RouteOption> options = RouteOptions(space, chain, call.have);
+  const std::vector<RouteOption> options =
+      RouteOptions(space, chain, call.have, tiers_.health.serves());
   uint32_t length = call.have;
   grant.answer.declined = Route(call, space, options, repeated, length);
   grant.answer.repeated = repeated;
@@ -135,7 +135,9 @@ absl::StatusOr<Leases::Grant> Leases::Acquire(const AcquireCall& call, Namespace
         SegmentsOfHit(space, chain, length, options.back().length);
     if (!repeated) Use(space, chain, 0, stored);
     for (const PlacedSegment& placed : stored) {
-      if (placed.segment->ram == RamState::kAbsent) grant.declined_on_ssd = placed.segment;
+      if (placed.segment->ram != RamState::kAbsent) continue;
+      placed.segment->passed_over = true;
+      grant.declined_on_ssd = placed.segment;
     }
   }
   if (length > call.have) {
@@ -212,6 +214,7 @@ void Leases::Remember(WorkerState& worker, Fingerprint request, LeaseId lease) {
 void Leases::SetExpiry(LeaseId id, Entry& entry, Duration lease_time) {
   by_expiry_.erase({entry.expiry, id});
   entry.expiry = tiers_.context.now + lease_time;
+  entry.lease->last_active = tiers_.context.now;
   by_expiry_.emplace(entry.expiry, id);
 }
 
@@ -240,6 +243,22 @@ std::vector<LeaseId> Leases::Expired() const {
     expired.push_back(id);
   }
   return expired;
+}
+
+void Leases::ListIdle(WorkerId except, Time before, std::vector<IdleClaim>& claims) const {
+  for (const auto& [id, entry] : entries_) {
+    const Lease& lease = *entry.lease;
+    if (entry.owner == except || lease.last_active > before) continue;
+    Bytes ram;
+    for (const auto& [position, segment] : lease.segments) {
+      const bool can_go_back =
+          segment->ssd == SsdState::kPresent && segment->locks == 0 && tiers_.health.serves();
+      if (segment->ram == RamState::kPresent && !can_go_back) ram += Padded(segment->size());
+    }
+    // The positions before `have` cannot leave either.
+    claims.push_back(
+        {lease.last_active, id, ram / (lease.hit.length - lease.have) * lease.hit.length});
+  }
 }
 
 std::vector<LeaseId> Leases::ForgetWorker(WorkerId worker) {

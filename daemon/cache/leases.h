@@ -8,6 +8,7 @@
 #include "absl/container/btree_set.h"
 #include "absl/container/flat_hash_map.h"
 #include "daemon/cache/hit_rules.h"
+#include "daemon/cache/idle_claims.h"
 #include "daemon/cache/tiers.h"
 
 namespace kvtier::daemon {
@@ -36,6 +37,7 @@ class Lease {
   const Hit hit;
   // Of reads ahead that finished before any load waited for them.
   Timings unclaimed_timings;
+  Time last_active;
 
  private:
   Inventory& inventory_;
@@ -63,6 +65,9 @@ class Leases {
   // Each returns leases for the caller to end.
   std::vector<LeaseId> Expired() const;
   std::vector<LeaseId> ForgetWorker(WorkerId worker);
+
+  // Those of other workers than `except` that have been idle since `before`.
+  void ListIdle(WorkerId except, Time before, std::vector<IdleClaim>& claims) const;
 
   size_t size() const { return entries_.size(); }
 

@@ -101,6 +101,7 @@ absl::Status Loads::StartView(const ViewCall& call, std::shared_ptr<Lease> lease
 
 void Loads::Begin(Load load) {
   load.end = load.items.size();
+  load.patience.worker = load.worker;
   for (TransferItem& item : load.items) {
     item.from_ssd = item.segment->ram != RamState::kPresent;
     SetPromised(item, item.segment->ram == RamState::kAbsent && !item.segment->promised);
@@ -113,6 +114,7 @@ void Loads::Begin(Load load) {
 void Loads::Advance(Load& load) {
   short_of_ram_.erase(load.id);
   if (load.is_open) return;
+  load.lease->last_active = tiers_.context.now;
   for (bool moved = true; moved;) {
     moved = Fetch(load);
     moved = Deliver(load) || moved;
@@ -143,12 +145,15 @@ bool Loads::Fetch(Load& load) {
     }
     if (load.site == Site::kDeviceWithPool && segment.gpu == GpuState::kPresent)
       item.tier = Tier::kGpu;
-    const auto lack = item.tier == Tier::kGpu || segment.ram == RamState::kPresent
-                          ? std::nullopt
-                          : reads_.Fetch(segment, load.id, load.patience);
+    const bool at_hand = item.tier == Tier::kGpu || segment.ram == RamState::kPresent;
+    if (!at_hand && !tiers_.health.serves()) {
+      CutShort(load, load.fetched, Shortfall::kReadError);
+      break;
+    }
+    const auto lack = at_hand ? std::nullopt : reads_.Fetch(segment, load.id, load.patience);
     if (lack) {
-      load.in_one_batch = false;  // Waiting with everything pinned could wait for ever.
-      // A view that has a whole position settles for less; its own pins may be what fills RAM.
+      load.in_one_batch = false;  // Waiting with everything locked could wait for ever.
+      // A view that has a whole position settles for less; its own locks may be what fills RAM.
       const bool drained = load.delivered == load.fetched && load.batches.empty();
       const bool has_some = load.is_view && item.ref.position != load.items.front().ref.position;
       if (drained && (has_some || *lack == RamSpace::Lack::kForGood)) {
@@ -159,7 +164,7 @@ bool Loads::Fetch(Load& load) {
       break;
     }
     SetPromised(item, false);
-    ++(item.tier == Tier::kGpu ? segment.gpu_pins : segment.pins);
+    ++(item.tier == Tier::kGpu ? segment.gpu_locks : segment.locks);
     tiers_.inventory.Settle(segment);
     load.window += Padded(item.ref.size);
     load.patience.lacking_since.reset();
@@ -207,17 +212,17 @@ bool Loads::Deliver(Load& load) {
 
 void Loads::CutShort(Load& load, size_t end, Shortfall why) {
   if (end >= load.end) return;
-  Unpin(load, end, load.fetched);
+  Unlock(load, end, load.fetched);
   for (size_t i = end; i < load.end; ++i) SetPromised(load.items[i], false);
   load.fetched = std::min(load.fetched, end);
   load.end = end;
   load.shortfall = why;
 }
 
-void Loads::Unpin(Load& load, size_t from, size_t to) {
+void Loads::Unlock(Load& load, size_t from, size_t to) {
   for (size_t i = from; i < to; ++i) {
     Segment& segment = *load.items[i].segment;
-    --(load.items[i].tier == Tier::kGpu ? segment.gpu_pins : segment.pins);
+    --(load.items[i].tier == Tier::kGpu ? segment.gpu_locks : segment.locks);
     tiers_.inventory.Settle(segment);
   }
 }
@@ -280,23 +285,32 @@ void Loads::Remove(Load& load) {
   loads_.erase(id);
 }
 
-void Loads::ReadDone(Segment& segment, ReadOutcome outcome, const Timings& timings) {
+void Loads::ReadDone(Segment& segment, const absl::Status& status, const Timings& timings) {
   const SegmentId id = segment.id;
-  const std::vector<TransferId> waiters = reads_.Done(segment, outcome, timings);
+  const std::vector<TransferId> waiters = reads_.Done(segment, status, timings);
   // All must learn of a failure before any moves on and perhaps reads the segment again.
   for (const TransferId waiter : waiters) {
     const auto found = loads_.find(waiter);
     if (found == loads_.end()) continue;
     Load& load = found->second;
     load.timings.Add(timings);
-    for (size_t i = load.delivered; outcome != ReadOutcome::kVerified && i < load.fetched; ++i) {
+    for (size_t i = load.delivered; !status.ok() && i < load.fetched; ++i) {
       if (load.items[i].segment->id != id || load.items[i].tier == Tier::kGpu) continue;
-      CutShort(load, i,
-               outcome == ReadOutcome::kDamaged ? Shortfall::kDamaged : Shortfall::kReadError);
+      CutShort(load, i, absl::IsDataLoss(status) ? Shortfall::kDamaged : Shortfall::kReadError);
     }
   }
   for (const TransferId waiter : waiters) {
     if (const auto found = loads_.find(waiter); found != loads_.end()) Advance(found->second);
+  }
+}
+
+void Loads::GiveUpOnSsd() {
+  for (auto next = loads_.begin(); next != loads_.end();) {
+    Load& load = (next++)->second;
+    size_t ready = load.delivered;
+    while (IsReady(load, ready)) ++ready;
+    if (ready < load.fetched) CutShort(load, ready, Shortfall::kReadError);
+    Advance(load);
   }
 }
 
@@ -316,7 +330,7 @@ bool Loads::CopyDone(TransferId id, size_t batch, bool succeeded) {
                         !load.lease->space.shape().groups[load.items[i].ref.group].replicated;
   }
   TimeBatch(load, batch, end, false);
-  Unpin(load, batch, end);
+  Unlock(load, batch, end);
   tiers_.ram.EndWork();
   if (!succeeded) {
     load.first_failed = std::min(load.first_failed, batch);

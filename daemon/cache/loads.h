@@ -14,7 +14,7 @@ namespace kvtier::daemon {
 
 // Restores leased segments, in order of position. A load is a pipeline over a bounded window, so a
 // prefix larger than RAM restores too. A view is a load whose copies the worker makes itself: it
-// keeps its segments pinned until it is closed.
+// keeps its segments locked until it is closed.
 class Loads {
  public:
   Loads(Tiers& tiers, Reads& reads, Promotions& promotions)
@@ -23,7 +23,9 @@ class Loads {
   absl::Status StartLoad(const LoadCall& call, std::shared_ptr<Lease> lease);
   absl::Status StartView(const ViewCall& call, std::shared_ptr<Lease> lease);
 
-  void ReadDone(Segment& segment, ReadOutcome outcome, const Timings& timings);
+  void ReadDone(Segment& segment, const absl::Status& status, const Timings& timings);
+  // Cuts every load short where it would wait for the SSD.
+  void GiveUpOnSsd();
   // These return false if `id` is not a load or view.
   bool CopyDone(TransferId id, size_t batch, bool succeeded);
   // A load finishes once its running copies have. A view closes at once.
@@ -41,8 +43,8 @@ class Loads {
   size_t size() const { return loads_.size(); }
 
  private:
-  // The items before `fetched` have been pinned. Of those, the ones before `delivered` have been
-  // handed to a copy, which unpins them, or to the view.
+  // The items before `fetched` have been locked. Of those, the ones before `delivered` have been
+  // handed to a copy, which unlocks them, or to the view.
   struct Load {
     TransferId id{};
     WorkerId worker{};
@@ -78,7 +80,7 @@ class Loads {
   absl::StatusOr<std::vector<TransferItem>> ItemsToView(const ViewCall& call,
                                                         const Lease& lease) const;
   void CutShort(Load& load, size_t end, Shortfall why);
-  void Unpin(Load& load, size_t from, size_t to);
+  void Unlock(Load& load, size_t from, size_t to);
   void SetPromised(TransferItem& item, bool promised);
   void TimeBatch(const Load& load, size_t from, size_t to, bool begin);
   // Counts the result too, so call it once.

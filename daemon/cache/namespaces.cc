@@ -1,5 +1,7 @@
 #include "daemon/cache/namespaces.h"
 
+#include <set>
+
 #include "base/errors.h"
 #include "base/limits.h"
 
@@ -25,6 +27,12 @@ absl::Status CheckKeys(KeySpan keys) {
 
 absl::Status Namespaces::Open(WorkerId worker, NamespaceRecord record) {
   const Digest digest = record.digest;
+  auto& opened = opened_[worker];
+  if (opened.size() >= kMaxNamespacesPerWorker && !opened.contains(digest)) {
+    return Error(Code::kResourceExhausted,
+                 "this worker has opened {} namespaces, which is the limit",
+                 kMaxNamespacesPerWorker);
+  }
   if (!spaces_.contains(digest)) {
     if (spaces_.size() >= kMaxNamespaces) Sweep();
     if (spaces_.size() >= kMaxNamespaces) {
@@ -34,12 +42,14 @@ absl::Status Namespaces::Open(WorkerId worker, NamespaceRecord record) {
     spaces_[digest] = std::make_unique<Namespace>(std::move(record), costs_);
   }
   Namespace* space = spaces_[digest].get();
-  if (opened_[worker].emplace(digest, space).second) ++space->openers;
+  if (std::exchange(opened[digest], space) == nullptr) ++space->openers;
   return absl::OkStatus();
 }
 
 void Namespaces::ForgetWorker(WorkerId worker) {
-  for (const auto& [digest, space] : opened_[worker]) --space->openers;
+  for (const auto& [digest, space] : opened_[worker]) {
+    if (space != nullptr) --space->openers;
+  }
   opened_.erase(worker);
   Sweep();
 }
@@ -47,10 +57,50 @@ void Namespaces::ForgetWorker(WorkerId worker) {
 absl::StatusOr<Namespace*> Namespaces::Resolve(WorkerId worker, const ChainRef& chain) const {
   KVTIER_RETURN_IF_ERROR(CheckKeys(chain.keys));
   if (const auto opened = opened_.find(worker); opened != opened_.end()) {
-    if (const auto found = opened->second.find(chain.space); found != opened->second.end())
-      return found->second;
+    if (const auto found = opened->second.find(chain.space); found != opened->second.end()) {
+      Namespace* space = found->second;
+      if (space != nullptr &&
+          (!chain.generation || *chain.generation >= InvalidationsIn(space->record.generation)))
+        return space;
+      return absl::FailedPreconditionError(
+          "the model has been invalidated; once the new weights are loaded, open the namespace "
+          "anew");
+    }
   }
   return absl::NotFoundError("namespace_id is unknown; this worker must get it from OpenNamespace");
+}
+
+void Namespaces::Outdate(absl::FunctionRef<uint64_t(std::string_view)> generation_of) {
+  for (auto& [digest, space] : spaces_) {
+    NamespaceRecord record = space->record;
+    record.generation = generation_of(record.model);
+    if (record.generation == space->record.generation) continue;
+    const bool invalidated =
+        InvalidationsIn(record.generation) != InvalidationsIn(space->record.generation);
+    space->outdated = true;
+    outdated_.push_back(
+        std::exchange(space, std::make_unique<Namespace>(std::move(record), costs_)));
+    for (auto& [worker, opened] : opened_) {
+      const auto found = opened.find(digest);
+      if (found == opened.end() || found->second == nullptr) continue;
+      found->second = invalidated ? nullptr : space.get();
+      space->openers += invalidated ? 0 : 1;
+    }
+  }
+}
+
+std::vector<const Namespace*> Namespaces::OfModel(std::string_view model) const {
+  std::vector<const Namespace*> found;
+  for (const auto& [digest, space] : spaces_) {
+    if (model.empty() || space->record.model == model) found.push_back(space.get());
+  }
+  return found;
+}
+
+std::vector<std::string> Namespaces::Models() const {
+  std::set<std::string_view> names;
+  for (const auto& [digest, space] : spaces_) names.insert(space->record.model);
+  return {names.begin(), names.end()};
 }
 
 void Namespaces::Recover(const NamespaceRecord& record) {
@@ -70,6 +120,7 @@ void Namespaces::EndRecovery() {
 }
 
 void Namespaces::Sweep() {
+  std::erase_if(outdated_, [](const auto& space) { return space->empty(); });
   absl::erase_if(spaces_, [](const auto& entry) {
     return entry.second->openers == 0 && entry.second->empty();
   });

@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/functional/function_ref.h"
 #include "daemon/cache/tree.h"
 #include "daemon/cache/types.h"
 
@@ -20,6 +21,14 @@ class Namespaces {
   // Checks the chain's keys, and that the worker has opened its namespace.
   absl::StatusOr<Namespace*> Resolve(WorkerId worker, const ChainRef& chain) const;
 
+  // Sets aside the namespaces whose model has another generation now. Their workers go on in empty
+  // successors, unless the model was invalidated.
+  void Outdate(absl::FunctionRef<uint64_t(std::string_view model)> generation_of);
+  // Forgets those that are empty, and outdated or not open.
+  void Sweep();
+  std::vector<const Namespace*> OfModel(std::string_view model) const;
+  std::vector<std::string> Models() const;
+
   void Recover(const NamespaceRecord& record);
   Namespace* RecoveredAs(NamespaceRow row) const;
   void EndRecovery();
@@ -27,11 +36,11 @@ class Namespaces {
   size_t size() const { return spaces_.size(); }
 
  private:
-  void Sweep();
-
   Costs& costs_;
 
   absl::flat_hash_map<Digest, std::unique_ptr<Namespace>> spaces_;
+  std::vector<std::unique_ptr<Namespace>> outdated_;
+  // Null for one that was invalidated after the worker opened it.
   absl::flat_hash_map<WorkerId, absl::flat_hash_map<Digest, Namespace*>> opened_;
   absl::flat_hash_map<NamespaceRow, Namespace*> recovered_;
 };

@@ -29,8 +29,6 @@ inline std::string_view Name(Cause cause) {
       cause, {"request", "read-ahead", "write-behind", "demotion", "promotion", "maintenance"});
 }
 
-enum class ReadOutcome : uint8_t { kVerified, kDamaged, kFailed };
-
 // Answered by Cache::ReadDone.
 struct ReadSegment {
   SegmentId segment;
@@ -95,6 +93,16 @@ struct ChangeIndex {
 // Somebody waits for the changes so far.
 struct CommitIndex {};
 
+// Reads and syncs something, to see whether the SSD works again. Answered by Cache::SsdProbeDone.
+struct ProbeSsd {};
+
+// Gives disk space back, and applies the index's present limits. Answered by Cache::SsdResizeDone.
+struct ResizeSsd {
+  ExtentList holes;
+  Bytes solid_below;     // Space beyond this may be out of use, so it is not allocated ahead.
+  bool compact = false;  // The index gives back its free pages too.
+};
+
 struct LoadProgress {
   uint32_t copied_length;
 };
@@ -130,6 +138,7 @@ struct PublishFinished {
   std::vector<Outcome> outcomes;
 };
 
+// Also ends a resize.
 struct FlushFinished {
   absl::Status status;
 };
@@ -144,7 +153,7 @@ struct Notice {
 };
 
 using Order = std::variant<ReadSegment, WriteSegment, CopySegments, PromoteSegment, ViewClosed,
-                           ChangeIndex, CommitIndex, Notice>;
+                           ChangeIndex, CommitIndex, ProbeSsd, ResizeSsd, Notice>;
 
 // What all parts of the core share.
 struct CoreContext {

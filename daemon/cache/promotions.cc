@@ -25,8 +25,8 @@ void Promotions::Pump() {
 
 bool Promotions::Start(Segment& segment) {
   if (segment.ram != RamState::kPresent || !tiers_.gpu.Claim(segment)) return false;
-  ++segment.pins;
-  ++segment.gpu_pins;
+  ++segment.locks;
+  ++segment.gpu_locks;
   ++running_;
   running_bytes_ += segment.size();
   tiers_.ram.BeginWork();
@@ -37,8 +37,8 @@ bool Promotions::Start(Segment& segment) {
 }
 
 void Promotions::Done(Segment& segment, bool succeeded) {
-  --segment.pins;
-  --segment.gpu_pins;
+  --segment.locks;
+  --segment.gpu_locks;
   --running_;
   running_bytes_ -= segment.size();
   tiers_.ram.EndWork();

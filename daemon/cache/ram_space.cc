@@ -28,12 +28,11 @@ std::variant<ExtentList, RamSpace::Lack> RamSpace::Claim(Bytes size, Purpose pur
     Segment* victim = inventory_.Victim(Pool::kRam);
     if (victim == nullptr && !std::exchange(patience.retried_stranded, true))
       writes_.QueueStranded();
-    if (victim == nullptr &&
+    if (victim == nullptr && health_.serves() &&
         (purpose == Purpose::kLoad || (purpose == Purpose::kPublish && !writes_.working()))) {
       victim = inventory_.Victim(Pool::kLeasedRam);
     }
-    if (victim == nullptr)
-      return running_ > 0 || writes_.working() ? Lack::kForNow : Lack::kForGood;
+    if (victim == nullptr) return LackFor(purpose, patience);
 
     if (victim->ssd != SsdState::kPresent) {
       if (purpose == Purpose::kReadAhead) return Lack::kForNow;
@@ -48,11 +47,24 @@ std::variant<ExtentList, RamSpace::Lack> RamSpace::Claim(Bytes size, Purpose pur
   }
 }
 
+RamSpace::Lack RamSpace::LackFor(Purpose purpose, Patience& patience) {
+  if (purpose == Purpose::kReadAhead || purpose == Purpose::kSample) return Lack::kForNow;
+  const bool is_news = !std::exchange(patience.asked_for_idle_claims, true);
+  if (is_news || !starved_) starved_ = {patience.worker, is_news};
+  return is_news || running_ > health_.stuck_reads() || writes_.working() ? Lack::kForNow
+                                                                          : Lack::kForGood;
+}
+
+void RamSpace::Unclaim(const ExtentList& extents) {
+  context_.counters.transient -= TotalSize(extents);
+  allocator_.Free(extents);
+}
+
 void RamSpace::Filled(Segment& segment, Tally how) {
   context_.counters.Count(Tier::kRam, how);
   context_.counters.transient -= Padded(segment.size());
   segment.ram = RamState::kPresent;
-  segment.delivered = false;
+  segment.delivered = segment.passed_over = segment.unverified = false;
   ++context_.counters.tiers[Tier::kRam].segments;
 }
 
@@ -68,9 +80,9 @@ void RamSpace::Vacate(Segment& segment) {
   inventory_.Settle(segment);
 }
 
-bool RamSpace::EvictOne() {
+bool RamSpace::EvictOne(Tally why) {
   Segment* victim = inventory_.Victim(Pool::kRam);
-  if (victim != nullptr) Evict(*victim, Tally::kEvictedEntryLimit);
+  if (victim != nullptr) Evict(*victim, why);
   return victim != nullptr;
 }
 

@@ -26,6 +26,8 @@ class RamSpace {
 
   // Remembers since when one transfer has had to wait for other chains' writes.
   struct Patience {
+    WorkerId worker{};
+    bool asked_for_idle_claims = false;
     std::optional<Time> waiting_since;
     bool retried_stranded = false;
     std::optional<Time> lacking_since;
@@ -36,8 +38,12 @@ class RamSpace {
     }
   };
 
-  RamSpace(CoreContext& context, Inventory& inventory, WriteBehind& writes)
-      : context_(context), inventory_(inventory), writes_(writes), allocator_(context.config.ram) {}
+  RamSpace(CoreContext& context, Inventory& inventory, WriteBehind& writes, const SsdHealth& health)
+      : context_(context),
+        inventory_(inventory),
+        writes_(writes),
+        health_(health),
+        allocator_(context.config.ram) {}
 
   // Asks the policy, if a new segment would cost another its last copy.
   bool Admits(const SegmentFacts& offered);
@@ -47,8 +53,17 @@ class RamSpace {
   void Filled(Segment& segment, Tally how);
   // Gives its `ram_extents` back. May free the segment.
   void Vacate(Segment& segment);
-  // For the cap on entries.
-  bool EvictOne();
+  // Gives back what Claim gave and no segment took.
+  void Unclaim(const ExtentList& extents);
+  bool EvictOne(Tally why);
+
+  // A worker whose transfer has found nothing to evict since the last call; see idle_claims.h.
+  struct Starved {
+    WorkerId worker;
+    bool is_news;  // It waits only for this answer.
+  };
+  std::optional<Starved> TakeStarved() { return std::exchange(starved_, std::nullopt); }
+  bool has_news() const { return starved_ && starved_->is_news; }
 
   // Bracket work that occupies RAM and ends by itself: a read, a copy, a staged publish.
   void BeginWork() { ++running_; }
@@ -58,13 +73,16 @@ class RamSpace {
   Bytes capacity() const { return allocator_.capacity(); }
 
  private:
+  Lack LackFor(Purpose purpose, Patience& patience);
   void Evict(Segment& victim, Tally why);
 
   CoreContext& context_;
   Inventory& inventory_;
   WriteBehind& writes_;
+  const SsdHealth& health_;
   ExtentAllocator allocator_;
   size_t running_ = 0;
+  std::optional<Starved> starved_;
 };
 
 }  // namespace kvtier::daemon

@@ -4,11 +4,13 @@ namespace kvtier::daemon {
 namespace {
 
 // One failed read drops nothing, but a segment that can never be read must stop being a hit.
+// Failures while the whole SSD is out of service say nothing against it.
 constexpr uint8_t kMostFailedReads = 3;
 
 }  // namespace
 
 void Reads::ReadAhead(const std::shared_ptr<Lease>& lease, uint32_t position) {
+  if (!tiers_.health.serves()) return;
   RamSpace::Patience patience;
   Bytes window;
   for (auto next = lease->From(position); next != lease->segments.end(); ++next) {
@@ -27,7 +29,7 @@ void Reads::Sample(Segment& segment) {
   RamSpace::Patience patience;
   if (segment.ram != RamState::kAbsent || Start(segment, RamSpace::Purpose::kSample, patience))
     return;
-  reads_[segment.id] = {.is_ahead = true};
+  reads_[segment.id] = {.is_ahead = true, .is_sample = true};
   tiers_.context.Log(Action::kSample, Tier::kSsd, FactsOf(segment), {true, Reason::kStaleEstimate});
 }
 
@@ -47,6 +49,7 @@ std::optional<RamSpace::Lack> Reads::Start(Segment& segment, RamSpace::Purpose p
   segment.ram_extents = std::get<ExtentList>(std::move(claim));
   segment.ram = RamState::kReading;
   reading_ += Padded(segment.size());
+  tiers_.health.Begin(SsdHealth::Op::kRead);
   tiers_.ram.BeginWork();
   tiers_.inventory.Settle(segment);
   const Cause cause = purpose == RamSpace::Purpose::kLoad ? Cause::kRequest : Cause::kReadAhead;
@@ -57,21 +60,26 @@ std::optional<RamSpace::Lack> Reads::Start(Segment& segment, RamSpace::Purpose p
   return std::nullopt;
 }
 
-std::vector<TransferId> Reads::Done(Segment& segment, ReadOutcome outcome, const Timings& timings) {
+std::vector<TransferId> Reads::Done(Segment& segment, const absl::Status& status,
+                                    const Timings& timings) {
   Read read = std::move(reads_.extract(segment.id).mapped());
   if (const auto lease = read.ahead_for.lock(); lease && read.waiters.empty())
     lease->unclaimed_timings.Add(timings);
   reading_ -= Padded(segment.size());
+  const bool damaged = absl::IsDataLoss(status);
+  tiers_.health.End(SsdHealth::Op::kRead, damaged ? absl::OkStatus() : status);
   tiers_.ram.EndWork();
   tiers_.context.costs.speeds[Tier::kSsd].End({1, segment.size()}, tiers_.context.now);
 
-  if (outcome == ReadOutcome::kVerified) {
+  if (status.ok() && read.is_sample && segment.leases == 0) {
+    tiers_.ram.Vacate(segment);
+  } else if (status.ok()) {
     segment.failed_reads = 0;
     tiers_.ram.Filled(segment, read.is_ahead ? Tally::kPromotedReadAhead : Tally::kPromotedRequest);
     tiers_.inventory.Settle(segment);
   } else {
     tiers_.ram.Vacate(segment);
-    if (outcome == ReadOutcome::kDamaged || ++segment.failed_reads == kMostFailedReads) {
+    if (damaged || (tiers_.health.serves() && ++segment.failed_reads == kMostFailedReads)) {
       segment.failed_reads = 0;
       tiers_.ssd.Drop(segment, Tally::kEvictedDamaged);
     }

@@ -24,13 +24,15 @@ class Reads {
                                       RamSpace::Patience& patience);
 
   // Returns the loads that were waiting, some of which may have ended since.
-  std::vector<TransferId> Done(Segment& segment, ReadOutcome outcome, const Timings& timings);
+  std::vector<TransferId> Done(Segment& segment, const absl::Status& status,
+                               const Timings& timings);
 
  private:
   struct Read {
     std::vector<TransferId> waiters;
     std::weak_ptr<Lease> ahead_for;
     bool is_ahead = false;
+    bool is_sample = false;
   };
 
   std::optional<RamSpace::Lack> Start(Segment& segment, RamSpace::Purpose purpose,

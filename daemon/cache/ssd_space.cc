@@ -18,22 +18,20 @@ Bytes RecordCost(const Namespace& space) {
 }  // namespace
 
 SsdSpace::SsdSpace(CoreContext& context, Inventory& inventory)
-    : context_(context),
-      inventory_(inventory),
-      allocator_(context.config.ssd),
-      index_free_(context.config.index) {}
+    : context_(context), inventory_(inventory), allocator_(context.config.ssd) {}
 
 bool SsdSpace::Allocate(Segment& segment) {
-  std::optional<ExtentList> extents = allocator_.Allocate(segment.size());
-  if (!extents) return false;
+  if (allocator_.free() < Padded(segment.size()) + excess()) return false;
+  ExtentList extents = *allocator_.Allocate(segment.size());
+
   Namespace& space = *segment.node->space;
-  const Bytes cost = IndexCost(segment.node->key_size, extents->size()) + RecordCost(space);
-  if (cost > index_free_) {
-    allocator_.Free(*extents);
+  const Bytes cost = IndexCost(segment.node->key_size, extents.size()) + RecordCost(space);
+  if (index_used_ + cost > context_.config.index) {
+    allocator_.Free(extents);
     return false;
   }
-  index_free_ -= cost;
-  segment.ssd_extents = *std::move(extents);
+  index_used_ += cost;
+  segment.ssd_extents = std::move(extents);
   context_.counters.tiers[Tier::kSsd].allocated += Padded(segment.size());
   if (space.indexed_segments++ == 0) {
     space.record.row = NamespaceRow{++last_row_};
@@ -43,7 +41,7 @@ bool SsdSpace::Allocate(Segment& segment) {
 }
 
 void SsdSpace::Deallocate(Segment& segment) {
-  index_free_ += RowCost(segment);
+  index_used_ -= RowCost(segment);
   allocator_.Free(std::exchange(segment.ssd_extents, {}));
   LeaveNamespace(*segment.node->space);
 }
@@ -56,7 +54,7 @@ void SsdSpace::List(Segment& segment) {
   const Node& node = *segment.node;
   Order(SegmentRecord{segment.row, node.space->record.row, std::string(node.key()),
                       std::string(node.parent == nullptr ? "" : node.parent->key()), segment.slot,
-                      segment.size(), segment.checksum, segment.ssd_extents});
+                      segment.size(), segment.checksum, segment.ssd_extents, segment.pinned});
   ++context_.counters.tiers[Tier::kSsd].segments;
 }
 
@@ -67,8 +65,14 @@ void SsdSpace::NoteParent(const Node& node) {
   }
 }
 
+void SsdSpace::NotePin(const Segment& segment) {
+  Order(SetPin{segment.row, segment.slot, segment.pinned});
+}
+
 void SsdSpace::Drop(Segment& segment, Tally why) {
   context_.counters.Count(Tier::kSsd, why);
+  if (why == Tally::kEvictedByOperator)
+    context_.counters.removed_from_ssd += Padded(segment.size());
   const Bytes cost = RowCost(segment);
   Erase(segment.row, std::exchange(segment.ssd_extents, {}), cost);
   LeaveNamespace(*segment.node->space);
@@ -88,7 +92,8 @@ bool SsdSpace::EvictOne(Tally why) {
 }
 
 bool SsdSpace::WillHave(Bytes data, Bytes index) const {
-  return allocator_.free() + erasing_data_ >= data && index_free_ + erasing_index_ >= index;
+  return allocator_.free() + borrowed_bytes_ + erasing_data_ >= data + excess() &&
+         index_used_ - erasing_index_ + index <= context_.config.index;
 }
 
 // The same share of the index as the headroom is of the data.
@@ -137,15 +142,58 @@ void SsdSpace::Committed(uint64_t changes) {
     const Erasure& erasure = erasures_.front();
     allocator_.Free(erasure.extents);
     erasing_data_ -= TotalSize(erasure.extents);
-    index_free_ += erasure.index_cost;
+    index_used_ -= erasure.index_cost;
     erasing_index_ -= erasure.index_cost;
   }
 }
 
+Bytes SsdSpace::excess() const {
+  const Bytes usable = allocator_.capacity() - retired_bytes_;
+  return usable - std::min(usable, context_.config.ssd);
+}
+
+void SsdSpace::BeginResize() {
+  resizing_ = true;
+  const Bytes wanted = context_.config.ssd;
+  allocator_.Extend(wanted);
+  while (allocator_.capacity() - retired_bytes_ < wanted) {
+    Extent& lowest = retired_.back();
+    const Extent back{lowest.offset,
+                      std::min(lowest.size, wanted - (allocator_.capacity() - retired_bytes_))};
+    allocator_.Free({back});
+    retired_bytes_ -= back.size;
+    lowest = {back.end(), lowest.size - back.size};
+    if (lowest.size == Bytes(0)) retired_.pop_back();
+  }
+}
+
+ExtentList SsdSpace::RetireExcess() {
+  const ExtentList taken = allocator_.AllocateHighest(std::min(excess(), allocator_.free()));
+  retired_bytes_ += TotalSize(taken);
+  retired_.insert(retired_.end(), taken.begin(), taken.end());
+  std::ranges::sort(retired_, std::greater(), &Extent::offset);
+  return retired_;
+}
+
+Bytes SsdSpace::solid_below() const {
+  return std::min(context_.config.ssd,
+                  retired_.empty() ? allocator_.capacity() : retired_.back().offset);
+}
+
+ExtentList SsdSpace::BorrowFreeSpace() {
+  borrowed_bytes_ = allocator_.free();
+  return allocator_.AllocateHighest(borrowed_bytes_);
+}
+
+void SsdSpace::Return(const ExtentList& borrowed) {
+  allocator_.Free(borrowed);
+  borrowed_bytes_ = {};
+}
+
 bool SsdSpace::Recover(const SegmentRecord& record, Namespace& space) {
   const Bytes cost = IndexCost(record.key.size(), record.extents.size()) + RecordCost(space);
-  if (cost > index_free_ || !allocator_.Reserve(record.extents)) return false;
-  index_free_ -= cost;
+  if (!allocator_.Reserve(record.extents)) return false;
+  index_used_ += cost;
   ++space.indexed_segments;
   ++context_.counters.tiers[Tier::kSsd].segments;
   last_row_ =

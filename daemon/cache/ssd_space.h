@@ -24,6 +24,8 @@ class SsdSpace {
   // Records the parent that a provisional root has been given.
   void NoteParent(const Node& node);
 
+  void NotePin(const Segment& segment);
+
   // Removes a segment's SSD copy. May free the segment.
   void Drop(Segment& segment, Tally why);
   bool EvictOne(Tally why);
@@ -37,6 +39,21 @@ class SsdSpace {
   void HurryCommit();
   void Committed(uint64_t changes);
 
+  // For SsdSizer. Addresses beyond the configured size are `excess` until that many free ones have
+  // been retired, which takes them out of use. BeginResize brings retired ones back if the size has
+  // grown.
+  void Extend(Bytes addresses) { allocator_.Extend(addresses); }
+  void BeginResize();
+  void EndResize() { resizing_ = false; }
+  bool resizing() const { return resizing_; }
+  bool IsOverfull() const { return !WillHave({}, {}); }
+  Bytes excess() const;
+  // Gives all that are retired now.
+  ExtentList RetireExcess();
+  Bytes solid_below() const;
+  ExtentList BorrowFreeSpace();
+  void Return(const ExtentList& borrowed);
+
   // Takes the space of a row found at start-up; false if it does not fit or overlaps another.
   [[nodiscard]] bool Recover(const SegmentRecord& record, Namespace& space);
   SegmentRow NextRow() { return SegmentRow{++last_row_}; }
@@ -45,10 +62,10 @@ class SsdSpace {
   uint64_t changes() const { return changes_; }
   uint64_t committed() const { return committed_; }
   Bytes erasing() const { return erasing_data_; }
-  Bytes live_rows() const {
-    return (context_.config.index - index_free_ - erasing_index_) / kWorstFill;
+  Bytes live_rows() const { return (index_used_ - erasing_index_) / kWorstFill; }
+  Bytes used() const {
+    return allocator_.used() - erasing_data_ - retired_bytes_ - borrowed_bytes_;
   }
-  Bytes used() const { return allocator_.used() - erasing_data_; }
 
  private:
   struct Erasure {
@@ -66,7 +83,11 @@ class SsdSpace {
   CoreContext& context_;
   Inventory& inventory_;
   ExtentAllocator allocator_;
-  Bytes index_free_;
+  Bytes index_used_;
+  ExtentList retired_;  // Highest first.
+  Bytes retired_bytes_;
+  Bytes borrowed_bytes_;
+  bool resizing_ = false;
   std::deque<Erasure> erasures_;
   Bytes erasing_data_;
   Bytes erasing_index_;

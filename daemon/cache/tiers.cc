@@ -1,10 +1,30 @@
 #include "daemon/cache/tiers.h"
 
+#include "base/errors.h"
+
 namespace kvtier::daemon {
+
+absl::StatusOr<std::vector<Node*>> Tiers::FindChain(const Namespace& space, KeySpan keys) {
+  std::vector<Node*> chain = space.Find(keys);
+  if (CheckLinks(keys, chain).ok()) return chain;
+  for (size_t i = 0; i < keys.size(); ++i) {
+    Node* node = space.Find(keys[i]);
+    if (node != nullptr && node->link_unverified &&
+        (i == 0 || node->parent->key() != keys[i - 1])) {
+      node->link_unverified = false;
+      inventory.Unlink(*node);
+    }
+  }
+  chain = space.Find(keys);
+  KVTIER_RETURN_IF_ERROR(CheckLinks(keys, chain));
+  return chain;
+}
 
 void Tiers::Link(const std::vector<Node*>& chain) {
   for (size_t i = 1; i < chain.size(); ++i) {
-    if (chain[i] == nullptr || chain[i]->parent != nullptr || chain[i - 1] == nullptr) continue;
+    if (chain[i] == nullptr || chain[i - 1] == nullptr) continue;
+    chain[i]->link_unverified = false;
+    if (chain[i]->parent != nullptr) continue;
     inventory.Link(*chain[i], *chain[i - 1]);
     ssd.NoteParent(*chain[i]);
   }
@@ -15,13 +35,30 @@ void Tiers::Use(std::span<Segment* const> chain) {
   facts.reserve(chain.size());
   for (const Segment* segment : chain) facts.push_back(FactsOf(*segment));
   policy->Use(facts);
-  for (Segment* segment : chain) writes.Offer(*segment, Occasion::kUse);
+  for (Segment* segment : chain) {
+    segment->last_use = WholeSeconds(context.now);
+    writes.Offer(*segment, Occasion::kUse);
+  }
 }
 
 bool Tiers::MakeRoomForEntry() {
   while (inventory.entries() >= context.config.max_entries) {
-    if (!ssd.EvictOne(Tally::kEvictedEntryLimit) && !ram.EvictOne()) return false;
+    if (!ssd.EvictOne(Tally::kEvictedEntryLimit) && !ram.EvictOne(Tally::kEvictedEntryLimit))
+      return false;
   }
+  return true;
+}
+
+Bytes Tiers::PinLimit() const {
+  return (context.config.ssd > Bytes(0) ? context.config.ssd : context.config.ram) / 2;
+}
+
+bool Tiers::SetPinned(Segment& segment, bool pinned) {
+  if (pinned && inventory.pinned_bytes() + Padded(segment.size()) > PinLimit()) return false;
+  inventory.SetPinned(segment, pinned);
+  if (segment.ssd == SsdState::kPresent) ssd.NotePin(segment);
+  if (pinned) writes.Offer(segment, Occasion::kUse);
+  inventory.Settle(segment);
   return true;
 }
 
@@ -37,12 +74,17 @@ bool Tiers::Recover(Namespace& space, const SegmentRecord& record) {
     Node* parent = space.Find(record.parent);
     if (parent == nullptr) parent = &inventory.AddNode(space, record.parent);
     if (node->dependants == 0 || &RootOf(*parent) != node) inventory.Link(*node, *parent);
+    node->link_unverified = node->parent != nullptr;
   }
   Segment& segment = inventory.SegmentAt(*node, record.slot);
   segment.byte_count = record.size.count();
   segment.ssd_extents = record.extents;
   segment.checksum = record.checksum;
   segment.row = record.row;
+  segment.unverified = true;
+  segment.last_use = WholeSeconds(context.now);
+  inventory.SetPinned(
+      segment, record.pinned && inventory.pinned_bytes() + Padded(record.size) <= PinLimit());
   policy->Recovered(FactsOf(segment), record.parent);
   policy->Add(FactsOf(segment));
   inventory.SetSsdState(segment, SsdState::kPresent);

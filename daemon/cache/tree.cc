@@ -43,10 +43,14 @@ std::vector<Node*> Namespace::Find(KeySpan keys) const {
 }
 
 Node& Namespace::Insert(std::string_view key) {
-  auto node = std::make_unique<Node>();
-  node->space = this;
-  node->key_size = key.copy(node->key_bytes.data(), node->key_bytes.size());
+  OwnedNode node(new (::operator new(sizeof(Node) + key.size())) Node{.space = this});
+  node->key_size = key.copy(reinterpret_cast<char*>(node.get() + 1), key.size());
   return **nodes_.insert(std::move(node)).first;
+}
+
+void Namespace::Destroy::operator()(Node* node) const {
+  node->~Node();
+  ::operator delete(node);
 }
 
 void Namespace::Erase(Node& node) { nodes_.erase(nodes_.find(node.key())); }

@@ -2,7 +2,6 @@
 // shard. Nodes are found by key; the links serve eviction, so a missing link never costs a hit.
 #pragma once
 
-#include <array>
 #include <memory>
 #include <string_view>
 #include <vector>
@@ -32,10 +31,15 @@ enum class GpuState : uint8_t {
   kAbsent,
   kFilling,
   kPresent,
-  kLeaving,  // Unusable, and freed when its last pin goes.
+  kLeaving,  // Unusable, and freed when its last lock goes.
 };
 
-// Lives while it has a copy, a lease or a pin. After changing it, call Inventory::Settle.
+// Counts from any moment, and wraps around; only differences mean anything.
+inline uint32_t WholeSeconds(Time time) {
+  return std::chrono::floor<std::chrono::seconds>(time.time_since_epoch()).count();
+}
+
+// Lives while it has a copy, a lease or a lock. After changing it, call Inventory::Settle.
 struct Segment {
   bool stored() const { return ram == RamState::kPresent || ssd == SsdState::kPresent; }
   Bytes size() const { return Bytes(byte_count); }
@@ -48,27 +52,31 @@ struct Segment {
   SegmentId id{};
   uint32_t byte_count = 0;
   uint32_t leases = 0;  // Each keeps the segment in some tier.
-  uint32_t pins = 0;    // Each keeps it where it is in RAM, for a transfer or a view.
-  uint32_t gpu_pins = 0;
+  uint32_t locks = 0;   // Each keeps it where it is in RAM, for a transfer or a view.
+  uint32_t gpu_locks = 0;
+  uint32_t last_use = 0;  // In WholeSeconds.
   uint16_t slot = 0;
-  RamState ram = RamState::kAbsent;
-  GpuState gpu = GpuState::kAbsent;
-  SsdState ssd = SsdState::kAbsent;  // Set through Inventory::SetSsdState.
-  uint8_t pools : kPoolCount = 0;    // One bit for each Pool that it is in.
+  RamState ram : 2 = RamState::kAbsent;
+  GpuState gpu : 2 = GpuState::kAbsent;
+  SsdState ssd : 2 = SsdState::kAbsent;  // Set through Inventory::SetSsdState.
+  uint8_t failed_reads : 2 = 0;          // In a row.
+  uint8_t pools : kPoolCount = 0;        // One bit for each Pool that it is in.
   bool pooled_as_spare : 1 = false;
-  uint8_t failed_reads = 0;        // In a row.
   bool free_of_chain : 1 = false;  // A window or snapshot, which may leave from anywhere.
+  bool pinned : 1 = false;         // By an operator. Set through Inventory::SetPinned.
   bool counted : 1 = false;        // In Inventory::unique_bytes.
   bool demoting : 1 = false;       // RAM is waiting for its write, or soon will be.
   bool ssd_declined : 1 = false;   // The SSD has evicted or refused it since its last use.
   bool on_probation : 1 = false;   // The policy has put its write off.
   bool promised : 1 = false;       // A running load is going to read it from the SSD.
   bool delivered : 1 = false;      // Its only lease has no further use for its RAM copy.
+  bool passed_over : 1 = false;  // Acquire declined to read it, so a worker is computing it again.
+  bool unverified : 1 = false;   // Known only from its row in the index, which may be damaged.
 };
 
-// Lives while it has a segment or a dependant.
+// Lives while it has a segment or a dependant. Its key follows it in memory.
 struct Node {
-  std::string_view key() const { return {key_bytes.data(), key_size}; }
+  std::string_view key() const { return {reinterpret_cast<const char*>(this + 1), key_size}; }
   Segment* at(size_t slot) const { return slot < slots.size() ? slots[slot] : nullptr; }
   Segment* StoredAt(size_t slot) const {
     Segment* segment = at(slot);
@@ -83,7 +91,7 @@ struct Node {
   uint16_t segments = 0;
   uint16_t ssd_segments = 0;
   uint8_t key_size = 0;
-  std::array<char, kMaxKeyBytes> key_bytes{};
+  bool link_unverified = false;  // `parent` comes from the index, and no worker has confirmed it.
 };
 
 // Owns the nodes of one namespace.
@@ -114,12 +122,18 @@ class Namespace {
   NamespaceRecord record;
   uint64_t indexed_segments = 0;  // The record is in the index while there are any.
   uint32_t openers = 0;
+  bool outdated = false;  // Its generation has been raised, so no lookup reaches it.
 
  private:
+  struct Destroy {
+    void operator()(Node* node) const;
+  };
+  using OwnedNode = std::unique_ptr<Node, Destroy>;
+
   struct ByKey {
     using is_transparent = void;
     static std::string_view KeyOf(std::string_view key) { return key; }
-    static std::string_view KeyOf(const std::unique_ptr<Node>& node) { return node->key(); }
+    static std::string_view KeyOf(const OwnedNode& node) { return node->key(); }
     size_t operator()(const auto& a) const { return HashOfKey(0, KeyOf(a)); }
     bool operator()(const auto& a, const auto& b) const { return KeyOf(a) == KeyOf(b); }
   };
@@ -128,7 +142,7 @@ class Namespace {
   SpaceId id_{};
   std::vector<uint16_t> first_slot_;
   std::vector<uint8_t> group_of_slot_;
-  absl::flat_hash_set<std::unique_ptr<Node>, ByKey, ByKey> nodes_;
+  absl::flat_hash_set<OwnedNode, ByKey, ByKey> nodes_;
 };
 
 SegmentIdentity IdentityOf(const Segment& segment);

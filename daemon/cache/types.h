@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string_view>
 #include <vector>
 
@@ -36,6 +37,8 @@ struct CacheConfig {
   Bytes device_copy_window = MiB(64);
   // How long a transfer waits for other chains' writes before it drops them from RAM unwritten.
   Duration patience = std::chrono::milliseconds(200);
+  // How long the SSD may finish nothing before it is taken out of service.
+  Duration ssd_timeout = std::chrono::seconds(20);
   // Caps the segments and the tree's nodes, and with them the memory that metadata takes.
   size_t max_entries = 0;
   PolicyConfig policy;
@@ -43,9 +46,16 @@ struct CacheConfig {
   bool given_policy_clock = false;
 };
 
+enum class SsdCondition : uint8_t { kInService, kReadOnly, kOutOfService };
+
+inline std::string_view Name(SsdCondition condition) {
+  return NameFrom(condition, {"in_service", "read_only", "out_of_service"});
+}
+
 struct ChainRef {
   Digest space{};
   KeySpan keys;
+  std::optional<uint64_t> generation;  // As OpenNamespace gave it.
 };
 
 struct AcquireCall {

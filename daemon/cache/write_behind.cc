@@ -28,8 +28,11 @@ std::optional<bool> WriteBehind::IsFree(Bytes size) const {
 void WriteBehind::Offer(Segment& segment, Occasion occasion) {
   if (segment.ssd != SsdState::kAbsent || context_.config.ssd == Bytes(0)) return;
   const SegmentFacts facts = FactsOf(segment);
-  const Judgement judgement = inventory_.policy().AdmitToSsd(
-      segment.id, occasion, space_.HasSpare(queued_bytes_ + facts.size, queue_.size() + 1));
+  const Judgement judgement =
+      segment.pinned ? Judgement{true, Reason::kAlways}
+                     : inventory_.policy().AdmitToSsd(
+                           segment.id, occasion,
+                           space_.HasSpare(queued_bytes_ + facts.size, queue_.size() + 1));
   context_.Log(judgement.yes ? Action::kAdmit : Action::kRefuse, Tier::kSsd, facts, judgement);
   segment.on_probation = !judgement.yes && occasion == Occasion::kUse;
   segment.ssd_declined = !judgement.yes && occasion == Occasion::kLeaving;
@@ -94,7 +97,7 @@ uint64_t WriteBehind::QueuedBefore(Time time) const {
 void WriteBehind::Pump() {
   if (!paused()) EndProbation(context_.config.ram / 2);
   const size_t writing = writing_.size();
-  while (!paused() && !queue_.empty() && StartNext()) {
+  while (!paused() && !space_.resizing() && !queue_.empty() && StartNext()) {
   }
   if (writing_.size() > writing) space_.EvictAhead();
   FinishFlushes();
@@ -120,7 +123,8 @@ bool WriteBehind::StartNext() {
   queued_bytes_ -= size;
   writing_.insert(segment.row);
   writing_bytes_ += size;
-  ++segment.pins;
+  ++segment.locks;
+  health_.Begin(SsdHealth::Op::kWrite);
   inventory_.SetSsdState(segment, SsdState::kWriting);
   inventory_.Settle(segment);
   const Cause cause = segment.demoting ? Cause::kDemotion : Cause::kWriteBehind;
@@ -154,7 +158,8 @@ void WriteBehind::Skip(Segment& segment, Tally why) {
 void WriteBehind::WriteDone(Segment& segment, const absl::StatusOr<uint64_t>& checksum) {
   writing_.erase(segment.row);
   writing_bytes_ -= Padded(segment.size());
-  --segment.pins;
+  --segment.locks;
+  health_.End(SsdHealth::Op::kWrite, checksum.status());
   if (!checksum.ok()) {
     space_.Deallocate(segment);
     Enqueue(segment);
@@ -172,6 +177,7 @@ void WriteBehind::WriteDone(Segment& segment, const absl::StatusOr<uint64_t>& ch
 }
 
 void WriteBehind::CommitDone(const absl::Status& status) {
+  health_.End(SsdHealth::Op::kCommit, status);
   if (!status.ok()) {
     Fail(status);
   } else if (queue_.empty() && writing_.empty()) {
@@ -182,11 +188,12 @@ void WriteBehind::CommitDone(const absl::Status& status) {
 void WriteBehind::Fail(const absl::Status& status) {
   last_error_ = status;
   paused_until_ = context_.now + kPauseAfterError;
-  for (const PendingFlush& flush : std::exchange(flushes_, {})) {
-    context_.Notify(flush.id,
-                    FlushFinished{Error(Code::kUnavailable, "the SSD does not take writes: {}",
-                                        Message(status))});
-  }
+  for (const PendingFlush& flush : std::exchange(flushes_, {})) FailFlush(flush.id, status);
+}
+
+void WriteBehind::FailFlush(TransferId flush, const absl::Status& cause) {
+  context_.Notify(flush, FlushFinished{Error(Code::kUnavailable, "the SSD does not take writes: {}",
+                                             Message(cause))});
 }
 
 void WriteBehind::Flush(TransferId flush, bool end_probation) {
@@ -205,8 +212,15 @@ void WriteBehind::FinishFlushes() {
   }
   std::erase_if(flushes_, [this](const PendingFlush& flush) {
     const bool durable = flush.change && *flush.change <= space_.committed();
-    if (durable) context_.Notify(flush.id, FlushFinished{});
-    return durable;
+    const bool blocked = flush.change
+                             ? !health_.serves()
+                             : !health_.takes_writes() && (writing_.empty() || !health_.serves());
+    if (durable) {
+      context_.Notify(flush.id, FlushFinished{});
+    } else if (blocked) {
+      FailFlush(flush.id, health_.reason());
+    }
+    return durable || blocked;
   });
 }
 

@@ -5,18 +5,19 @@
 
 #include "absl/container/btree_map.h"
 #include "absl/container/btree_set.h"
+#include "daemon/cache/ssd_health.h"
 #include "daemon/cache/ssd_space.h"
 
 namespace kvtier::daemon {
 
 // Writes segments from RAM to the SSD, oldest first and ancestors before descendants. Only a
-// window of bytes is in flight and pinned. The rest wait in RAM, where they stay evictable, so a
+// window of bytes is in flight and locked. The rest wait in RAM, where they stay evictable, so a
 // slow disk costs stored segments and never blocks the cache. A segment for which no room can be
 // made is skipped, and tried again at its next use.
 class WriteBehind {
  public:
-  WriteBehind(CoreContext& context, Inventory& inventory, SsdSpace& space)
-      : context_(context), inventory_(inventory), space_(space) {}
+  WriteBehind(CoreContext& context, Inventory& inventory, SsdSpace& space, SsdHealth& health)
+      : context_(context), inventory_(inventory), space_(space), health_(health) {}
 
   // Queues a segment that only RAM holds, if the policy finds that worth a write. One that is
   // refused at a use is on probation: it is offered again when half of RAM is, and before it
@@ -38,12 +39,16 @@ class WriteBehind {
   void CommitDone(const absl::Status& status);
 
   // Whether writes will finish, and so make RAM evictable, without anything else happening.
-  bool working() const { return !writing_.empty() || (!queue_.empty() && !paused()); }
+  bool working() const {
+    return (!writing_.empty() && health_.serves()) || (!queue_.empty() && !paused());
+  }
   // How many of the queue have waited since before `time`; counted up to a bound that keeps it
   // quick.
   uint64_t QueuedBefore(Time time) const;
   Bytes unwritten() const { return queued_bytes_ + writing_bytes_; }
-  const absl::Status& last_error() const { return last_error_; }
+  absl::Status last_error() const {
+    return health_.takes_writes() ? last_error_ : health_.reason();
+  }
 
  private:
   struct PendingFlush {
@@ -52,7 +57,7 @@ class WriteBehind {
     std::optional<uint64_t> change;  // and then for the commit of this change.
   };
 
-  bool paused() const { return context_.now < paused_until_; }
+  bool paused() const { return context_.now < paused_until_ || !health_.takes_writes(); }
   // Behind those of its ancestors that need it too.
   void Queue(Segment& segment, bool demoting);
   void EndProbation(Bytes kept);
@@ -61,11 +66,13 @@ class WriteBehind {
   bool MakeRoom(const Segment& segment);
   void Skip(Segment& segment, Tally why);
   void Fail(const absl::Status& status);
+  void FailFlush(TransferId flush, const absl::Status& cause);
   void FinishFlushes();
 
   CoreContext& context_;
   Inventory& inventory_;
   SsdSpace& space_;
+  SsdHealth& health_;
   absl::btree_map<SegmentRow, std::pair<Segment*, Time>> queue_;  // With when each joined it.
   absl::btree_set<SegmentRow> writing_;
   Bytes queued_bytes_;

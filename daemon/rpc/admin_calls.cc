@@ -26,12 +26,16 @@ void DescribeDevice(const GpuSnapshot::Device& device, v1::DeviceStatus& out) {
   out.set_error(std::string(Message(device.latest_copy)));
 }
 
-void DescribeSsd(const Snapshot& snapshot, const SsdConfig& config, const SsdStore::Mode& mode,
+void DescribeSsd(const Snapshot& snapshot, const SsdConfig& config, const SsdStore& store,
                  v1::SsdStatus& out) {
+  const SsdStore::Mode& mode = store.mode();
   const CacheStatus& cache = snapshot.cache;
   out.set_index_written_bytes(
       snapshot.totals.io[Tier::kSsd][TierOp::kWrite][Cause::kMaintenance].bytes.count());
-  out.set_budget_bytes(config.budget.count());
+  out.set_budget_bytes(store.budget().total.count());
+  out.set_min_free_bytes(store.min_free().count());
+  out.set_state(std::string(Name(cache.ssd_condition)));
+  out.set_state_reason(std::string(Message(cache.ssd_reason)));
   for (const std::string& directory : config.directories) out.add_directories(directory);
   out.set_io_uring(mode.io_uring);
   out.set_direct_io(mode.direct_io);
@@ -53,11 +57,15 @@ absl::Status ServeStatus(Driver& driver, const DaemonFacts& facts, v1::StatusRep
   reply.set_uptime_seconds(Seconds(Clock::now() - facts.started));
   for (const Tier tier : snapshot.tiers) DescribeTier(snapshot, tier, *reply.add_tiers());
   if (driver.ssd() != nullptr)
-    DescribeSsd(snapshot, facts.config.ssd, driver.ssd()->mode(), *reply.mutable_ssd());
+    DescribeSsd(snapshot, facts.config.ssd, *driver.ssd(), *reply.mutable_ssd());
   reply.set_arena_touched_bytes(driver.arena().touched().count());
   reply.set_arena_pinned_bytes(snapshot.gpus.pinned.count());
   for (const GpuSnapshot::Device& device : snapshot.gpus.devices)
     DescribeDevice(device, *reply.add_devices());
+  reply.set_pinned_bytes(cache.pinned.count());
+  driver.Run([&](Cache& core) {
+    for (const std::string& model : core.Models()) reply.add_models(model);
+  });
   reply.set_workers(snapshot.workers);
   reply.set_regions(snapshot.regions);
   reply.set_namespaces(cache.namespaces);
@@ -100,7 +108,7 @@ absl::Status ServeCheck(Driver& driver, v1::CheckReply& reply) {
 
 absl::Status ServeFlush(const Call& call, const v1::FlushRequest& request, v1::FlushReply& reply) {
   KVTIER_RETURN_IF_ERROR(call.driver.Flush(call.is_cancelled, request.queued_only()));
-  const CacheStatus cache = call.driver.TakeSnapshot().cache;
+  const CacheStatus cache = call.driver.CacheNow();
   reply.set_ssd_segments(cache.counters.tiers[Tier::kSsd].segments);
   reply.set_ssd_bytes(cache.used[Tier::kSsd].count());
   return absl::OkStatus();

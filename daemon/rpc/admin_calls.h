@@ -4,6 +4,7 @@
 #include <string>
 
 #include "daemon/rpc/calls.h"
+#include "daemon/transfer/upkeep.h"
 #include "kvtier/v1/admin.pb.h"
 
 namespace kvtier::daemon {
@@ -18,6 +19,18 @@ struct DaemonFacts {
 absl::Status ServeStatus(Driver& driver, const DaemonFacts& facts, v1::StatusReply& reply);
 absl::Status ServeCheck(Driver& driver, v1::CheckReply& reply);
 absl::Status ServeFlush(const Call& call, const v1::FlushRequest& request, v1::FlushReply& reply);
+
+// upkeep_calls.cc
+absl::Status Serve(const Call& call, Upkeep& upkeep, const v1::PruneRequest& request,
+                   v1::Removal& reply);
+absl::Status Serve(const Call& call, Upkeep& upkeep, const v1::ClearRequest& request,
+                   v1::Removal& reply);
+absl::Status Serve(const Call& call, Upkeep& upkeep, const v1::InvalidateRequest& request,
+                   v1::Removal& reply);
+absl::Status Serve(const Call& call, Upkeep& upkeep, const v1::PinRequest& request,
+                   v1::PinReply& reply);
+absl::Status Serve(const Call& call, Upkeep& upkeep, const v1::SetLimitsRequest& request,
+                   v1::LimitsReply& reply);
 
 // policy_calls.cc
 absl::Status ServeDecisions(Driver& driver, const v1::DecisionsRequest& request,

@@ -1,6 +1,7 @@
 #include "daemon/rpc/calls.h"
 
 #include "base/errors.h"
+#include "base/limits.h"
 #include "proto/convert.h"
 
 namespace kvtier::daemon {
@@ -49,7 +50,15 @@ absl::StatusOr<Digest> NamespaceIdOf(const std::string& id) {
 
 absl::StatusOr<ChainRef> ChainOf(const v1::Chain& chain) {
   KVTIER_ASSIGN_OR_RETURN(const Digest space, NamespaceIdOf(chain.namespace_id()));
-  return ChainRef{space, {chain.keys(), chain.key_bytes()}};
+  return ChainRef{space,
+                  {chain.keys(), chain.key_bytes()},
+                  chain.has_generation() ? std::optional(chain.generation()) : std::nullopt};
+}
+
+Bytes SizeOf(const std::vector<SegmentRef>& segments) {
+  Bytes total;
+  for (const SegmentRef& segment : segments) total += std::min(segment.size, kMaxSegmentBytes);
+  return total;
 }
 
 absl::StatusOr<ResolvedPlacements> Resolve(

@@ -24,7 +24,7 @@ template <typename Message>
 using Writer = absl::FunctionRef<bool(const Message&)>;
 
 // worker_calls.cc and region_calls.cc
-absl::Status ServeAttach(Driver& driver, bool arena_view, Reader<v1::AttachRequest> read,
+absl::Status ServeAttach(const Call& call, bool arena_view, Reader<v1::AttachRequest> read,
                          Writer<v1::AttachReply> write);
 absl::Status Serve(Driver& driver, const v1::OpenNamespaceRequest& request,
                    v1::OpenNamespaceReply& reply);
@@ -60,6 +60,9 @@ absl::Status ArenaViewIsOff();
 absl::StatusOr<Digest> NamespaceIdOf(const std::string& id);
 // Points into `chain`.
 absl::StatusOr<ChainRef> ChainOf(const v1::Chain& chain);
+
+// One that is past the limit on a segment counts as that limit, and is refused by the core.
+Bytes SizeOf(const std::vector<SegmentRef>& segments);
 
 struct ResolvedPlacements {
   std::vector<SegmentRef> segments;

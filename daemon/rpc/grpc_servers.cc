@@ -69,9 +69,10 @@ class CacheService final : public v1::Cache::Service {
 #undef KVTIER_UNARY
 
   grpc::Status Attach(
-      Context* /*context*/,
+      Context* context,
       grpc::ServerReaderWriter<v1::AttachReply, v1::AttachRequest>* stream) override {
-    return ToGrpc(ServeAttach(driver_, arena_view_, ReaderOf(stream), WriterOf(stream)));
+    return ToGrpc(
+        ServeAttach(CallOf(driver_, context), arena_view_, ReaderOf(stream), WriterOf(stream)));
   }
 
   grpc::Status Load(Context* context, const v1::LoadRequest* request,
@@ -145,9 +146,22 @@ class AdminService final : public v1::Admin::Service {
     return ToGrpc(ServeSetClock(driver_, facts_, *request));
   }
 
+#define KVTIER_UPKEEP(Name, Reply)                                                        \
+  grpc::Status Name(Context* context, const v1::Name##Request* request, v1::Reply* reply) \
+      override {                                                                          \
+    return ToGrpc(Serve(CallOf(driver_, context), upkeep_, *request, *reply));            \
+  }
+  KVTIER_UPKEEP(Prune, Removal)
+  KVTIER_UPKEEP(Clear, Removal)
+  KVTIER_UPKEEP(Invalidate, Removal)
+  KVTIER_UPKEEP(Pin, PinReply)
+  KVTIER_UPKEEP(SetLimits, LimitsReply)
+#undef KVTIER_UPKEEP
+
  private:
   Driver& driver_;
   const DaemonFacts& facts_;
+  Upkeep upkeep_{driver_};
 };
 
 class Servers final : public GrpcServers {

@@ -21,11 +21,15 @@ namespace {
 constexpr std::chrono::seconds kRequestTime{5};
 constexpr std::chrono::milliseconds kPauseWithoutDescriptors{10};
 
+constexpr int kPollMilliseconds = 250;
+
+int OpenProcess(pid_t pid) { return static_cast<int>(syscall(SYS_pidfd_open, pid, 0)); }
+
 // A pidfd works across PID namespaces. Some sandboxes refuse it; a pipe whose other end only this
 // process holds then tells the same.
 int ExitSignal() {
   static const int signal = [] {
-    std::array<int, 2> ends = {static_cast<int>(syscall(SYS_pidfd_open, getpid(), 0)), -1};
+    std::array<int, 2> ends = {OpenProcess(getpid()), -1};
     if (ends[0] < 0) KVTIER_INVARIANT(pipe2(ends.data(), O_CLOEXEC) == 0);
     return ends[0];
   }();
@@ -65,8 +69,16 @@ void MemoryServer::Run() {
   while (true) {
     std::vector<pollfd> watched = {{stop_.get(), POLLIN}, {listener_.get(), POLLIN}};
     for (const Connection& connection : waiting) watched.push_back({connection.fd.get(), POLLIN});
-    poll(watched.data(), watched.size(), waiting.empty() ? -1 : 1000);
+    for (const Watched& worker : workers_) watched.push_back({worker.process.get(), POLLIN});
+    poll(watched.data(), watched.size(), watched.size() == 2 ? -1 : kPollMilliseconds);
     if (watched[0].revents != 0) return;
+
+    for (size_t i = 0; i < workers_.size(); ++i) {
+      if (watched[2 + waiting.size() + i].revents == 0) continue;
+      if (const auto worker = std::exchange(workers_[i].worker, {}).lock())
+        worker->streams.InterruptAll();
+    }
+    std::erase_if(workers_, [](const Watched& worker) { return worker.worker.expired(); });
 
     for (size_t i = 0; i < waiting.size(); ++i) {
       if (watched[i + 2].revents == 0) continue;
@@ -88,6 +100,17 @@ void MemoryServer::Run() {
   }
 }
 
+// A process in a PID namespace that is hidden from this one cannot be watched.
+void MemoryServer::WatchPeer(int connection, const std::shared_ptr<Worker>& worker) {
+  if (std::ranges::any_of(workers_,
+                          [&](const Watched& known) { return known.worker.lock() == worker; }))
+    return;
+  ucred peer{};
+  socklen_t size = sizeof peer;
+  if (getsockopt(connection, SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0 || peer.pid <= 0) return;
+  workers_.push_back({UniqueFd(OpenProcess(peer.pid)), worker});
+}
+
 void MemoryServer::Serve(int connection) {
   const absl::StatusOr<Answer> answer = AnswerTo(connection);
   v1::MemoryReply reply;
@@ -103,6 +126,7 @@ absl::StatusOr<MemoryServer::Answer> MemoryServer::AnswerTo(int connection) {
   v1::MemoryRequest request;
   if (!request.ParseFromString(packet.bytes)) return Invalid("the packet is not a MemoryRequest");
   KVTIER_ASSIGN_OR_RETURN(const auto worker, driver_.FindWorker(request.worker_token()));
+  WatchPeer(connection, worker);
   switch (request.action()) {
     case v1::MEMORY_ACTION_GIVE_BUFFER: {
       KVTIER_ASSIGN_OR_RETURN(const DescriptorId id,

@@ -3,14 +3,18 @@
 #include <memory>
 #include <string>
 #include <thread>
+#include <vector>
 
 #include "base/descriptor_socket.h"
 
 namespace kvtier::daemon {
 
 class Driver;
+struct Worker;
 
-// Serves memory.sock; see memory.proto. One thread serves all connections and blocks on none.
+// Serves memory.sock; see memory.proto. One thread serves all connections and blocks on none. The
+// process that first uses a worker's token here is taken to be that worker, and its exit ends the
+// worker.
 class MemoryServer {
  public:
   static absl::StatusOr<std::unique_ptr<MemoryServer>> Start(const std::string& path,
@@ -23,15 +27,22 @@ class MemoryServer {
     int fd = -1;
   };
 
+  struct Watched {
+    UniqueFd process;
+    std::weak_ptr<Worker> worker;
+  };
+
   MemoryServer(UniqueFd listener, Driver& driver, bool arena_view);
   void Run();
   void Serve(int connection);
+  void WatchPeer(int connection, const std::shared_ptr<Worker>& worker);
   absl::StatusOr<Answer> AnswerTo(int connection);
 
   Driver& driver_;
   const bool arena_view_;
   const UniqueFd listener_;
   const UniqueFd stop_;
+  std::vector<Watched> workers_;
   std::thread thread_;
 };
 

@@ -125,7 +125,11 @@ absl::Status ServePublish(const Call& call, Reader<v1::PublishRequest> read,
   KVTIER_ASSIGN_OR_RETURN(const ChainRef chain, ChainOf(begin.chain()));
   KVTIER_ASSIGN_OR_RETURN(ResolvedPlacements resolved, Resolve(*worker, begin.placements()));
   KVTIER_RETURN_IF_ERROR(AwaitEvent(call, *worker, resolved, begin.after_event()));
-  Transfer transfer(call.driver, {worker, begin.transfer_id(), std::move(resolved.placements)});
+  const WorkerStreams::Entry stream(worker->streams, call.interrupt);
+  Transfer transfer(call.driver, {.worker = worker,
+                                  .name = begin.transfer_id(),
+                                  .placements = std::move(resolved.placements),
+                                  .size = SizeOf(resolved.segments)});
   KVTIER_RETURN_IF_ERROR(StartPublish(call, transfer,
                                       {.worker = worker->id,
                                        .chain = chain,
@@ -156,7 +160,9 @@ absl::Status ServeWrite(const Call& call, Reader<v1::WriteRequest> read, v1::Pub
   KVTIER_ASSIGN_OR_RETURN(const ChainRef chain, ChainOf(begin.chain()));
   KVTIER_ASSIGN_OR_RETURN(std::vector<SegmentRef> segments, SegmentsOf(begin));
   InlineBytes bytes(read, std::move(*first.mutable_data()), segments);
-  Transfer transfer(call.driver, {.worker = worker, .interrupt = call.interrupt});
+  const WorkerStreams::Entry stream(worker->streams, call.interrupt);
+  Transfer transfer(call.driver,
+                    {.worker = worker, .interrupt = call.interrupt, .size = SizeOf(segments)});
   KVTIER_RETURN_IF_ERROR(StartPublish(call, transfer,
                                       {.worker = worker->id,
                                        .chain = chain,

@@ -110,8 +110,10 @@ absl::Status ServeLoad(const Call& call, const v1::LoadRequest& request,
     call.driver.Run([&](Cache& cache) { cache.NoteFailedRestore(LeaseId{request.lease()}, why); });
     return ready;
   }
+  const WorkerStreams::Entry stream(worker->streams, call.interrupt);
   Transfer transfer(call.driver, {worker, request.transfer_id(), std::move(resolved.placements),
-                                  request.progress(), std::move(layer_events)});
+                                  request.progress(), std::move(layer_events), nullptr,
+                                  SizeOf(resolved.segments)});
   KVTIER_RETURN_IF_ERROR(call.driver.Start(transfer, [&](Cache& cache, TransferId id) {
     return cache.StartLoad({id, worker->id, LeaseId{request.lease()}, request.shard(),
                             std::move(resolved.segments), call.driver.gpus().SiteOf(resolved.port),
@@ -175,6 +177,7 @@ absl::Status Serve(Driver& driver, const v1::CloseViewRequest& request, v1::Clos
 absl::Status ServeRead(const Call& call, const v1::ReadRequest& request,
                        Writer<v1::ReadReply> write, v1::ReadReply& last) {
   KVTIER_ASSIGN_OR_RETURN(const auto worker, call.driver.FindWorker(request.worker_token()));
+  const WorkerStreams::Entry stream(worker->streams, call.interrupt);
   ViewCall wanted{.lease = LeaseId{request.lease()},
                   .shard = request.shard(),
                   .first_position = request.first_position(),

@@ -28,16 +28,19 @@ void DescribeLimits(const Driver& driver, v1::Limits& limits) {
   limits.set_max_regions_per_worker(kMaxRegionsPerWorker);
   limits.set_max_leases_per_worker(kMaxLeasesPerWorker);
   limits.set_max_transfers_per_worker(kMaxTransfersPerWorker);
+  limits.set_max_queued_bytes_per_worker(kMaxQueuedBytesPerWorker.count());
 }
 
 }  // namespace
 
-absl::Status ServeAttach(Driver& driver, bool arena_view, Reader<v1::AttachRequest> read,
+absl::Status ServeAttach(const Call& call, bool arena_view, Reader<v1::AttachRequest> read,
                          Writer<v1::AttachReply> write) {
+  Driver& driver = call.driver;
   v1::AttachRequest request;
   if (!read(request)) return Invalid("the stream ended before its first message");
   KVTIER_RETURN_IF_ERROR(CheckLength("worker_name", request.worker_name()));
   KVTIER_ASSIGN_OR_RETURN(const std::shared_ptr<Worker> worker, driver.Attach());
+  const WorkerStreams::Entry stream(worker->streams, call.interrupt);
   const std::string name = Quoted(request.worker_name());
   Log(Level::kInfo, "worker {} attached", name);
 
@@ -65,21 +68,14 @@ absl::Status Serve(Driver& driver, const v1::OpenNamespaceRequest& request,
   KVTIER_ASSIGN_OR_RETURN(const auto worker, driver.FindWorker(request.worker_token()));
   const NamespaceSpec spec = FromProto(request);
   KVTIER_RETURN_IF_ERROR(Validate(spec));
-  const NamespaceRecord record{.digest = DigestOf(spec),
-                               .generation = driver.GenerationOf(spec.model),
-                               .model = spec.model,
-                               .shape = spec.shape};
-  // A lower generation comes from a store that began anew, which says nothing against the worker.
-  if (request.has_expected_generation() && request.expected_generation() < record.generation) {
-    return Error(Code::kFailedPrecondition,
-                 "expected_generation is {}, but the model is now at {}; open the namespace anew",
-                 request.expected_generation(), record.generation);
-  }
-  KVTIER_RETURN_IF_ERROR(driver.RunFor(
-      *worker, [&](Cache& cache) { return cache.OpenNamespace(worker->id, record); }));
+  NamespaceRecord record{.digest = DigestOf(spec), .model = spec.model, .shape = spec.shape};
+  KVTIER_RETURN_IF_ERROR(driver.OpenNamespace(*worker, record,
+                                              request.has_expected_generation()
+                                                  ? std::optional(request.expected_generation())
+                                                  : std::nullopt));
   Log(Level::kDebug, "a worker opened a namespace of model {}", Quoted(spec.model));
   reply.set_namespace_id(std::string(AsText(record.digest)));
-  reply.set_generation(record.generation);
+  reply.set_generation(InvalidationsIn(record.generation));
   return absl::OkStatus();
 }
 

@@ -72,6 +72,11 @@ void AddSsd(const Snapshot& snapshot, const SsdActivity& ssd, MetricList& list) 
                Seconds(ssd.busy));
   list.Gauge("ssd_writes_failing", "1 while the latest write or commit has failed.",
              snapshot.cache.write_error.ok() ? 0 : 1);
+  for (const SsdCondition state :
+       {SsdCondition::kInService, SsdCondition::kReadOnly, SsdCondition::kOutOfService}) {
+    list.Gauge("ssd_state", "1 for the SSD tier's present state.",
+               snapshot.cache.ssd_condition == state ? 1 : 0, {{"state", Name(state)}});
+  }
   const Bytes index_slack = ssd.index_files - std::min(ssd.index_files, snapshot.cache.live_rows);
   list.Gauge("compaction_debt_bytes",
              "Disk space that is held but neither live nor free for segments.",
@@ -111,6 +116,11 @@ void AddState(const Snapshot& snapshot, MetricList& list) {
   list.Gauge("read_ahead_bytes", "Reads ahead in flight.", snapshot.totals.reading_ahead.count());
   list.Gauge("write_behind_bytes", "Segments in RAM that wait for their write.",
              cache.unwritten.count());
+  list.Gauge("pinned_bytes", "Segments that an operator has pinned.", cache.pinned.count());
+  list.Gauge("remembered_keys", "Keys whose last use the policy remembers.", cache.remembered);
+  list.Counter("revoked_claims_total",
+               "Idle leases and holds that were ended because another worker needed RAM.",
+               cache.counters.revoked_claims);
   list.Gauge("workers", "Attached workers.", snapshot.workers);
   list.Gauge("regions", "Registered regions.", snapshot.regions);
   list.Gauge("namespaces", "Namespaces that are open or stored.", cache.namespaces);

@@ -27,6 +27,7 @@ Driver::Driver(std::unique_ptr<Arena> arena, const Config& config)
     : boot_id_(RandomBytes(kTokenBytes)),
       arena_(std::move(arena)),
       criteria_(config.criteria),
+      max_segments_(config.max_segments),
       meter_(criteria_),
       gpus_(std::make_unique<Gpus>(config.gpu, *arena_)),
       mapper_(std::make_unique<RegionMapper>(*gpus_)),
@@ -39,13 +40,37 @@ absl::StatusOr<std::unique_ptr<Driver>> Driver::Open(const Config& config) {
   driver->last_tick_ = Clock::now();
   driver->clock_ = std::jthread([self = driver.get()](const std::stop_token& stop) {
     NameThisThread("kvtier-clock");
-    for (; !stop.stop_requested(); std::this_thread::sleep_for(kTick)) {
-      self->Run(
-          [self](Cache& cache) { self->meter_.RecordCounters(cache.counters(), Clock::now()); });
-      self->last_tick_ = Clock::now();
-    }
+    for (; !stop.stop_requested(); std::this_thread::sleep_for(kTick)) self->Tick();
   });
+  // What is left undone is tried again in the background.
+  const Time deadline = Clock::now() + config.ssd_timeout;
+  driver->LogFault("the SSD tier is not within its budget yet",
+                   driver->ApplySsdBudget(false, [deadline] { return Clock::now() >= deadline; }));
   return driver;
+}
+
+void Driver::Tick() {
+  if (ssd_) {
+    ssd_->CheckReserve([this](const absl::Status& room) {
+      Run([&](Cache& cache) { cache.SetSsdReserve(room); });
+    });
+  }
+  const Lock lock(mutex_);
+  cache_->AdvanceTo(Clock::now());
+  ExecuteOrders();
+  meter_.RecordCounters(cache_->counters(), Clock::now());
+  last_tick_ = Clock::now();
+  if (std::exchange(logged_condition_, cache_->ssd_condition()) == cache_->ssd_condition()) return;
+  const absl::Status reason = cache_->Status().ssd_reason;
+  Log(reason.ok() ? Level::kInfo : Level::kWarning, "the SSD tier is {}{}{}",
+      Name(logged_condition_), reason.ok() ? "" : ": ", Message(reason));
+}
+
+CacheConfig Driver::SizesFor() const {
+  CacheConfig sizes = CacheConfig::For(arena_->size(), ssd_ ? ssd_->budget().data : Bytes(0),
+                                       ssd_ ? ssd_->budget().records() : Bytes(0));
+  sizes.max_entries = std::min(sizes.max_entries, max_segments_);
+  return sizes;
 }
 
 absl::Status Driver::OpenTiers(const Config& config) {
@@ -55,15 +80,16 @@ absl::Status Driver::OpenTiers(const Config& config) {
   if (!config.ssd.directories.empty()) {
     KVTIER_ASSIGN_OR_RETURN(ssd_, SsdStore::Open(config.ssd, arena_->at(Bytes(0)), cpu_));
   }
-  CacheConfig sizes = CacheConfig::For(config.ram, ssd_ ? ssd_->budget().data : Bytes(0),
-                                       ssd_ ? ssd_->budget().records() : Bytes(0));
+  CacheConfig sizes = SizesFor();
   sizes.gpu = gpus_->pool_size();
-  sizes.max_entries = std::min(sizes.max_entries, config.max_segments);
+  sizes.ssd_timeout = config.ssd_timeout;
   sizes.policy = config.policy;
   sizes.given_policy_clock = config.policy.fixed_costs;
   const Lock lock(mutex_);
   cache_ = std::make_unique<Cache>(sizes);
   if (!ssd_) return absl::OkStatus();
+  generations_ = ssd_->manifest();
+  cache_->AdvanceTo(Clock::now());
 
   const auto report_commit = [this](const CommitResult& commit) {
     LogFault("an SSD commit failed", commit.status);
@@ -71,7 +97,8 @@ absl::Status Driver::OpenTiers(const Config& config) {
     Run([&](Cache& cache) { cache.IndexCommitted(commit.committed, commit.status); });
   };
   KVTIER_RETURN_IF_ERROR(cache_->Recover(
-      [&](const RecordFilters& filters) { return ssd_->Recover(filters, report_commit); }));
+      [&](const RecordFilters& filters) { return ssd_->Recover(filters, report_commit); },
+      ssd_->addresses()));
   RecordMaintenance(TierOp::kRead, true, Clock::now() - start, ThreadUsage::Now() - before);
   for (const std::string& warning : {ssd_->warning(), ssd_->mode().fallback_reason}) {
     if (!warning.empty()) Log(Level::kWarning, "{}", warning);
@@ -144,7 +171,7 @@ absl::Status Driver::Start(Transfer& transfer,
   if (worker != nullptr) {
     if (quiescing_) return Stopping();
     if (!worker->attached) return UnknownWorker();
-    KVTIER_RETURN_IF_ERROR(worker->transfers.Admit(transfer.options_.name));
+    KVTIER_RETURN_IF_ERROR(worker->transfers.Admit(transfer.options_.name, transfer.options_.size));
   }
   cache_->AdvanceTo(Clock::now());
   const TransferId id{++last_id_};
@@ -152,7 +179,8 @@ absl::Status Driver::Start(Transfer& transfer,
   if (status.ok()) {
     transfer.id_ = id;
     transfers_.emplace(id, &transfer);
-    if (worker != nullptr) worker->transfers.Add(transfer.options_.name, id);
+    if (worker != nullptr)
+      worker->transfers.Add(transfer.options_.name, id, transfer.options_.size);
   }
   ExecuteOrders();
   return status;
@@ -170,18 +198,39 @@ void Driver::Cancel(std::string_view token, uint64_t name) {
   while (worker->transfers.IsRunning(name)) progress_.Wait(mutex_);
 }
 
-absl::Status Driver::Flush(absl::FunctionRef<bool()> give_up, bool queued_only) {
-  Transfer flush(*this, {});
-  KVTIER_RETURN_IF_ERROR(Start(flush, [queued_only](Cache& cache, TransferId id) {
-    cache.StartFlush(id, queued_only);
+std::optional<absl::Status> Driver::Await(absl::FunctionRef<void(Cache&, TransferId)> start,
+                                          absl::FunctionRef<bool()> give_up) {
+  Transfer awaited(*this, {});
+  KVTIER_RETURN_IF_ERROR(Start(awaited, [&](Cache& cache, TransferId id) {
+    start(cache, id);
     return absl::OkStatus();
   }));
   do {
-    if (const auto message = flush.Next(Clock::now() + kTick))
+    if (const auto message = awaited.Next(Clock::now() + kTick))
       return std::get<FlushFinished>(std::get<Event>(*message)).status;
   } while (!give_up());
-  return Error(Code::kDeadlineExceeded, "{} still wait for the SSD",
-               FormatSize(TakeSnapshot().cache.unwritten));
+  return std::nullopt;
+}
+
+absl::Status Driver::Flush(absl::FunctionRef<bool()> give_up, bool queued_only) {
+  const auto status =
+      Await([&](Cache& cache, TransferId id) { cache.StartFlush(id, queued_only); }, give_up);
+  return status ? *status
+                : Error(Code::kDeadlineExceeded, "{} still wait for the SSD",
+                        FormatSize(CacheNow().unwritten));
+}
+
+absl::Status Driver::ApplySsdBudget(bool give_back, absl::FunctionRef<bool()> give_up) {
+  if (!ssd_) return absl::OkStatus();
+  return Await(
+             [&](Cache& cache, TransferId id) { cache.StartSsdResize(id, SizesFor(), give_back); },
+             give_up)
+      .value_or(absl::DeadlineExceededError("the SSD is still at it"));
+}
+
+CacheStatus Driver::CacheNow() const {
+  const Lock lock(mutex_);
+  return cache_->Status();
 }
 
 void Driver::StopWaitingForFlush(const Transfer& flush) {
@@ -239,8 +288,33 @@ absl::Status Driver::Health() const {
                      Seconds(silence));
 }
 
-uint64_t Driver::GenerationOf(std::string_view model) const {
-  return ssd_ ? ssd_->manifest().GenerationOf(model) : 0;
+absl::Status Driver::OpenNamespace(const Worker& worker, NamespaceRecord& record,
+                                   std::optional<uint64_t> expected) {
+  const Lock lock(mutex_);
+  if (!worker.attached) return UnknownWorker();
+  record.generation = generations_.GenerationOf(record.model);
+  // A lower generation comes from a store that began anew, which says nothing against the worker.
+  if (expected && *expected < InvalidationsIn(record.generation)) {
+    return Error(Code::kFailedPrecondition,
+                 "the model has been invalidated: expected_generation is {}, but it is now at {}; "
+                 "open the namespace anew",
+                 *expected, InvalidationsIn(record.generation));
+  }
+  return cache_->OpenNamespace(worker.id, record);
+}
+
+absl::Status Driver::RaiseGeneration(std::string_view model, uint64_t step) {
+  const Lock lock(mutex_);
+  KVTIER_RETURN_IF_ERROR(generations_.Raise(model, step));
+  cache_->Outdate(
+      [&raised = generations_](std::string_view name) { return raised.GenerationOf(name); });
+  ExecuteOrders();
+  return absl::OkStatus();
+}
+
+Manifest Driver::generations() const {
+  const Lock lock(mutex_);
+  return generations_;
 }
 
 }  // namespace kvtier::daemon

@@ -14,6 +14,7 @@
 #include "daemon/transfer/region_mapper.h"
 #include "daemon/transfer/transfer.h"
 #include "storage/arena.h"
+#include "storage/ssd/manifest.h"
 
 namespace kvtier {
 class SsdStore;
@@ -36,6 +37,13 @@ class Driver {
   void Detach(Worker& worker);
   absl::StatusOr<std::shared_ptr<Worker>> FindWorker(std::string_view token) const;
 
+  // Fills in the record's generation, unless the model has been invalidated beyond `expected`.
+  absl::Status OpenNamespace(const Worker& worker, NamespaceRecord& record,
+                             std::optional<uint64_t> expected);
+  // In memory alone; see Manifest::Raise.
+  absl::Status RaiseGeneration(std::string_view model, uint64_t step);
+  Manifest generations() const;
+
   // Calls into the core and carries out what it orders.
   void Run(absl::FunctionRef<void(Cache&)> call);
   // The same, if the worker is still attached.
@@ -52,19 +60,22 @@ class Driver {
 
   // `give_up` is asked several times a second.
   absl::Status Flush(absl::FunctionRef<bool()> give_up, bool queued_only = false);
+  // Brings the core and the files to the store's present budget. Does nothing without an SSD.
+  absl::Status ApplySsdBudget(bool give_back, absl::FunctionRef<bool()> give_up);
   // Refuses new workers and transfers, and waits for the running ones.
   void Quiesce(Time deadline);
 
   Snapshot TakeSnapshot();
+  CacheStatus CacheNow() const;
   // Fails while the daemon stops, or if the core has not been reachable lately. Takes no lock.
   absl::Status Health() const;
   Meter& meter() { return meter_; }
   Recorder& recorder() { return recorder_; }
-  uint64_t GenerationOf(std::string_view model) const;
+
   const Arena& arena() const { return *arena_; }
   const Gpus& gpus() const { return *gpus_; }
   RegionMapper& mapper() { return *mapper_; }
-  const SsdStore* ssd() const { return ssd_.get(); }
+  SsdStore* ssd() const { return ssd_.get(); }
   const std::string& boot_id() const { return boot_id_; }
 
  private:
@@ -72,6 +83,11 @@ class Driver {
 
   Driver(std::unique_ptr<Arena> arena, const Config& config);
   absl::Status OpenTiers(const Config& config);
+  CacheConfig SizesFor() const;
+  void Tick();
+  // For what ends with FlushFinished. Gives no value once the caller gives up.
+  std::optional<absl::Status> Await(absl::FunctionRef<void(Cache&, TransferId)> start,
+                                    absl::FunctionRef<bool()> give_up);
   void StopWaitingForFlush(const Transfer& flush);
   void ForgetIfIdle(const Worker& worker) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
@@ -83,16 +99,20 @@ class Driver {
   void Execute(PromoteSegment order) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Execute(ChangeIndex order);
   void Execute(CommitIndex order);
+  void Execute(ProbeSsd order) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Execute(ResizeSsd order) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Execute(Notice notice) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Execute(ViewClosed order);
   void Complete(Meter::Ticket ticket, const Completion& completion,
                 absl::FunctionRef<void(Cache&)> report);
+  void Complete(absl::FunctionRef<void(Cache&)> report);
   void RecordMaintenance(TierOp op, bool succeeded, Duration time, const ThreadUsage& usage);
   void LogFault(std::string_view what, const absl::Status& status);
 
   const std::string boot_id_;
   const std::unique_ptr<Arena> arena_;
   const Criteria criteria_;
+  const size_t max_segments_;
   Meter meter_;
   Recorder recorder_;
   std::atomic<Time> last_tick_ = Clock::now();
@@ -101,6 +121,8 @@ class Driver {
   mutable Mutex mutex_;
   Condition progress_;  // A transfer or an order has ended.
   std::unique_ptr<Cache> cache_ ABSL_GUARDED_BY(mutex_);
+  Manifest generations_ ABSL_GUARDED_BY(mutex_);
+  SsdCondition logged_condition_ ABSL_GUARDED_BY(mutex_) = SsdCondition::kInService;
   // A detached worker stays until its transfers have ended.
   absl::flat_hash_map<std::string, std::shared_ptr<Worker>> workers_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_map<TransferId, Transfer*> transfers_ ABSL_GUARDED_BY(mutex_);

@@ -51,11 +51,6 @@ Completion CompletionOfCopy(const absl::Status& status, const Timings& timings, 
           absl::IsCancelled(status)};
 }
 
-ReadOutcome OutcomeOf(const absl::Status& status) {
-  if (status.ok()) return ReadOutcome::kVerified;
-  return absl::IsDataLoss(status) ? ReadOutcome::kDamaged : ReadOutcome::kFailed;
-}
-
 }  // namespace
 
 void Driver::ExecuteOrders() {
@@ -72,6 +67,10 @@ void Driver::ExecuteOrders() {
 void Driver::Complete(Meter::Ticket ticket, const Completion& completion,
                       absl::FunctionRef<void(Cache&)> report) {
   meter_.End(ticket, completion, Clock::now());
+  Complete(report);
+}
+
+void Driver::Complete(absl::FunctionRef<void(Cache&)> report) {
   const Lock lock(mutex_);
   cache_->AdvanceTo(Clock::now());
   report(*cache_);
@@ -85,17 +84,16 @@ void Driver::Execute(ReadSegment order) {
   const Meter::Ticket ticket =
       meter_.Begin({{Tier::kSsd, Tier::kRam, order.cause, 1, Padded(order.identity.size),
                      Clock::now() - order.waited}});
-  ssd_->Read({std::move(order.identity), std::move(order.ram), std::move(order.ssd)},
-             order.checksum,
-             [this, ticket, segment = order.segment,
-              waited = order.waited](const SegmentIoResult& result) {
-               const ReadOutcome outcome = OutcomeOf(result.status);
-               LogFault(outcome == ReadOutcome::kDamaged ? "dropped a damaged segment from the SSD"
-                                                         : "an SSD read failed",
-                        result.status);
-               Complete(ticket, CompletionOf(result, Phase::kRead, waited),
-                        [&](Cache& cache) { cache.ReadDone(segment, outcome, result.timings); });
-             });
+  ssd_->Read(
+      {std::move(order.identity), std::move(order.ram), std::move(order.ssd)}, order.checksum,
+      [this, ticket, segment = order.segment,
+       waited = order.waited](const SegmentIoResult& result) {
+        LogFault(absl::IsDataLoss(result.status) ? "dropped a damaged segment from the SSD"
+                                                 : "an SSD read failed",
+                 result.status);
+        Complete(ticket, CompletionOf(result, Phase::kRead, waited),
+                 [&](Cache& cache) { cache.ReadDone(segment, result.status, result.timings); });
+      });
 }
 
 void Driver::Execute(WriteSegment order) {
@@ -199,6 +197,24 @@ void Driver::Execute(ChangeIndex order) { ssd_->Change(std::move(order.change));
 
 void Driver::Execute(CommitIndex /*order*/) { ssd_->CommitNow(); }
 
+void Driver::Execute(ProbeSsd /*order*/) {
+  if (closing_) return;
+  ++open_orders_;
+  ssd_->Probe([this](const absl::Status& status) {
+    Complete([&](Cache& cache) { cache.SsdProbeDone(status); });
+  });
+}
+
+void Driver::Execute(ResizeSsd order) {
+  if (closing_) return;
+  ++open_orders_;
+  ssd_->Resize(std::move(order.holes), order.solid_below, order.compact,
+               [this](const absl::Status& status) {
+                 LogFault("the SSD's files could not be resized", status);
+                 Complete([&](Cache& cache) { cache.SsdResizeDone(status); });
+               });
+}
+
 void Driver::Execute(Notice notice) {
   const auto found = transfers_.find(notice.transfer);
   if (found == transfers_.end()) return;  // A flush that nobody waits for any more.
@@ -211,7 +227,7 @@ void Driver::Execute(Notice notice) {
   if (IsLast(notice.event)) {
     transfers_.erase(found);
     if (Worker* worker = transfer.options_.worker.get()) {
-      worker->transfers.Remove(transfer.options_.name);
+      worker->transfers.Remove(transfer.options_.name, transfer.options_.size);
       ForgetIfIdle(*worker);
     }
     progress_.NotifyAll();

@@ -29,6 +29,7 @@ class Transfer {
     std::vector<gpu::Event> layer_events;
     // Called, under the driver's lock, when a publish is abandoned while copy orders are open.
     std::function<void()> interrupt;
+    Bytes size;  // Of all its segments.
   };
 
   struct OwnCopy {

@@ -2,10 +2,16 @@
 
 #include "base/errors.h"
 #include "base/limits.h"
+#include "base/size_text.h"
 
 namespace kvtier::daemon {
 
-absl::Status WorkerTransfers::Admit(uint64_t name) const {
+absl::Status WorkerTransfers::Admit(uint64_t name, Bytes size) const {
+  if (size > kMaxQueuedBytesPerWorker - queued_) {
+    return Error(Code::kResourceExhausted,
+                 "this worker has {} in running transfers and asks for {} more; the limit is {}",
+                 FormatSize(queued_), FormatSize(size), FormatSize(kMaxQueuedBytesPerWorker));
+  }
   if (size_ >= kMaxTransfersPerWorker) {
     return Error(Code::kResourceExhausted,
                  "this worker has {} transfers running, which is the limit",
@@ -19,12 +25,14 @@ absl::Status WorkerTransfers::Admit(uint64_t name) const {
   return absl::OkStatus();
 }
 
-void WorkerTransfers::Add(uint64_t name, TransferId id) {
+void WorkerTransfers::Add(uint64_t name, TransferId id, Bytes size) {
+  queued_ += size;
   ++size_;
   if (name != 0) named_.emplace(name, id);
 }
 
-void WorkerTransfers::Remove(uint64_t name) {
+void WorkerTransfers::Remove(uint64_t name, Bytes size) {
+  queued_ -= size;
   --size_;
   named_.erase(name);
 }
@@ -35,6 +43,24 @@ std::optional<TransferId> WorkerTransfers::Cancel(uint64_t name) {
     cancelled_up_to_ = cancelled_.extract(cancelled_.begin()).value();
   const auto found = named_.find(name);
   return found == named_.end() ? std::nullopt : std::optional(found->second);
+}
+
+WorkerStreams::Entry::Entry(WorkerStreams& streams, const std::function<void()>& interrupt)
+    : streams_(streams), interrupt_(interrupt) {
+  const Lock lock(streams_.mutex_);
+  streams_.open_.insert(&interrupt_);
+  if (streams_.interrupted_) interrupt_();
+}
+
+WorkerStreams::Entry::~Entry() {
+  const Lock lock(streams_.mutex_);
+  streams_.open_.erase(&interrupt_);
+}
+
+void WorkerStreams::InterruptAll() {
+  const Lock lock(mutex_);
+  interrupted_ = true;
+  for (const std::function<void()>* interrupt : open_) (*interrupt)();
 }
 
 }  // namespace kvtier::daemon

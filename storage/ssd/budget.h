@@ -13,7 +13,8 @@ inline constexpr Bytes kStripeSize = MiB(1);
 // How the SSD budget is divided. The parts and the file system's own blocks add up to no more than
 // the budget, so `du` stays within it.
 struct SsdBudget {
-  static absl::StatusOr<SsdBudget> Divide(Bytes total, size_t directories);
+  // `set_aside` is what a damaged index still takes.
+  static absl::StatusOr<SsdBudget> Divide(Bytes total, size_t directories, Bytes set_aside = {});
 
   // What records may be charged, leaving room for the index's schema and inner pages.
   Bytes records() const { return index - index / 32 - KiB(32); }
@@ -21,6 +22,7 @@ struct SsdBudget {
   Bytes data;
   Bytes index;
   Bytes log;
+  Bytes total;
 };
 
 }  // namespace kvtier

@@ -1,6 +1,7 @@
 #include "storage/ssd/data_files.h"
 
 #include <fcntl.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "base/errors.h"
@@ -18,19 +19,25 @@ constexpr Bytes kGrowthStep = MiB(128);
 absl::StatusOr<std::unique_ptr<DataFiles>> DataFiles::Open(const Config& config,
                                                            IoBackend& backend) {
   std::unique_ptr<DataFiles> files(new DataFiles(config, backend));
-  const Bytes limit = config.capacity / config.directories.size();
-  Bytes shortest = limit;
+  Bytes longest;
   for (const std::filesystem::path& directory : config.directories) {
-    const std::filesystem::path path = directory / kDataFileName;
-    KVTIER_ASSIGN_OR_RETURN(UniqueFd fd, files->OpenFile(path));
-    KVTIER_ASSIGN_OR_RETURN(const Bytes size, FileSize(fd.get()));
-    if (size > limit && ftruncate(fd.get(), static_cast<off_t>(limit.count())) != 0) {
-      return SystemError(errno, "cannot shrink {}", path.string());
-    }
-    shortest = std::min(shortest, RoundDown(size, kPageSize));
-    files->files_.push_back(std::move(fd));
+    KVTIER_ASSIGN_OR_RETURN(files->files_.emplace_back(),
+                            files->OpenFile(directory / kDataFileName));
+    KVTIER_ASSIGN_OR_RETURN(const Bytes size, FileSize(files->files_.back().get()));
+    longest = std::max(longest, size);
   }
-  files->file_size_ = shortest.count();
+  // What one file has lost fails its checksums, and costs nothing that the others hold.
+  longest = config.directories.size() == 1 ? RoundDown(longest, kPageSize)
+                                           : RoundUp(longest, kStripeSize);
+  for (const UniqueFd& file : files->files_) {
+    struct stat info {};
+    if (fstat(file.get(), &info) != 0) return SystemError(errno, "cannot inspect the data file");
+    if (Bytes(info.st_size) != longest)
+      KVTIER_RETURN_IF_ERROR(backend.Truncate(file.get(), longest));
+    if (Bytes(info.st_blocks) * S_BLKSIZE < longest) files->sparse_ = true;
+  }
+  files->file_size_ = longest.count();
+  files->solid_size_ = files->SolidFileSize(config.capacity);
   return files;
 }
 
@@ -57,23 +64,74 @@ bool DataFiles::Cover(const ExtentList& extents) const {
   return FileSizeFor(extents) <= Bytes(file_size_);
 }
 
-absl::Status DataFiles::Grow(const ExtentList& extents) {
-  if (Cover(extents)) return absl::OkStatus();
-  const Bytes size =
-      std::min(RoundUp(FileSizeFor(extents), kGrowthStep), config_.capacity / files_.size());
-  const Extent added{Bytes(file_size_), size - Bytes(file_size_)};
+Bytes DataFiles::SolidFileSize(Bytes addresses) const {
+  return files_.size() == 1 ? addresses : RoundDown(addresses / files_.size(), kStripeSize);
+}
+
+// How much of that file lies below the address.
+Bytes DataFiles::InFile(size_t file, Bytes address) const {
+  const Bytes round = kStripeSize * files_.size();
+  const Bytes start = kStripeSize * file;
+  return kStripeSize * (address / round) + std::clamp(address % round, start, start + kStripeSize) -
+         start;
+}
+
+absl::Status DataFiles::CheckReserve(Bytes wanted) const {
   for (size_t i = 0; i < files_.size(); ++i) {
     KVTIER_ASSIGN_OR_RETURN(const Bytes free, FreeSpace(files_[i].get()));
-    if (free < added.size + config_.min_free) {
-      return Error(Code::kResourceExhausted,
-                   "{} has {} free, and growing by {} would leave less than --min-free {}",
-                   config_.directories[i].string(), FormatSize(free), FormatSize(added.size),
-                   FormatSize(config_.min_free));
-    }
+    if (free >= min_free_.load() && free - min_free_ >= wanted) continue;
+    return Error(Code::kResourceExhausted,
+                 "{} has {} free, which leaves no room above --min-free {}",
+                 config_.directories[i].string(), FormatSize(free), FormatSize(min_free_));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status DataFiles::Reserve(const ExtentList& extents, Bytes in_flight) {
+  if (!Cover(extents)) KVTIER_RETURN_IF_ERROR(Grow(FileSizeFor(extents)));
+  return sparse_ ? CheckReserve(TotalSize(extents) + in_flight) : absl::OkStatus();
+}
+
+absl::Status DataFiles::Grow(Bytes needed) {
+  const Bytes before(file_size_);
+  // The directories may share one file system.
+  const auto check = [&](Bytes size) { return CheckReserve((size - before) * files_.size()); };
+  Bytes size = std::max(needed, std::min(RoundUp(needed, kGrowthStep), solid_size_));
+  if (!check(size).ok()) size = needed;
+  KVTIER_RETURN_IF_ERROR(check(size));
+  const Bytes solid = std::clamp(solid_size_, before, size);
+  if (solid < size) sparse_ = true;
+  for (const UniqueFd& file : files_) {
     ++allocations_;
-    KVTIER_RETURN_IF_ERROR(backend_.Allocate(files_[i].get(), added));
+    if (solid > before)
+      KVTIER_RETURN_IF_ERROR(backend_.Allocate(file.get(), {before, solid - before}));
+    if (solid < size) KVTIER_RETURN_IF_ERROR(backend_.Truncate(file.get(), size));
   }
   file_size_ = size.count();
+  return absl::OkStatus();
+}
+
+absl::Status DataFiles::Resize(ExtentList holes, Bytes solid_below) {
+  solid_size_ = SolidFileSize(solid_below);
+  std::ranges::sort(holes, std::greater(), &Extent::offset);
+  Bytes end = addresses();
+  for (const Extent& hole : holes) {
+    if (hole.end() >= end) end = std::min(end, hole.offset);
+  }
+  const Bytes size = FileSizeFor({{Bytes(0), end}});
+  file_size_ = size.count();
+  if (size == Bytes(0)) sparse_ = false;
+  for (size_t i = 0; i < files_.size(); ++i) {
+    KVTIER_ASSIGN_OR_RETURN(const Bytes length, FileSize(files_[i].get()));
+    if (length > size) KVTIER_RETURN_IF_ERROR(backend_.Truncate(files_[i].get(), size));
+    for (const Extent& hole : holes) {
+      const Bytes from = InFile(i, hole.offset);
+      const Bytes to = std::min(InFile(i, hole.end()), size);
+      if (from >= to) continue;
+      sparse_ = true;
+      KVTIER_RETURN_IF_ERROR(backend_.Punch(files_[i].get(), {from, to - from}));
+    }
+  }
   return absl::OkStatus();
 }
 

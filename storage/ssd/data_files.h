@@ -14,7 +14,7 @@ namespace kvtier {
 // One address space, striped over one file in each directory. The files grow in large steps as
 // they fill, which keeps them contiguous and keeps allocation out of the writes.
 //
-// Thread-safe, but Grow must not run twice at once.
+// Thread-safe, but Reserve and Resize must not run at once, or twice at once.
 class DataFiles {
  public:
   struct Config {
@@ -24,13 +24,23 @@ class DataFiles {
     bool direct = true;
   };
 
-  // Cuts off what lies beyond the capacity.
+  // The files may reach beyond the capacity until Resize is called.
   static absl::StatusOr<std::unique_ptr<DataFiles>> Open(const Config& config, IoBackend& backend);
 
   // Whether the files already reach the end of `extents`.
   bool Cover(const ExtentList& extents) const;
-  // Makes them do so, unless that would leave less than `min_free`. Blocks.
-  absl::Status Grow(const ExtentList& extents);
+  // Whether a write there takes nothing more from the file system.
+  bool AreAllocated(const ExtentList& extents) const { return !sparse_ && Cover(extents); }
+  // Makes room for a write, unless it and `in_flight` more would cut into the reserve. Blocks.
+  absl::Status Reserve(const ExtentList& extents, Bytes in_flight);
+  // Fails if a file system has less free than the reserve and `wanted`. Blocks.
+  absl::Status CheckReserve(Bytes wanted = {}) const;
+  Bytes min_free() const { return min_free_; }
+  void set_min_free(Bytes size) { min_free_ = size; }
+  // Gives the holes' space back. Files grow ahead of need only up to `solid_below`. Blocks.
+  absl::Status Resize(ExtentList holes, Bytes solid_below);
+  // The addresses that the files reach.
+  Bytes addresses() const { return Bytes(file_size_) * files_.size(); }
   absl::Status Sync();
 
   // The I/O between `on_disk` and the equally large `in_memory`, which counts from `base`.
@@ -43,17 +53,24 @@ class DataFiles {
   const std::string& direct_refusal() const { return direct_refusal_; }
 
  private:
-  DataFiles(Config config, IoBackend& backend) : config_(std::move(config)), backend_(backend) {}
+  DataFiles(Config config, IoBackend& backend)
+      : config_(std::move(config)), backend_(backend), min_free_(config_.min_free) {}
   absl::StatusOr<UniqueFd> OpenFile(const std::filesystem::path& path);
   Bytes FileSizeFor(const ExtentList& extents) const;
+  Bytes SolidFileSize(Bytes addresses) const;
+  Bytes InFile(size_t file, Bytes address) const;
+  absl::Status Grow(Bytes needed);
 
   const Config config_;
   IoBackend& backend_;
+  std::atomic<Bytes> min_free_;
+  Bytes solid_size_;
+  std::atomic<bool> sparse_ = false;
   std::vector<UniqueFd> files_;
   std::string direct_refusal_;
   std::atomic<uint64_t> syncs_ = 0;
   std::atomic<uint64_t> allocations_ = 0;
-  std::atomic<uint64_t> file_size_ = 0;  // Of the shortest.
+  std::atomic<uint64_t> file_size_ = 0;  // Of each.
 };
 
 }  // namespace kvtier

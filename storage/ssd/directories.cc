@@ -44,9 +44,7 @@ absl::StatusOr<Contents> Inspect(const fs::path& path) {
     const std::string name = entry.path().filename();
     if (name == kDataFileName || name.starts_with(kIndexFileName) ||
         name.starts_with("kvtier.manifest")) {
-      struct stat info {};
-      if (stat(entry.path().c_str(), &info) == 0)
-        contents.allocated += Bytes(info.st_blocks) * S_BLKSIZE;
+      contents.allocated += AllocatedSize(entry.path());
       contents.files.push_back(entry.path());
     } else if (name == "kvtierd.lock") {
       return Invalid("--ssd-dir {} is a --runtime-dir; they must be different directories",
@@ -161,6 +159,11 @@ absl::StatusOr<Directories> Directories::Open(const SsdConfig& config) {
     if (found.manifest->directory_number == 0) store.manifest = *found.manifest;
   }
   return store;
+}
+
+Bytes AllocatedSize(const fs::path& path) {
+  struct stat info {};
+  return stat(path.c_str(), &info) == 0 ? Bytes(info.st_blocks) * S_BLKSIZE : Bytes(0);
 }
 
 absl::StatusOr<Bytes> FreeSpace(int fd) {

@@ -13,6 +13,8 @@ namespace kvtier {
 inline constexpr const char* kDataFileName = "kvtier.data";
 inline constexpr const char* kIndexFileName = "kvtier.index";
 
+inline constexpr const char* kDamagedIndexFileName = "kvtier.index.damaged";
+
 // A store's directories, locked against other daemons for as long as this lives.
 struct Directories {
   // Creates directories that are missing. Refuses, untouched, one that is locked, holds other files
@@ -28,6 +30,9 @@ struct Directories {
   std::string warning;
   std::vector<UniqueFd> locks;
 };
+
+// As du counts it; zero for a file that is missing.
+Bytes AllocatedSize(const std::filesystem::path& path);
 
 // What an unprivileged user may still allocate on the file system that holds `fd`.
 absl::StatusOr<Bytes> FreeSpace(int fd);

@@ -22,30 +22,36 @@ class SsdIndex {
                                                         const SsdBudget& budget);
 
   // Offers every namespace and then every segment, oldest first. Erases segments that are malformed
-  // or not kept, and namespaces that are left without any, and shrinks the file to the budget. Call
-  // once, before Commit.
+  // or not kept, and namespaces that are left without any. Call once, before Commit.
   absl::Status Recover(const RecordFilters& filters);
 
   // Durable on success. After a failure some leading changes may have been made; repeating the
   // call is safe.
   absl::Status Commit(std::span<const IndexChange> changes);
 
+  // Applies a budget, and gives back the pages beyond it, or with `compact` all free ones, as far
+  // as the rows allow.
+  absl::Status Resize(const SsdBudget& budget, bool compact);
+
  private:
   SsdIndex(Database database, const SsdBudget& budget);
   absl::Status SetUp();
-  absl::Status Scan(const RecordFilters& filters, std::vector<IndexChange>& erasures);
+  absl::Status Checkpoint(const char* mode);
+  absl::StatusOr<uint64_t> Count(const char* pragma);
+  absl::Status Scan(const RecordFilters& filters, std::vector<SegmentRow>& segments_to_erase,
+                    std::vector<IndexChange>& namespaces_to_erase);
   absl::Status CommitSome(std::span<const IndexChange>& changes);
   absl::Status Apply(const IndexChange& change);
 
   Database database_;
-  const uint64_t page_limit_;
-  const uint64_t frame_limit_;
+  uint64_t frame_limit_;
   uint64_t frames_ = 0;
   Statement insert_namespace_;
   Statement erase_namespace_;
   Statement insert_segment_;
   Statement erase_segment_;
   Statement set_parent_;
+  Statement set_slot_;
 };
 
 }  // namespace kvtier

@@ -15,6 +15,12 @@ namespace kvtier {
 enum class NamespaceRow : int64_t {};
 enum class SegmentRow : int64_t {};
 
+// A generation counts the model's invalidations in its low half, and its clears in its high half.
+// Workers see only the first, since a clear says nothing against their KV.
+inline constexpr uint64_t kOneInvalidation = 1;
+inline constexpr uint64_t kOneClear = uint64_t{1} << 32;
+constexpr uint64_t InvalidationsIn(uint64_t generation) { return generation % kOneClear; }
+
 struct NamespaceRecord {
   NamespaceRow row{};
   Digest digest{};
@@ -34,6 +40,7 @@ struct SegmentRecord {
   Bytes size;
   uint64_t checksum = 0;
   ExtentList extents;
+  bool pinned = false;
 
   bool operator==(const SegmentRecord&) const = default;
 };
@@ -43,9 +50,15 @@ struct SetParent {
   std::string parent;
 };
 
+struct SetPin {
+  SegmentRow row;
+  uint32_t slot;
+  bool pinned;
+};
+
 // A record is inserted; a bare row is erased.
 using IndexChange =
-    std::variant<NamespaceRecord, SegmentRecord, SetParent, NamespaceRow, SegmentRow>;
+    std::variant<NamespaceRecord, SegmentRecord, SetParent, SetPin, NamespaceRow, SegmentRow>;
 
 // Receives the index's records at start-up.
 struct RecordFilters {

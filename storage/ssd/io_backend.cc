@@ -42,6 +42,19 @@ absl::Status IoBackend::Allocate(int fd, Extent range) {
   return SystemError(errno, "cannot grow the data file");
 }
 
+absl::Status IoBackend::Truncate(int fd, Bytes size) {
+  if (ftruncate(fd, static_cast<off_t>(size.count())) == 0) return absl::OkStatus();
+  return SystemError(errno, "cannot change the data file's length");
+}
+
+absl::Status IoBackend::Punch(int fd, Extent range) {
+  if (fallocate(fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
+                static_cast<off_t>(range.offset.count()),
+                static_cast<off_t>(range.size.count())) == 0)
+    return absl::OkStatus();
+  return SystemError(errno, "cannot punch a hole in the data file");
+}
+
 absl::Status IoBackend::Sync(int fd) {
   return fdatasync(fd) == 0 ? absl::OkStatus() : SystemError(errno, "cannot sync the data file");
 }

@@ -32,7 +32,9 @@ class IoBackend {
   virtual ~IoBackend() = default;
 
   virtual void Start(IoCall call) = 0;
-  // These two block.
+  // These block. Truncate also lengthens a file, without allocating.
+  virtual absl::Status Truncate(int fd, Bytes size);
+  virtual absl::Status Punch(int fd, Extent range);
   virtual absl::Status Allocate(int fd, Extent range);
   virtual absl::Status Sync(int fd);
 };

@@ -18,6 +18,9 @@ namespace {
 constexpr std::string_view kMagic = "KVTIER\r\n";
 constexpr const char* kFileName = "kvtier.manifest";
 
+// Two copies of the file fit in what the budget keeps for each directory.
+constexpr size_t kMostModels = 600;
+
 std::string Encode(const Manifest& manifest) {
   std::string bytes(kMagic);
   AppendBinary(bytes, kFormatVersion);
@@ -54,6 +57,22 @@ std::optional<Manifest> DecodeBody(std::string_view bytes) {
 uint64_t Manifest::GenerationOf(std::string_view model) const {
   const auto found = generations.find(Sha256(model));
   return found == generations.end() ? default_generation : found->second;
+}
+
+absl::Status Manifest::Raise(std::string_view model, uint64_t step) {
+  if (model.empty()) {
+    default_generation += step;
+    for (auto& [name, generation] : generations) generation += step;
+    return absl::OkStatus();
+  }
+  if (generations.size() >= kMostModels && !generations.contains(Sha256(model))) {
+    return Error(Code::kResourceExhausted,
+                 "{} different models have been invalidated or cleared, which is the limit; stop "
+                 "the daemon and empty its --ssd-dir",
+                 kMostModels);
+  }
+  generations.try_emplace(Sha256(model), default_generation).first->second += step;
+  return absl::OkStatus();
 }
 
 absl::StatusOr<std::optional<Manifest>> ReadManifest(const std::filesystem::path& directory) {

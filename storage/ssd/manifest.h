@@ -25,6 +25,8 @@ struct Manifest {
   uint64_t default_generation = 0;
 
   uint64_t GenerationOf(std::string_view model) const;
+  // An empty `model` stands for all. Fails if too many models would have a generation of their own.
+  absl::Status Raise(std::string_view model, uint64_t step);
   bool operator==(const Manifest&) const = default;
 };
 

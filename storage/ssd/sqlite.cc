@@ -12,8 +12,8 @@ absl::Status StatusOf(sqlite3* database, int result) {
   // The statements are fixed, so SQLITE_ERROR means that the schema is not what was written.
   const bool damaged =
       result == SQLITE_CORRUPT || result == SQLITE_NOTADB || result == SQLITE_ERROR;
-  return Error(damaged ? Code::kDataLoss : Code::kUnavailable, "index: {}",
-               sqlite3_errmsg(database));
+  const Code otherwise = result == SQLITE_FULL ? Code::kResourceExhausted : Code::kUnavailable;
+  return Error(damaged ? Code::kDataLoss : otherwise, "index: {}", sqlite3_errmsg(database));
 }
 
 }  // namespace

@@ -39,6 +39,7 @@ SsdStore::SsdStore(Directories directories, SsdBudget budget, std::unique_ptr<Io
       scheduler_(*backend_) {}
 
 SsdStore::~SsdStore() {
+  grower_.Join();
   committer_.reset();
   backend_.reset();  // Its threads may still be on their way out of the scheduler.
 }
@@ -67,13 +68,21 @@ absl::StatusOr<std::unique_ptr<SsdStore>> SsdStore::Open(const SsdConfig& config
 
 absl::Status SsdStore::OpenIndex() {
   const std::string path = directories_.paths.front() / kIndexFileName;
-  absl::StatusOr<std::unique_ptr<SsdIndex>> index = SsdIndex::Open(path, budget_);
+  const std::string aside = directories_.paths.front() / kDamagedIndexFileName;
+  absl::StatusOr<std::unique_ptr<SsdIndex>> index = SsdIndex::Open(path, budget());
+  // SQLite's check takes a failed read for damage.
+  if (absl::IsDataLoss(index.status())) index = SsdIndex::Open(path, budget());
   if (absl::IsDataLoss(index.status())) {
-    directories_.warning = fmt::format("the SSD tier starts empty: {}", Message(index.status()));
-    for (const char* suffix : {"", "-wal"}) std::remove((path + suffix).c_str());
-    index = SsdIndex::Open(path, budget_);
+    directories_.warning = fmt::format("the SSD tier starts empty: {}; it is set aside as {}",
+                                       Message(index.status()), aside);
+    std::remove((path + "-wal").c_str());
+    if (std::rename(path.c_str(), aside.c_str()) != 0)
+      return SystemError(errno, "cannot set {} aside", path);
+    index = SsdIndex::Open(path, budget());
   }
   KVTIER_ASSIGN_OR_RETURN(index_, std::move(index));
+  KVTIER_ASSIGN_OR_RETURN(const SsdBudget rest, PlanBudget(budget().total, min_free()));
+  SetLimits(rest, min_free());
   return absl::OkStatus();
 }
 
@@ -109,7 +118,7 @@ absl::Status SsdStore::Commit(std::span<const IndexChange> changes) {
   absl::Status status = std::any_of(changes.begin(), changes.end(), lists_new_data)
                             ? files_->Sync()
                             : absl::OkStatus();
-  if (status.ok()) status = index_->Commit(changes);
+  if (const Lock lock(index_mutex_); status.ok()) status = index_->Commit(changes);
   committing_ = 0;
   ++commits_;
   MeasureIndex();
@@ -168,10 +177,18 @@ void SsdStore::Read(SegmentIo io, uint64_t checksum, Done done) {
 
 void SsdStore::Write(SegmentIo io, Done done) {
   const Time ordered = Clock::now();
-  if (files_->Cover(io.on_disk)) return ChecksumAndWrite(std::move(io), ordered, std::move(done));
+  if (files_->AreAllocated(io.on_disk))
+    return ChecksumAndWrite(std::move(io), ordered, std::move(done));
   grower_.Post([this, io = std::move(io), ordered, done = std::move(done)]() mutable {
-    if (absl::Status grown = files_->Grow(io.on_disk); !grown.ok()) return done({std::move(grown)});
-    ChecksumAndWrite(std::move(io), ordered, std::move(done));
+    if (absl::Status room = files_->Reserve(io.on_disk, Bytes(unallocated_in_flight_)); !room.ok())
+      return done({std::move(room)});
+    const uint64_t size = TotalSize(io.on_disk).count();
+    unallocated_in_flight_ += size;
+    ChecksumAndWrite(std::move(io), ordered,
+                     [this, size, done = std::move(done)](const SegmentIoResult& result) mutable {
+                       unallocated_in_flight_ -= size;
+                       done(result);
+                     });
   });
 }
 

@@ -64,10 +64,30 @@ class SsdStore {
   void Change(IndexChange change) { committer_->Add(std::move(change)); }
   void CommitNow() { committer_->Hurry(); }
 
+  // These run in turn on a thread of the store, and answer there.
+  using Answer = absl::AnyInvocable<void(const absl::Status&)>;
+  // Does nothing while an earlier one is unanswered.
+  void CheckReserve(Answer answer);
+  void Probe(Answer answer);
+  // Also applies the latest SetLimits to the index.
+  void Resize(ExtentList holes, Bytes solid_below, bool compact, Answer answer);
+
+  // These block. A larger budget than before is refused if the disk has no room for it.
+  absl::StatusOr<SsdBudget> PlanBudget(Bytes total, Bytes min_free) const;
+  absl::Status CheckReserveNow() const { return files_->CheckReserve(); }
+  absl::Status SaveGenerations(Manifest manifest) const;
+  void RemoveDamagedIndex() const;
+  Bytes DiskUsage() const;
+
+  void SetLimits(const SsdBudget& budget, Bytes min_free);
+  Bytes min_free() const { return files_->min_free(); }
+  Bytes addresses() const { return files_->addresses(); }
+
   // Never waits for the disk.
   SsdActivity activity() const;
-  const SsdBudget& budget() const { return budget_; }
+  SsdBudget budget() const;
   const Mode& mode() const { return mode_; }
+  // As it was at start-up.
   const Manifest& manifest() const { return directories_.manifest; }
   // Why stored data had to be discarded at start-up, if it was.
   const std::string& warning() const { return directories_.warning; }
@@ -82,14 +102,18 @@ class SsdStore {
   void ChecksumAndWrite(SegmentIo io, Time ordered, Done done);
 
   Directories directories_;
-  const SsdBudget budget_;
+  mutable Mutex budget_mutex_;
+  SsdBudget budget_ ABSL_GUARDED_BY(budget_mutex_);
   Mode mode_;
   std::byte* const memory_;
   ThreadPool& cpu_;
   std::unique_ptr<IoBackend> backend_;
   IoScheduler scheduler_;
   std::unique_ptr<DataFiles> files_;
+  Mutex index_mutex_;  // Held while waiting for the disk.
   std::unique_ptr<SsdIndex> index_;
+  std::atomic<bool> checking_reserve_ = false;
+  std::atomic<uint64_t> unallocated_in_flight_ = 0;
   std::atomic<uint64_t> commits_ = 0;
   std::atomic<uint64_t> committing_ = 0;
   std::atomic<Time> committing_since_{};

@@ -128,6 +128,19 @@ TEST_CASE("a slow SSD is avoided with the reason and used again once a sample is
   CHECK(rig.Restore("ccc").valid_length == 3);
 }
 
+TEST_CASE("what a worker computes again after a declined hit returns to RAM") {
+  CoreRig rig(Benefit(8, 64));
+  for (const char* chain : {"aa", "aa", "bb", "bb"}) Serve(rig, chain);
+  rig.Crash();
+  rig.Acquire("aa");
+  rig.Wait(1s);
+  rig.Settle();
+  CHECK(rig.Publish("bb") == std::vector(2, Outcome::kDuplicate));
+  CHECK(Serve(rig, "bb") == 0);
+  CHECK(rig.Probe("bb").PositionsIn(Tier::kRam) == 2);
+  CHECK(Serve(rig, "bb") == 2);
+}
+
 TEST_CASE("a hit behind a stalled read is declined for the queue and a warm one is not") {
   CacheConfig config = Benefit(16, 64);
   CoreRig rig(config);

@@ -113,12 +113,13 @@ TEST_CASE("with room for everything the hit is the longest length that satisfies
 // Starts, completes, cancels and breaks things in random order.
 class Churn {
  public:
-  Churn(CoreRig& rig, const Shape& shape, unsigned seed) : rig_(rig), shape_(shape), random_(seed) {
+  Churn(CoreRig& rig, const CacheConfig& config, const Shape& shape, unsigned seed)
+      : rig_(rig), config_(config), shape_(shape), random_(seed) {
     rig_.Attach(kOther);
   }
 
   void Act() {
-    const unsigned roll = random_() % 200;
+    const unsigned roll = random_() % 202;
     if (roll < 120) {
       rig_.Step(random_());
     } else if (roll < 142) {
@@ -127,8 +128,10 @@ class Churn {
       Acquire();
     } else if (roll < 180) {
       UseLease();
-    } else {
+    } else if (roll < 200) {
       Disturb(roll - 180);
+    } else {
+      Operate();
     }
     std::erase_if(views_, [&](const auto& view) {
       const bool open = rig_.cache().IsOpenView(view.second, view.first);
@@ -140,10 +143,15 @@ class Churn {
   // With nothing else happening, everything that was started must end by itself.
   void WindDown() {
     rig_.reads_to_fail = rig_.writes_to_fail = rig_.commits_to_fail = rig_.copies_to_fail = 0;
-    for (int second = 0; second < 3; ++second) {
+    rig_.cache().SetSsdReserve(absl::OkStatus());
+    Complete({Chore::kUnpin});
+    for (int second = 0; second < 3 || rig_.cache().ssd_condition() != SsdCondition::kInService;
+         ++second) {
+      REQUIRE(second < 70);
       rig_.Settle();
       rig_.Wait(std::chrono::seconds(1));
     }
+    rig_.Settle();
     for (const TransferId id : started_) REQUIRE(rig_.IsFinished(id));
     rig_.cache().DetachWorker(kOther);
     rig_.cache().DetachWorker(CoreRig::kWorker);
@@ -205,6 +213,27 @@ class Churn {
     if (use == 2) views_.emplace_back(*id, part.worker);
   }
 
+  void Operate() {
+    Cache& cache = rig_.cache();
+    const unsigned roll = Below(8);
+    if (roll < 3) {
+      CacheConfig smaller = config_;
+      smaller.ssd = RoundDown(config_.ssd / (1 + roll), kPageSize);
+      if (config_.ssd > Bytes(0)) started_.push_back(rig_.StartResize(smaller, Below(2) == 0));
+    } else if (roll == 3) {
+      cache.SetSsdReserve(Below(2) == 0 ? absl::OkStatus() : absl::ResourceExhaustedError("full"));
+    } else {
+      Complete({std::array{Chore::kRemoveIdle, Chore::kEvictDown, Chore::kPin,
+                           Chore::kUnpin}[roll - 4]});
+    }
+  }
+
+  void Complete(Sweep sweep) {
+    sweep.down_to = config_.ssd / 4;
+    while (rig_.cache().Continue(sweep)) {
+    }
+  }
+
   void Disturb(unsigned roll) {
     if (roll < 5 && !started_.empty())
       rig_.cache().Cancel(
@@ -229,6 +258,7 @@ class Churn {
   }
 
   CoreRig& rig_;
+  const CacheConfig config_;
   const Shape shape_;
   std::mt19937 random_;
   std::vector<Held> leases_;
@@ -256,7 +286,7 @@ TEST_CASE("under churn and faults no page is wrong and nothing hangs or leaks") 
   CoreRig rig(config, shape);
   rig.pages_of = [](const std::string& key) { return 1 + std::hash<std::string>()(key) % 3; };
 
-  Churn churn(rig, shape, seed);
+  Churn churn(rig, config, shape, seed);
   for (int step = 0; step < 1500; ++step) churn.Act();
   churn.WindDown();
 

@@ -61,10 +61,15 @@ TEST_CASE("a read error drops nothing unless it keeps coming") {
   CoreRig rig(CoreRig::Pages(4, 16));
   rig.Publish("a");
   rig.Crash();
-  const size_t failures = GENERATE(2, 3);
-  rig.reads_to_fail = failures;
-  for (size_t i = 0; i < failures; ++i) CHECK(rig.Restore("a").shortfall == Shortfall::kReadError);
-  CHECK(rig.Restore("a").valid_length == (failures == 2 ? 1 : 0));
+  const size_t failures = GENERATE(2, 3, 4);
+  for (size_t i = 0; i < failures; ++i) {
+    rig.reads_to_fail = 1;
+    CHECK(rig.Restore("a").shortfall == Shortfall::kReadError);
+    rig.Wait(
+        std::chrono::seconds(1));  // The third takes the SSD out of service, and is blamed on it.
+    rig.Settle();
+  }
+  CHECK(rig.Restore("a").valid_length == (failures < 4 ? 1 : 0));
 }
 
 TEST_CASE("a publish is invisible until it is confirmed and is discarded at its deadline") {

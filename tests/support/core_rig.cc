@@ -176,6 +176,13 @@ TransferId CoreRig::StartFlush() {
   return id;
 }
 
+TransferId CoreRig::StartResize(const CacheConfig& sizes, bool give_back) {
+  const TransferId id{++last_id_};
+  cache_->StartSsdResize(id, sizes, give_back);
+  Collect();
+  return id;
+}
+
 Acquired CoreRig::Acquire(const std::string& chain, uint32_t have, std::string_view request_id,
                           WorkerId worker) {
   const KeyChain keys = KeysOf(chain);
@@ -231,6 +238,8 @@ void CoreRig::Occupy(const Order& order, bool begin) {
   } else if (const auto* write = std::get_if<WriteSegment>(&order)) {
     Mark(ram_users_, write->ram, false, begin);
     Mark(ssd_users_, write->ssd, true, begin);
+  } else if (const auto* resize = std::get_if<ResizeSsd>(&order)) {
+    Mark(ssd_users_, resize->holes, true, begin);
   } else if (const auto* copy = std::get_if<CopySegments>(&order)) {
     for (const CopyItem& item : copy->items)
       Mark(item.tier == Tier::kGpu ? gpu_users_ : ram_users_, item.extents,
@@ -273,9 +282,9 @@ void CoreRig::Finish(const ReadSegment& order) {
   Expect(right || damaged_pages_.contains(PagesIn(order.ssd).front()),
          "the SSD lost a segment that nobody damaged");
   cache_->ReadDone(order.segment,
-                   TakeOne(reads_to_fail) ? ReadOutcome::kFailed
-                   : right                ? ReadOutcome::kVerified
-                                          : ReadOutcome::kDamaged,
+                   TakeOne(reads_to_fail) ? absl::InternalError("injected")
+                   : right                ? absl::OkStatus()
+                                          : absl::DataLossError("damaged"),
                    {});
 }
 
@@ -319,6 +328,16 @@ void CoreRig::Finish(const PromoteSegment& order) {
   cache_->PromotionDone(order.segment, succeeded);
 }
 
+void CoreRig::Finish(const ProbeSsd& /*order*/) {
+  ++probes;
+  cache_->SsdProbeDone(TakeOne(reads_to_fail) ? absl::InternalError("injected") : absl::OkStatus());
+}
+
+void CoreRig::Finish(const ResizeSsd& order) {
+  Put(ssd_, order.holes, std::vector(PagesIn(order.holes).size(), kGarbage));
+  cache_->SsdResizeDone(absl::OkStatus());
+}
+
 void CoreRig::Commit() {
   if (TakeOne(commits_to_fail)) {
     waiting_.emplace_back(CommitIndex{});
@@ -334,6 +353,7 @@ void CoreRig::Commit() {
                      Expect(segment_rows_.emplace(record.row, record).second, "a row id is reused");
                    },
                    [&](const SetParent& link) { segment_rows_.at(link.row).parent = link.parent; },
+                   [&](const SetPin& pin) { segment_rows_.at(pin.row).pinned = pin.pinned; },
                    [&](NamespaceRow row) {
                      Expect(namespace_rows_.erase(row) == 1, "an unknown row is erased");
                    },
@@ -381,6 +401,13 @@ void CoreRig::DamageOnSsd(const std::string& key) {
     ssd_.at(page) = kGarbage;
     damaged_pages_.insert(page);
   }
+}
+
+SegmentRecord& CoreRig::RowOf(const std::string& key) {
+  const auto found = std::ranges::find_if(
+      segment_rows_, [&](const auto& row) { return row.second.key == KeyOf(key); });
+  REQUIRE(found != segment_rows_.end());
+  return found->second;
 }
 
 std::map<std::string, std::string> CoreRig::Indexed() const {

@@ -47,6 +47,8 @@ class CoreRig {
   absl::StatusOr<TransferId> StartLoad(const std::string& chain, LeaseId lease, Part part);
   absl::StatusOr<TransferId> StartView(const std::string& chain, LeaseId lease, Part part);
   TransferId StartFlush();
+  // Up to the size that the rig was made with.
+  TransferId StartResize(const CacheConfig& sizes, bool give_back);
   Acquired Acquire(const std::string& chain, uint32_t have = 0, std::string_view request_id = "",
                    WorkerId worker = kWorker);
   Hit Probe(const std::string& chain, uint32_t have = 0);
@@ -71,6 +73,8 @@ class CoreRig {
   LoadFinished Restore(const std::string& chain, Site site = Site::kHost);
 
   void DamageOnSsd(const std::string& key);
+  // Its committed row, to damage before a crash.
+  SegmentRecord& RowOf(const std::string& key);
   // The keys that the committed index lists, with their parents.
   std::map<std::string, std::string> Indexed() const;
 
@@ -81,6 +85,7 @@ class CoreRig {
   size_t writes_to_fail = 0;
   size_t commits_to_fail = 0;
   size_t copies_to_fail = 0;
+  size_t probes = 0;
   size_t batches = 0;
   size_t reads = 0;
   size_t writes = 0;
@@ -103,6 +108,8 @@ class CoreRig {
   void Finish(const WriteSegment& order);
   void Finish(const CopySegments& order);
   void Finish(const PromoteSegment& order);
+  void Finish(const ProbeSsd& order);
+  void Finish(const ResizeSsd& order);
   void Commit();
   Call CallFor(const std::string& chain, Part part) const;
   std::vector<Page> Content(const std::string& key, uint32_t slot) const;

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <csignal>
 #include <fstream>
+#include <mutex>
 #include <sstream>
 
 #include "tests/support/checks.h"
@@ -45,15 +46,21 @@ EmbeddedDaemon::EmbeddedDaemon(Bytes ram, Bytes ssd)
   config.ram = ram;
   config.ssd = {.directories = {dir / "ssd"}, .budget = ssd};
   config.metrics.clear();
+  static std::once_flag quiet;
+  std::call_once(quiet, daemon::StartLog, daemon::Level::kWarning);
   disk.InstallIn(config.ssd);
 }
 
 EmbeddedDaemon::~EmbeddedDaemon() { disk.Resume(); }
 
-void EmbeddedDaemon::Restart() {
-  if (running_) Must(running_->Drain());
+void EmbeddedDaemon::Restart() { Must(TryRestart()); }
+
+absl::Status EmbeddedDaemon::TryRestart() {
+  const absl::Status drained = running_ ? running_->Drain() : absl::OkStatus();
   running_.reset();
-  running_ = Must(daemon::Daemon::Start(config));
+  KVTIER_RETURN_IF_ERROR(drained);
+  KVTIER_ASSIGN_OR_RETURN(running_, daemon::Daemon::Start(config));
+  return absl::OkStatus();
 }
 
 Admin EmbeddedDaemon::admin() const { return Must(Admin::Connect(config.runtime_dir)); }

@@ -45,6 +45,7 @@ class EmbeddedDaemon {
 
   // Drains the running daemon, if there is one, and starts a new one with `config`.
   void Restart();
+  absl::Status TryRestart();
   absl::Status Drain() { return running_->Drain(); }
   Admin admin() const;
   v1::StatusReply Status() const;

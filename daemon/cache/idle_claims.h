@@ -1,0 +1,30 @@
+// Leases and holds keep RAM from everyone else, and a worker that is stopped keeps them until they
+// expire. So when a transfer finds nothing to evict, other workers' claims that have lain idle are
+// ended, oldest first, until they keep half of RAM at most.
+#pragma once
+
+#include <algorithm>
+#include <variant>
+#include <vector>
+
+#include "daemon/cache/types.h"
+
+namespace kvtier::daemon {
+
+inline constexpr std::chrono::seconds kIdleClaimTime{2};
+
+struct IdleClaim {
+  Time since;
+  std::variant<LeaseId, TransferId> id;
+  Bytes ram;
+};
+
+inline std::vector<IdleClaim> ClaimsToEnd(std::vector<IdleClaim> claims, Bytes ram) {
+  std::erase_if(claims, [](const IdleClaim& claim) { return claim.ram == Bytes(0); });
+  std::ranges::sort(claims, {},
+                    [](const IdleClaim& claim) { return std::tie(claim.since, claim.id); });
+  for (Bytes kept; !claims.empty() && (kept += claims.back().ram) <= ram / 2;) claims.pop_back();
+  return claims;
+}
+
+}  // namespace kvtier::daemon

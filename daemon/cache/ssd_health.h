@@ -1,0 +1,56 @@
+#pragma once
+
+#include "daemon/cache/orders.h"
+
+namespace kvtier::daemon {
+
+// Decides whether the SSD is used. It is read-only while its file system is short of space. It is
+// out of service once one kind of operation has failed three times running, or has stopped
+// finishing, and comes back when a probe succeeds. The wait before a probe doubles while the fault
+// keeps returning.
+class SsdHealth {
+ public:
+  enum class Op : uint8_t { kRead, kWrite, kCommit };
+
+  explicit SsdHealth(CoreContext& context) : context_(context) {}
+
+  // Commits have no Begin: the core does not know how the changes are grouped.
+  void Begin(Op op);
+  void End(Op op, const absl::Status& status);
+  void Tick(Duration passed, bool awaits_commit);
+  void ProbeDone(const absl::Status& status);
+  void SetReserve(absl::Status status) { reserve_ = std::move(status); }
+
+  bool serves() const { return outage_.ok(); }
+  bool takes_writes() const { return serves() && reserve_.ok(); }
+  // Reads that keep their RAM but cannot be waited for.
+  size_t stuck_reads() const { return serves() ? 0 : lanes_[Op::kRead].running; }
+
+  SsdCondition condition() const;
+  // OK while it is in service.
+  absl::Status reason() const;
+
+ private:
+  struct Lane {
+    size_t running = 0;
+    Duration stalled{};
+    // Operations that were running together fail together, and count once.
+    int failures = 0;
+    bool begun_since_failure = false;
+  };
+
+  void TakeOut(Op op, absl::Status why);
+  void ScheduleProbe();
+
+  CoreContext& context_;
+  EnumArray<Op, 3, Lane> lanes_;
+  absl::Status reserve_;
+  absl::Status no_space_;  // From the latest write or commit.
+  Time no_space_until_;
+  absl::Status outage_;
+  Op culprit_ = Op::kRead;
+  Duration wait_{};
+  Time next_probe_;
+};
+
+}  // namespace kvtier::daemon

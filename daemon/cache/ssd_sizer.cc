@@ -1,0 +1,65 @@
+#include "daemon/cache/ssd_sizer.h"
+
+#include "base/errors.h"
+
+namespace kvtier::daemon {
+namespace {
+
+// Between two commits, so that calls get their turn.
+constexpr size_t kEvictionsAtOnce = 2048;
+constexpr std::chrono::seconds kRetryTime{1};
+
+}  // namespace
+
+void SsdSizer::Start(TransferId id, bool give_back) {
+  next_.push_back(id);
+  give_back_ = give_back_ || give_back;
+}
+
+void SsdSizer::Pump() {
+  if (step_ == Step::kIdle) {
+    if (next_.empty() && context_.now < retry_) return;
+    waiting_ = std::exchange(next_, {});
+    last_eviction_ = space_.changes();
+    space_.BeginResize();
+    step_ = Step::kEvicting;
+  }
+  if (step_ != Step::kEvicting) return;
+  if (!health_.serves())
+    return Finish(
+        Error(Code::kUnavailable, "the SSD is out of service: {}", Message(health_.reason())));
+  if (space_.committed() >= last_eviction_) {
+    size_t evicted = 0;
+    while (evicted < kEvictionsAtOnce && space_.IsOverfull() &&
+           space_.EvictOne(Tally::kEvictedByOperator))
+      ++evicted;
+    if (evicted == 0) return Punch();
+    last_eviction_ = space_.changes();
+  }
+  space_.HurryCommit();
+}
+
+void SsdSizer::Punch() {
+  step_ = Step::kPunching;
+  ResizeSsd order{.holes = space_.RetireExcess(), .solid_below = space_.solid_below()};
+  order.compact = std::exchange(give_back_, give_back_ && !next_.empty());
+  if (order.compact) borrowed_ = space_.BorrowFreeSpace();
+  order.holes.insert(order.holes.end(), borrowed_.begin(), borrowed_.end());
+  context_.orders.emplace_back(std::move(order));
+}
+
+void SsdSizer::Done(const absl::Status& status) {
+  space_.Return(std::exchange(borrowed_, {}));
+  Finish(status);
+}
+
+void SsdSizer::Finish(const absl::Status& status) {
+  step_ = Step::kIdle;
+  space_.EndResize();
+  const bool unfinished = !status.ok() || space_.IsOverfull() || space_.excess() > Bytes(0);
+  retry_ = unfinished ? context_.now + kRetryTime : Time::max();
+  for (const TransferId id : std::exchange(waiting_, {}))
+    context_.Notify(id, FlushFinished{status});
+}
+
+}  // namespace kvtier::daemon

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <vector>
+
+#include "daemon/cache/ssd_health.h"
+#include "daemon/cache/ssd_space.h"
+
+namespace kvtier::daemon {
+
+// Changes the SSD tier's size under traffic, without moving a segment. To shrink, it evicts in the
+// policy's order, takes that much free space out of use, and has holes punched there. No write
+// starts meanwhile. What is in use is spared, and goes once it is released.
+class SsdSizer {
+ public:
+  SsdSizer(CoreContext& context, SsdSpace& space, const SsdHealth& health)
+      : context_(context), space_(space), health_(health) {}
+
+  // Works towards the configured sizes, and ends `id` with FlushFinished. With `give_back`, all
+  // other free space is punched too, though it stays usable.
+  void Start(TransferId id, bool give_back);
+  void Pump();
+  void Done(const absl::Status& status);
+
+ private:
+  enum class Step { kIdle, kEvicting, kPunching };
+
+  void Punch();
+  void Finish(const absl::Status& status);
+
+  CoreContext& context_;
+  SsdSpace& space_;
+  const SsdHealth& health_;
+  Step step_ = Step::kIdle;
+  std::vector<TransferId> next_;  // They came while a run was under way.
+  std::vector<TransferId> waiting_;
+  bool give_back_ = false;
+  uint64_t last_eviction_ = 0;  // The change whose commit it waits for.
+  ExtentList borrowed_;
+  Time retry_ = Time::max();
+};
+
+}  // namespace kvtier::daemon

@@ -1,0 +1,36 @@
+// What an operator asks of many segments at once.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "base/enum_array.h"
+
+namespace kvtier::daemon {
+
+enum class Chore : uint8_t {
+  kRemoveOutdated,
+  kRemoveIdle,
+  kEvictDown,  // The slowest tier, in the policy's order.
+  kCountUnpinned,
+  kPin,
+  kUnpin,
+};
+
+// The caller passes it to Cache::Continue until it is done, and lets other calls in between.
+struct Sweep {
+  Chore chore = Chore::kRemoveIdle;
+  std::string model;  // Empty for all.
+  std::string key;    // For pins: only this key and its ancestors.
+  Duration idle{};
+  Bytes down_to;
+
+  size_t next = 0;
+  uint64_t segments = 0;
+  Bytes bytes;
+  PerTier<Bytes> freed;
+
+  Bytes spared_bytes;
+};
+
+}  // namespace kvtier::daemon

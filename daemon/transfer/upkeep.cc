@@ -1,0 +1,112 @@
+#include "daemon/transfer/upkeep.h"
+
+#include "base/errors.h"
+#include "base/size_text.h"
+#include "storage/ssd/ssd_store.h"
+
+namespace kvtier::daemon {
+namespace {
+
+// The lock is not fair, so those who wait for it need a moment to take it.
+constexpr std::chrono::microseconds kPauseBetweenSlices{100};
+
+}  // namespace
+
+Sweep Upkeep::Complete(Sweep sweep) {
+  for (bool more = true; more; std::this_thread::sleep_for(kPauseBetweenSlices))
+    driver_.Run([&](Cache& cache) { more = cache.Continue(sweep); });
+  return sweep;
+}
+
+Bytes Upkeep::DiskUsage() const {
+  return driver_.ssd() == nullptr ? Bytes(0) : driver_.ssd()->DiskUsage();
+}
+
+Bytes Upkeep::FreedSince(Bytes disk_before) const {
+  return disk_before - std::min(disk_before, DiskUsage());
+}
+
+absl::StatusOr<Upkeep::Removal> Upkeep::Remove(Sweep sweep, Bytes disk_before, GiveUp give_up) {
+  sweep = Complete(std::move(sweep));
+  KVTIER_RETURN_IF_ERROR(Within(
+      fmt::format("{} segments were removed, but their disk space is not back yet", sweep.segments),
+      driver_.ApplySsdBudget(/*give_back=*/true, give_up)));
+  return Removal{std::move(sweep), FreedSince(disk_before)};
+}
+
+absl::StatusOr<Upkeep::Removal> Upkeep::Prune(Sweep sweep, GiveUp give_up) {
+  const Lock lock(mutex_);
+  return Remove(std::move(sweep), DiskUsage(), give_up);
+}
+
+absl::StatusOr<Upkeep::Removal> Upkeep::RaiseGeneration(const std::string& model, uint64_t step,
+                                                        GiveUp give_up) {
+  // Before the lock, which an operation that waits for a hung disk may hold.
+  KVTIER_RETURN_IF_ERROR(driver_.RaiseGeneration(model, step));
+  const Lock lock(mutex_);
+  const Bytes before = DiskUsage();
+  absl::Status saved;
+  if (const SsdStore* ssd = driver_.ssd()) {
+    saved = ssd->SaveGenerations(driver_.generations());
+    if (model.empty()) ssd->RemoveDamagedIndex();
+  }
+  absl::StatusOr<Removal> removal = Remove({Chore::kRemoveOutdated, model}, before, give_up);
+  KVTIER_RETURN_IF_ERROR(
+      Within("nothing older is served now, but a restart could bring it back; try again", saved));
+  return removal;
+}
+
+absl::StatusOr<Sweep> Upkeep::Pin(Sweep sweep) {
+  const Lock lock(mutex_);
+  sweep.chore = Chore::kCountUnpinned;
+  const Bytes wanted = Complete(sweep).bytes;
+  const CacheStatus cache = driver_.CacheNow();
+  if (cache.pinned + wanted > cache.pin_limit) {
+    return Error(Code::kResourceExhausted,
+                 "that is {} beside the {} already pinned, and the limit is {}; name a --key, or "
+                 "unpin something",
+                 FormatSize(wanted), FormatSize(cache.pinned), FormatSize(cache.pin_limit));
+  }
+  sweep.chore = Chore::kPin;
+  return Complete(std::move(sweep));
+}
+
+Sweep Upkeep::Unpin(Sweep sweep) {
+  const Lock lock(mutex_);
+  sweep.chore = Chore::kUnpin;
+  return Complete(std::move(sweep));
+}
+
+absl::StatusOr<Upkeep::Removal> Upkeep::SetLimits(std::optional<Bytes> ssd,
+                                                  std::optional<Bytes> min_free, GiveUp give_up) {
+  SsdStore* store = driver_.ssd();
+  if (store == nullptr)
+    return absl::FailedPreconditionError("the daemon has no SSD tier; restart it with --ssd-dir");
+  const Lock lock(mutex_);
+  const CacheStatus before = driver_.CacheNow();
+  const Bytes disk_before = DiskUsage();
+  const Bytes reserve = min_free.value_or(store->min_free());
+  KVTIER_ASSIGN_OR_RETURN(const SsdBudget budget,
+                          store->PlanBudget(ssd.value_or(store->budget().total), reserve));
+  if (before.pinned > budget.data / 2) {
+    return Invalid(
+        "--ssd {} is too small for the {} that are pinned, which may take half; unpin something "
+        "first",
+        FormatSize(budget.total), FormatSize(before.pinned));
+  }
+  store->SetLimits(budget, reserve);
+  if (ssd) KVTIER_RETURN_IF_ERROR(driver_.ApplySsdBudget(/*give_back=*/false, give_up));
+  const absl::Status room = store->CheckReserveNow();
+  driver_.Run([&](Cache& cache) { cache.SetSsdReserve(room); });
+
+  const CacheStatus after = driver_.CacheNow();
+  Removal removal{.disk_freed = FreedSince(disk_before)};
+  removal.sweep.segments = after.counters.tiers[Tier::kSsd].tallies[Tally::kEvictedByOperator] -
+                           before.counters.tiers[Tier::kSsd].tallies[Tally::kEvictedByOperator];
+  removal.sweep.freed[Tier::kSsd] =
+      after.counters.removed_from_ssd - before.counters.removed_from_ssd;
+  removal.sweep.spared_bytes = after.ssd_excess;
+  return removal;
+}
+
+}  // namespace kvtier::daemon

@@ -1,0 +1,42 @@
+#pragma once
+
+#include "daemon/transfer/driver.h"
+
+namespace kvtier::daemon {
+
+// What an operator does to a running cache. One operation runs at a time, in slices, so that
+// workers are served in between.
+//
+// Thread-safe.
+class Upkeep {
+ public:
+  using GiveUp = absl::FunctionRef<bool()>;
+
+  struct Removal {
+    Sweep sweep;
+    Bytes disk_freed;  // By du.
+  };
+
+  explicit Upkeep(Driver& driver) : driver_(driver) {}
+
+  absl::StatusOr<Removal> Prune(Sweep sweep, GiveUp give_up);
+  // `step` is kOneInvalidation or kOneClear. Nothing older is served from the start of the call,
+  // and on success, not after a restart either.
+  absl::StatusOr<Removal> RaiseGeneration(const std::string& model, uint64_t step, GiveUp give_up);
+  // Pins all that the sweep names or, past the limit, nothing.
+  absl::StatusOr<Sweep> Pin(Sweep sweep);
+  Sweep Unpin(Sweep sweep);
+  absl::StatusOr<Removal> SetLimits(std::optional<Bytes> ssd, std::optional<Bytes> min_free,
+                                    GiveUp give_up);
+
+ private:
+  Sweep Complete(Sweep sweep);
+  absl::StatusOr<Removal> Remove(Sweep sweep, Bytes disk_before, GiveUp give_up);
+  Bytes DiskUsage() const;
+  Bytes FreedSince(Bytes disk_before) const;
+
+  Driver& driver_;
+  Mutex mutex_;
+};
+
+}  // namespace kvtier::daemon

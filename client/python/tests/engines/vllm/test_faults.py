@@ -243,7 +243,9 @@ def test_a_stalled_save_never_stores_blocks_that_were_reused(start_engine, daemo
 @pytest.mark.parametrize("overlap", [False, True])
 def test_a_preempted_request_resumes_from_what_it_saved(start_engine, overlap):
     engine = start_engine(blocks=34, enable_prefix_caching=False, overlap=overlap)
-    first, second = (engine.submit(prompt(200, seed), new_tokens=200) for seed in (1, 2))
+    first = engine.submit(prompt(200, seed=1), new_tokens=200)
+    engine.run_until(lambda: first.num_computed_tokens)  # Lookups can end in any order.
+    second = engine.submit(prompt(200, seed=2), new_tokens=200)
     engine.drain()
     assert (first.num_preemptions, second.num_preemptions) == (0, 1)
     assert 399 <= engine.evaluated(second) <= 399 + SEGMENT

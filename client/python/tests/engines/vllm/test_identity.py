@@ -83,6 +83,19 @@ def test_a_request_that_runs_across_a_reset_saves_nothing_more(start_engine):
     assert engine.run(PROMPT) == COLD
 
 
+def test_an_engine_that_an_invalidate_has_outdated_saves_nothing(start_engine, daemon, model_dir):
+    """The prompt is too short for a lookup, so the rank's first save is the first to be refused."""
+    outdated = start_engine()
+    daemon.command("invalidate", str(model_dir), "--yes")
+    request = outdated.submit(prompt(20, seed=1), new_tokens=120)
+    outdated.drain()
+    assert outdated.evaluated(request) == 139
+    assert start_engine().run(request.all_token_ids) == 140
+    assert start_engine().run(request.all_token_ids) == 140 - 128
+    start_engine().run(PROMPT)
+    assert outdated.run(PROMPT) == COLD
+
+
 def write_adapter(path, weights="one", alpha=16):
     path.mkdir(exist_ok=True)
     (path / "adapter_model.safetensors").write_text(weights)

@@ -52,7 +52,7 @@ absl::StatusOr<PublishResult> StoreThroughStaging(Client& client, Staging& stagi
     for (size_t i = 0; i < batch.indices.size(); ++i)
       all.outcomes[batch.indices[i]] = part.outcomes[i];
     // Nothing after a gap could be reached.
-    for (const Outcome gap : {Outcome::kNoRoom, Outcome::kAbandoned}) {
+    for (const Outcome gap : {Outcome::kNoRoom, Outcome::kAbandoned, Outcome::kDeclined}) {
       if (part.Count(gap) == 0) continue;
       for (const size_t index : std::exchange(rest, {})) all.outcomes[index] = gap;
     }

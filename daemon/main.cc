@@ -4,6 +4,7 @@
 
 #include <csignal>
 #include <cstdlib>
+#include <thread>
 
 #include "base/command_line.h"
 #include "base/errors.h"
@@ -11,6 +12,8 @@
 
 namespace kvtier::daemon {
 namespace {
+
+constexpr std::chrono::seconds kTimeToClose{5};
 
 // Must run before any thread starts, since threads inherit the signal mask.
 sigset_t PrepareProcess() {
@@ -58,6 +61,11 @@ int Main(int argc, char** argv) {
   sigwait(&stop_signals, &signal);
   Log(Level::kInfo, "stopping: finishing transfers and SSD writes");
   pthread_sigmask(SIG_UNBLOCK, &stop_signals, nullptr);  // A second signal ends it at once.
+  std::thread([limit = config->drain_time + kTimeToClose] {
+    std::this_thread::sleep_for(limit);
+    Log(Level::kError, "stopped without closing the SSD, which does not answer");
+    std::_Exit(kExitFailure);
+  }).detach();
   if (const absl::Status drained = (*daemon)->Drain(); !drained.ok()) {
     Log(Level::kError, "stopped without finishing the writes: {}", Message(drained));
     std::_Exit(kExitFailure);  // Destructors would wait for the disk.

@@ -39,6 +39,12 @@ groups:
         annotations:
           summary: "The SSD on {{ $labels.instance }} takes no writes; kvtier status says why."
 
+      - alert: KvtierSsdOutOfService
+        expr: avg_over_time(kvtier_ssd_state{state="out_of_service"}[5m]) > 0.5
+        labels: {severity: critical}
+        annotations:
+          summary: "The SSD on {{ $labels.instance }} fails or hangs, so only RAM serves; kvtier status says why."
+
       - alert: KvtierSsdStalled
         expr: >-
           sum by (instance, job) (kvtier_queue_depth{tier="ssd"}) > 0

@@ -16,6 +16,8 @@ constexpr double kLeastShareSaved = 1e-6;
 constexpr double kKeptPerSegment = 1 - 1.0 / 4096;
 constexpr double kKeptPerHit = 1 - 1.0 / 64;
 constexpr double kQueueMemorySeconds = 300;
+// In a hit's own restore times, so that one stall does not write the SSD off.
+constexpr double kLongestQueue = 8;
 constexpr double kRentSmoothing = 0.02;
 constexpr std::chrono::seconds kScoreLifetime{1};
 
@@ -38,9 +40,10 @@ Ranking::QueueId FirstQueue(SpaceId space, size_t kind) {
 
 BenefitPolicy::BenefitPolicy(const PolicyConfig& config, size_t most_remembered, const Costs& costs)
     : costs_(costs), history_(costs, most_remembered), budget_(config.writes_per_day) {
-  for (size_t pool = 0; pool < kPoolCount; ++pool) {
+  for (size_t pool = 0; pool <= kPoolCount; ++pool) {
     pools_.emplace_back([this, pool](SegmentId segment) {
-      return Score(entries_[Index(segment)], static_cast<Pool>(pool));
+      return Score(entries_[Index(segment)],
+                   pool == kPoolCount ? Pool::kRam : static_cast<Pool>(pool));
     });
   }
 }
@@ -77,6 +80,7 @@ BenefitPolicy::Entry BenefitPolicy::EntryFor(const SegmentFacts& segment) const 
   const auto position = history_.Find(segment.space, segment.key).value_or(History::Position());
   return {.cohort = position.cohort,
           .depth = position.depth,
+          .stands_for_prefix = segment.stands_for_prefix,
           .size = static_cast<uint32_t>(segment.size.count()),
           .space = segment.space,
           .kind = history_.ClassOf(position.cohort).value_or(ReuseClass()),
@@ -117,9 +121,19 @@ void BenefitPolicy::UpdateClass(SegmentId segment) {
   if (std::exchange(entry.kind, kind) != kind) Replace(segment, entry);
 }
 
-Ranking::QueueId BenefitPolicy::QueueOf(const Entry& entry, Pool pool) {
-  const bool spare = pool == Pool::kRam && entry.spare_in_ram;
-  return FirstQueue(entry.space, Index(entry.kind)) | (spare ? 1U << 16 : 0) |
+Ranking& BenefitPolicy::RankingOf(const Entry& entry, Pool pool) {
+  return pool == Pool::kRam && entry.spare_in_ram ? pools_.back() : pools_[Index(pool)];
+}
+
+std::optional<SegmentId> BenefitPolicy::Victim(Pool pool) {
+  const std::optional<SegmentId> last = pools_[Index(pool)].Lowest();
+  const std::optional<SegmentId> spare = pool == Pool::kRam ? SpareVictim() : std::nullopt;
+  if (!last || !spare) return last ? last : spare;
+  return Score(entries_[Index(*last)], pool) < Score(entries_[Index(*spare)], pool) ? last : spare;
+}
+
+Ranking::QueueId BenefitPolicy::QueueOf(const Entry& entry) {
+  return FirstQueue(entry.space, Index(entry.kind)) | (entry.stands_for_prefix ? 1U << 16 : 0) |
          std::bit_width(entry.depth / 16U) << 8 | SizeBand(entry.size);
 }
 
@@ -133,30 +147,35 @@ void BenefitPolicy::Enter(Pool pool, SegmentId segment, Copy copy) {
   Entry& entry = entries_[Index(segment)];
   entry.pools |= 1U << Index(pool);
   if (pool == Pool::kRam) entry.spare_in_ram = copy == Copy::kSpare;
-  pools_[Index(pool)].Insert(QueueOf(entry, pool), MemberOf(entry, segment));
+  RankingOf(entry, pool).Insert(QueueOf(entry), MemberOf(entry, segment));
 }
 
 void BenefitPolicy::Leave(Pool pool, SegmentId segment) {
   Entry& entry = entries_[Index(segment)];
   entry.pools &= ~(1U << Index(pool));
-  pools_[Index(pool)].Erase(QueueOf(entry, pool), MemberOf(entry, segment));
+  RankingOf(entry, pool).Erase(QueueOf(entry), MemberOf(entry, segment));
 }
 
 // A position is charged the mean prefill of its prefix, not its own. Deep tokens cost more, but a
-// chain leaves tip first, and its cheap head can only go after them.
+// chain leaves tip first, and its cheap head can only go after them. A snapshot or a window
+// makes the whole prefix usable, and is charged with that.
 BenefitPolicy::Stakes BenefitPolicy::StakesOf(const Entry& entry, Pool pool) const {
   const SpaceFacts& space = costs_.facts(entry.space);
   const uint64_t positions = entry.depth + 1;
   const double prefill =
       costs_.Prefill(entry.space).SecondsFor(Tokens(0), space.tokens_per_segment * positions) /
-      static_cast<double>(positions * space.slots);
-  const auto from = [&](Tier tier) { return costs_.RestoreSeconds(tier, {1, Bytes(entry.size)}); };
-  // The SSD is priced as routing finds it: with the margin, and behind its usual queue.
-  const double ssd =
-      !costs_.ssd_serves
-          ? prefill
-          : from(Tier::kSsd) * kRestoreMargin *
-                (ssd_seconds_alone_ == 0 ? 1 : ssd_seconds_queued_ / ssd_seconds_alone_);
+      static_cast<double>(space.slots * (entry.stands_for_prefix
+                                             ? std::min<uint64_t>(space.window, positions)
+                                             : positions));
+  const auto from = [&](Tier tier) {
+    return costs_.speeds[tier].SecondsFor({1, Bytes(entry.size)});
+  };
+  // The SSD is priced as routing finds it: with the margin, and behind its usual queue. A mere
+  // guess must not keep it empty, or it could never be measured.
+  double ssd = from(Tier::kSsd) * kRestoreMargin *
+               (ssd_seconds_alone_ == 0 ? 1 : ssd_seconds_queued_ / ssd_seconds_alone_);
+  if (costs_.speeds[Tier::kSsd].is_guess()) ssd = std::min(ssd, prefill / 2);
+  if (!costs_.ssd_serves) ssd = prefill;
   if (pool == Pool::kSsd) return {prefill, ssd, prefill};
   if (pool == Pool::kGpu) return {prefill, from(Tier::kGpu), std::min(prefill, from(Tier::kRam))};
   const bool spare = pool == Pool::kLeasedRam || (pool == Pool::kRam && entry.spare_in_ram);
@@ -228,6 +247,12 @@ Judgement BenefitPolicy::AdmitToSsd(SegmentId segment, Occasion occasion, bool s
   return JudgeWrite(entries_[Index(segment)], occasion, ssd_is_free);
 }
 
+bool BenefitPolicy::SpendOnWrite(Bytes size) {
+  const bool allowed = budget_.Allows(size);
+  if (allowed) budget_.Spend(size);
+  return allowed;
+}
+
 Judgement BenefitPolicy::AdmitToRam(const SegmentFacts& offered, SegmentId victim,
                                     std::optional<bool> ssd_is_free) {
   const Entry entry = EntryFor(offered);
@@ -247,15 +272,31 @@ Judgement BenefitPolicy::PromoteToGpu(SegmentId segment, SegmentId victim) {
 
 Route BenefitPolicy::ChooseRoute(const Prompt& prompt, uint32_t have,
                                  std::span<const RouteOption> options, Time now) {
+  // Such a namespace holds a part of a hit that was judged elsewhere, and cannot be priced alone.
+  if (!costs_.facts(prompt.space).has_full_attention) return {options.back().length, {true}};
   const auto first = history_.Find(prompt.space, prompt.keys[0]);
   Route route = CheapestRoute(costs_, now, prompt.space, first ? first->depth : 0, have, options);
-  const TierSpeed& ssd = costs_.speeds[Tier::kSsd];
-  const double alone = ssd.SecondsFor(options.back().work[Tier::kSsd]);
-  if (alone == 0) return route;
-  avoids_ssd_ = route.length < options.back().length;
-  ssd_seconds_alone_ = ssd_seconds_alone_ * kKeptPerHit + alone;
-  ssd_seconds_queued_ = ssd_seconds_queued_ * kKeptPerHit + alone + ssd.QueueSeconds(now);
+  // Only a restore measures RAM, so one is let through now and then.
+  for (const RouteOption& option : options) {
+    if (option.length > route.length && option.work[Tier::kSsd].segments + option.awaited == 0 &&
+        costs_.speeds[Tier::kRam].WantsSample(now)) {
+      route.length = option.length;
+      route.taken = {true, Reason::kStaleEstimate};
+    }
+  }
+  if (const Work wanted = options.back().work[Tier::kSsd]; wanted.segments > 0) {
+    avoids_ssd_ = route.length < options.back().length;
+    NoteSsdQueue(wanted, now);
+  }
   return route;
+}
+
+void BenefitPolicy::NoteSsdQueue(Work wanted, Time now) {
+  const TierSpeed& ssd = costs_.speeds[Tier::kSsd];
+  const double alone = ssd.SecondsFor(wanted);
+  ssd_seconds_alone_ = ssd_seconds_alone_ * kKeptPerHit + alone;
+  ssd_seconds_queued_ = ssd_seconds_queued_ * kKeptPerHit + alone +
+                        std::min(ssd.QueueSeconds(now), kLongestQueue * alone);
 }
 
 }  // namespace kvtier

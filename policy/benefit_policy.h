@@ -27,11 +27,12 @@ class BenefitPolicy final : public Policy {
   void Use(std::span<const SegmentFacts> chain) override;
   void Enter(Pool pool, SegmentId segment, Copy copy) override;
   void Leave(Pool pool, SegmentId segment) override;
-  std::optional<SegmentId> Victim(Pool pool) override { return pools_[Index(pool)].Lowest(); }
+  std::optional<SegmentId> Victim(Pool pool) override;
+  std::optional<SegmentId> SpareVictim() override { return pools_.back().Lowest(); }
   Judgement WhyVictim(Pool pool, SegmentId segment) override;
 
   Judgement AdmitToSsd(SegmentId segment, Occasion occasion, bool ssd_is_free) override;
-  void NoteWrite(Bytes size) override { budget_.Spend(size); }
+  bool SpendOnWrite(Bytes size) override;
   Judgement AdmitToRam(const SegmentFacts& offered, SegmentId victim,
                        std::optional<bool> ssd_is_free) override;
   Judgement PromoteToGpu(SegmentId segment, SegmentId victim) override;
@@ -40,12 +41,14 @@ class BenefitPolicy final : public Policy {
                     Time now) override;
   bool DoubtsSsd() const override { return avoids_ssd_ || costs_.speeds[Tier::kSsd].is_guess(); }
 
+  bool RecyclesRestores() const override { return true; }
   size_t remembered() const override { return history_.size(); }
 
  private:
   struct Entry {
     History::CohortId cohort : 40 = 0;
-    uint64_t depth : 24 = 0;
+    uint64_t depth : 23 = 0;
+    bool stands_for_prefix : 1 = false;
     uint32_t size = 0;
     SpaceId space{};
     ReuseClass kind{};
@@ -66,7 +69,8 @@ class BenefitPolicy final : public Policy {
   Entry EntryFor(const SegmentFacts& segment) const;
   void Replace(SegmentId segment, Entry entry);
   void UpdateClass(SegmentId segment);
-  static Ranking::QueueId QueueOf(const Entry& entry, Pool pool);
+  Ranking& RankingOf(const Entry& entry, Pool pool);
+  static Ranking::QueueId QueueOf(const Entry& entry);
   static Ranking::Member MemberOf(const Entry& entry, SegmentId segment);
 
   Stakes StakesOf(const Entry& entry, Pool pool) const;
@@ -75,12 +79,13 @@ class BenefitPolicy final : public Policy {
   Judgement Outranks(const Entry& entry, const Entry& victim, Pool pool) const;
   Judgement JudgeWrite(const Entry& entry, Occasion occasion, bool ssd_is_free);
   void ExpireScores();
+  void NoteSsdQueue(Work wanted, Time now);
 
   const Costs& costs_;
   History history_;
   WriteBudget budget_;
   std::deque<Entry> entries_;
-  std::vector<Ranking> pools_;
+  std::vector<Ranking> pools_;  // One for each, and a last one for the spare copies of Pool::kRam.
   std::optional<Time> now_;
   Time scores_expire_;
   double ssd_rent_ = 0;      // What the SSD's least valuable bytes earn, smoothed.

@@ -14,7 +14,10 @@ constexpr Bytes kPerSegment = KiB(32);
 // An estimate forgets with the work done, and with time, so that one sample after a pause counts.
 constexpr double kBytesRemembered = 1 << 30;
 constexpr double kSecondsRemembered = 3;
-constexpr std::chrono::seconds kSampleInterval{10};
+// Samples are rarer on a slow tier, where they take longer.
+constexpr double kShortestSampleInterval = 10;
+constexpr double kLongestSampleInterval = 300;
+constexpr double kIntervalPerBusySecond = 500;
 
 double WeightOf(Work work) {
   return static_cast<double>((work.bytes + kPerSegment * work.segments).count());
@@ -28,6 +31,7 @@ void TierSpeed::Begin(Work work, Time now) {
     seconds_ *= kept;
     weight_ *= kept;
     last_event_ = now;
+    busy_seconds_ = 0;
   }
   running_ += work;
 }
@@ -35,6 +39,7 @@ void TierSpeed::Begin(Work work, Time now) {
 void TierSpeed::End(Work work, Time now) {
   running_ -= work;
   const double busy = Seconds(now - std::exchange(last_event_, now));
+  busy_seconds_ += busy;
   if (fixed_) return;
   const double kept = std::exp(-WeightOf(work) / kBytesRemembered - busy / kSecondsRemembered);
   seconds_ = seconds_ * kept + busy;
@@ -50,7 +55,10 @@ double TierSpeed::QueueSeconds(Time now) const {
 }
 
 bool TierSpeed::WantsSample(Time now) const {
-  return !fixed_ && running_.segments == 0 && (is_guess() || now - last_event_ >= kSampleInterval);
+  const double interval = std::clamp(busy_seconds_ * kIntervalPerBusySecond,
+                                     kShortestSampleInterval, kLongestSampleInterval);
+  return !fixed_ && running_.segments == 0 &&
+         (is_guess() || Seconds(now - last_event_) >= interval);
 }
 
 Costs::Costs(const PolicyConfig& config)
@@ -83,11 +91,6 @@ const PrefillCurve& Costs::Prefill(SpaceId space) const {
   const PrefillFit& own = spaces_[Index(space)].fit;
   if (!own.empty()) return own.curve();
   return pooled_.empty() ? default_ : pooled_.curve();
-}
-
-double Costs::RestoreSeconds(Tier tier, Work work) const {
-  return std::max(speeds[tier].SecondsFor(work),
-                  tier == Tier::kSsd ? speeds[Tier::kRam].SecondsFor(work) : 0);
 }
 
 }  // namespace kvtier

@@ -44,6 +44,7 @@ class TierSpeed {
   Time last_event_;
   double seconds_ = 0;
   double weight_ = 0;
+  double busy_seconds_ = 0;  // Since it was last idle.
 };
 
 // What a prefill and a restore cost.
@@ -61,8 +62,6 @@ class Costs {
   // The namespace's own curve; without reports, that of all namespaces together, so that a quiet
   // model's prefixes do not look cheap beside the others'; and without any, the default.
   const PrefillCurve& Prefill(SpaceId space) const;
-  // From the tier into a worker. What the SSD holds passes through RAM.
-  double RestoreSeconds(Tier tier, Work work) const;
 
   PerTier<TierSpeed> speeds;
   bool ssd_serves = true;

@@ -9,10 +9,12 @@ namespace {
 
 constexpr size_t kMostCohorts = 1 << 18;
 constexpr uint64_t kMostCounted = (1 << 10) - 1;
-constexpr uint32_t kDeepest = (1 << 24) - 1;
+constexpr uint32_t kDeepest = (1 << 23) - 1;
 
 // Requests that come at one instant still have an order.
 constexpr double kLeastSecondsPerRequest = 1e-4;
+// The ranks of one engine may each ask for a new prompt, within this time and before any publishes.
+constexpr double kRanksApartSeconds = 0.05;
 constexpr size_t kRequestsPerFit = 32;
 constexpr double kHalfLifeRequests = 16384;
 constexpr double kHalfLifeSeconds = 12 * 3600;
@@ -68,8 +70,8 @@ std::optional<ReuseClass> History::ClassOf(CohortId cohort) const {
 }
 
 double History::IdleSeconds(CohortId cohort) const {
-  if (cohort >= first_) return now_ - cohorts_[cohort - first_].since;
-  return cohorts_.empty() ? ReuseModel::StartOf(ReuseModel::kAges) : now_ - cohorts_.front().since;
+  return cohort < first_ ? ReuseModel::StartOf(ReuseModel::kAges)
+                         : now_ - cohorts_[cohort - first_].since;
 }
 
 std::vector<History::Position*> History::Enter(const Prompt& prompt) {
@@ -108,6 +110,9 @@ void History::Join(Position& position, ReuseClass kind, float weight, CohortId f
 
 std::optional<History::Abandoned> History::Requested(const Prompt& prompt) {
   if (prompt.keys.size() == 0) return std::nullopt;
+  const std::optional<Position> tip = Find(prompt.space, prompt.keys[prompt.keys.size() - 1]);
+  if (tip && tip->uses == 1 && tip->offered == 0 && IdleSeconds(tip->cohort) < kRanksApartSeconds)
+    return std::nullopt;
   now_ += kLeastSecondsPerRequest;
   Age();
   const std::vector<Position*> positions = Enter(prompt);
@@ -143,7 +148,8 @@ std::optional<History::Abandoned> History::Requested(const Prompt& prompt) {
                                  (now_ - std::exchange(last_fit_, now_)) / kHalfLifeSeconds));
     requests_since_fit_ = 0;
   }
-  if (turn == 0 || known == positions.size()) return std::nullopt;
+  // A call that starts in mid-chain leaves its own head unnamed, not behind.
+  if (turn == 0 || known == positions.size() || positions.front()->depth > 0) return std::nullopt;
   Cohort& earlier = At(last.cohort);
   if (earlier.members == 0 || Index(earlier.kind) >= kRequestClasses) return std::nullopt;
   model_.EndWait(WaitingOf(earlier, earlier.members), now_, false);
@@ -156,10 +162,11 @@ void History::Offered(const Prompt& prompt) {
   if (prompt.keys.size() == 0) return;
   Age();
   const std::vector<Position*> positions = Enter(prompt);
+  for (Position* position : positions) position->offered = 1;
   const auto fresh = std::find_if(positions.begin(), positions.end(),
                                   [](const Position* position) { return position->uses == 0; });
   if (fresh == positions.end()) return;
-  Position added{.uses = 1};
+  Position added{.uses = 1, .offered = 1};
   ReuseClass kind = ClassFor(
       added, costs_.facts(prompt.space).tokens_per_segment * (positions.end() - fresh), false);
   if (fresh != positions.begin()) {
@@ -185,7 +192,7 @@ void History::Recovered(SpaceId space, std::string_view key, std::string_view pa
   const std::optional<Position> parent = Find(space, parent_key);
   Position& position = keys_[FingerprintOf(space, key)];
   if (position.cohort >= first_) return;  // Another group or shard of it came first.
-  position = {.uses = 1, .depth = parent ? std::min(parent->depth + 1, kDeepest) : 0};
+  position = {.uses = 1, .offered = 1, .depth = parent ? std::min(parent->depth + 1, kDeepest) : 0};
   // Many cohorts keep the order of writing, which stands in for the order of use.
   const bool has_room = !cohorts_.empty() && cohorts_.back().members < kTypicalPositions;
   Join(position, kRecovered, WeightIn(kTypicalPositions), has_room ? end() - 1 : end());

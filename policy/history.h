@@ -25,6 +25,7 @@ class History {
     uint64_t uses : 10 = 0;
     uint64_t turn : 10 = 0;
     uint64_t children : 2 = 0;  // Different positions that have followed it, up to three.
+    uint64_t offered : 1 = 0;
     uint32_t depth = 0;
   } __attribute__((packed));
 
@@ -44,7 +45,7 @@ class History {
   void Recovered(SpaceId space, std::string_view key, std::string_view parent_key);
 
   std::optional<Position> Find(SpaceId space, std::string_view key) const;
-  // Of a forgotten cohort: none, and the least that it can be.
+  // A forgotten cohort has no class, and counts as older than any other.
   std::optional<ReuseClass> ClassOf(CohortId cohort) const;
   double IdleSeconds(CohortId cohort) const;
 

@@ -39,11 +39,15 @@ class Policy {
   virtual void Leave(Pool pool, SegmentId segment) = 0;
   // The member of `pool` that is least worth keeping.
   virtual std::optional<SegmentId> Victim(Pool pool) = 0;
+  // A spare copy in Pool::kRam to take instead of waiting for the victim's write, if it prefers
+  // that.
+  virtual std::optional<SegmentId> SpareVictim() { return std::nullopt; }
   virtual Judgement WhyVictim(Pool pool, SegmentId segment) = 0;
 
   // `ssd_is_free` says that the write would evict nothing.
   virtual Judgement AdmitToSsd(SegmentId segment, Occasion occasion, bool ssd_is_free) = 0;
-  virtual void NoteWrite(Bytes /*size*/) {}
+  // As a write starts. False if a budget does not allow it after all.
+  virtual bool SpendOnWrite(Bytes /*size*/) { return true; }
   // Whether a new segment is worth RAM's room when `victim`, a last copy, has to leave for it.
   // `ssd_is_free` has no value if the SSD takes no writes.
   virtual Judgement AdmitToRam(const SegmentFacts& offered, SegmentId victim,
@@ -56,6 +60,10 @@ class Policy {
   // Whether it keeps from the SSD on an estimate, or has none, so that only a read ordered for the
   // purpose can correct it.
   virtual bool DoubtsSsd() const { return false; }
+
+  // Whether what a restore has read from the SSD and delivered competes for RAM at once, so that a
+  // long restore passes through without flushing it. Otherwise that stays until the lease ends.
+  virtual bool RecyclesRestores() const { return false; }
 
   // Keys of which it keeps a history.
   virtual size_t remembered() const { return 0; }

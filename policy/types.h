@@ -36,7 +36,9 @@ enum class Copy : uint8_t { kLast, kSpare };
 struct SpaceFacts {
   std::string model;
   Tokens tokens_per_segment;
-  size_t slots = 1;  // Segments that share one position's prefill.
+  size_t slots = 1;     // Segments that share one position's prefill.
+  uint32_t window = 1;  // The longest of its trailing windows.
+  bool has_full_attention = true;
 };
 
 // Differs between processes. Debian's Abseil is slow on std::string_view itself.
@@ -53,7 +55,8 @@ struct SegmentFacts {
   SegmentId id{};  // Unused for a segment that is only being offered.
   SpaceId space{};
   std::string_view key;
-  Bytes size;  // As allocated.
+  Bytes size;                      // As allocated.
+  bool stands_for_prefix = false;  // A snapshot, or part of a window.
 };
 
 enum class PolicyKind : uint8_t { kLru, kBenefit };

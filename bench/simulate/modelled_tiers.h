@@ -11,7 +11,7 @@ namespace kvtier::bench {
 
 // Bytes a second.
 struct DeviceSpeeds {
-  Bytes ram = GiB(10);
+  Bytes ram = GiB(40);  // A GPU's PCIe 5 link.
   Bytes ssd_read = GiB(3);
   Bytes ssd_write = MiB(1536);
 };

@@ -17,7 +17,8 @@ namespace {
 using daemon::CacheConfig;
 using daemon::TransferId;
 
-constexpr daemon::WorkerId kWorker{1};
+// Requests take turns among them, since each worker's leases are limited.
+constexpr uint64_t kWorkers = 256;
 constexpr std::chrono::milliseconds kTick{50};
 constexpr size_t kKeyBytes = 32;
 
@@ -63,10 +64,11 @@ class Simulation {
 
   absl::StatusOr<SimulationResult> Run() {
     for (uint32_t model = 0; model < workload_.models.size(); ++model) {
-      KVTIER_RETURN_IF_ERROR(
-          cache_.OpenNamespace(kWorker, {.digest = SpaceOf(model),
-                                         .model = fmt::format("model {}", model + 1),
-                                         .shape = {workload_.block}}));
+      for (uint64_t worker = 0; worker < kWorkers; ++worker)
+        KVTIER_RETURN_IF_ERROR(cache_.OpenNamespace(daemon::WorkerId{worker},
+                                                    {.digest = SpaceOf(model),
+                                                     .model = fmt::format("model {}", model + 1),
+                                                     .shape = {workload_.block}}));
     }
     for (size_t index = 0; index < (settles_ ? workload_.trace.size() : 1); ++index) {
       Schedule(index);
@@ -84,6 +86,7 @@ class Simulation {
     const TraceRequest* request;
     KeyChain keys;
     Time arrived;
+    daemon::WorkerId worker;
     daemon::Acquired acquired;
   };
 
@@ -107,9 +110,10 @@ class Simulation {
   }
 
   void Arrive(const TraceRequest& request) {
-    Running running{&request, QuickKeysOf(request), tiers_.now()};
+    Running running{&request, QuickKeysOf(request), tiers_.now(),
+                    daemon::WorkerId{last_id_ % kWorkers}};
     const TransferId id{++last_id_};
-    const auto acquired = cache_.Acquire({kWorker,
+    const auto acquired = cache_.Acquire({running.worker,
                                           {SpaceOf(request.model), running.keys},
                                           0,
                                           "",
@@ -119,7 +123,7 @@ class Simulation {
     running.acquired = *acquired;
     if (acquired->hit.length == 0) return Prefill(std::move(running), 0);
     status_.Update(cache_.StartLoad(
-        {id, kWorker, acquired->lease, 0, Segments(running, 0, acquired->hit.length)}));
+        {id, running.worker, acquired->lease, 0, Segments(running, 0, acquired->hit.length)}));
     loading_.emplace(id, std::move(running));
     Tick();
   }
@@ -127,7 +131,7 @@ class Simulation {
   void Hear(TransferId id, const daemon::Event& event) {
     if (const auto* loaded = std::get_if<daemon::LoadFinished>(&event)) {
       Running running = std::move(loading_.extract(id).mapped());
-      cache_.Release(kWorker, running.acquired.lease);
+      cache_.Release(running.worker, running.acquired.lease);
       Prefill(std::move(running), loaded->valid_length);
     } else if (std::holds_alternative<daemon::PublishStaged>(event)) {
       cache_.Confirm(id);
@@ -160,7 +164,7 @@ class Simulation {
     tiers_.At(
         tiers_.now() + (settles_ ? Duration() : FromSeconds(prefill)),
         [this, done = std::move(running), restored, have, prefill] {
-          status_.Update(cache_.NotePrefill(kWorker, SpaceOf(done.request->model), have,
+          status_.Update(cache_.NotePrefill(done.worker, SpaceOf(done.request->model), have,
                                             done.request->input - have, FromSeconds(prefill)));
           Publish(done, restored);
         });
@@ -170,7 +174,7 @@ class Simulation {
     if (from == running.keys.size()) return;
     const absl::Status started =
         cache_.StartPublish({TransferId{++last_id_},
-                             kWorker,
+                             running.worker,
                              {SpaceOf(running.request->model), running.keys},
                              0,
                              Segments(running, from, running.keys.size()),

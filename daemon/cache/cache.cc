@@ -38,8 +38,10 @@ struct Cache::Parts {
   }
 
   absl::StatusOr<std::shared_ptr<Lease>> ResolveLease(LeaseId id) {
-    if (std::shared_ptr<Lease> lease = leases.Find(id)) return lease;
+    std::shared_ptr<Lease> lease = leases.Find(id);
+    if (lease && !lease->space.invalidated) return lease;
     tiers.context.counters.Count(Tier::kRam, Tally::kColdLeaseGone);
+    if (lease) return Invalidated();
     return absl::NotFoundError(
         "lease is unknown: it has expired, was released, or is from before a restart; call Acquire "
         "again");
@@ -279,6 +281,7 @@ void Cache::WriteDone(SegmentId segment, const absl::StatusOr<uint64_t>& checksu
 void Cache::IndexCommitted(uint64_t changes, const absl::Status& status) {
   parts_->tiers.ssd.Committed(changes);
   parts_->tiers.writes.CommitDone(status);
+  if (!status.ok()) parts_->tiers.sizer.CommitFailed(status);
 }
 
 const CacheCounters& Cache::counters() const { return parts_->tiers.context.counters; }

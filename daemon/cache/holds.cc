@@ -139,7 +139,10 @@ Holds::Staging Holds::StageNext(Hold& hold, CopySegments& batch) {
     return Staging::kRoundIsFull;
   if (hold.refusal) return settle_as(*hold.refusal);
   if (!tiers_.MakeRoomForEntry()) return settle_as(Outcome::kNoRoom);
-  if (!tiers_.ram.Admits({.space = node.space->id(), .key = node.key(), .size = size}))
+  if (!tiers_.ram.Admits({.space = node.space->id(),
+                          .key = node.key(),
+                          .size = size,
+                          .stands_for_prefix = node.space->RuleOf(slot) != HitRule::kEverySegment}))
     return settle_as(Outcome::kDeclined);
 
   auto claim = tiers_.ram.Claim(size, RamSpace::Purpose::kPublish, hold.patience);
@@ -297,7 +300,7 @@ void Holds::ListIdle(WorkerId except, Time before, std::vector<IdleClaim>& claim
           ram += TotalSize(segment->ram_extents);
       }
     }
-    claims.push_back({hold.last_active, id, ram});
+    claims.push_back({hold.last_active, id, ram, hold.staged > Bytes(0)});
   }
 }
 

@@ -1,6 +1,7 @@
 // Leases and holds keep RAM from everyone else, and a worker that is stopped keeps them until they
 // expire. So when a transfer finds nothing to evict, other workers' claims that have lain idle are
-// ended, oldest first, until they keep half of RAM at most.
+// ended, oldest first, until they keep half of RAM at most. A publish that is idle with segments
+// staged always ends, because the other would wait for it.
 #pragma once
 
 #include <algorithm>
@@ -17,13 +18,17 @@ struct IdleClaim {
   Time since;
   std::variant<LeaseId, TransferId> id;
   Bytes ram;
+  bool is_awaited = false;
 };
 
 inline std::vector<IdleClaim> ClaimsToEnd(std::vector<IdleClaim> claims, Bytes ram) {
   std::erase_if(claims, [](const IdleClaim& claim) { return claim.ram == Bytes(0); });
-  std::ranges::sort(claims, {},
-                    [](const IdleClaim& claim) { return std::tie(claim.since, claim.id); });
-  for (Bytes kept; !claims.empty() && (kept += claims.back().ram) <= ram / 2;) claims.pop_back();
+  std::ranges::sort(claims, {}, [](const IdleClaim& claim) {
+    return std::tuple(!claim.is_awaited, claim.since, claim.id);
+  });
+  for (Bytes kept;
+       !claims.empty() && !claims.back().is_awaited && (kept += claims.back().ram) <= ram / 2;)
+    claims.pop_back();
   return claims;
 }
 

@@ -253,7 +253,8 @@ void Leases::ListIdle(WorkerId except, Time before, std::vector<IdleClaim>& clai
     for (const auto& [position, segment] : lease.segments) {
       const bool can_go_back =
           segment->ssd == SsdState::kPresent && segment->locks == 0 && tiers_.health.serves();
-      if (segment->ram == RamState::kPresent && !can_go_back) ram += Padded(segment->size());
+      if (segment->ram == RamState::kPresent && !can_go_back)
+        ram += Padded(segment->size()) / segment->leases;
     }
     // The positions before `have` cannot leave either.
     claims.push_back(

@@ -325,8 +325,8 @@ bool Loads::CopyDone(TransferId id, size_t batch, bool succeeded) {
     load.window -= Padded(load.items[i].ref.size);
     Segment& segment = *load.items[i].segment;
     // Other ranks load a replicated segment too, and a promotion copies from RAM afterwards.
-    segment.delivered = load.items[i].from_ssd && segment.leases == 1 &&
-                        load.site != Site::kDeviceWithPool &&
+    segment.delivered = tiers_.policy->RecyclesRestores() && load.items[i].from_ssd &&
+                        segment.leases == 1 && load.site != Site::kDeviceWithPool &&
                         !load.lease->space.shape().groups[load.items[i].ref.group].replicated;
   }
   TimeBatch(load, batch, end, false);

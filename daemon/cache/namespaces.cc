@@ -25,6 +25,11 @@ absl::Status CheckKeys(KeySpan keys) {
 
 }  // namespace
 
+absl::Status Invalidated() {
+  return absl::FailedPreconditionError(
+      "the model has been invalidated; once the new weights are loaded, open the namespace anew");
+}
+
 absl::Status Namespaces::Open(WorkerId worker, NamespaceRecord record) {
   const Digest digest = record.digest;
   auto& opened = opened_[worker];
@@ -62,15 +67,17 @@ absl::StatusOr<Namespace*> Namespaces::Resolve(WorkerId worker, const ChainRef& 
       if (space != nullptr &&
           (!chain.generation || *chain.generation >= InvalidationsIn(space->record.generation)))
         return space;
-      return absl::FailedPreconditionError(
-          "the model has been invalidated; once the new weights are loaded, open the namespace "
-          "anew");
+      return Invalidated();
     }
   }
   return absl::NotFoundError("namespace_id is unknown; this worker must get it from OpenNamespace");
 }
 
 void Namespaces::Outdate(absl::FunctionRef<uint64_t(std::string_view)> generation_of) {
+  for (const std::unique_ptr<Namespace>& space : outdated_) {
+    space->invalidated = InvalidationsIn(generation_of(space->record.model)) !=
+                         InvalidationsIn(space->record.generation);
+  }
   for (auto& [digest, space] : spaces_) {
     NamespaceRecord record = space->record;
     record.generation = generation_of(record.model);
@@ -78,6 +85,7 @@ void Namespaces::Outdate(absl::FunctionRef<uint64_t(std::string_view)> generatio
     const bool invalidated =
         InvalidationsIn(record.generation) != InvalidationsIn(space->record.generation);
     space->outdated = true;
+    space->invalidated = invalidated;
     outdated_.push_back(
         std::exchange(space, std::make_unique<Namespace>(std::move(record), costs_)));
     for (auto& [worker, opened] : opened_) {

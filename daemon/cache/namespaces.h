@@ -9,6 +9,8 @@
 
 namespace kvtier::daemon {
 
+absl::Status Invalidated();
+
 // The namespaces, and which worker has opened which. One is forgotten when it is empty and no
 // worker has it open.
 class Namespaces {

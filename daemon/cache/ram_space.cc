@@ -34,6 +34,11 @@ std::variant<ExtentList, RamSpace::Lack> RamSpace::Claim(Bytes size, Purpose pur
     }
     if (victim == nullptr) return LackFor(purpose, patience);
 
+    if (const auto spare =
+            victim->ssd == SsdState::kPresent ? std::nullopt : inventory_.policy().SpareVictim();
+        spare && writes_.Demote(*victim)) {
+      victim = &inventory_[*spare];
+    }
     if (victim->ssd != SsdState::kPresent) {
       if (purpose == Purpose::kReadAhead) return Lack::kForNow;
       const Time since = patience.waiting_since.value_or(context_.now);

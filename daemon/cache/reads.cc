@@ -6,6 +6,8 @@ namespace {
 // One failed read drops nothing, but a segment that can never be read must stop being a hit.
 // Failures while the whole SSD is out of service say nothing against it.
 constexpr uint8_t kMostFailedReads = 3;
+// Enough to measure throughput and not latency.
+constexpr Bytes kSampleSize = MiB(32);
 
 }  // namespace
 
@@ -26,16 +28,29 @@ void Reads::ReadAhead(const std::shared_ptr<Lease>& lease, uint32_t position) {
 }
 
 void Reads::Sample(Segment& segment) {
+  const bool first_ever = tiers_.context.costs.speeds[Tier::kSsd].is_guess();
   RamSpace::Patience patience;
-  if (segment.ram != RamState::kAbsent || Start(segment, RamSpace::Purpose::kSample, patience))
-    return;
-  reads_[segment.id] = {.is_ahead = true, .is_sample = true};
-  tiers_.context.Log(Action::kSample, Tier::kSsd, FactsOf(segment), {true, Reason::kStaleEstimate});
+  Bytes size;
+  for (Segment* next = &segment;
+       next != nullptr && size < std::min(kSampleSize, tiers_.context.config.io_window);) {
+    if (next->ssd != SsdState::kPresent || next->leases + next->locks > 0) return;
+    const bool was_in_ram = first_ever && next->ram == RamState::kPresent;
+    if (was_in_ram) tiers_.ram.Vacate(*next);
+    if (next->ram != RamState::kAbsent || Start(*next, RamSpace::Purpose::kSample, patience))
+      return;
+    reads_[next->id] = {.is_ahead = true, .is_sample = !was_in_ram};
+    tiers_.context.Log(Action::kSample, Tier::kSsd, FactsOf(*next), {true, Reason::kStaleEstimate});
+    size += next->size();
+    next = next->node->parent == nullptr ? nullptr : next->node->parent->at(next->slot);
+  }
 }
 
 std::optional<RamSpace::Lack> Reads::Fetch(Segment& segment, TransferId load,
                                            RamSpace::Patience& patience) {
   if (segment.ram != RamState::kReading) {
+    // Reads that hang keep their RAM, so they get half of it at most.
+    if (reading_ > Bytes(0) && reading_ + Padded(segment.size()) > tiers_.ram.capacity() / 2)
+      return RamSpace::Lack::kForNow;
     if (const auto lack = Start(segment, RamSpace::Purpose::kLoad, patience)) return lack;
   }
   reads_[segment.id].waiters.push_back(load);

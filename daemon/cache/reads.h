@@ -16,7 +16,9 @@ class Reads {
   // Starts reading a window of the lease's segments from `position` on, as far as that is free.
   void ReadAhead(const std::shared_ptr<Lease>& lease, uint32_t position);
 
-  // Reads a segment that nobody waits for, if RAM has room, to learn how fast the SSD is now.
+  // Reads a run of segments that ends with this one and that nobody waits for, to learn how fast
+  // the
+  // SSD is now. RAM keeps only those that it held before.
   void Sample(Segment& segment);
 
   // Starts or joins the read of a leased segment that RAM lacks.

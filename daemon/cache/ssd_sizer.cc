@@ -41,6 +41,7 @@ void SsdSizer::Pump() {
 
 void SsdSizer::Punch() {
   step_ = Step::kPunching;
+  health_.Begin(SsdHealth::Op::kWrite);
   ResizeSsd order{.holes = space_.RetireExcess(), .solid_below = space_.solid_below()};
   order.compact = std::exchange(give_back_, give_back_ && !next_.empty());
   if (order.compact) borrowed_ = space_.BorrowFreeSpace();
@@ -49,8 +50,17 @@ void SsdSizer::Punch() {
 }
 
 void SsdSizer::Done(const absl::Status& status) {
+  // Only a hang counts against the disk: a file system may just not punch holes.
+  health_.End(SsdHealth::Op::kWrite, absl::OkStatus());
   space_.Return(std::exchange(borrowed_, {}));
-  Finish(status);
+  commit_error_.Update(status);
+  Finish(std::exchange(commit_error_, absl::OkStatus()));
+}
+
+void SsdSizer::CommitFailed(const absl::Status& status) {
+  if (step_ != Step::kEvicting || !health_.serves()) return;
+  commit_error_ = status;
+  Punch();
 }
 
 void SsdSizer::Finish(const absl::Status& status) {

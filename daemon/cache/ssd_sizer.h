@@ -12,7 +12,7 @@ namespace kvtier::daemon {
 // starts meanwhile. What is in use is spared, and goes once it is released.
 class SsdSizer {
  public:
-  SsdSizer(CoreContext& context, SsdSpace& space, const SsdHealth& health)
+  SsdSizer(CoreContext& context, SsdSpace& space, SsdHealth& health)
       : context_(context), space_(space), health_(health) {}
 
   // Works towards the configured sizes, and ends `id` with FlushFinished. With `give_back`, all
@@ -20,6 +20,8 @@ class SsdSizer {
   void Start(TransferId id, bool give_back);
   void Pump();
   void Done(const absl::Status& status);
+  // It punches what is free already, which on a full disk may be what lets the commit through.
+  void CommitFailed(const absl::Status& status);
 
  private:
   enum class Step { kIdle, kEvicting, kPunching };
@@ -29,13 +31,14 @@ class SsdSizer {
 
   CoreContext& context_;
   SsdSpace& space_;
-  const SsdHealth& health_;
+  SsdHealth& health_;
   Step step_ = Step::kIdle;
   std::vector<TransferId> next_;  // They came while a run was under way.
   std::vector<TransferId> waiting_;
   bool give_back_ = false;
   uint64_t last_eviction_ = 0;  // The change whose commit it waits for.
   ExtentList borrowed_;
+  absl::Status commit_error_;
   Time retry_ = Time::max();
 };
 

@@ -55,6 +55,8 @@ Bytes Tiers::PinLimit() const {
 
 bool Tiers::SetPinned(Segment& segment, bool pinned) {
   if (pinned && inventory.pinned_bytes() + Padded(segment.size()) > PinLimit()) return false;
+  // It could not leave RAM until the SSD is back.
+  if (pinned && segment.ssd != SsdState::kPresent && !health.takes_writes()) return false;
   inventory.SetPinned(segment, pinned);
   if (segment.ssd == SsdState::kPresent) ssd.NotePin(segment);
   if (pinned) writes.Offer(segment, Occasion::kUse);
@@ -85,6 +87,7 @@ bool Tiers::Recover(Namespace& space, const SegmentRecord& record) {
   segment.last_use = WholeSeconds(context.now);
   inventory.SetPinned(
       segment, record.pinned && inventory.pinned_bytes() + Padded(record.size) <= PinLimit());
+  if (record.pinned && !segment.pinned) ssd.NotePin(segment);
   policy->Recovered(FactsOf(segment), record.parent);
   policy->Add(FactsOf(segment));
   inventory.SetSsdState(segment, SsdState::kPresent);

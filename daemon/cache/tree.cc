@@ -18,7 +18,12 @@ Namespace::Namespace(NamespaceRecord description, Costs& costs)
     group_of_slot_.insert(group_of_slot_.end(), copies, group);
   }
   first_slot_.push_back(group_of_slot_.size());
-  id_ = costs_.OpenSpace({record.model, shape().tokens_per_segment, slot_count()});
+  SpaceFacts facts{record.model, shape().tokens_per_segment, slot_count(), 1, false};
+  for (const Group& group : shape().groups) {
+    facts.window = std::max(facts.window, group.window_segments);
+    facts.has_full_attention = facts.has_full_attention || group.rule == HitRule::kEverySegment;
+  }
+  id_ = costs_.OpenSpace(std::move(facts));
 }
 
 size_t Namespace::SlotOf(size_t group, uint32_t shard) const {

@@ -122,7 +122,8 @@ class Namespace {
   NamespaceRecord record;
   uint64_t indexed_segments = 0;  // The record is in the index while there are any.
   uint32_t openers = 0;
-  bool outdated = false;  // Its generation has been raised, so no lookup reaches it.
+  bool outdated = false;     // Its generation has been raised, so no lookup reaches it.
+  bool invalidated = false;  // Nor do its leases serve.
 
  private:
   struct Destroy {
@@ -148,7 +149,8 @@ class Namespace {
 SegmentIdentity IdentityOf(const Segment& segment);
 
 inline SegmentFacts FactsOf(const Segment& segment) {
-  return {segment.id, segment.node->space->id(), segment.node->key(), Padded(segment.size())};
+  return {segment.id, segment.node->space->id(), segment.node->key(), Padded(segment.size()),
+          segment.free_of_chain};
 }
 
 const Node& RootOf(const Node& node);

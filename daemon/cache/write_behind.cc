@@ -49,7 +49,7 @@ void WriteBehind::Queue(Segment& segment, bool demoting) {
     (*next)->row = space_.NextRow();
     (*next)->demoting = demoting;
     (*next)->on_probation = false;
-    inventory_.policy().NoteWrite(Padded((*next)->size()));
+
     Enqueue(**next);
   }
 }
@@ -117,6 +117,11 @@ bool WriteBehind::StartNext() {
   if (!space_.Allocate(segment)) {
     if (MakeRoom(segment)) return false;
     Skip(segment, Tally::kRefusedNoRoom);
+    return true;
+  }
+  if (!inventory_.policy().SpendOnWrite(size) && !segment.pinned) {
+    space_.Deallocate(segment);
+    Skip(segment, Tally::kRefusedByPolicy);
     return true;
   }
   queue_.erase(queue_.begin());

@@ -1,6 +1,8 @@
 #include "daemon/telemetry/recorder.h"
 
 #include "base/errors.h"
+#include "base/limits.h"
+#include "policy/types.h"
 
 namespace kvtier::daemon {
 
@@ -28,7 +30,7 @@ void Recorder::Stop() {
 void Recorder::Note(const NamespaceRecord& space, KeySpan keys, Time now) {
   const Lock lock(mutex_);
   if (!recording_ || !recording_->batch.end.ok()) return;
-  auto& [model, start, latest, ids, batch, unsent_ids] = *recording_;
+  auto& [model, start, latest, ids, parents, batch, unsent_ids] = *recording_;
   if (!model.empty() && model != space.model) return;
   if (batch.tokens_per_segment == Tokens(0))
     batch.tokens_per_segment = space.shape.tokens_per_segment;
@@ -42,9 +44,20 @@ void Recorder::Note(const NamespaceRecord& space, KeySpan keys, Time now) {
   } else {
     latest = std::max(latest, now);
     Request& request = batch.requests.emplace_back(Request{latest - start});
-    for (size_t i = 0; i < keys.size(); ++i)
-      request.ids.push_back(
-          ids.try_emplace(absl::HashOf(space.digest, keys[i]), ids.size()).first->second);
+    for (size_t i = 0; i < keys.size(); ++i) {
+      const auto [entry, is_new] =
+          ids.try_emplace(HashOfKey(absl::HashOf(space.digest), keys[i]), ids.size());
+      if (is_new) parents.push_back(request.ids.empty() ? entry->second : request.ids.back());
+      request.ids.push_back(entry->second);
+    }
+    if (request.ids.empty()) return;
+    // A trace's lines start at the root, though a call may start in mid-chain.
+    std::vector<uint64_t> above;
+    for (uint64_t id = request.ids.front();
+         parents[id] != id && above.size() + keys.size() < kMaxKeysPerCall;)
+      above.push_back(id = parents[id]);
+    request.ids.insert(request.ids.begin(), above.rbegin(), above.rend());
+    unsent_ids += above.size();
   }
 }
 

@@ -50,6 +50,7 @@ class Recorder {
     Time start;
     Time latest = start;
     absl::flat_hash_map<uint64_t, uint64_t> ids;
+    std::vector<uint32_t> parents;  // By id. A root is its own parent.
     Batch batch;
     size_t unsent_ids = 0;
   };

@@ -41,15 +41,15 @@ absl::StatusOr<Upkeep::Removal> Upkeep::Prune(Sweep sweep, GiveUp give_up) {
 
 absl::StatusOr<Upkeep::Removal> Upkeep::RaiseGeneration(const std::string& model, uint64_t step,
                                                         GiveUp give_up) {
-  // Before the lock, which an operation that waits for a hung disk may hold.
-  KVTIER_RETURN_IF_ERROR(driver_.RaiseGeneration(model, step));
-  const Lock lock(mutex_);
   const Bytes before = DiskUsage();
+  KVTIER_RETURN_IF_ERROR(driver_.RaiseGeneration(model, step));
   absl::Status saved;
   if (const SsdStore* ssd = driver_.ssd()) {
+    const Lock lock(manifest_mutex_);
     saved = ssd->SaveGenerations(driver_.generations());
     if (model.empty()) ssd->RemoveDamagedIndex();
   }
+  const Lock lock(mutex_);
   absl::StatusOr<Removal> removal = Remove({Chore::kRemoveOutdated, model}, before, give_up);
   KVTIER_RETURN_IF_ERROR(
       Within("nothing older is served now, but a restart could bring it back; try again", saved));
@@ -68,7 +68,12 @@ absl::StatusOr<Sweep> Upkeep::Pin(Sweep sweep) {
                  FormatSize(wanted), FormatSize(cache.pinned), FormatSize(cache.pin_limit));
   }
   sweep.chore = Chore::kPin;
-  return Complete(std::move(sweep));
+  sweep = Complete(std::move(sweep));
+  if (sweep.spared_bytes == Bytes(0)) return sweep;
+  return Error(Code::kUnavailable,
+               "{} were pinned and {} were not, since the SSD takes no writes or the limit is "
+               "reached; see kvtier status",
+               FormatSize(sweep.bytes), FormatSize(sweep.spared_bytes));
 }
 
 Sweep Upkeep::Unpin(Sweep sweep) {

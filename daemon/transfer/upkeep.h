@@ -20,8 +20,8 @@ class Upkeep {
   explicit Upkeep(Driver& driver) : driver_(driver) {}
 
   absl::StatusOr<Removal> Prune(Sweep sweep, GiveUp give_up);
-  // `step` is kOneInvalidation or kOneClear. Nothing older is served from the start of the call,
-  // and on success, not after a restart either.
+  // `step` is kOneInvalidation or kOneClear. No lookup finds anything older from the start of the
+  // call, and on success, not after a restart either.
   absl::StatusOr<Removal> RaiseGeneration(const std::string& model, uint64_t step, GiveUp give_up);
   // Pins all that the sweep names or, past the limit, nothing.
   absl::StatusOr<Sweep> Pin(Sweep sweep);
@@ -37,6 +37,7 @@ class Upkeep {
 
   Driver& driver_;
   Mutex mutex_;
+  Mutex manifest_mutex_;  // Its own, so that an invalidation does not wait to be saved.
 };
 
 }  // namespace kvtier::daemon

@@ -121,7 +121,7 @@ TEST_CASE("a slow SSD is avoided with the reason and used again once a sample is
   rig.Settle();
   CHECK(rig.reads == reads);
 
-  rig.Wait(1min);
+  rig.Wait(5min);
   CHECK(rig.Acquire("bbb").hit.length == 0);
   rig.Settle();
   CHECK(Decided(rig, Action::kSample, Reason::kStaleEstimate));
@@ -151,6 +151,40 @@ TEST_CASE("a hit behind a stalled read is declined for the queue and a warm one 
   rig.Wait(1s);
   CHECK(rig.Acquire("bb").declined == Decline::kQueueTooLong);
   CHECK(rig.Acquire("cc").hit.length == 2);
+}
+
+TEST_CASE("RAM that once looked slow is tried again") {
+  CoreRig rig(Benefit(8, 0));
+  rig.Publish("aa");
+  Must(rig.StartLoad("aa", rig.Acquire("aa").lease, {}));
+  rig.Wait(1s);
+  rig.Settle();
+  CHECK(rig.Acquire("aa").declined == Decline::kSlowerThanPrefill);
+  rig.Wait(5min);
+  CHECK(rig.Restore("aa").valid_length == 2);
+  CHECK(rig.Restore("aa").valid_length == 2);
+}
+
+TEST_CASE("an SSD that has never been measured is not written off on the default speed") {
+  CacheConfig config = Benefit(8, 64);
+  config.policy.prefill_per_token = 10us;
+  CoreRig rig(config);
+  for (const char* chain : {"aa", "aa", "bb", "bb"}) Serve(rig, chain);
+  CHECK(Decided(rig, Action::kSample, Reason::kStaleEstimate));
+  CHECK(rig.Indexed().size() == 4);
+}
+
+TEST_CASE("a large snapshot is worth the whole prefix that it makes usable") {
+  CacheConfig config = Benefit(512, 1024);
+  config.policy.fixed_costs = true;
+  CoreRig rig(config, {Tokens(1), {{}, {HitRule::kSnapshot}}});
+  const std::string chain(20, 'a');
+  rig.Publish(chain, {.to = 19});
+  rig.pages_of = [&](const std::string& key) { return key == chain ? 100 : 1; };
+  rig.Publish(chain, {.from = 19, .group = 1});
+  rig.StartFlush();
+  rig.Settle();
+  CHECK(rig.Indexed().contains(chain));
 }
 
 TEST_CASE("writes stay within the daily budget") {

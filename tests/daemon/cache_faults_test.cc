@@ -60,6 +60,29 @@ TEST_CASE("a hung SSD ends the loads and flushes that wait for it and comes back
   CHECK(rig.cache().ssd_condition() == SsdCondition::kInService);
 }
 
+TEST_CASE("reads that hang leave half of RAM to serve") {
+  CoreRig rig(CoreRig::Pages(8, 64));
+  for (const char* chain : {"aaa", "bbb", "ccc", "ddd"}) rig.Publish(chain);
+  rig.Crash();
+  for (const char* chain : {"aaa", "bbb", "ccc", "ddd"})
+    Must(rig.StartLoad(chain, rig.Acquire(chain).lease, {}));
+  CHECK(rig.cache().Status().used[Tier::kRam] == kPageSize * 4);
+}
+
+TEST_CASE("a resize whose commit finds the disk full fails and is finished later") {
+  CoreRig rig(CoreRig::Pages(4, 16));
+  rig.Publish("aaaaaaaaaaaa");
+  rig.commits_to_fail = 1;
+  const TransferId resize = rig.StartResize(CoreRig::Pages(4, 8), false);
+  rig.Settle();
+  CHECK_THAT(rig.ResultOf<FlushFinished>(resize).value().status,
+             IsError(Code::kInternal, "injected"));
+  Pass(rig, 2);
+  CHECK(rig.cache().Status().ssd_excess == Bytes(0));
+  rig.Crash();
+  CHECK(rig.Restore("aaaaaaaaaaaa").valid_length == 8);
+}
+
 TEST_CASE("at the reserve the SSD serves reads and takes no writes until there is room") {
   CoreRig rig(CoreRig::Pages(4, 16));
   rig.Publish("a");

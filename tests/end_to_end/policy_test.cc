@@ -90,7 +90,7 @@ TEST_CASE("a recording has renumbered ids and can be simulated") {
   worker.client.Acquire(worker.space, ChainNamed(7, 2));
   worker.client.Acquire(worker.space, ChainNamed(9, 1), {.request_id = "asks twice"});
   worker.client.Acquire(worker.space, ChainNamed(9, 1), {.request_id = "asks twice"});
-  worker.client.Acquire(worker.space, ChainNamed(7, 3));
+  worker.client.Acquire(worker.space, KeySpan(ChainNamed(7, 3)).From(1));
   REQUIRE(Eventually([&] { return std::ranges::count(ReadFile(trace), '\n') == 3; }));
   recorder.Signal(SIGINT);
   CHECK(recorder.Wait() == 0);

@@ -107,6 +107,17 @@ TEST_CASE("speed reports each ratio as the lower of its two segment sizes") {
   }
 }
 
+// A sanitizer's own memory would count.
+#if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
+TEST_CASE("scale finds the daemon's memory within its bound") {
+  const Ran ran =
+      RunProgram({"kvtier-bench", "scale", "--segments", "20000", "--churn-mib", "256"});
+  CAPTURE(ran.err);
+  CHECK(ran.code == 0);
+  CHECK_THAT(ran.out, Contains("20000") && Contains("Write amplification: 1."));
+}
+#endif
+
 TEST_CASE("a daemon that cannot start says why and disturbs no other") {
   TestDaemon daemon({"--ram", "2MiB", "--ssd", "8MiB", "--metrics", "127.0.0.1:0"});
   const auto kvtierd = [&](std::vector<std::string> flags) {

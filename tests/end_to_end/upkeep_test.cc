@@ -104,7 +104,8 @@ TEST_CASE_METHOD(UpkeepRig,
   write->Write(request);
   REQUIRE(Eventually([&] { return daemon.Status().holds() == 1; }));
 
-  CHECK(Run({"invalidate", "test"})["segments"] == 48);
+  Lease earlier = worker.client.Acquire(worker.space, Chain(3));
+  CHECK(Run({"invalidate", "test"})["segments"] == 44);
   request.clear_begin();
   write->WriteLast(request);
   CHECK(Eventually([&] { return daemon.Status().holds() == 0; }));
@@ -112,6 +113,8 @@ TEST_CASE_METHOD(UpkeepRig,
   raw.Detach();
   const auto refused = IsError(Code::kFailedPrecondition, "invalidated", "anew");
   CHECK_THAT(worker.Publish(Chain(1)).status, refused);
+  CHECK_THAT(worker.Load(earlier, Chain(3)).status, refused);
+  earlier.Release();
   const Namespace reopened = Must(worker.client.Open(TestWorker::Spec()));
   for (const uint32_t name : {0, 50})
     CHECK(worker.client.Probe(reopened, Chain(name)).hit.length == 0);
@@ -207,6 +210,7 @@ TEST_CASE_METHOD(UpkeepRig, "a raised reserve makes the SSD read-only and status
   CHECK_THAT(RunProgram(Line({"status"})).out,
              Contains("SSD is read-only") && Contains("--min-free"));
   CHECK(worker.Publish(Chain(50)).Count(Outcome::kStored) == 4);
+  CheckRefused(Line({"pin", "--model", "test"}), 1, "takes no writes");
   CHECK(worker.Restore(Chain(0)).valid_length == 4);
   Run({"limits", "--min-free", "0"});
   CHECK(daemon.Status().ssd().state() == "in_service");

@@ -137,7 +137,7 @@ TEST_CASE_METHOD(WorkerRig, "a worker that is stopped at any step cannot keep an
     return other.Publish(keys).status.ok() && other.Restore(keys).valid_length == kHalf;
   }));
   const v1::StatusReply status = daemon.Status();
-  CHECK(status.leases() + status.holds() == 1);
+  CHECK(status.leases() + status.holds() == (step == "viewing" || step == "loading" ? 1 : 0));
 }
 
 TEST_CASE("a worker reaches neither another's region nor Admin nor the files") {

@@ -66,7 +66,7 @@ TEST_CASE("a tier's speed counts overlapping transfers once and a stall as it la
   CHECK(speed.SecondsFor(one) == Approx(0.1));
   CHECK(speed.QueueSeconds(now + 1h) == 0);
   CHECK_FALSE(speed.WantsSample(now + 1s));
-  CHECK(speed.WantsSample(now += 1min));
+  CHECK(speed.WantsSample(now += 5min));
 
   speed.Begin(one, now);
   speed.promised = {2, MiB(200)};

@@ -34,7 +34,9 @@ TEST_CASE_METHOD(HistoryRig, "a shared position is credited with every request t
   CHECK(At(2).uses == 5);
   CHECK(At(14).uses == 1);
   CHECK(At(14).depth == 2);
-  Request({14, 20});
+  Request({1, 2, 14});  // Another rank, asking for the same prompt.
+  CHECK(At(14).uses == 1);
+  CHECK_FALSE(Request({14, 20}));
   CHECK(At(20).depth == 3);
 }
 

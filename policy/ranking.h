@@ -22,7 +22,10 @@ class Ranking {
     uint64_t order = 0;  // Lower is older.
     SegmentId id{};
 
-    auto operator<=>(const Member&) const = default;
+    bool operator==(const Member&) const = default;
+    bool operator<(const Member& other) const {
+      return order != other.order ? order < other.order : id < other.id;
+    }
   };
 
   explicit Ranking(std::function<double(SegmentId)> score) : score_(std::move(score)) {}

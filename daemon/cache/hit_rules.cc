@@ -72,7 +72,8 @@ std::vector<RouteOption> RouteOptions(const Namespace& space, const std::vector<
   };
   ForEachHit(space, chain, have, ssd_serves, [&](uint32_t length) {
     for (size_t group = 0; group < groups.size(); ++group) {
-      auto& [from, to] = counted[group];
+      uint32_t& from = counted[group].first;
+      uint32_t& to = counted[group].second;
       const uint32_t first = FirstNeeded(groups[group], have, length);
       for (; from < std::min(first, to); ++from) count(group, from, false);
       for (from = first, to = std::max(to, first); to < length; ++to) count(group, to, true);

@@ -32,6 +32,21 @@ void CountLookup(CacheCounters& counters, const Acquired& answer, uint32_t have,
   }
 }
 
+// A lease whose unwritten tail filled RAM would leave no room to read its head from the SSD.
+void LeaveRoomToRead(const Namespace& space, const std::vector<Node*>& chain, uint32_t have,
+                     Bytes ram, std::vector<RouteOption>& options) {
+  if (options.empty() || options.back().work[Tier::kSsd].segments == 0) return;
+  Bytes unwritten;
+  Bytes largest_read;
+  for (const auto& [position, segment] : SegmentsOfHit(space, chain, have, options.back().length)) {
+    const Bytes size = Padded(segment->size());
+    if (segment->ssd == SsdState::kAbsent) unwritten += size;
+    if (segment->ram != RamState::kPresent) largest_read = std::max(largest_read, size);
+    while (unwritten + largest_read > ram && !options.empty() && options.back().length > position)
+      options.pop_back();
+  }
+}
+
 }  // namespace
 
 Lease::Lease(Inventory& inventory, const Namespace& in, uint32_t from,
@@ -117,8 +132,8 @@ absl::StatusOr<Leases::Grant> Leases::Acquire(const AcquireCall& call, Namespace
   KVTIER_ASSIGN_OR_RETURN(const std::vector<Node*> chain, tiers_.FindChain(space, keys));
   tiers_.Link(chain);
   if (!repeated) tiers_.policy->Requested({space.id(), keys});
-  const std::vector<RouteOption> options =
-      RouteOptions(space, chain, call.have, tiers_.health.serves());
+  std::vector<RouteOption> options = RouteOptions(space, chain, call.have, tiers_.health.serves());
+  LeaveRoomToRead(space, chain, call.have, tiers_.ram.capacity(), options);
   uint32_t length = call.have;
   grant.answer.declined = Route(call, space, options, repeated, length);
   grant.answer.repeated = repeated;

@@ -306,8 +306,8 @@ absl::Status Driver::OpenNamespace(const Worker& worker, NamespaceRecord& record
 absl::Status Driver::RaiseGeneration(std::string_view model, uint64_t step) {
   const Lock lock(mutex_);
   KVTIER_RETURN_IF_ERROR(generations_.Raise(model, step));
-  cache_->Outdate(
-      [&raised = generations_](std::string_view name) { return raised.GenerationOf(name); });
+  const Manifest& raised = generations_;
+  cache_->Outdate([&](std::string_view name) { return raised.GenerationOf(name); });
   ExecuteOrders();
   return absl::OkStatus();
 }

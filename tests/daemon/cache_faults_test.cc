@@ -79,8 +79,9 @@ TEST_CASE("a resize whose commit finds the disk full fails and is finished later
              IsError(Code::kInternal, "injected"));
   Pass(rig, 2);
   CHECK(rig.cache().Status().ssd_excess == Bytes(0));
-  rig.Crash();
-  CHECK(rig.Restore("aaaaaaaaaaaa").valid_length == 8);
+  CHECK(rig.Indexed().size() == 8);
+  // RAM alone has the last four, and one of them must make way for the reads.
+  CHECK(rig.Restore("aaaaaaaaaaaa").valid_length == 11);
 }
 
 TEST_CASE("at the reserve the SSD serves reads and takes no writes until there is room") {

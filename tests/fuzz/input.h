@@ -37,8 +37,7 @@ class FuzzInput {
   template <typename Value>
   Value Take() {
     Value value = 0;
-    ConsumeBinary(rest_, value);
-    return value;
+    return ConsumeBinary(rest_, value) ? value : 0;
   }
 
   std::string_view rest_;

@@ -172,6 +172,7 @@ TEST_CASE("a stopped and resumed daemon leaves alone the blocks that were handed
     worker.Fill(fresh);
     const TransferOptions impatient{.timeout = 20ms};
     const std::chrono::microseconds delay(random() % 1500);
+    if (round % 5 == 0) daemon.Freeze();  // However fast the machine, some must time out.
     std::jthread stopper([&, pid = daemon.process().pid()] {
       std::this_thread::sleep_for(delay);
       kill(pid, SIGSTOP);

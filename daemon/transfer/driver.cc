@@ -305,8 +305,9 @@ absl::Status Driver::OpenNamespace(const Worker& worker, NamespaceRecord& record
 
 absl::Status Driver::RaiseGeneration(std::string_view model, uint64_t step) {
   const Lock lock(mutex_);
-  KVTIER_RETURN_IF_ERROR(generations_.Raise(model, step));
-  const Manifest& raised = generations_;
+  Manifest raised = generations_;
+  KVTIER_RETURN_IF_ERROR(raised.Raise(model, step));
+  generations_ = raised;
   cache_->Outdate([&](std::string_view name) { return raised.GenerationOf(name); });
   ExecuteOrders();
   return absl::OkStatus();

@@ -10,20 +10,9 @@ kvtier_library(kvtier_test_support
 target_compile_options(kvtier_test_support PUBLIC -O0)
 target_compile_definitions(kvtier_test_support PUBLIC KVTIER_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 
-add_executable(kvtier-tests
-  support/main.cc
-  base/identity_test.cc base/text_test.cc
-  bench/simulate_test.cc bench/trace_test.cc
-  client/data_paths_test.cc client/timeouts_test.cc
-  daemon/benefit_test.cc daemon/cache_faults_test.cc daemon/limits_test.cc
-  daemon/cache_model_test.cc daemon/cache_rules_test.cc daemon/cache_transfers_test.cc
-  daemon/check_test.cc daemon/config_test.cc daemon/protocol_test.cc daemon/ssd_tier_test.cc
-  end_to_end/programs_test.cc end_to_end/prometheus_test.cc end_to_end/restart_test.cc
-  end_to_end/policy_test.cc end_to_end/telemetry_test.cc
-  end_to_end/upkeep_test.cc
-  faults/disk_faults_test.cc faults/signals_test.cc faults/tapped_disk.cc faults/workers_test.cc
-  policy/costs_test.cc policy/history_test.cc
-  storage/copy_test.cc storage/extent_allocator_test.cc storage/ssd_test.cc)
+file(GLOB suites CONFIGURE_DEPENDS
+  base/*.cc bench/*.cc client/*.cc daemon/*.cc end_to_end/*.cc faults/*.cc policy/*.cc storage/*.cc)
+add_executable(kvtier-tests support/main.cc ${suites})
 target_link_libraries(kvtier-tests PRIVATE kvtier_test_support kvtier_simulator SQLite::SQLite3)
 add_dependencies(kvtier-tests kvtier kvtier-bench kvtier-example kvtier_test_device kvtierd)
 # Hides any GPU: these tests are about a machine without one.

@@ -10,11 +10,10 @@ kvtier_library(kvtier_simulator
   PUBLIC kvtier_cache kvtier_harness kvtier_storage
   PRIVATE PkgConfig::xxhash)
 
+file(GLOB speed_sources CONFIGURE_DEPENDS speed*.cc direct_*.cc)
 add_executable(kvtier-bench
-  chart.cc crowded_daemon.cc demo.cc direct_reads.cc main.cc replay.cc replay_worker.cc reports.cc
-  scale.cc speed.cc
-  speed_gpu.cc speed_pairs.cc speed_worker.cc trace_flags.cc
-  simulate/command.cc simulate/results.cc)
+  chart.cc crowded_daemon.cc demo.cc main.cc replay.cc replay_worker.cc reports.cc scale.cc
+  trace_flags.cc simulate/command.cc simulate/results.cc ${speed_sources})
 target_link_libraries(kvtier-bench PRIVATE kvtier_simulator kvtier_client kvtier_command_line kvtier_meter
                       nlohmann_json::nlohmann_json PkgConfig::uring)
 add_dependencies(kvtier-bench kvtierd)

@@ -13,9 +13,9 @@ absl::StatusOr<Duration> CrowdedDaemon::Restart() {
   std::vector<std::string> flags = flags_;
   flags.insert(flags.end(), {"--ssd-dir", dir_ / "ssd"});
   const Time start = Clock::now();
-  KVTIER_ASSIGN_OR_RETURN(daemon_, DaemonProcess::Start(dir_ / "run", flags));
+  KVTIER_ASSIGN_OR_RETURN(daemon_, DaemonProcess::Start(runtime_dir(), flags));
   const Duration time = Clock::now() - start;
-  client_.emplace(ClientOptions{.runtime_dir = dir_ / "run"});
+  client_.emplace(ClientOptions{.runtime_dir = runtime_dir()});
   KVTIER_ASSIGN_OR_RETURN(space_, client_->Open({.model = "scale", .shape = {Tokens(16)}}));
   KVTIER_ASSIGN_OR_RETURN(memory_, SharedMemory::Create(kLargestSegment));
   KVTIER_ASSIGN_OR_RETURN(region_, client_->Register({memory_.buffer()}));
@@ -26,10 +26,10 @@ KeyChain CrowdedDaemon::Chain(uint64_t number, size_t length) {
   return KeysOf({.ids = std::vector(length, number)});
 }
 
-absl::Status CrowdedDaemon::Publish(KeySpan keys, Bytes segment) {
+absl::Status CrowdedDaemon::Publish(KeySpan keys, Bytes segment, uint32_t first) {
   KVTIER_RETURN_IF_ERROR(CheckInterrupt());
   std::vector<Placement> placements;
-  for (uint32_t position = 0; position < keys.size(); ++position)
+  for (uint32_t position = first; position < keys.size(); ++position)
     placements.push_back({position, 0, region_, {.ranges = {{.size = segment}}}});
   return client_->Publish(space_, keys, std::move(placements)).Wait().status;
 }

@@ -23,10 +23,12 @@ class CrowdedDaemon {
   absl::StatusOr<Duration> Restart();
   // Chains with different numbers share no key.
   static KeyChain Chain(uint64_t number, size_t length);
-  absl::Status Publish(KeySpan keys, Bytes segment);
+  // The keys before `first` only link the rest to their chain.
+  absl::Status Publish(KeySpan keys, Bytes segment, uint32_t first = 0);
 
   Client& client() { return *client_; }
   const Namespace& space() const { return space_; }
+  std::string runtime_dir() const { return dir_ / "run"; }
   const Admin& admin() const { return daemon_->admin; }
   // The number after `field` in that file of /proc/PID.
   absl::StatusOr<uint64_t> ProcNumber(std::string_view file, std::string_view field) const;

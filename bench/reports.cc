@@ -85,7 +85,7 @@ std::string ToText(const SpeedReport& report) {
                              "range");
   for (const Comparison& row : report.comparisons) {
     const auto figure = [&](const Sample& sample) {
-      return fmt::format("{:.2f} {}", FigureOf(report, row, sample),
+      return fmt::format("{:.{}f} {}", FigureOf(report, row, sample), row.is_latency ? 3 : 2,
                          row.is_latency ? "ms" : "GB/s");
     };
     const auto cpu = [&](const Sample& sample) {

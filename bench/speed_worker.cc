@@ -35,7 +35,7 @@ SpeedWorker::SpeedWorker(std::string runtime_dir, std::vector<Buffer> buffers, L
 absl::Status SpeedWorker::Restart(Bytes ram, std::vector<std::string> flags) {
   client_.reset();
   daemon_.reset();
-  flags.insert(flags.end(), {"--ram", SizeFlag(ram)});
+  flags.insert(flags.end(), {"--ram", SizeFlag(ram), "--policy", "lru"});
   KVTIER_ASSIGN_OR_RETURN(daemon_, DaemonProcess::Start(runtime_dir_, flags));
   client_.emplace(ClientOptions{.runtime_dir = runtime_dir_});
   KVTIER_ASSIGN_OR_RETURN(
@@ -56,29 +56,34 @@ void SpeedWorker::UseFreshKeys() {
   keys_ = KeysOf({.ids = std::vector<uint64_t>(placements_.size(), ++chains_)});
 }
 
+absl::Status SpeedWorker::Store() {
+  const PublishResult result =
+      client_->Publish(space_, keys_, placements_, {.timeout = kTimeout}).Wait();
+  return !result.status.ok() || result.Count(Outcome::kStored) == placements_.size()
+             ? result.status
+             : absl::InternalError("a publish was refused");
+}
+
+absl::Status SpeedWorker::Load(KeySpan keys, Tier tier, const TransferOptions& options) {
+  const Lease lease = client_->Acquire(space_, keys);
+  KVTIER_RETURN_IF_ERROR(lease.status());
+  if (lease.hit().PositionsIn(tier) != keys.size())
+    return Error(Code::kInternal, "the prefix is not all in {}", Name(tier));
+  const auto head = std::span(placements_).first(keys.size());
+  const LoadResult result = client_->Load(lease, {head.begin(), head.end()}, options).Wait();
+  return result.shortfall == Shortfall::kNone
+             ? result.status
+             : Error(Code::kInternal, "a load ended short: {}", Name(result.shortfall));
+}
+
 absl::StatusOr<Sample> SpeedWorker::Publish() {
-  absl::StatusOr<Sample> sample = TimeIt(&daemon_->process, [&] {
-    const PublishResult result =
-        client_->Publish(space_, keys_, placements_, {.timeout = kTimeout}).Wait();
-    return !result.status.ok() || result.Count(Outcome::kStored) == placements_.size()
-               ? result.status
-               : absl::InternalError("a publish was refused");
-  });
+  absl::StatusOr<Sample> sample = TimeIt(&daemon_->process, [&] { return Store(); });
   KVTIER_RETURN_IF_ERROR(daemon_->admin.Flush().status());
   return sample;
 }
 
 absl::StatusOr<Sample> SpeedWorker::Restore(Tier tier, const TransferOptions& options) {
-  return TimeIt(&daemon_->process, [&]() -> absl::Status {
-    const Lease lease = client_->Acquire(space_, keys_);
-    KVTIER_RETURN_IF_ERROR(lease.status());
-    if (lease.hit().PositionsIn(tier) != placements_.size())
-      return Error(Code::kInternal, "the prefix is not all in {}", Name(tier));
-    const LoadResult result = client_->Load(lease, placements_, options).Wait();
-    return result.shortfall == Shortfall::kNone
-               ? result.status
-               : Error(Code::kInternal, "a load ended short: {}", Name(result.shortfall));
-  });
+  return TimeIt(&daemon_->process, [&] { return Load(keys_, tier, options); });
 }
 
 }  // namespace kvtier::bench

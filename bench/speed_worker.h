@@ -26,6 +26,10 @@ class SpeedWorker {
   // From Acquire until the bytes are in the region. Fails unless `tier` served all of it.
   absl::StatusOr<Sample> Restore(Tier tier, const TransferOptions& options = {});
 
+  // The same two, untimed. Store waits for no write; Load takes the head of any chain.
+  absl::Status Store();
+  absl::Status Load(KeySpan keys, Tier tier, const TransferOptions& options = {});
+
   KeySpan keys() const { return keys_; }
   const std::vector<Placement>& placements() const { return placements_; }
   const DaemonProcess& daemon() const { return *daemon_; }

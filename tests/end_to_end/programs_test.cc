@@ -94,16 +94,26 @@ TEST_CASE("the example worker gets a hit on its second run") {
 }
 
 TEST_CASE("speed reports each ratio as the lower of its two segment sizes") {
-  const json report = RunForJson({"kvtier-bench", "speed", "--prefix", "32MiB", "--pairs", "1"});
+  const json report =
+      RunForJson({"kvtier-bench", "speed", "--prefix", "32MiB", "--pairs", "1", "--steps", "10"});
   CHECK_THAT(report["not_measured"].get<std::string>(), Contains("GPU ratios"));
-  for (const char* name :
-       {"ram_restore_vs_memcpy", "publish_vs_memcpy", "ssd_restore_vs_direct_read"}) {
+  for (const char* name : {"ram_restore_vs_memcpy", "publish_vs_memcpy",
+                           "ssd_restore_vs_direct_read", "ssd_persist_vs_direct_write"}) {
     std::vector<double> ratios;
     for (const json& comparison : report["comparisons"]) {
       if (comparison["name"] == name) ratios.push_back(comparison["ratio"]);
     }
     REQUIRE(ratios.size() == 2);
     CHECK(report["ratios"][name] == std::min(ratios[0], ratios[1]));
+  }
+  for (const char* name : {"probe_vs_empty_rpc", "warm_p99_under_writes_vs_idle"}) {
+    double worst = 0;
+    for (const json& comparison : report["comparisons"]) {
+      if (comparison["name"] != name) continue;
+      worst = std::max(worst, comparison["kvtier"]["milliseconds"].get<double>() /
+                                  comparison["baseline"]["milliseconds"].get<double>());
+    }
+    CHECK(report["ratios"][name].get<double>() == Approx(worst));
   }
 }
 

@@ -114,6 +114,17 @@ void Meter::RecordReport(const RequestReport& report) {
   serving.good_output_tokens += report.output_tokens;
 }
 
+Criteria Meter::criteria() const {
+  const Lock lock(mutex_);
+  return criteria_;
+}
+
+void Meter::SetLimits(Criteria criteria) {
+  const Lock lock(mutex_);
+  criteria.window = criteria_.window;
+  criteria_ = criteria;
+}
+
 Meter::Totals Meter::Read() const {
   const Lock lock(mutex_);
   Totals totals = totals_;

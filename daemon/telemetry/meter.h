@@ -121,6 +121,10 @@ class Meter {
 
   void RecordReport(const RequestReport& report);
 
+  Criteria criteria() const;
+  // Takes all but the window, which is fixed.
+  void SetLimits(Criteria criteria);
+
   Totals Read() const;
   Window ReadWindow(Time now) const;
 
@@ -135,8 +139,8 @@ class Meter {
   void RecordSide(Tier tier, TierOp op, const Movement& movement, const Completion& completion,
                   double share, Time now) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
-  const Criteria criteria_;
   mutable Mutex mutex_;
+  Criteria criteria_ ABSL_GUARDED_BY(mutex_);
   Totals totals_ ABSL_GUARDED_BY(mutex_);
   Recent<Sums> recent_ ABSL_GUARDED_BY(mutex_);
   uint64_t dropped_writes_seen_ ABSL_GUARDED_BY(mutex_) = 0;

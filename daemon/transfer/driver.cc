@@ -26,9 +26,8 @@ absl::Status Stopping() { return absl::UnavailableError("the daemon is stopping"
 Driver::Driver(std::unique_ptr<Arena> arena, const Config& config)
     : boot_id_(RandomBytes(kTokenBytes)),
       arena_(std::move(arena)),
-      criteria_(config.criteria),
       max_segments_(config.max_segments),
-      meter_(criteria_),
+      meter_(config.criteria),
       gpus_(std::make_unique<Gpus>(config.gpu, *arena_)),
       mapper_(std::make_unique<RegionMapper>(*gpus_)),
       cpu_("kvtier-copy", std::min(UsableCpus(), kMostCopyThreads)) {}
@@ -249,13 +248,14 @@ Snapshot Driver::TakeSnapshot() {
   Snapshot snapshot{.tiers = {Tier::kRam},
                     .gpus = gpus_->TakeSnapshot(),
                     .cpu = ProcessCpuTime(),
-                    .criteria = criteria_};
+                    .criteria = meter_.criteria()};
   if (gpus_->pool_size() > Bytes(0)) snapshot.tiers.insert(snapshot.tiers.begin(), Tier::kGpu);
   if (ssd_) {
     snapshot.tiers.push_back(Tier::kSsd);
     snapshot.ssd = ssd_->activity();
   }
-  Movement overdue_writes{.to = Tier::kSsd, .since = Clock::now() - criteria_.ssd_write_p95};
+  Movement overdue_writes{.to = Tier::kSsd,
+                          .since = Clock::now() - snapshot.criteria.ssd_write_p95};
   {
     const Lock lock(mutex_);
     snapshot.cache = cache_->Status();
@@ -275,7 +275,7 @@ Snapshot Driver::TakeSnapshot() {
                               .since = snapshot.ssd->committing_since});
     snapshot.totals.queued_segments[Tier::kSsd][TierOp::kWrite] += snapshot.ssd->committing;
   }
-  snapshot.findings = Judge(window, snapshot.tiers, criteria_, now);
+  snapshot.findings = Judge(window, snapshot.tiers, snapshot.criteria, now);
   return snapshot;
 }
 

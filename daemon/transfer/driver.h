@@ -71,6 +71,7 @@ class Driver {
   absl::Status Health() const;
   Meter& meter() { return meter_; }
   Recorder& recorder() { return recorder_; }
+  ThreadPool& copy_threads() { return cpu_; }
 
   const Arena& arena() const { return *arena_; }
   const Gpus& gpus() const { return *gpus_; }
@@ -111,7 +112,6 @@ class Driver {
 
   const std::string boot_id_;
   const std::unique_ptr<Arena> arena_;
-  const Criteria criteria_;
   const size_t max_segments_;
   Meter meter_;
   Recorder recorder_;

@@ -1,7 +1,10 @@
+// Where a daemon puts its sockets, and how clients find them.
 #pragma once
 
 #include <string>
 #include <string_view>
+
+#include "absl/status/statusor.h"
 
 namespace kvtier {
 
@@ -9,9 +12,19 @@ inline constexpr std::string_view kCacheSocket = "cache.sock";
 inline constexpr std::string_view kAdminSocket = "admin.sock";
 inline constexpr std::string_view kMemorySocket = "memory.sock";
 
-// $KVTIER_RUNTIME_DIR, else $XDG_RUNTIME_DIR/kvtier, else /run/kvtier for root and
-// /tmp/kvtier-UID for anyone else.
+// Where this user's daemon serves unless told otherwise: $XDG_RUNTIME_DIR/kvtier, else the system
+// daemon's directory for root and /tmp/kvtier-UID for anyone else.
+std::string OwnRuntimeDir();
+
+// For a client that is given none: $KVTIER_RUNTIME_DIR, else empty, which leaves it to FindDaemon.
 std::string DefaultRuntimeDir();
+
+// `named` unless it is empty; else the directory of this user's own daemon if that is running, else
+// the system daemon's: /run/kvtier, or $KVTIER_SYSTEM_RUNTIME_DIR. Fails if neither is running.
+absl::StatusOr<std::string> FindDaemon(const std::string& named);
+
+// Words a failure to connect to the socket at `path` as what its user can do about it.
+absl::Status WithAdvice(const absl::Status& failure, const std::string& path);
 
 std::string SocketPath(std::string_view runtime_dir, std::string_view socket);
 

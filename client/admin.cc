@@ -11,8 +11,9 @@ constexpr std::chrono::minutes kDiskTime{10};
 }  // namespace
 
 absl::StatusOr<Admin> Admin::Connect(const std::string& runtime_dir) {
+  KVTIER_ASSIGN_OR_RETURN(const std::string found, FindDaemon(runtime_dir));
   KVTIER_ASSIGN_OR_RETURN(client::Channel channel,
-                          client::Channel::Connect(SocketPath(runtime_dir, kAdminSocket)));
+                          client::Channel::Connect(SocketPath(found, kAdminSocket)));
   return Admin(std::move(channel));
 }
 

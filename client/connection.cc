@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "base/limits.h"
+#include "base/runtime_dir.h"
 
 namespace kvtier::client {
 namespace {
@@ -55,10 +56,16 @@ absl::StatusOr<std::shared_ptr<Session>> Connection::Current(Time deadline) {
 
 void Connection::KeepAttached() {
   NameThisThread("kvtier-attach");
-  while (BeginAttempt()) {
-    const absl::StatusOr<std::shared_ptr<Session>> session = Session::Attach(options_, closer_);
+  // The first daemon that takes it in is the one it stays with, so that the restart of a user's own
+  // does not move that user's prompts to the system's.
+  ClientOptions options = options_;
+  for (std::string settled = options_.runtime_dir; BeginAttempt();) {
+    const absl::StatusOr<std::string> found = FindDaemon(settled);
+    options.runtime_dir = found.value_or("");
+    const auto session = found.ok() ? Session::Attach(options, closer_) : found.status();
     EndAttempt(session);
     if (!session.ok()) continue;
+    settled = *found;
     Reintroduce(**session);
     absl::Status ended = (*session)->AwaitEnd();
     const Lock lock(mutex_);

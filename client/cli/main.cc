@@ -1,5 +1,6 @@
 #include <unistd.h>
 
+#include <algorithm>
 #include <thread>
 
 #include "base/command_line.h"
@@ -96,10 +97,16 @@ int Main(int argc, char** argv) {
   std::vector<Command*> commands = upkeep.commands();
   commands.insert(commands.end(), {&program, &status, &check, &flush, &decisions, &record});
   for (Command* command : commands) {
-    command->Option("--runtime-dir", options.runtime_dir, "The daemon's runtime directory");
+    command->Option(
+        "--runtime-dir", options.runtime_dir,
+        "The daemon's runtime directory (default: your own daemon's, else the service's)");
     command->Flag("--json", options.json, "Print JSON");
   }
   if (const std::optional<int> code = program.Parse(argc, argv)) return *code;
+  // An unset shell variable must not send "kvtier clear" to whichever daemon there is.
+  if (options.runtime_dir.empty() &&
+      std::ranges::any_of(commands, [](Command* known) { return known->given("--runtime-dir"); }))
+    return program.UsageError(Invalid("--runtime-dir is empty; name a directory or leave it out"));
   if (options.watch) Watch(options);
   if (record.chosen()) BlockStopSignals();
 

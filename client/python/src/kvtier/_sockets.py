@@ -2,6 +2,7 @@
 
 import array
 import contextlib
+import errno
 import os
 import socket
 
@@ -16,11 +17,23 @@ _daemon_addresses: set[str] = set()
 
 
 def default_runtime_dir() -> str:
+    """$KVTIER_RUNTIME_DIR, else where a daemon runs, else where one is most likely to come."""
     if directory := os.environ.get("KVTIER_RUNTIME_DIR"):
         return directory
-    if directory := os.environ.get("XDG_RUNTIME_DIR"):
-        return f"{directory}/kvtier"
-    return "/run/kvtier" if os.geteuid() == 0 else f"/tmp/kvtier-{os.geteuid()}"
+    with contextlib.suppress(CacheError):
+        return find_daemon()
+    own, system = _usual_dirs()
+    return system if os.path.isdir(system) else own
+
+
+def find_daemon() -> str:
+    """The directory of this user's own daemon if that is running, else the system daemon's."""
+    own, system = _usual_dirs()
+    if _is_trusted(own) and not _is_absent(own):
+        return own
+    if not _is_absent(system):
+        return system
+    raise _not_running(own if own == system else f"{own} or {system}")
 
 
 def check_listening(path: str) -> None:
@@ -88,12 +101,51 @@ def _peer_of(fd: int) -> object:
         borrowed.detach()
 
 
+def _usual_dirs() -> tuple[str, str]:
+    """This user's own daemon's, and the system daemon's."""
+    system = os.environ.get("KVTIER_SYSTEM_RUNTIME_DIR") or "/run/kvtier"
+    if directory := os.environ.get("XDG_RUNTIME_DIR"):
+        return f"{directory}/kvtier", system
+    return system if os.geteuid() == 0 else f"/tmp/kvtier-{os.geteuid()}", system
+
+
+def _is_trusted(directory: str) -> bool:
+    """Anyone can make a directory in /tmp, and so pose as another user's daemon."""
+    try:
+        owner = os.stat(directory).st_uid
+    except OSError:
+        return False
+    return owner == 0 or os.geteuid() in (0, owner)
+
+
+def _is_absent(directory: str) -> bool:
+    """A daemon that is busy, or closed to this user, is not absent."""
+    try:
+        with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM) as probe:
+            probe.setblocking(False)
+            probe.connect(f"{directory}/cache.sock")
+    except OSError as error:
+        # A path that is too long for a socket has no errno.
+        return error.errno in (errno.ENOENT, errno.ECONNREFUSED, None)
+    return False
+
+
+def _not_running(where: str) -> CacheError:
+    return CacheError(
+        Code.UNAVAILABLE,
+        f"no daemon is running at {where}; start the service (sudo systemctl start kvtier) "
+        "or your own kvtierd, or name its --runtime-dir",
+    )
+
+
 def _explain(error: OSError, path: str) -> CacheError:
     if isinstance(error, FileNotFoundError | ConnectionRefusedError):
-        message = f"no daemon is running at {path}; start kvtierd, or name its --runtime-dir"
-        return CacheError(Code.UNAVAILABLE, message)
+        return _not_running(path)
     if isinstance(error, PermissionError):
-        message = f"permission denied for {path}; workers need the daemon's group"
+        message = (
+            f"permission denied for {path}; join the daemon's group "
+            "(for the service: sudo usermod -aG kvtier $USER) and log in again"
+        )
         return CacheError(Code.PERMISSION_DENIED, message)
     if isinstance(error, TimeoutError):
         return CacheError(Code.DEADLINE_EXCEEDED, f"no answer on {path} in time")

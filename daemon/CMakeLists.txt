@@ -11,7 +11,7 @@ kvtier_library(kvtier_meter
   PUBLIC kvtier_cache)
 
 kvtier_library(kvtier_daemon
-  SOURCES config.cc daemon.cc log.cc settings.cc
+  SOURCES config.cc daemon.cc log.cc machine.cc reload.cc settings.cc supervisor.cc
           rpc/admin_calls.cc rpc/calls.cc rpc/grpc_servers.cc rpc/memory_server.cc
           rpc/publish_calls.cc rpc/region_calls.cc rpc/restore_calls.cc rpc/worker_calls.cc
           rpc/policy_calls.cc rpc/report_call.cc rpc/upkeep_calls.cc
@@ -22,7 +22,7 @@ kvtier_library(kvtier_daemon
           transfer/worker.cc
   PUBLIC kvtier_meter kvtier_gpu kvtier_host_copy kvtier_storage
   PRIVATE ${GRPC_REFLECTION_LIBRARY} kvtier_services absl::strings absl::synchronization spdlog::spdlog
-          PkgConfig::prometheus civetweb::civetweb-cpp PkgConfig::toml)
+          PkgConfig::prometheus civetweb::civetweb-cpp PkgConfig::systemd PkgConfig::toml)
 
 add_executable(kvtierd main.cc)
 target_link_libraries(kvtierd PRIVATE kvtier_daemon kvtier_command_line)

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <optional>
 #include <span>
 #include <string>
@@ -23,6 +24,16 @@ struct GpuConfig {
   GpuCopy copy = GpuCopy::kDma;
 };
 
+// A setting's values as they were written, and where.
+struct Given {
+  std::vector<std::string> values;
+  std::string source;  // To begin an error with: "kvtier.toml:3: ram", "--ram".
+  std::string origin;  // For --check-config: "kvtier.toml:3", "flag --ram".
+  bool chosen = true;  // False for a default.
+};
+
+using GivenByName = std::map<std::string_view, Given>;
+
 struct Config {
   std::string runtime_dir;
   Bytes ram;
@@ -38,15 +49,25 @@ struct Config {
   Duration ssd_timeout{};
   Criteria criteria;
   Level log_level = Level::kInfo;
+  GivenByName given;    // Of every setting.
+  std::string warning;  // About a default that this machine has no room for.
 };
 
 // "min-free" is the flag --min-free, the variable KVTIER_MIN_FREE and the TOML key min_free.
 struct Setting {
+  // Reloader::Apply must know what to do with a live one.
+  enum Change : uint8_t { kNeedsRestart, kLive };
+
+  std::string key() const;
+  // Valid values as TOML, the same for all ways of writing them.
+  std::string Spell(const std::vector<std::string>& values) const;
+
   std::string_view name;
-  std::string_view value_name;
+  std::string_view value_name;     // SIZE, N, on|off, DIR and UUID also say which TOML types fit.
   std::string_view default_value;  // Empty if there is none, or it is computed.
   std::string_view help;
   absl::Status (*apply)(const std::string& value, Config& config);
+  Change change = kNeedsRestart;
   bool is_list = false;
 };
 
@@ -54,8 +75,11 @@ std::span<const Setting> Settings();
 
 // Each setting comes from its flag, else the environment, else the file, else its default.
 // `flags` holds the values given for each of Settings(), and may be shorter; `file` may be empty.
-// An error names where the value came from.
+// An error names where the value came from. Sizes are fitted to the machine, which is only read.
 absl::StatusOr<Config> LoadConfig(const std::vector<std::vector<std::string>>& flags,
                                   const std::string& file);
+
+// A line for each setting, with its value and where that came from.
+std::string DescribeConfig(const Config& config);
 
 }  // namespace kvtier::daemon

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <string>
 
 #include "base/posix.h"
 #include "daemon/config.h"
@@ -11,6 +12,8 @@ class Driver;
 class GrpcServers;
 class MemoryServer;
 class MetricsServer;
+class Reloader;
+class Upkeep;
 struct DaemonFacts;
 
 // A running daemon: the tiers and the servers in front of them.
@@ -25,6 +28,15 @@ class Daemon {
   // SSD, all within the configured drain time.
   absl::Status Drain();
 
+  // Passes if the sockets, the core, its clock and the copy threads answer by the deadline. The
+  // SSD has no say, since RAM serves without it. Thread-safe.
+  absl::Status CheckAlive(Time deadline);
+  // One line on the tiers and the hits. Thread-safe.
+  std::string Summary() const;
+
+  Driver& driver() { return *driver_; }
+  Reloader& reloader() { return *reloader_; }
+
  private:
   Daemon();
   absl::Status StartMetrics();
@@ -33,6 +45,8 @@ class Daemon {
   UniqueFd runtime_lock_;
   std::unique_ptr<DaemonFacts> facts_;
   std::unique_ptr<Driver> driver_;
+  std::unique_ptr<Upkeep> upkeep_;
+  std::unique_ptr<Reloader> reloader_;
   std::unique_ptr<MetricsServer> metrics_;
   std::unique_ptr<MemoryServer> memory_;
   std::unique_ptr<GrpcServers> grpc_;

@@ -4,6 +4,7 @@
 
 #include <fmt/core.h>
 
+#include <string>
 #include <string_view>
 #include <utility>
 
@@ -12,6 +13,14 @@ namespace kvtier::daemon {
 enum class Level { kDebug, kInfo, kWarning, kError };
 
 void StartLog(Level least);
+void SetLogLevel(Level least);
+// Whether standard error is systemd's journal. Lines then carry a priority, and no time.
+bool LogIsJournal();
+
+// `text` with its control characters escaped, and cut to a few KiB.
+std::string OneLine(std::string_view text);
+
+// Writes one line, whatever the message holds.
 void WriteLog(Level level, std::string_view message);
 
 template <typename... Args>

@@ -1,3 +1,4 @@
+#include <fmt/format.h>
 #include <malloc.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
@@ -8,12 +9,46 @@
 
 #include "base/command_line.h"
 #include "base/errors.h"
+#include "base/thread_pool.h"
 #include "daemon/daemon.h"
+#include "daemon/reload.h"
+#include "daemon/supervisor.h"
 
 namespace kvtier::daemon {
 namespace {
 
 constexpr std::chrono::seconds kTimeToClose{5};
+
+struct Arguments {
+  absl::StatusOr<Config> Load() const { return LoadConfig(flags, file); }
+
+  std::vector<std::vector<std::string>> flags{Settings().size()};
+  std::string file;
+  bool check = false;
+  bool quiet = false;
+};
+
+void Declare(Command& command, Arguments& arguments) {
+  if (const char* file = std::getenv("KVTIER_CONFIG")) arguments.file = file;
+  command.Option("--config", arguments.file, "A TOML file of settings, read again on SIGHUP");
+  command.Flag("--check-config", arguments.check,
+               "Print each setting and where it came from, and exit; fail if one is bad");
+  command.Flag("--quiet", arguments.quiet, "With --check-config, print only what is wrong");
+  for (size_t i = 0; i < Settings().size(); ++i) {
+    const Setting& setting = Settings()[i];
+    const std::string suffix =
+        setting.default_value.empty() ? "" : fmt::format(" (default: {})", setting.default_value);
+    command.Repeated(fmt::format("--{}", setting.name), std::string(setting.value_name),
+                     arguments.flags[i], std::string(setting.help) + suffix);
+  }
+}
+
+sigset_t SetOf(std::initializer_list<int> signals) {
+  sigset_t set;
+  sigemptyset(&set);
+  for (const int signal : signals) sigaddset(&set, signal);
+  return set;
+}
 
 // Must run before any thread starts, since threads inherit the signal mask.
 sigset_t PrepareProcess() {
@@ -24,55 +59,113 @@ sigset_t PrepareProcess() {
     setrlimit(RLIMIT_NOFILE, &files);
   }
   std::signal(SIGPIPE, SIG_IGN);
-  sigset_t stop_signals;
-  sigemptyset(&stop_signals);
-  sigaddset(&stop_signals, SIGTERM);
-  sigaddset(&stop_signals, SIGINT);
-  pthread_sigmask(SIG_BLOCK, &stop_signals, nullptr);
-  return stop_signals;
+  const sigset_t awaited = SetOf({SIGTERM, SIGINT, SIGHUP});
+  pthread_sigmask(SIG_BLOCK, &awaited, nullptr);
+  return awaited;
+}
+
+void ReportFailure(const Command& command, const absl::Status& status) {
+  if (LogIsJournal()) return WriteLog(Level::kError, Message(status));
+  command.Finish(status);
+}
+
+ExitCode ExitCodeOfBad(const absl::Status& config) {
+  return absl::IsInvalidArgument(config) ? kExitUsage : kExitFailure;
+}
+
+ExitCode CheckConfig(const Command& command, const Arguments& arguments) {
+  const absl::StatusOr<Config> config = arguments.Load();
+  if (!config.ok()) {
+    ReportFailure(command, config.status());
+    return ExitCodeOfBad(config.status());
+  }
+  if (arguments.quiet) return kExitSuccess;
+  if (arguments.file.empty())
+    fmt::print("# No file was read. The service's is --config /etc/kvtier/kvtier.toml\n");
+  if (!config->warning.empty()) fmt::print("# Warning: {}\n", config->warning);
+  fmt::print("{}", DescribeConfig(*config));
+  return kExitSuccess;
+}
+
+// Returns what the status line should say about it.
+std::string Reload(const Arguments& arguments, Reloader& reloader) {
+  const absl::StatusOr<Config> next = arguments.Load();
+  const absl::StatusOr<Reloaded> done = next.ok() ? reloader.Apply(*next) : next.status();
+  std::string note;
+  if (!done.ok()) {
+    note = fmt::format("reload failed, the old settings stay: {}", Message(done.status()));
+    WriteLog(Level::kError, note);
+    return note;
+  }
+  Log(Level::kInfo, "reloaded: {}",
+      done->applied.empty() ? "no live setting has changed"
+                            : fmt::format("applied {}", fmt::join(done->applied, ", ")));
+  if (done->need_restart.empty()) return note;
+  note = fmt::format("restart to apply {}", fmt::join(done->need_restart, ", "));
+  WriteLog(Level::kWarning, note);
+  return note;
+}
+
+// Exits by itself if the SSD keeps it from ending in time.
+void Stop(Daemon& daemon, Supervisor& supervisor) {
+  const Duration limit = daemon.reloader().drain_time() + kTimeToClose;
+  supervisor.Stopping(limit + kTimeToClose);
+  Log(Level::kInfo, "stopping: finishing transfers and SSD writes");
+  const sigset_t stop_signals = SetOf({SIGTERM, SIGINT});
+  pthread_sigmask(SIG_UNBLOCK, &stop_signals, nullptr);  // A second signal ends it at once.
+  std::thread([limit] {
+    std::this_thread::sleep_for(limit);
+    Log(Level::kError, "stopped without closing the SSD, which does not answer");
+    std::_Exit(kExitFailure);
+  }).detach();
+  if (const absl::Status drained = daemon.Drain(); !drained.ok()) {
+    Log(Level::kError, "stopped without finishing the writes: {}", Message(drained));
+    std::_Exit(kExitFailure);  // Destructors would wait for the disk.
+  }
+}
+
+ExitCode Serve(const Command& command, const Arguments& arguments) {
+  const sigset_t awaited = PrepareProcess();
+  std::unique_ptr<Daemon> daemon;  // Outlives the threads that use it.
+  Supervisor supervisor;
+  const absl::StatusOr<Config> config = arguments.Load();
+  if (config.ok()) SetLogLevel(config->log_level);
+  auto started = config.ok() ? Daemon::Start(*config) : config.status();
+  if (!started.ok()) {
+    supervisor.Failed(Message(started.status()));
+    ReportFailure(command, started.status());
+    return config.ok() ? kExitFailure : ExitCodeOfBad(config.status());
+  }
+  daemon = *std::move(started);
+  supervisor.Serving(*daemon);
+
+  // A reload can wait for the disk, and a stop must not wait for that.
+  ThreadPool reloads("kvtier-reload", 1);
+  for (int signal = 0; sigwait(&awaited, &signal) == 0 && signal == SIGHUP;) {
+    reloads.Post([&] {
+      supervisor.Reloading();
+      supervisor.Reloaded(Reload(arguments, daemon->reloader()));
+    });
+  }
+  Stop(*daemon, supervisor);
+  return kExitSuccess;
 }
 
 int Main(int argc, char** argv) {
   Command command(
       "kvtierd",
       "Keeps the KV cache of LLM prompts in RAM and on SSD for this machine's workers.\n"
-      "Each flag has twins: --min-free is KVTIER_MIN_FREE, and min_free in the file.");
-  const char* file_variable = std::getenv("KVTIER_CONFIG");
-  std::string file = file_variable == nullptr ? "" : file_variable;
-  command.Option("--config", file, "A TOML file of settings");
-  std::vector<std::vector<std::string>> flags(Settings().size());
-  for (size_t i = 0; i < flags.size(); ++i) {
-    const Setting& setting = Settings()[i];
-    const std::string suffix =
-        setting.default_value.empty() ? "" : fmt::format(" (default: {})", setting.default_value);
-    command.Repeated(fmt::format("--{}", setting.name), std::string(setting.value_name), flags[i],
-                     std::string(setting.help) + suffix);
-  }
+      "Each setting has twins: --min-free is KVTIER_MIN_FREE, and min_free in the file.");
+  Arguments arguments;
+  Declare(command, arguments);
   if (const std::optional<int> code = command.Parse(argc, argv)) return *code;
-  const absl::StatusOr<Config> config = LoadConfig(flags, file);
-  if (!config.ok()) return command.UsageError(config.status());
-
-  const sigset_t stop_signals = PrepareProcess();
-  StartLog(config->log_level);
-  absl::StatusOr<std::unique_ptr<Daemon>> daemon = Daemon::Start(*config);
-  if (!daemon.ok()) return command.Finish(daemon.status());
-
-  int signal = 0;
-  sigwait(&stop_signals, &signal);
-  Log(Level::kInfo, "stopping: finishing transfers and SSD writes");
-  pthread_sigmask(SIG_UNBLOCK, &stop_signals, nullptr);  // A second signal ends it at once.
-  std::thread([limit = config->drain_time + kTimeToClose] {
-    std::this_thread::sleep_for(limit);
-    Log(Level::kError, "stopped without closing the SSD, which does not answer");
-    std::_Exit(kExitFailure);
-  }).detach();
-  if (const absl::Status drained = (*daemon)->Drain(); !drained.ok()) {
-    Log(Level::kError, "stopped without finishing the writes: {}", Message(drained));
-    std::_Exit(kExitFailure);  // Destructors would wait for the disk.
-  }
-  daemon->reset();
-  Log(Level::kInfo, "stopped");
-  return kExitSuccess;
+  if (arguments.quiet && !arguments.check)
+    return command.UsageError(Invalid("--quiet is for --check-config; try --log-level warning"));
+  StartLog(Level::kInfo);
+  if (arguments.check) return CheckConfig(command, arguments);
+  const ExitCode code = Serve(command, arguments);
+  if (code == kExitSuccess) Log(Level::kInfo, "stopped");
+  return code;
 }
 
 }  // namespace

@@ -1,6 +1,5 @@
 // What each setting means. config.cc finds their values.
 #include <fmt/format.h>
-#include <unistd.h>
 
 #include <array>
 
@@ -9,7 +8,6 @@
 #include "base/size_text.h"
 #include "base/text.h"
 #include "daemon/config.h"
-
 #include "storage/extent.h"
 
 namespace kvtier::daemon {
@@ -23,6 +21,7 @@ absl::Status Store(Target& target, const absl::StatusOr<Value>& value) {
 
 absl::StatusOr<std::string> ParsePath(const std::string& text) {
   if (text.empty()) return Invalid("the path is empty");
+  if (text.find('\0') != std::string::npos) return Invalid("{} holds a zero byte", Quoted(text));
   if (text.starts_with('~'))
     return Invalid("{} starts with ~, which only a shell expands; write the full path",
                    Quoted(text));
@@ -37,12 +36,8 @@ absl::StatusOr<bool> ParseSwitch(const std::string& text) {
 
 absl::StatusOr<Bytes> ParseRam(const std::string& text) {
   KVTIER_ASSIGN_OR_RETURN(const Bytes size, ParseSize(text));
-  const Bytes installed = Bytes(sysconf(_SC_PAGESIZE)) * sysconf(_SC_PHYS_PAGES);
   if (size < kPageSize)
     return Invalid("{} is less than one page of {}", Quoted(text), FormatSize(kPageSize));
-  if (size > installed)
-    return Invalid("{} is more than this machine's {} of memory; lower it", Quoted(text),
-                   FormatSize(installed));
   return RoundDown(size, kPageSize);
 }
 
@@ -78,6 +73,18 @@ absl::Status StoreLimit(const std::string& text, Config& config) {
                ParseTime<std::chrono::milliseconds>(text, std::chrono::hours(1)));
 }
 
+// In the largest unit that loses nothing.
+std::string ExactSize(Bytes size) {
+  if (size == Bytes(0)) return "0";
+  for (const uint64_t base : {1024, 1000}) {
+    uint64_t count = size.count();
+    size_t power = 0;
+    for (; power < 4 && count % base == 0; count /= base) ++power;
+    if (power > 1) return fmt::format("{}{}{}B", count, " KMGT"[power], base == 1024 ? "i" : "");
+  }
+  return fmt::format("{}B", size.count());
+}
+
 constexpr std::chrono::hours kDay{24};
 
 using Text = const std::string&;
@@ -85,17 +92,20 @@ using Text = const std::string&;
 constexpr std::array kSettings = {
     Setting{"runtime-dir", "DIR", "", "Where the sockets go (default: $XDG_RUNTIME_DIR/kvtier)",
             [](Text text, Config& config) { return Store(config.runtime_dir, ParsePath(text)); }},
-    Setting{"ram", "SIZE", "1GiB", "Size of the RAM tier",
+    Setting{"ram", "SIZE", "1GiB", "Size of the RAM tier; a tight cgroup limit lowers the default",
             [](Text text, Config& config) { return Store(config.ram, ParseRam(text)); }},
     Setting{"ssd-dir", "DIR", "", "Turns the SSD tier on; repeat it to stripe over several disks",
             [](Text text, Config& config) {
               return Store(config.ssd.directories.emplace_back(), ParsePath(text));
             },
-            true},
-    Setting{"ssd", "SIZE", "8GiB", "Budget for everything in the SSD directories together",
-            [](Text text, Config& config) { return Store(config.ssd.budget, ParseSize(text)); }},
+            Setting::kNeedsRestart, /*is_list=*/true},
+    Setting{"ssd", "SIZE", "8GiB",
+            "Budget for all in the SSD directories; a small disk lowers the default",
+            [](Text text, Config& config) { return Store(config.ssd.budget, ParseSize(text)); },
+            Setting::kLive},
     Setting{"min-free", "SIZE", "1GiB", "Free space that the SSD tier leaves on its file systems",
-            [](Text text, Config& config) { return Store(config.ssd.min_free, ParseSize(text)); }},
+            [](Text text, Config& config) { return Store(config.ssd.min_free, ParseSize(text)); },
+            Setting::kLive},
     Setting{"ssd-timeout-seconds", "N", "20",
             "How long the SSD may finish nothing before it is taken out of service",
             [](Text text, Config& config) {
@@ -158,38 +168,50 @@ constexpr std::array kSettings = {
     Setting{"drain-seconds", "N", "60", "How long a stop may take to finish the SSD's writes",
             [](Text text, Config& config) {
               return Store(config.drain_time, ParseTime<std::chrono::seconds>(text, kDay));
-            }},
+            },
+            Setting::kLive},
     Setting{"check-window-seconds", "N", "300", "How far back kvtier check looks",
             [](Text text, Config& config) {
               return Store(config.criteria.window, ParseTime<std::chrono::seconds>(text, kDay));
             }},
     Setting{"check-ssd-write-ms", "N", "500", "Limit for the p95 of SSD writes",
-            StoreLimit<&Criteria::ssd_write_p95>},
+            StoreLimit<&Criteria::ssd_write_p95>, Setting::kLive},
     Setting{"check-ssd-read-ms", "N", "200", "Limit for the p95 of SSD reads",
-            StoreLimit<&Criteria::ssd_read_p95>},
+            StoreLimit<&Criteria::ssd_read_p95>, Setting::kLive},
     Setting{"check-ram-ms", "N", "150", "Limit for the p95 of RAM reads and writes",
-            StoreLimit<&Criteria::ram_p95>},
+            StoreLimit<&Criteria::ram_p95>, Setting::kLive},
     Setting{"check-gpu-ms", "N", "150", "Limit for the p95 of the GPU tier's reads and writes",
-            StoreLimit<&Criteria::gpu_p95>},
+            StoreLimit<&Criteria::gpu_p95>, Setting::kLive},
     Setting{"check-hit-percent", "N", "30", "Share of requested tokens that hits must exceed",
             [](Text text, Config& config) -> absl::Status {
               KVTIER_ASSIGN_OR_RETURN(const uint64_t percent, ParseCount(text, 0, 99));
               config.criteria.hit_rate = static_cast<double>(percent) / 100;
               return absl::OkStatus();
-            }},
+            },
+            Setting::kLive},
     Setting{"goodput-ttft-ms", "N", "2000", "Longest TTFT of a good request",
-            StoreLimit<&Criteria::good_ttft>},
+            StoreLimit<&Criteria::good_ttft>, Setting::kLive},
     Setting{"goodput-tpot-ms", "N", "100", "Longest TPOT of a good request",
-            StoreLimit<&Criteria::good_tpot>},
+            StoreLimit<&Criteria::good_tpot>, Setting::kLive},
     Setting{
         "log-level", "LEVEL", "info", "debug, info, warning or error",
         [](Text text, Config& config) {
           return Store(config.log_level, ParseChoice(text, {"debug", "info", "warning", "error"}));
-        }},
+        },
+        Setting::kLive},
 };
 
 }  // namespace
 
 std::span<const Setting> Settings() { return kSettings; }
+
+std::string Setting::Spell(const std::vector<std::string>& values) const {
+  if (is_list) return fmt::format("[{:?}]", fmt::join(values, ", "));
+  const std::string text = values.empty() ? "" : values.back();
+  if (value_name == "SIZE") return Quoted(ExactSize(ParseSize(text).value()));
+  if (value_name == "N") return std::to_string(ParseCount(text, 0, UINT64_MAX).value());
+  if (value_name == "on|off") return ParseSwitch(text).value() ? "true" : "false";
+  return Quoted(text);
+}
 
 }  // namespace kvtier::daemon

@@ -3,15 +3,18 @@
 // second, which would land in the time to first token.
 #include "daemon/rpc/grpc_servers.h"
 
+#include <grpcpp/create_channel_posix.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/health_check_service_interface.h>
 #include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
+#include <sys/socket.h>
 #include <sys/stat.h>
 
 #include "absl/strings/str_replace.h"
 #include "absl/synchronization/mutex.h"
+#include "base/descriptor_socket.h"
 #include "base/errors.h"
 #include "base/limits.h"
 #include "base/runtime_dir.h"
@@ -114,7 +117,8 @@ class CacheService final : public v1::Cache::Service {
 
 class AdminService final : public v1::Admin::Service {
  public:
-  AdminService(Driver& driver, const DaemonFacts& facts) : driver_(driver), facts_(facts) {}
+  AdminService(Driver& driver, Upkeep& upkeep, const DaemonFacts& facts)
+      : driver_(driver), upkeep_(upkeep), facts_(facts) {}
 
   grpc::Status Status(Context* /*context*/, const v1::StatusRequest* /*request*/,
                       v1::StatusReply* reply) override {
@@ -160,14 +164,14 @@ class AdminService final : public v1::Admin::Service {
 
  private:
   Driver& driver_;
+  Upkeep& upkeep_;
   const DaemonFacts& facts_;
-  Upkeep upkeep_{driver_};
 };
 
 class Servers final : public GrpcServers {
  public:
-  Servers(Driver& driver, const DaemonFacts& facts)
-      : cache_(driver, facts.config.arena_view), admin_(driver, facts) {}
+  Servers(Driver& driver, Upkeep& upkeep, const DaemonFacts& facts)
+      : cache_(driver, facts.config.arena_view), admin_(driver, upkeep, facts) {}
 
   ~Servers() override {
     for (const auto& server : servers_) server->Shutdown(std::chrono::system_clock::now());
@@ -209,7 +213,7 @@ class Servers final : public GrpcServers {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<GrpcServers>> GrpcServers::Start(Driver& driver,
+absl::StatusOr<std::unique_ptr<GrpcServers>> GrpcServers::Start(Driver& driver, Upkeep& upkeep,
                                                                 const DaemonFacts& facts) {
   // Debian's Abseil otherwise updates a lock graph, under one global lock, for each of gRPC's
   // mutexes.
@@ -217,9 +221,21 @@ absl::StatusOr<std::unique_ptr<GrpcServers>> GrpcServers::Start(Driver& driver,
   KeepGrpcRunning();
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
-  auto servers = std::make_unique<Servers>(driver, facts);
+  auto servers = std::make_unique<Servers>(driver, upkeep, facts);
   KVTIER_RETURN_IF_ERROR(servers->Listen(facts.config.runtime_dir));
   return servers;
+}
+
+absl::Status GrpcServers::Ping(const std::string& path, Time deadline) {
+  KVTIER_ASSIGN_OR_RETURN(UniqueFd socket, ConnectToDaemon(path, SOCK_STREAM));
+  grpc::ClientContext context;
+  context.set_deadline(std::chrono::system_clock::now() + (deadline - Clock::now()));
+  v1::ProbeReply reply;
+  const absl::Status answer =
+      FromGrpc(v1::Cache::Stub(grpc::CreateInsecureChannelFromFd("kvtier", socket.Release()))
+                   .Probe(&context, {}, &reply));
+  // It has no token, and only the core can tell it so.
+  return absl::IsUnauthenticated(answer) ? absl::OkStatus() : answer;
 }
 
 }  // namespace kvtier::daemon

@@ -1,12 +1,15 @@
 #pragma once
 
 #include <memory>
+#include <string>
 
 #include "absl/status/statusor.h"
+#include "kvtier/units.h"
 
 namespace kvtier::daemon {
 
 class Driver;
+class Upkeep;
 struct DaemonFacts;
 
 // Serves Cache on cache.sock and Admin on admin.sock, each with health checking and reflection.
@@ -14,8 +17,11 @@ struct DaemonFacts;
 class GrpcServers {
  public:
   // `facts` must outlive the servers.
-  static absl::StatusOr<std::unique_ptr<GrpcServers>> Start(Driver& driver,
+  static absl::StatusOr<std::unique_ptr<GrpcServers>> Start(Driver& driver, Upkeep& upkeep,
                                                             const DaemonFacts& facts);
+  // Makes a worker's call, which takes the core's lock, over a new connection to the cache.sock at
+  // `path`. It leaves no trace in the metrics.
+  static absl::Status Ping(const std::string& path, Time deadline);
   virtual ~GrpcServers() = default;
 
   // Makes health checks answer NOT_SERVING.

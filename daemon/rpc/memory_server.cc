@@ -58,6 +58,14 @@ absl::StatusOr<std::unique_ptr<MemoryServer>> MemoryServer::Start(const std::str
   return std::unique_ptr<MemoryServer>(new MemoryServer(std::move(listener), driver, arena_view));
 }
 
+absl::Status MemoryServer::Ping(const std::string& path, Time deadline) {
+  KVTIER_ASSIGN_OR_RETURN(const UniqueFd socket, ConnectToDaemon(path, SOCK_SEQPACKET));
+  v1::MemoryRequest request;
+  request.set_action(v1::MEMORY_ACTION_GET_EXIT_SIGNAL);
+  KVTIER_RETURN_IF_ERROR(SendPacket(socket.get(), request.SerializeAsString()));
+  return ReceivePacket(socket.get(), deadline).status();  // A refusal, for want of a token.
+}
+
 MemoryServer::~MemoryServer() {
   eventfd_write(stop_.get(), 1);
   thread_.join();

@@ -19,6 +19,8 @@ class MemoryServer {
  public:
   static absl::StatusOr<std::unique_ptr<MemoryServer>> Start(const std::string& path,
                                                              Driver& driver, bool arena_view);
+  // Has the server at `path` answer a request.
+  static absl::Status Ping(const std::string& path, Time deadline);
   ~MemoryServer();
 
  private:

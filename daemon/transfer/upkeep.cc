@@ -82,26 +82,40 @@ Sweep Upkeep::Unpin(Sweep sweep) {
   return Complete(std::move(sweep));
 }
 
-absl::StatusOr<Upkeep::Removal> Upkeep::SetLimits(std::optional<Bytes> ssd,
-                                                  std::optional<Bytes> min_free, GiveUp give_up) {
+absl::Status Upkeep::AdoptLimits(std::optional<Bytes> ssd, std::optional<Bytes> min_free) {
   SsdStore* store = driver_.ssd();
   if (store == nullptr)
     return absl::FailedPreconditionError("the daemon has no SSD tier; restart it with --ssd-dir");
-  const Lock lock(mutex_);
-  const CacheStatus before = driver_.CacheNow();
-  const Bytes disk_before = DiskUsage();
+  const Bytes pinned = driver_.CacheNow().pinned;
   const Bytes reserve = min_free.value_or(store->min_free());
   KVTIER_ASSIGN_OR_RETURN(const SsdBudget budget,
                           store->PlanBudget(ssd.value_or(store->budget().total), reserve));
-  if (before.pinned > budget.data / 2) {
+  if (pinned > budget.data / 2) {
     return Invalid(
         "--ssd {} is too small for the {} that are pinned, which may take half; unpin something "
         "first",
-        FormatSize(budget.total), FormatSize(before.pinned));
+        FormatSize(budget.total), FormatSize(pinned));
   }
   store->SetLimits(budget, reserve);
+  return absl::OkStatus();
+}
+
+absl::Status Upkeep::BeginLimits(std::optional<Bytes> ssd, std::optional<Bytes> min_free) {
+  const Lock lock(mutex_);
+  KVTIER_RETURN_IF_ERROR(AdoptLimits(ssd, min_free));
+  // The core goes on, and tries again after a failure, whether or not someone waits.
+  if (ssd) driver_.ApplySsdBudget(/*give_back=*/false, [] { return true; }).IgnoreError();
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Upkeep::Removal> Upkeep::SetLimits(std::optional<Bytes> ssd,
+                                                  std::optional<Bytes> min_free, GiveUp give_up) {
+  const Lock lock(mutex_);
+  const CacheStatus before = driver_.CacheNow();
+  const Bytes disk_before = DiskUsage();
+  KVTIER_RETURN_IF_ERROR(AdoptLimits(ssd, min_free));
   if (ssd) KVTIER_RETURN_IF_ERROR(driver_.ApplySsdBudget(/*give_back=*/false, give_up));
-  const absl::Status room = store->CheckReserveNow();
+  const absl::Status room = driver_.ssd()->CheckReserveNow();
   driver_.Run([&](Cache& cache) { cache.SetSsdReserve(room); });
 
   const CacheStatus after = driver_.CacheNow();

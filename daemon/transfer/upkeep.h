@@ -28,8 +28,11 @@ class Upkeep {
   Sweep Unpin(Sweep sweep);
   absl::StatusOr<Removal> SetLimits(std::optional<Bytes> ssd, std::optional<Bytes> min_free,
                                     GiveUp give_up);
+  // The same, but the store shrinks in the background. An error means that nothing has changed.
+  absl::Status BeginLimits(std::optional<Bytes> ssd, std::optional<Bytes> min_free);
 
  private:
+  absl::Status AdoptLimits(std::optional<Bytes> ssd, std::optional<Bytes> min_free);
   Sweep Complete(Sweep sweep);
   absl::StatusOr<Removal> Remove(Sweep sweep, Bytes disk_before, GiveUp give_up);
   Bytes DiskUsage() const;

@@ -1,9 +1,13 @@
 #include "daemon/config.h"
 
+#include <fmt/format.h>
+
 #include <cstdlib>
 
-#include "tests/support/checks.h"
-#include "tests/support/test_daemon.h"
+#include "absl/strings/str_replace.h"
+#include "absl/strings/str_split.h"
+#include "daemon/machine.h"
+#include "tests/support/programs.h"
 
 namespace kvtier::daemon {
 namespace {
@@ -30,26 +34,147 @@ TEST_CASE("a flag beats the environment which beats the file which beats the def
 
 TEST_CASE("a file is read as people save it") {
   const Config config =
-      Must(Load("\xEF\xBB\xBF# cache\r\nssd-dir = ['/a', '/b']\r\narena_view = "
+      Must(Load("\xEF\xBB\xBF# cache\r\nssd-dir = ['/var/tmp/kvtier-a', "
+                "'/var/tmp/kvtier-b']\r\nmin_free = 0\r\narena_view = "
                 "false\r\nmax_segments = 100\r\nmetrics = false"));
-  CHECK(config.ssd.directories == std::vector<std::string>{"/a", "/b"});
+  CHECK(config.ssd.directories ==
+        std::vector<std::string>{"/var/tmp/kvtier-a", "/var/tmp/kvtier-b"});
   CHECK_FALSE(config.arena_view);
   CHECK(config.max_segments == 100);
   CHECK(config.metrics.empty());
 }
 
 TEST_CASE("a bad setting is named with its line and cause") {
-  const auto [line, cause] =
-      GENERATE(table<std::string, std::string>({{"rma = '1GiB'", "not a setting"},
-                                                {"ram = 1024", "no unit"},
-                                                {"ram = ['1GiB']", "must be a string"},
-                                                {"ram = 1GiB", "Error while parsing"},
-                                                {"ram = '900TiB'", "more than this machine"},
-                                                {"ssd = '8GiB'", "--ssd-dir"},
-                                                {"ssd_dir = '~/cache'", "full path"},
-                                                {"policy = 'fifo'", "not one of lru, benefit"},
-                                                {"metrics = 9477", "127.0.0.1:9477"}}));
+  const auto [line, cause] = GENERATE(table<std::string, std::string>(
+      {{"rma = '1GiB'", "not a setting; did you mean ram?"},
+       {"Log-Levle = 'info'", "did you mean log_level?"},
+       {"drain = 5", "did you mean drain_seconds?"},
+       {"colour = 'red'", "--help lists them"},
+       {"[cache]", "no [sections]"},
+       {"ram = 1.5", "like \"8GiB\""},
+       {"ssd = false", "like \"8GiB\""},
+       {"ssd_dir = ['/a', 5]", "must be a string"},
+       {"runtime_dir = true", "must be a string"},
+       {"drain_seconds = true", "must be a whole number"},
+       {"arena_view = ''", "true or false"},
+       {"share_gpu_pool = true", "set --gpu"},
+       {"ssd = '1MiB'\nssd_dir = '/var/tmp/kvtier-none'", "at least 4 MiB"},
+       {"ram = 1024", "no unit"},
+       {"ram = ['1GiB']", "must be a string"},
+       {"ram = 1GiB", "Error while parsing"},
+       {"ram = '900TiB'", "more than this machine"},
+       {"ssd = '8GiB'", "--ssd-dir"},
+       {"ssd_dir = '~/cache'", "full path"},
+       {"policy = 'fifo'", "not one of lru, benefit"},
+       {"metrics = 9477", "127.0.0.1:9477"}}));
   CHECK_THAT(Load("\n" + line).status(), IsError(Code::kInvalidArgument, "kvtier.toml:2", cause));
+}
+
+TEST_CASE("check-config shows each value with its source and touches nothing") {
+  const auto dir = Must(bench::TempDir::Create());
+  const std::string file = dir / "kvtier.toml";
+  WriteFile(file, fmt::format("ssd = '0.5g'\nssd_dir = '{}'\nruntime_dir = '{}'\nmin_free = 0",
+                              dir / "ssd", dir / "run"));
+  std::vector<std::string> check = {"/usr/bin/env",
+                                    "KVTIER_ARENA_VIEW=no",
+                                    bench::ProgramPath("kvtierd"),
+                                    "--check-config",
+                                    "--config",
+                                    file,
+                                    "--ram",
+                                    "8 MB"};
+  const Ran ran = RunProgram(check);
+  CHECK(ran.code == 0);
+  const std::vector<std::string> words = absl::StrSplit(ran.out, ' ', absl::SkipEmpty());
+  const std::string shown = fmt::to_string(fmt::join(words, " "));
+  for (const std::string& line :
+       std::vector<std::string>{"ssd = \"512MiB\" # " + file + ":1",
+                                "arena_view = false # environment KVTIER_ARENA_VIEW",
+                                "ram = \"8MB\" # flag --ram", "drain_seconds = 60 # default"})
+    CHECK_THAT(shown, Catch::Contains("\n" + line + "\n"));
+
+  WriteFile(file, fmt::format("ssd_dir = '{}'\nssd = '900TiB'", dir / "ssd"));
+  CheckRefused(check, 1, file + ":2: ssd 900 TiB is more than");
+  WriteFile(file, fmt::format("ssd_dir = '{}/ssd'", file));
+  CheckRefused(check, 1, file + ":1: ssd_dir: " + file + " is not a directory");
+  CHECK(std::distance(std::filesystem::directory_iterator(dir.path()), {}) == 1);
+}
+
+TEST_CASE("the tightest memory limit is found in either cgroup version") {
+  const auto root = Must(bench::TempDir::Create());
+  const auto write = [&](const std::string& path, const std::string& content) {
+    std::filesystem::create_directories(std::filesystem::path(root / path).parent_path());
+    WriteFile(root / path, content + "\n");
+  };
+  const auto limit = [&] { return CgroupMemoryLimit(root.path()).value_or(MemoryLimit()).size; };
+  SECTION("v2") {
+    write("proc/self/mountinfo", "30 24 0:26 / /sys/fs/cgroup rw shared:4 - cgroup2 cgroup2 rw");
+    write("proc/self/cgroup", "0::/a.slice/b.service");
+    write("sys/fs/cgroup/a.slice/b.service/memory.max", "max");
+    write("sys/fs/cgroup/other.slice/memory.max", "1");
+    CHECK_FALSE(CgroupMemoryLimit(root.path()));
+    write("sys/fs/cgroup/a.slice/memory.max", "4096");
+    CHECK(limit() == KiB(4));
+    write("sys/fs/cgroup/a.slice/b.service/memory.high", "2048");
+    CHECK(limit() == KiB(2));
+  }
+  SECTION("v1 in a container") {
+    write("proc/self/mountinfo",
+          "40 36 0:36 /docker/c /sys/fs/cgroup/memory rw - cgroup cgroup rw,memory");
+    write("proc/self/cgroup", "5:cpu,cpuacct:/\n4:memory:/docker/c\n0::/");
+    write("sys/fs/cgroup/memory/memory.limit_in_bytes", "8192");
+    CHECK(limit() == KiB(8));
+  }
+}
+
+TEST_CASE("a cgroup's limit lowers the default RAM size and refuses a chosen one") {
+  const MemoryLimit limit{MiB(320), "memory.max"};
+  Config config = Must(Load(""));
+  Must(FitRam(limit, config));
+  CHECK(config.ram == MiB(128));
+  CHECK_THAT(DescribeConfig(config), Catch::Contains("lowered for the 320 MiB of memory.max"));
+  config = Must(Load("ram = '256MiB'"));
+  Must(FitRam(limit, config));
+  CHECK(config.ram == MiB(256));
+  config = Must(Load("ram = '257MiB'"));
+  CHECK_THAT(FitRam(limit, config),
+             IsError(Code::kInvalidArgument, "kvtier.toml:1", "320 MiB in memory.max"));
+}
+
+TEST_CASE("the default SSD budget takes half of a small disk and nothing of a full one") {
+  const auto dir = Must(bench::TempDir::Create());
+  const auto with_reserve = [&](Bytes reserve) {
+    return Must(
+        Load(fmt::format("ssd_dir = '{}'\nmin_free = '{}B'", dir / "ssd", reserve.count())));
+  };
+  const Bytes free(std::filesystem::space(dir.path()).available);
+  // Other tests write to the same disk.
+  const Bytes budget = with_reserve(free - std::min(free, GiB(4))).ssd.budget;
+  CHECK(budget > std::min(free, GiB(4)) / 4);
+  CHECK(budget < GiB(3));
+  const Config full = with_reserve(free + GiB(100));
+  CHECK(full.ssd.directories.empty());
+  CHECK_THAT(full.warning, Catch::Contains("no SSD tier"));
+}
+
+TEST_CASE("the packaged file shows every setting with its default and marks the live ones") {
+  const std::string file = ReadFile(KVTIER_SOURCE_DIR "/deploy/kvtier.toml");
+  const std::vector<std::string> paragraphs = absl::StrSplit(file, "\n\n");
+  for (const Setting& setting : Settings()) {
+    const std::string line = setting.value_name == "DIR"
+                                 ? fmt::format("\n{} = \"/", setting.key())
+                                 : fmt::format("\n#{} = {}\n", setting.key(),
+                                               setting.Spell({std::string(setting.default_value)}));
+    CAPTURE(line);
+    const auto found = std::ranges::find_if(paragraphs, [&](const std::string& paragraph) {
+      return Catch::Contains(line).match(paragraph + "\n");
+    });
+    REQUIRE(found != paragraphs.end());
+    CHECK(Catch::Contains("(live)").match(*found) == (setting.change == Setting::kLive));
+  }
+  const auto dir = Must(bench::TempDir::Create());
+  const Config config = Must(Load(absl::StrReplaceAll(file, {{"/var/cache/kvtier", dir / "ssd"}})));
+  CHECK(config.runtime_dir == "/run/kvtier");
 }
 
 TEST_CASE("the manual lists every setting") {

@@ -1,0 +1,51 @@
+#include "daemon/reload.h"
+
+#include <set>
+
+#include "base/errors.h"
+#include "daemon/transfer/upkeep.h"
+
+namespace kvtier::daemon {
+
+// A default that follows the machine is no reason to act.
+bool Reloader::Differs(const Setting& setting, const Config& next) const {
+  const Given& before = in_force_.at(setting.name);
+  const Given& after = next.given.at(setting.name);
+  return (before.chosen || after.chosen) &&
+         setting.Spell(before.values) != setting.Spell(after.values);
+}
+
+absl::StatusOr<Reloaded> Reloader::Apply(const Config& next) {
+  // The SSD's limits are live only for the tier that is running.
+  const bool same_ssd = driver_.ssd() != nullptr && !next.ssd.directories.empty() &&
+                        in_force_.at("ssd-dir").values == next.given.at("ssd-dir").values;
+  Reloaded result;
+  std::set<std::string_view> live;
+  for (const Setting& setting : Settings()) {
+    if (!Differs(setting, next)) continue;
+    const bool of_ssd = setting.name == "ssd" || setting.name == "min-free";
+    if (setting.change == Setting::kLive && (same_ssd || !of_ssd)) {
+      live.insert(setting.name);
+      result.applied.push_back(setting.key());
+    } else {
+      result.need_restart.push_back(setting.key());
+    }
+  }
+
+  // This alone can be refused, so it comes first.
+  if (live.contains("ssd") || live.contains("min-free")) {
+    const auto if_changed = [&](std::string_view name, Bytes size) {
+      return live.contains(name) ? std::optional(size) : std::nullopt;
+    };
+    KVTIER_RETURN_IF_ERROR(Within(next.given.at(live.contains("ssd") ? "ssd" : "min-free").source,
+                                  upkeep_.BeginLimits(if_changed("ssd", next.ssd.budget),
+                                                      if_changed("min-free", next.ssd.min_free))));
+  }
+  SetLogLevel(next.log_level);
+  driver_.meter().SetLimits(next.criteria);
+  drain_time_ = next.drain_time;
+  for (const std::string_view name : live) in_force_[name] = next.given.at(name);
+  return result;
+}
+
+}  // namespace kvtier::daemon

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <ctime>
+#include <string>
+#include <thread>
+
+#include "base/mutex.h"
+
+namespace kvtier::daemon {
+
+class Daemon;
+
+// Keeps systemd informed through $NOTIFY_SOCKET, and does nothing without it. The start's timeout
+// is extended while the starting thread makes progress. Once the daemon serves, the watchdog is fed
+// only after Daemon::CheckAlive has passed, and the status line is kept fresh.
+//
+// Thread-safe.
+class Supervisor {
+ public:
+  // Call it on the thread that starts the daemon.
+  Supervisor();
+  // Waits for a check that is under way.
+  ~Supervisor();
+
+  // The daemon must outlive this.
+  void Serving(Daemon& daemon);
+  void Reloading();
+  // `note` stays in the status line until the next reload; it may be empty.
+  void Reloaded(std::string note);
+  // Nothing is reported afterwards. The stop may take `time`.
+  void Stopping(Duration time);
+  // For a start that has failed. Nothing is reported afterwards.
+  void Failed(std::string_view reason);
+
+ private:
+  void ExtendStart(clockid_t starter);
+  void Watch();
+  // Returns false, at once, when there is no more to report.
+  bool Pause(Duration time);
+  void Notify(const std::string& lines) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  std::string StatusLine() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  Mutex mutex_;
+  Condition changed_;
+  Daemon* daemon_ ABSL_GUARDED_BY(mutex_) = nullptr;
+  bool ended_ ABSL_GUARDED_BY(mutex_) = false;
+  std::string state_ ABSL_GUARDED_BY(mutex_) = "starting";
+  std::string note_ ABSL_GUARDED_BY(mutex_);
+  std::jthread thread_;
+};
+
+}  // namespace kvtier::daemon

@@ -24,7 +24,7 @@ only_the_group_is_served() {
   member_restores 0
   member_restores 4
   says 'restored 0 of 4 segments, published 0' as outsider /test/kvtier-example
-  says '[Pp]ermission denied.*group kvtier' as outsider /test/kvtier-example
+  says '[Pp]ermission denied.*usermod -aG kvtier' as outsider /test/kvtier-example
   refuses '[Pp]ermission denied.*(sudo|root)' as member /usr/bin/kvtier status
   refuses 'Permission denied' as member /usr/bin/ls /var/cache/kvtier
 }

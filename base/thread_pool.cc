@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <sched.h>
 
+#include <span>
 #include <utility>
 
 #include "base/enum_array.h"
@@ -41,7 +42,25 @@ ThreadPool::Task ThreadPool::Next() {
   ++idle_;
   while (queued_ == 0 && !stopping_) changed_.Wait(mutex_);
   --idle_;
-  for (std::deque<Task>& queue : queues_) {
+  return TakeBefore(queues_.size());
+}
+
+Duration ThreadPool::GiveWay(Priority priority) {
+  const auto more_urgent = [&] {
+    const Lock lock(mutex_);
+    return queued_ > idle_ ? TakeBefore(Index(priority)) : nullptr;
+  };
+  Duration away{};
+  while (Task task = more_urgent()) {
+    const Time start = Clock::now();
+    task();
+    away += Clock::now() - start;
+  }
+  return away;
+}
+
+ThreadPool::Task ThreadPool::TakeBefore(size_t priority) {
+  for (std::deque<Task>& queue : std::span(queues_).first(priority)) {
     if (queue.empty()) continue;
     Task task = std::move(queue.front());
     queue.pop_front();

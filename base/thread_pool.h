@@ -16,25 +16,29 @@ namespace kvtier {
 class ThreadPool {
  public:
   using Task = absl::AnyInvocable<void()>;
-  enum class Priority { kRestore, kPublish, kBackground };
+  enum class Priority { kRestore, kVerify, kPublish, kBackground };
 
   // `name` shows in top and gdb; Linux allows 15 bytes.
   ThreadPool(std::string name, size_t max_threads);
   ~ThreadPool() { Join(); }
 
   void Post(Task task, Priority priority = Priority::kRestore);
+  // A long task of that priority calls this between its steps, with no lock held. It runs what is
+  // more urgent and has no idle thread to go to, and gives the time that this took.
+  Duration GiveWay(Priority priority);
   // Runs what is queued and ends the threads. Only their own tasks may post meanwhile.
   void Join();
 
  private:
   void Work();
   Task Next();
+  Task TakeBefore(size_t priority) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const std::string name_;
   const size_t max_threads_;
   Mutex mutex_;
   Condition changed_;
-  std::array<std::deque<Task>, 3> queues_ ABSL_GUARDED_BY(mutex_);
+  std::array<std::deque<Task>, 4> queues_ ABSL_GUARDED_BY(mutex_);
   size_t queued_ ABSL_GUARDED_BY(mutex_) = 0;
   size_t idle_ ABSL_GUARDED_BY(mutex_) = 0;
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;

@@ -59,4 +59,11 @@ class ExtentCursor {
   Extent rest_;
 };
 
+// Where those bytes of the list lie.
+inline ExtentList PartOf(const ExtentList& extents, Bytes skip, Bytes size) {
+  ExtentList part;
+  ExtentCursor(extents, skip).Consume(size, [&](Extent piece) { part.push_back(piece); });
+  return part;
+}
+
 }  // namespace kvtier

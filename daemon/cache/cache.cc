@@ -274,8 +274,8 @@ void Cache::ReadDone(SegmentId segment, const absl::Status& status, const Timing
   parts_->loads.ReadDone(parts_->tiers.inventory[segment], status, timings);
 }
 
-void Cache::WriteDone(SegmentId segment, const absl::StatusOr<uint64_t>& checksum) {
-  parts_->tiers.writes.WriteDone(parts_->tiers.inventory[segment], checksum);
+void Cache::WriteDone(SegmentId segment, const absl::StatusOr<uint64_t>& checksum, Bytes unused) {
+  parts_->tiers.writes.WriteDone(parts_->tiers.inventory[segment], checksum, unused);
 }
 
 void Cache::IndexCommitted(uint64_t changes, const absl::Status& status) {

@@ -101,7 +101,8 @@ class Cache {
   void ReadDone(SegmentId segment, const absl::Status& status, const Timings& timings);
   void SsdProbeDone(const absl::Status& status);
   void SsdResizeDone(const absl::Status& status);
-  void WriteDone(SegmentId segment, const absl::StatusOr<uint64_t>& checksum);
+  // `unused` is how much of the ordered space, at its end, the codec has saved.
+  void WriteDone(SegmentId segment, const absl::StatusOr<uint64_t>& checksum, Bytes unused = {});
   // `changes` counts all that are durable so far, whether or not this commit succeeded.
   void IndexCommitted(uint64_t changes, const absl::Status& status);
 

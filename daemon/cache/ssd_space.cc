@@ -46,6 +46,14 @@ void SsdSpace::Deallocate(Segment& segment) {
   LeaveNamespace(*segment.node->space);
 }
 
+void SsdSpace::Trim(Segment& segment, Bytes unused) {
+  const Bytes kept = TotalSize(segment.ssd_extents) - unused;
+  index_used_ -= RowCost(segment);
+  allocator_.Free(PartOf(segment.ssd_extents, kept, unused));
+  segment.ssd_extents = PartOf(segment.ssd_extents, {}, kept);
+  index_used_ += RowCost(segment);
+}
+
 void SsdSpace::LeaveNamespace(Namespace& space) {
   if (--space.indexed_segments == 0) Erase(space.record.row, {}, IndexCost(space.record));
 }
@@ -72,7 +80,7 @@ void SsdSpace::NotePin(const Segment& segment) {
 void SsdSpace::Drop(Segment& segment, Tally why) {
   context_.counters.Count(Tier::kSsd, why);
   if (why == Tally::kEvictedByOperator)
-    context_.counters.removed_from_ssd += Padded(segment.size());
+    context_.counters.removed_from_ssd += TotalSize(segment.ssd_extents);
   const Bytes cost = RowCost(segment);
   Erase(segment.row, std::exchange(segment.ssd_extents, {}), cost);
   LeaveNamespace(*segment.node->space);

@@ -19,6 +19,8 @@ class SsdSpace {
   [[nodiscard]] bool Allocate(Segment& segment);
   // Takes them back after a failed write.
   void Deallocate(Segment& segment);
+  // Takes back their end, which no row has listed.
+  void Trim(Segment& segment, Bytes unused);
   // Lists a segment that has been written.
   void List(Segment& segment);
   // Records the parent that a provisional root has been given.

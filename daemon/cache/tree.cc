@@ -9,6 +9,23 @@ namespace kvtier::daemon {
 
 static_assert(kMaxGroups * kMaxShards <= UINT16_MAX && kMaxSegmentBytes.count() <= UINT32_MAX);
 
+namespace {
+
+// What a walk reads next, and what the hit rules read after it. Always inlined, because GCC drops
+// a call that only prefetches.
+[[gnu::always_inline]] inline void PrefetchAround(const Node& node) {
+  if (const Node* parent = node.parent) {
+    __builtin_prefetch(parent);
+    __builtin_prefetch(parent + 1);
+    __builtin_prefetch(reinterpret_cast<const char*>(parent + 1) + node.key_size - 1);
+  }
+  for (const Segment* segment : node.slots) {
+    if (segment != nullptr) __builtin_prefetch(&segment->slot);
+  }
+}
+
+}  // namespace
+
 Namespace::Namespace(NamespaceRecord description, Costs& costs)
     : record(std::move(description)), costs_(costs) {
   for (size_t group = 0; group < shape().groups.size(); ++group) {
@@ -36,13 +53,21 @@ Node* Namespace::Find(std::string_view key) const {
   return found == nodes_.end() ? nullptr : found->get();
 }
 
+// Goes from child to parent, because checking a parent's key is cheaper than hashing it. Each such
+// step is a cache miss in a large tree, so several stretches of the chain are walked in turns, and
+// the misses overlap.
 std::vector<Node*> Namespace::Find(KeySpan keys) const {
+  constexpr size_t kStretches = 16;
+  constexpr size_t kShortestStretch = 8;
   std::vector<Node*> nodes(keys.size());
-  // From the tip, because checking a parent's key is cheaper than hashing it.
-  Node* expected = nullptr;
-  for (size_t i = nodes.size(); i-- > 0;) {
-    nodes[i] = expected != nullptr && expected->key() == keys[i] ? expected : Find(keys[i]);
-    expected = nodes[i] == nullptr ? nullptr : nodes[i]->parent;
+  const size_t stretch = std::max(kShortestStretch, (nodes.size() + kStretches - 1) / kStretches);
+  for (size_t offset = stretch; offset-- > 0;) {
+    for (size_t i = offset; i < nodes.size(); i += stretch) {
+      const Node* child = i + 1 < nodes.size() ? nodes[i + 1] : nullptr;
+      Node* expected = child == nullptr ? nullptr : child->parent;
+      nodes[i] = expected != nullptr && expected->key() == keys[i] ? expected : Find(keys[i]);
+      if (nodes[i] != nullptr) PrefetchAround(*nodes[i]);
+    }
   }
   return nodes;
 }

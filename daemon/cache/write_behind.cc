@@ -160,7 +160,8 @@ void WriteBehind::Skip(Segment& segment, Tally why) {
   inventory_.Settle(segment);
 }
 
-void WriteBehind::WriteDone(Segment& segment, const absl::StatusOr<uint64_t>& checksum) {
+void WriteBehind::WriteDone(Segment& segment, const absl::StatusOr<uint64_t>& checksum,
+                            Bytes unused) {
   writing_.erase(segment.row);
   writing_bytes_ -= Padded(segment.size());
   --segment.locks;
@@ -176,6 +177,7 @@ void WriteBehind::WriteDone(Segment& segment, const absl::StatusOr<uint64_t>& ch
   context_.counters.Count(
       Tier::kSsd, segment.demoting ? Tally::kAdmittedDemotion : Tally::kAdmittedWriteBehind);
   segment.demoting = false;
+  if (unused > Bytes(0)) space_.Trim(segment, unused);
   space_.List(segment);
   inventory_.SetSsdState(segment, SsdState::kPresent);
   inventory_.Settle(segment);

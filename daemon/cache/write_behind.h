@@ -35,7 +35,7 @@ class WriteBehind {
   void Flush(TransferId flush, bool end_probation);
   // Starts the writes that can start, and finishes the flushes that are done.
   void Pump();
-  void WriteDone(Segment& segment, const absl::StatusOr<uint64_t>& checksum);
+  void WriteDone(Segment& segment, const absl::StatusOr<uint64_t>& checksum, Bytes unused);
   void CommitDone(const absl::Status& status);
 
   // Whether writes will finish, and so make RAM evictable, without anything else happening.

@@ -67,7 +67,7 @@ void Meter::RecordSide(Tier tier, TierOp op, const Movement& movement, const Com
   io.host += std::chrono::duration_cast<Duration>(completion.host * share);
   if (!beside_ssd) io.device += std::chrono::duration_cast<Duration>(completion.device * share);
   if (completion.succeeded || beside_ssd) {
-    io.bytes += movement.bytes;
+    io.bytes += tier == Tier::kSsd ? completion.on_ssd.value_or(movement.bytes) : movement.bytes;
     recent.Add(latency, movement.segments);
   } else {
     io.errors += movement.segments;

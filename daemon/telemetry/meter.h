@@ -57,6 +57,7 @@ struct Completion {
   std::optional<Duration> ram_latency;
   // The worker gave up before it was made, so it says nothing about a tier.
   bool abandoned = false;
+  std::optional<Bytes> on_ssd;  // What the SSD moved, which a codec makes less than RAM's side.
 };
 
 // Records every transfer, whatever caused it. A transfer is announced when it is ordered, so one

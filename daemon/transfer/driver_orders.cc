@@ -30,12 +30,15 @@ Meter::Movements MovementsOf(const CopySegments& order) {
 Completion CompletionOf(const SegmentIoResult& result, Phase at_device, Duration waited) {
   Timings phases = result.timings;
   phases.Add(Phase::kQueue, waited);
-  return {result.status.ok(),
-          phases,
-          result.timings[at_device].value_or(Duration()),
-          result.timings[Phase::kVerify].value_or(Duration()),
-          false,
-          result.memory_latency};
+  Duration host{};
+  for (const Phase phase : {Phase::kVerify, Phase::kEncode, Phase::kDecode})
+    host += result.timings[phase].value_or(Duration());
+  return {.succeeded = result.status.ok(),
+          .phases = phases,
+          .device = result.timings[at_device].value_or(Duration()),
+          .host = host,
+          .ram_latency = result.memory_latency,
+          .on_ssd = result.stored};
 }
 
 Completion CompletionOfCopy(const absl::Status& status, const Timings& timings, Site site) {
@@ -99,17 +102,19 @@ void Driver::Execute(ReadSegment order) {
 void Driver::Execute(WriteSegment order) {
   if (closing_) return;
   ++open_orders_;
-  const Meter::Ticket ticket = meter_.Begin(
-      {{Tier::kRam, Tier::kSsd, order.cause, 1, Padded(order.identity.size), order.queued}});
+  const Bytes size = Padded(order.identity.size);
+  const Meter::Ticket ticket =
+      meter_.Begin({{Tier::kRam, Tier::kSsd, order.cause, 1, size, order.queued}});
   ssd_->Write({std::move(order.identity), std::move(order.ram), std::move(order.ssd)},
-              [this, ticket, segment = order.segment,
+              [this, ticket, size, segment = order.segment,
                waited = Clock::now() - order.queued](const SegmentIoResult& result) {
                 LogFault("an SSD write failed", result.status);
 
                 const auto checksum =
                     result.status.ok() ? absl::StatusOr<uint64_t>(result.checksum) : result.status;
-                Complete(ticket, CompletionOf(result, Phase::kWrite, waited),
-                         [&](Cache& cache) { cache.WriteDone(segment, checksum); });
+                Complete(ticket, CompletionOf(result, Phase::kWrite, waited), [&](Cache& cache) {
+                  cache.WriteDone(segment, checksum, size - result.stored);
+                });
               });
 }
 

@@ -11,7 +11,9 @@
 namespace kvtier {
 
 uint64_t SegmentChecksum(std::string_view store_id, const SegmentIdentity& identity,
-                         const std::byte* base, const ExtentList& extents) {
+                         const std::byte* base, const ExtentList& extents,
+                         absl::FunctionRef<void()> pause) {
+  constexpr Bytes kStep = KiB(512);
   std::string header(store_id);
   AppendBinary(header, identity.space);
   AppendBinary(header, identity.generation);
@@ -23,9 +25,13 @@ uint64_t SegmentChecksum(std::string_view store_id, const SegmentIdentity& ident
   XXH3_state_t state{};
   XXH3_64bits_reset(&state);
   XXH3_64bits_update(&state, header.data(), header.size());
-  ExtentCursor(extents).Consume(identity.size, [&](Extent piece) {
+  ExtentCursor cursor(extents);
+  for (Bytes left = identity.size; left > Bytes(0);) {
+    const Extent piece = cursor.Take(std::min(left, kStep));
     XXH3_64bits_update(&state, base + piece.offset.count(), piece.size.count());
-  });
+    left -= piece.size;
+    if (left > Bytes(0)) pause();
+  }
   return XXH3_64bits_digest(&state);
 }
 

@@ -39,7 +39,7 @@ struct SegmentRecord {
   uint32_t slot = 0;   // Stands for a group and a shard.
   Bytes size;
   uint64_t checksum = 0;
-  ExtentList extents;
+  ExtentList extents;  // Fewer pages than `size` needs mean that it is encoded.
   bool pinned = false;
 
   bool operator==(const SegmentRecord&) const = default;

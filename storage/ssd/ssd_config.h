@@ -11,6 +11,8 @@ namespace kvtier {
 
 class IoBackend;
 
+enum class SsdCodec : uint8_t { kNone, kZstd };
+
 struct SsdConfig {
   std::vector<std::string> directories;
   Bytes budget;
@@ -19,6 +21,7 @@ struct SsdConfig {
   bool may_shrink = true;
   bool io_uring = true;
   bool direct_io = true;
+  SsdCodec codec = SsdCodec::kNone;  // For new writes; what is stored is read either way.
   // Lets a test put its own backend in front of the real one.
   std::function<std::unique_ptr<IoBackend>(std::unique_ptr<IoBackend>)> wrap_backend;
 };

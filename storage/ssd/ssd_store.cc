@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "base/errors.h"
-#include "storage/ssd/checksum.h"
 #include "storage/ssd/index.h"
 
 namespace kvtier {
@@ -17,13 +16,6 @@ std::unique_ptr<IoBackend> ChooseBackend(const SsdConfig& config, SsdStore::Mode
     mode.fallback_reason = Message(uring.status());
   }
   return MakePlainBackend();
-}
-
-// Whatever was neither the device's time nor the checksum's was spent in a queue.
-void AddQueueTime(SegmentIoResult& result, Time ordered, Phase device_phase) {
-  const Duration busy = result.timings[device_phase].value_or(Duration()) +
-                        result.timings[Phase::kVerify].value_or(Duration());
-  result.timings.Add(Phase::kQueue, Clock::now() - ordered - busy);
 }
 
 }  // namespace
@@ -58,6 +50,7 @@ absl::StatusOr<std::unique_ptr<SsdStore>> SsdStore::Open(const SsdConfig& config
   KVTIER_ASSIGN_OR_RETURN(store->files_, DataFiles::Open({store->directories_.paths, budget.data,
                                                           config.min_free, config.direct_io},
                                                          *store->backend_));
+  store->codec_ = config.codec;
   const std::string& refusal = store->files_->direct_refusal();
   store->mode_.direct_io = config.direct_io && refusal.empty();
   if (!refusal.empty())
@@ -145,68 +138,6 @@ SsdActivity SsdStore::activity() const {
   activity.committing_since = committing_since_;
   activity.index_files = index_files_;
   return activity;
-}
-
-uint64_t SsdStore::Checksum(const SegmentIo& io, Time queued, SegmentIoResult& result) const {
-  const Time start = Clock::now();
-  const uint64_t checksum =
-      SegmentChecksum(manifest().store_id, io.identity, memory_, io.in_memory);
-  const Time end = Clock::now();
-  result.timings.Add(Phase::kVerify, end - start);
-  result.memory_latency = end - queued;
-  return checksum;
-}
-
-void SsdStore::Read(SegmentIo io, uint64_t checksum, Done done) {
-  const std::vector<IoPiece> pieces = files_->Pieces(io.on_disk, memory_, io.in_memory);
-  auto verify = [this, io = std::move(io), checksum, ordered = Clock::now(),
-                 done = std::move(done)](const IoResult& read) mutable {
-    SegmentIoResult result{read.status, checksum};
-    result.timings.Add(Phase::kRead, read.finished - read.started);
-    if (read.status.ok() && Checksum(io, read.finished, result) != checksum) {
-      result.status = absl::DataLossError("its checksum does not match");
-    }
-    AddQueueTime(result, ordered, Phase::kRead);
-    done(result);
-  };
-  scheduler_.Enqueue(
-      IoOp::kRead, pieces, [this, verify = std::move(verify)](IoResult read) mutable {
-        cpu_.Post([verify = std::move(verify), read = std::move(read)]() mutable { verify(read); });
-      });
-}
-
-void SsdStore::Write(SegmentIo io, Done done) {
-  const Time ordered = Clock::now();
-  if (files_->AreAllocated(io.on_disk))
-    return ChecksumAndWrite(std::move(io), ordered, std::move(done));
-  grower_.Post([this, io = std::move(io), ordered, done = std::move(done)]() mutable {
-    if (absl::Status room = files_->Reserve(io.on_disk, Bytes(unallocated_in_flight_)); !room.ok())
-      return done({std::move(room)});
-    const uint64_t size = TotalSize(io.on_disk).count();
-    unallocated_in_flight_ += size;
-    ChecksumAndWrite(std::move(io), ordered,
-                     [this, size, done = std::move(done)](const SegmentIoResult& result) mutable {
-                       unallocated_in_flight_ -= size;
-                       done(result);
-                     });
-  });
-}
-
-void SsdStore::ChecksumAndWrite(SegmentIo io, Time ordered, Done done) {
-  auto task = [this, io = std::move(io), ordered, queued = Clock::now(),
-               done = std::move(done)]() mutable {
-    SegmentIoResult result;
-    result.checksum = Checksum(io, queued, result);
-    scheduler_.Enqueue(IoOp::kWrite, files_->Pieces(io.on_disk, memory_, io.in_memory),
-                       [result, ordered, done = std::move(done)](const IoResult& written) mutable {
-                         result.status = written.status;
-                         result.timings.Add(Phase::kWrite, written.finished - written.started);
-                         AddQueueTime(result, ordered, Phase::kWrite);
-                         done(result);
-                       });
-    scheduler_.Dispatch();
-  };
-  cpu_.Post(std::move(task), ThreadPool::Priority::kBackground);
 }
 
 }  // namespace kvtier

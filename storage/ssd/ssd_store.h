@@ -17,7 +17,8 @@ namespace kvtier {
 
 class SsdIndex;
 
-// One segment's way between memory and the SSD. Both extent lists have its padded size.
+// One segment's way between memory and the SSD. Both extent lists have its padded size, except that
+// an encoded segment is read from fewer pages.
 struct SegmentIo {
   SegmentIdentity identity;
   ExtentList in_memory;
@@ -28,8 +29,9 @@ struct SegmentIoResult {
   // kDataLoss if a read found the segment damaged.
   absl::Status status;
   uint64_t checksum = 0;
-  Timings timings;  // Queue, read or write, and verify.
-  // The checksum's pass over the memory, with its wait for a thread. Absent if there was none.
+  Bytes stored;     // How much of `on_disk`, from its start, holds the segment.
+  Timings timings;  // Queue, read or write, verify, and the codec.
+  // The work on the memory, for a read with its wait for a thread. Absent if there was none.
   std::optional<Duration> memory_latency;
 };
 
@@ -48,7 +50,7 @@ class SsdStore {
     std::string fallback_reason;
   };
 
-  // Transfers count memory offsets from `memory`. Checksums are computed on `cpu`.
+  // Transfers count memory offsets from `memory`. Checksums and the codec run on `cpu`.
   static absl::StatusOr<std::unique_ptr<SsdStore>> Open(const SsdConfig& config, std::byte* memory,
                                                         ThreadPool& cpu);
   ~SsdStore();
@@ -98,13 +100,15 @@ class SsdStore {
   absl::Status OpenIndex();
   absl::Status Commit(std::span<const IndexChange> changes);
   void MeasureIndex();
-  uint64_t Checksum(const SegmentIo& io, Time queued, SegmentIoResult& result) const;
-  void ChecksumAndWrite(SegmentIo io, Time ordered, Done done);
+  // In ssd_transfers.cc.
+  absl::Status DecodeAndVerify(const SegmentIo& io, uint64_t checksum, Timings& timings);
+  void PrepareAndWrite(SegmentIo io, Time ordered, Done done);
 
   Directories directories_;
   mutable Mutex budget_mutex_;
   SsdBudget budget_ ABSL_GUARDED_BY(budget_mutex_);
   Mode mode_;
+  SsdCodec codec_ = SsdCodec::kNone;
   std::byte* const memory_;
   ThreadPool& cpu_;
   std::unique_ptr<IoBackend> backend_;

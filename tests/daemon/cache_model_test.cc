@@ -284,6 +284,7 @@ TEST_CASE("under churn and faults no page is wrong and nothing hangs or leaks") 
   Shape shape{.tokens_per_segment = Tokens(1)};
   if (seed % 5 == 0) shape = {Tokens(1), {{.replicated = true}, {HitRule::kSnapshot}}, 2, 1};
   CoreRig rig(config, shape);
+  rig.encodes = seed / 12 % 3 == 0;
   rig.pages_of = [](const std::string& key) { return 1 + std::hash<std::string>()(key) % 3; };
 
   Churn churn(rig, config, shape, seed);
@@ -294,7 +295,8 @@ TEST_CASE("under churn and faults no page is wrong and nothing hangs or leaks") 
   CHECK(status.leases + status.loads + status.holds == 0);
   CHECK(status.unwritten == Bytes(0));
   CHECK(status.counters.transient == Bytes(0));
-  CHECK(status.unique <= status.used[Tier::kRam] + status.used[Tier::kSsd]);
+  const Bytes saved = kPageSize * (rig.encodes ? status.counters.tiers[Tier::kSsd].segments : 0);
+  CHECK(status.unique <= status.used[Tier::kRam] + status.used[Tier::kSsd] + saved);
   CHECK(status.counters.tiers[Tier::kSsd].segments >= rig.Indexed().size());
   // A leaked pin or extent would leave less than the whole of RAM for one segment.
   rig.pages_of = [&, usual = rig.pages_of](const std::string& key) {

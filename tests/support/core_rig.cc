@@ -277,7 +277,10 @@ void CoreRig::Settle() {
 
 void CoreRig::Finish(const ReadSegment& order) {
   ++reads;
-  Put(ram_, order.ram, Get(ssd_, order.ssd));
+  std::vector<Page> pages = Get(ssd_, order.ssd);
+  if (pages.size() < PagesIn(order.ram).size())
+    pages.push_back(Content(order.identity.key, order.identity.slot).back());
+  Put(ram_, order.ram, pages);
   const bool right = Get(ram_, order.ram) == Content(order.identity.key, order.identity.slot);
   Expect(right || damaged_pages_.contains(PagesIn(order.ssd).front()),
          "the SSD lost a segment that nobody damaged");
@@ -304,7 +307,8 @@ void CoreRig::Finish(const WriteSegment& order) {
     }
   }
   cache_->WriteDone(order.segment,
-                    fail ? absl::StatusOr<uint64_t>(absl::InternalError("injected")) : 0);
+                    fail ? absl::StatusOr<uint64_t>(absl::InternalError("injected")) : 0,
+                    encodes && TotalSize(order.ssd) > kPageSize ? kPageSize : Bytes(0));
 }
 
 void CoreRig::Finish(const CopySegments& order) {

@@ -81,6 +81,7 @@ class CoreRig {
   std::function<uint64_t(const std::string&)> pages_of = [](const std::string&) { return 1; };
   bool confirm = true;  // Whether Step confirms staged publishes.
   bool stall_writes = false;
+  bool encodes = false;  // A segment of several pages takes one less on the SSD.
   size_t reads_to_fail = 0;
   size_t writes_to_fail = 0;
   size_t commits_to_fail = 0;

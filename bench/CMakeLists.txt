@@ -2,7 +2,8 @@ kvtier_library(kvtier_trace SOURCES trace.cc PUBLIC kvtier_base PRIVATE nlohmann
 
 # Also used by the tests.
 kvtier_library(kvtier_harness
-  SOURCES daemon_process.cc device_bytes.cc payload.cc process.cc statistics.cc temp_dir.cc workloads.cc
+  SOURCES chart.cc daemon_process.cc device_bytes.cc payload.cc process.cc statistics.cc temp_dir.cc
+          workloads.cc
   PUBLIC kvtier_admin kvtier_gpu kvtier_trace)
 
 kvtier_library(kvtier_simulator
@@ -10,10 +11,12 @@ kvtier_library(kvtier_simulator
   PUBLIC kvtier_cache kvtier_harness kvtier_storage
   PRIVATE PkgConfig::xxhash)
 
+add_subdirectory(gate)
+
 file(GLOB speed_sources CONFIGURE_DEPENDS speed*.cc direct_*.cc)
 add_executable(kvtier-bench
-  chart.cc crowded_daemon.cc demo.cc main.cc replay.cc replay_worker.cc reports.cc scale.cc
+  crowded_daemon.cc demo.cc main.cc replay.cc replay_worker.cc reports.cc scale.cc
   trace_flags.cc simulate/command.cc simulate/results.cc ${speed_sources})
 target_link_libraries(kvtier-bench PRIVATE kvtier_simulator kvtier_client kvtier_command_line kvtier_meter
-                      nlohmann_json::nlohmann_json PkgConfig::uring)
+                      kvtier_gate nlohmann_json::nlohmann_json PkgConfig::uring)
 add_dependencies(kvtier-bench kvtierd)

@@ -12,7 +12,8 @@ namespace kvtier::bench {
 struct DaemonProcess {
   // Metrics are off unless `flags` turn them on.
   static absl::StatusOr<DaemonProcess> Start(const std::string& runtime_dir,
-                                             const std::vector<std::string>& flags);
+                                             const std::vector<std::string>& flags,
+                                             const std::string& binary = ProgramPath("kvtierd"));
 
   Process process;
   Admin admin;

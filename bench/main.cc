@@ -3,6 +3,7 @@
 #include "base/limits.h"
 #include "base/runtime_dir.h"
 #include "bench/demo.h"
+#include "bench/gate/command.h"
 #include "bench/reports.h"
 #include "bench/scale.h"
 #include "bench/simulate/command.h"
@@ -77,6 +78,7 @@ int Main(int argc, char** argv) {
   ReplayCommand replay(program);
   SimulateCommand simulate(program);
   SpeedCommand speed(program);
+  gate::GateCommand gate(program);
   ScaleOptions sizes;
   Command scale = program.Subcommand(
       "scale", "Measure growth up to a million segments, and write amplification");
@@ -91,6 +93,7 @@ int Main(int argc, char** argv) {
   if (replay.command.chosen()) return program.Finish(replay.Run());
   if (simulate.chosen()) return simulate.Run();
   DeferInterrupts();
+  if (gate.chosen()) return gate.Run();
   if (scale.chosen()) return program.Finish(MeasureScale(sizes));
   return program.Finish(speed.command.chosen() ? speed.Run() : RunDemo());
 }

@@ -24,7 +24,7 @@ std::string ContentOf(const UniqueFd& file) {
 
 }  // namespace
 
-absl::StatusOr<Process> Process::Start(const std::vector<std::string>& arguments) {
+absl::StatusOr<Process> Process::Start(const std::vector<std::string>& arguments, int input) {
   if (access(arguments.front().c_str(), X_OK) != 0)
     return SystemError(errno, "cannot run {}", arguments.front());
   Process process;
@@ -43,6 +43,7 @@ absl::StatusOr<Process> Process::Start(const std::vector<std::string>& arguments
   if (process.pid_ < 0) return SystemError(errno, "cannot start {}", arguments.front());
   if (process.pid_ == 0) {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
+    if (input >= 0) dup2(input, STDIN_FILENO);
     dup2(process.out_.get(), STDOUT_FILENO);
     dup2(process.err_.get(), STDERR_FILENO);
     execve(argv.front(), argv.data(), environment.data());

@@ -14,7 +14,8 @@ namespace kvtier::bench {
 // started it, goes. It inherits no KVTIER_* variable, so that it cannot touch a real cache.
 class Process {
  public:
-  static absl::StatusOr<Process> Start(const std::vector<std::string>& arguments);
+  // With `input`, that descriptor becomes its standard input.
+  static absl::StatusOr<Process> Start(const std::vector<std::string>& arguments, int input = -1);
   Process(Process&& other) noexcept;
   Process& operator=(Process&& other) noexcept;
   ~Process();

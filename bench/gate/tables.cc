@@ -1,0 +1,237 @@
+#include "bench/gate/tables.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "absl/strings/ascii.h"
+#include "base/size_text.h"
+#include "bench/statistics.h"
+
+namespace kvtier::bench::gate {
+namespace {
+
+// At least three significant digits, and never an exponent.
+std::string Number(double value) {
+  if (!std::isfinite(value)) return "–";
+  const int decimals =
+      value <= 0 ? 0 : std::clamp(2 - static_cast<int>(std::floor(std::log10(value))), 0, 3);
+  return fmt::format("{:.{}f}", value, decimals);
+}
+
+double MedianOf(const Samples& samples, size_t cell, Arm arm, const Metric& metric) {
+  std::vector<double> values = ValuesOf(samples, cell, arm, metric);
+  std::erase_if(values, [](double value) { return std::isnan(value); });
+  const double lower = Quantile(values, 0.5);
+  for (double& value : values) value = -value;
+  return (lower - Quantile(values, 0.5)) / 2;
+}
+
+// The shares of the timed prompts' tokens that each tier had.
+std::string HitShares(const Samples& samples, size_t cell, Arm arm) {
+  TierTokens hits{};
+  uint64_t tokens = 0;
+  for (uint64_t repeat = 0; repeat < samples.plan.cells[cell].repeats; ++repeat) {
+    const std::optional<CompleteRun> run = FindComplete(samples, cell, arm, repeat);
+    if (!run) continue;
+    for (const RequestSample& request : run->timed().requests) {
+      tokens += request.prompt_tokens;
+      for (const Tier tier : kTiers) hits[Index(tier)] += request.hit_tokens[Index(tier)];
+    }
+  }
+  std::vector<std::string> shares;
+  for (const Tier tier : kTiers) {
+    if (hits[Index(tier)] == 0 || tokens == 0) continue;
+    shares.push_back(
+        fmt::format("{} {:.0f}%", absl::AsciiStrToUpper(std::string(Name(tier))),
+                    100 * static_cast<double>(hits[Index(tier)]) / static_cast<double>(tokens)));
+  }
+  return shares.empty() ? "none" : fmt::format("{}", fmt::join(shares, ", "));
+}
+
+std::string FlagsOf(const ArmSpec& arm) { return fmt::format("{}", fmt::join(arm.flags, " ")); }
+
+// Equal for two arms only if every run of both gave the same outputs.
+std::string OutputsOf(const CellRecord& cell, Arm arm) {
+  std::vector<std::string> distinct;
+  for (const Run& run : cell.runs) {
+    if (run.trial != Trial::kTimed || run.arm != arm) continue;
+    std::string outputs;
+    for (const Batch& batch : run.batches) {
+      for (const RequestSample& request : batch.requests) outputs += request.output + "\n";
+    }
+    if (std::ranges::count(distinct, outputs) == 0) distinct.push_back(std::move(outputs));
+  }
+  return fmt::format("{}\n", fmt::join(distinct, "\n"));
+}
+
+void AddCellHashes(const CellRecord& cell, Table& table) {
+  table.rows.push_back({cell.name + ": workload", cell.workload_sha256});
+  if (!cell.model_sha256.empty())
+    table.rows.push_back({cell.name + ": weights and tokens", cell.model_sha256});
+  const std::string cold = OutputsOf(cell, Arm::kCold);
+  const bool all_equal =
+      std::ranges::all_of(kArms, [&](Arm arm) { return OutputsOf(cell, arm) == cold; });
+  if (all_equal)
+    return table.rows.push_back({cell.name + ": outputs of every arm", HexSha256(cold)});
+  for (const Arm arm : kArms) {
+    table.rows.push_back(
+        {fmt::format("{}: outputs of {}", cell.name, Name(arm)), HexSha256(OutputsOf(cell, arm))});
+  }
+}
+
+}  // namespace
+
+std::string_view Headline(Finding finding) {
+  return NameFrom(finding, {"Promoted", "No verdict", "Rejected"});
+}
+
+std::string Provenance(const Samples& samples) {
+  return fmt::format("{}, run {} on {}.", samples.header.plan_file, samples.header.started,
+                     samples.header.machine);
+}
+
+std::string HowToRead(const Samples& samples) {
+  return fmt::format(
+      "Values are medians over the repeats. A ratio is the candidate's cost to the other arm's, "
+      "paired by repeat, so under 1 is better{}. Intervals are at {:g}%, and the combined decode "
+      "interval at {:g}%. Hits are shares of the timed prompts' tokens. In a modelled cell the "
+      "prefill time is modelled; its transfers and its decode steps' reads are real.",
+      samples.plan.primary->better == Better::kHigher ? " (the rate is inverted)" : "",
+      100 * samples.plan.confidence, 100 * kDecodeConfidence);
+}
+
+Table ChecksTable(const Verdict& verdict) {
+  Table table{{"Check", "Finding", "Why"}};
+  for (const Check& check : verdict.checks) {
+    table.rows.push_back({check.name,
+                          std::string(NameFrom(check.finding, {"pass", "no verdict", "fail"})),
+                          check.detail});
+  }
+  return table;
+}
+
+Table SummaryTable(const Samples& samples, const Verdict& verdict) {
+  const Metric& primary = *samples.plan.primary;
+  Table table{.header = {"Cell", "Backend", "Current's hits", "Candidate's hits"},
+              .text_columns = 4};
+  for (const Arm arm : kArms)
+    table.header.push_back(fmt::format("{}, {}", Name(arm), primary.unit));
+  table.header.push_back(primary.label + " to current");
+  table.header.emplace_back("Decode p99 to disk-off");
+  for (size_t cell = 0; cell < samples.cells.size(); ++cell) {
+    if (!samples.cells[cell].not_run.empty()) continue;
+    std::vector<std::string> row = {
+        samples.cells[cell].name, std::string(Name(samples.plan.cells[cell].backend)),
+        HitShares(samples, cell, Arm::kCurrent), HitShares(samples, cell, Arm::kCandidate)};
+    for (const Arm arm : kArms) row.push_back(Number(MedianOf(samples, cell, arm, primary)));
+    row.push_back(ToText(verdict.primary.cells[cell]));
+    row.push_back(ToText(verdict.decode.cells[cell]));
+    table.rows.push_back(std::move(row));
+  }
+  if (table.rows.size() > 1) {
+    std::vector<std::string>& combined = table.rows.emplace_back(table.header.size() - 2);
+    combined.front() = "Combined";
+    combined.push_back(ToText(verdict.primary.combined));
+    combined.push_back(ToText(verdict.decode.combined));
+  }
+  return table;
+}
+
+Table NotRunTable(const Samples& samples) {
+  Table table{{"Not run", "Required", "Reason"}};
+  for (size_t cell = 0; cell < samples.cells.size(); ++cell) {
+    const CellRecord& record = samples.cells[cell];
+    if (record.not_run.empty()) continue;
+    table.rows.push_back(
+        {record.name, samples.plan.cells[cell].required ? "yes" : "no", record.not_run});
+  }
+  return table;
+}
+
+Table ArmsTable(const Samples& samples) {
+  Table table{{"Arm", "Binary", "Settings"}, {{"cold", "none", ""}}};
+  for (const Arm arm : kArmsWithDaemon) {
+    const ArmSpec& spec = samples.plan.arms[arm];
+    table.rows.push_back({std::string(Name(arm)), spec.binary.empty() ? "kvtierd" : spec.binary,
+                          (spec.flags.empty() ? "defaults" : FlagsOf(spec)) +
+                              (arm == Arm::kDiskOff ? ", with no SSD" : "")});
+  }
+  return table;
+}
+
+Table HashesTable(const Samples& samples, bool by_cell) {
+  const Header& header = samples.header;
+  Table table{{"Of", "SHA-256"},
+              {{"Samples", samples.sha256},
+               {"Plan", HexSha256(header.plan_text)},
+               {"kvtier-bench", header.gate_sha256}}};
+  for (const auto& [arm, sha256] : header.binary_sha256)
+    table.rows.push_back({"Binary of " + arm, sha256});
+  std::string configuration;
+  std::string inputs;
+  std::string order;
+  std::string outputs;
+  for (const Arm arm : kArmsWithDaemon) configuration += FlagsOf(samples.plan.arms[arm]) + "\n";
+  for (size_t index = 0; index < samples.cells.size(); ++index) {
+    const CellRecord& cell = samples.cells[index];
+    configuration += fmt::format("{} {}\n", samples.plan.cells[index].ram.count(), cell.ssd_bytes);
+    inputs += fmt::format("{} {}\n", cell.workload_sha256, cell.model_sha256);
+    order += OrderOfRuns(cell) + "\n";
+    for (const Arm arm : kArms) outputs += OutputsOf(cell, arm);
+  }
+  table.rows.insert(table.rows.end(), {{"Configuration", HexSha256(configuration)},
+                                       {"Inputs", HexSha256(inputs)},
+                                       {"Order", HexSha256(order)},
+                                       {"Outputs", HexSha256(outputs)}});
+  for (const CellRecord& cell : samples.cells) {
+    if (by_cell && cell.not_run.empty()) AddCellHashes(cell, table);
+  }
+  return table;
+}
+
+std::string DescribeCell(const Samples& samples, size_t index) {
+  const Cell& cell = samples.plan.cells[index];
+  const CellRecord& record = samples.cells[index];
+  const WorkloadSpec& load = cell.workload;
+  return fmt::format(
+      "{}. {} requests, of which {} warm up, {} at a time. Prefixes of {} tokens, suffixes of {} "
+      "and outputs of {}; growth {}, order {}, repetition {:g}%, restart {}. {} of distinct KV on "
+      "{} of RAM and {} of SSD, a pressure of {:.2g}.",
+      record.engine, load.requests, cell.warmup, cell.concurrency, load.prefix.count(),
+      load.suffix.count(), cell.output.count(), Name(load.growth), Name(load.order),
+      100 * load.repetition, Name(cell.restart), FormatSize(Bytes(record.distinct_kv_bytes)),
+      FormatSize(cell.ram), FormatSize(Bytes(record.ssd_bytes)),
+      static_cast<double>(record.distinct_kv_bytes) / static_cast<double>(record.ssd_bytes));
+}
+
+std::string OrderOfRuns(const CellRecord& cell) {
+  std::string order;
+  uint64_t repeat = 0;
+  for (const Run& run : cell.runs) {
+    if (run.trial != Trial::kTimed) continue;
+    if (!order.empty()) order += run.repeat == repeat ? ", " : " | ";
+    order += Name(run.arm);
+    repeat = run.repeat;
+  }
+  return order;
+}
+
+Table MetricsTable(const Samples& samples, size_t cell, std::span<const Metric> metrics,
+                   const std::string& title) {
+  Table table{.header = {title}, .text_columns = 1};
+  for (const Arm arm : kArms) table.header.emplace_back(Name(arm));
+  for (const Metric& metric : metrics) {
+    std::vector<std::string> row = {fmt::format("{}, {}", metric.label, metric.unit)};
+    bool any = false;
+    for (const Arm arm : kArms) {
+      const double median = MedianOf(samples, cell, arm, metric);
+      any = any || !std::isnan(median);
+      row.push_back(Number(median));
+    }
+    if (any) table.rows.push_back(std::move(row));
+  }
+  return table;
+}
+
+}  // namespace kvtier::bench::gate

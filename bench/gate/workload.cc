@@ -1,0 +1,80 @@
+#include "bench/gate/workload.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <random>
+#include <set>
+
+namespace kvtier::bench::gate {
+
+// Only the generator's raw output is used: the standard fixes that, but not its distributions.
+Workload Generate(const WorkloadSpec& spec) {
+  std::mt19937_64 random(spec.seed);
+  const auto piece = [&](Tokens tokens) { return Piece{static_cast<uint32_t>(random()), tokens}; };
+  const uint64_t prefixes = std::max<uint64_t>(
+      1, std::llround(static_cast<double>(spec.requests) * (1 - spec.repetition)));
+
+  Workload workload;
+  std::vector<size_t> prefix_of;           // By request.
+  std::vector<std::vector<size_t>> users;  // By prefix.
+  for (size_t request = 0; request < spec.requests; ++request) {
+    const uint64_t unused = prefixes - users.size();
+    const bool is_new = spec.order == Order::kCycle || request == 0
+                            ? unused > 0
+                            : random() % (spec.requests - request) < unused;
+    Prompt prompt;
+    size_t prefix = users.size();
+    if (is_new) {
+      users.emplace_back();
+      prompt = {piece(spec.prefix)};
+    } else {
+      prefix = spec.order == Order::kCycle ? request % prefixes : prefix_of[random() % request];
+      const std::vector<size_t>& earlier = users[prefix];
+      prompt = workload[spec.growth == Growth::kBranches ? earlier[random() % earlier.size()]
+                                                         : earlier.back()];
+      prompt.resize(spec.growth == Growth::kFixed ? 1 : std::min(prompt.size(), kMostTurns));
+    }
+    prompt.push_back(piece(spec.suffix));
+    workload.push_back(std::move(prompt));
+    prefix_of.push_back(prefix);
+    users[prefix].push_back(request);
+  }
+  return workload;
+}
+
+Tokens LengthOf(const Prompt& prompt) {
+  Tokens length;
+  for (const Piece& piece : prompt) length += piece.tokens;
+  return length;
+}
+
+KeyChain KeysOf(const Prompt& prompt, Tokens per_segment) {
+  std::vector<uint32_t> tokens;
+  for (const Piece& piece : prompt) tokens.insert(tokens.end(), piece.tokens.count(), piece.seed);
+  return HashTokens(tokens, per_segment);
+}
+
+Tokens DistinctTokens(const Workload& workload, Tokens per_segment) {
+  std::set<std::string> distinct;
+  for (const Prompt& prompt : workload) {
+    const KeyChain keys = KeysOf(prompt, per_segment);
+    for (size_t position = 0; position < keys.size(); ++position)
+      distinct.emplace(KeySpan(keys)[position]);
+  }
+  return per_segment * distinct.size();
+}
+
+std::string ToJson(const Workload& workload) {
+  std::vector<std::string> prompts;
+  for (const Prompt& prompt : workload) {
+    std::vector<std::string> pieces;
+    for (const Piece& piece : prompt)
+      pieces.push_back(fmt::format("[{},{}]", piece.seed, piece.tokens.count()));
+    prompts.push_back(fmt::format("[{}]", fmt::join(pieces, ",")));
+  }
+  return fmt::format("[{}]", fmt::join(prompts, ","));
+}
+
+}  // namespace kvtier::bench::gate

@@ -111,6 +111,10 @@ constexpr std::array kSettings = {
             [](Text text, Config& config) {
               return Store(config.ssd_timeout, ParseTime<std::chrono::seconds>(text, kDay));
             }},
+    Setting{"ssd-codec", "NAME", "none", "zstd compresses what is written to the SSD, without loss",
+            [](Text text, Config& config) {
+              return Store(config.ssd.codec, ParseChoice(text, {"none", "zstd"}));
+            }},
     Setting{"gpu", "SIZE", "0", "Size of the GPU tier, which is off at 0",
             [](Text text, Config& config) { return Store(config.gpu.pool, ParseSize(text)); }},
     Setting{"gpu-device", "UUID", "", "The GPU that holds that tier (default: the first)",

@@ -9,6 +9,7 @@ install(TARGETS kvtierd kvtier kvtier-bench COMPONENT programs)
 install(DIRECTORY proto/kvtier DESTINATION ${CMAKE_INSTALL_DATADIR}/kvtier/proto COMPONENT programs)
 install(FILES deploy/grafana-dashboard.json deploy/prometheus-rules.yml
         DESTINATION ${CMAKE_INSTALL_DATADIR}/kvtier COMPONENT programs)
+install(DIRECTORY bench/plans DESTINATION ${CMAKE_INSTALL_DATADIR}/kvtier COMPONENT programs)
 install(FILES README.md TYPE DOC COMPONENT programs)
 install(DIRECTORY docs TYPE DOC COMPONENT programs)
 

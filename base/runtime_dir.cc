@@ -38,11 +38,10 @@ bool IsTrusted(const std::string& dir) {
 }
 
 absl::Status NotRunning(std::string_view where) {
-  return Error(
-      Code::kUnavailable,
-      "no daemon is running at {}; start the service (sudo systemctl start kvtier) or your "
-      "own kvtierd, or name its --runtime-dir",
-      where);
+  return Error(Code::kUnavailable,
+               "no daemon is running at {}; start kvtierd, as a service with sudo systemctl start "
+               "kvtier, or name its --runtime-dir",
+               where);
 }
 
 }  // namespace

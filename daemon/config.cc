@@ -60,7 +60,8 @@ std::string AdviceOnUnknown(const std::string& key, const toml::node& node) {
 absl::StatusOr<std::string> TextOf(const toml::node& node, const Setting& setting) {
   const std::string_view type = setting.value_name;
   const bool any_text = type == "DIR" || type == "UUID";
-  if (const auto* text = node.as_string(); text != nullptr && !(type == "on|off" && **text == ""))
+  if (const auto* text = node.as_string();
+      text != nullptr && !(type == "on|off" && text->get().empty()))
     return **text;
   if (const auto* number = node.as_integer(); number != nullptr && !any_text)
     return std::to_string(**number);
@@ -153,7 +154,7 @@ absl::Status Reconcile(Config& config) {
         "settings",
         config.given.at(config.gpu.pool > Bytes(0) ? "gpu" : culprit).source);
   }
-  const absl::Status path = CheckSocketPath(SocketPath(config.runtime_dir, kMemorySocket));
+  absl::Status path = CheckSocketPath(SocketPath(config.runtime_dir, kMemorySocket));
   if (path.ok()) return path;
   return Error(Code::kFailedPrecondition, "{}: {}", config.given.at("runtime-dir").source,
                Message(path));

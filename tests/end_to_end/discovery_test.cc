@@ -56,7 +56,7 @@ TEST_CASE("kvtier finds the user's own daemon while it runs and else the system'
     return Bytes(RunForJson(std::move(command))["tiers"][0]["capacity_bytes"].get<uint64_t>());
   };
   std::vector<std::string> status = places.Tool({"kvtier", "status"});
-  CheckRefused(status, 1, places.own + " or " + places.system + "; start the service");
+  CheckRefused(status, 1, places.own + " or " + places.system + "; start kvtierd");
 
   const auto system = Places::Start(places.system, "1MiB");
   CHECK(ram(status) == MiB(1));

@@ -355,7 +355,8 @@ TEST_CASE("the unit's filters allow every system call that the daemon makes") {
         (call == "socket" && std::ranges::count(families, words[2]) == 0))
       forbidden.push_back(line);
   }
-  CHECK(forbidden == Words());
+  CAPTURE(forbidden);
+  CHECK(forbidden.empty());
   CHECK(made.contains("io_uring_setup") == io_uring);
   for (const char* call : {"memfd_create", "pidfd_open", "fallocate", "fdatasync", "socket"})
     CHECK(made.contains(call));

@@ -133,8 +133,8 @@ def _is_absent(directory: str) -> bool:
 def _not_running(where: str) -> CacheError:
     return CacheError(
         Code.UNAVAILABLE,
-        f"no daemon is running at {where}; start the service (sudo systemctl start kvtier) "
-        "or your own kvtierd, or name its --runtime-dir",
+        f"no daemon is running at {where}; start kvtierd, as a service with "
+        "sudo systemctl start kvtier, or name its --runtime-dir",
     )
 
 

@@ -13,10 +13,17 @@ target_compile_definitions(kvtier_test_support PUBLIC KVTIER_SOURCE_DIR="${PROJE
 file(GLOB suites CONFIGURE_DEPENDS
   base/*.cc bench/*.cc client/*.cc daemon/*.cc end_to_end/*.cc faults/*.cc policy/*.cc storage/*.cc)
 add_executable(kvtier-tests support/main.cc ${suites})
-target_link_libraries(kvtier-tests PRIVATE kvtier_test_support kvtier_simulator SQLite::SQLite3)
+target_link_libraries(kvtier-tests PRIVATE kvtier_test_support kvtier_gate kvtier_simulator SQLite::SQLite3)
 add_dependencies(kvtier-tests kvtier kvtier-bench kvtier-example kvtier_test_device kvtierd)
 # Hides any GPU: these tests are about a machine without one.
 catch_discover_tests(kvtier-tests PROPERTIES ENVIRONMENT CUDA_VISIBLE_DEVICES=-1)
+
+# Preloaded into a daemon, ahead of any sanitizer's runtime.
+add_library(kvtier_gate_plant MODULE bench/gate_plant/plant.cc)
+target_compile_options(kvtier_gate_plant PRIVATE -fno-sanitize=all)
+target_link_options(kvtier_gate_plant PRIVATE -fno-sanitize=all)
+set_target_properties(kvtier_gate_plant PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/test-gate)
+add_dependencies(kvtier-tests kvtier_gate_plant)
 
 add_library(kvtier_test_device SHARED
   gpu/test_device/contexts.cc gpu/test_device/memory.cc gpu/test_device/streams.cc)

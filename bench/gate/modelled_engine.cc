@@ -2,6 +2,9 @@
 // the real client; the time of a prefill is modelled; a decode step really reads memory.
 #include <fmt/format.h>
 #include <xxhash.h>
+#ifdef __x86_64__
+#include <xxh_x86dispatch.h>  // With the widest vectors, a decode step waits only for memory.
+#endif
 
 #include <algorithm>
 #include <cstring>

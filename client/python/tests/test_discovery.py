@@ -3,10 +3,10 @@
 import os
 
 import pytest
-from support import SPEC, chain, noise, segments
+from support import SPEC, chain, eventually, noise, segments
 
 import kvtier
-from kvtier._sockets import check_listening, default_runtime_dir
+from kvtier._sockets import check_listening, find_daemon
 
 NOBODY = 65534
 
@@ -43,6 +43,21 @@ def test_the_users_own_daemon_comes_first_while_it_runs(places, start_daemon, mo
         assert "systemctl start kvtier" in str(publish(client).error)
 
 
+@pytest.mark.parametrize("first", [0, 1])
+def test_an_early_client_finds_the_first_daemon_and_stays_with_it(places, start_daemon, first):
+    daemon, other = start_daemon(), start_daemon()
+    with kvtier.Client() as client:
+        assert f"{places[0]} or {places[1]}" in str(publish(client).error)
+        places[first].symlink_to(daemon.runtime_dir)
+        assert publish(client).error is None
+        places[1 - first].symlink_to(other.runtime_dir)
+        daemon.kill()
+        eventually(lambda: "no daemon is running" in str(publish(client).error))
+        daemon.start()
+        assert publish(client).error is None
+        assert other.command("status")["workers"] == 0
+
+
 def test_a_user_who_is_shut_out_is_told_to_join_the_group(places, start_daemon):
     system = start_daemon()
     places[1].symlink_to(system.runtime_dir)
@@ -51,7 +66,7 @@ def test_a_user_who_is_shut_out_is_told_to_join_the_group(places, start_daemon):
     os.seteuid(user or NOBODY)  # Root would be let in.
     try:
         with pytest.raises(kvtier.CacheError, match=r"usermod -aG kvtier .* log in again"):
-            check_listening(f"{default_runtime_dir()}/cache.sock")
+            check_listening(f"{find_daemon()}/cache.sock")
     finally:
         os.seteuid(user)
         system.runtime_dir.chmod(0o700)

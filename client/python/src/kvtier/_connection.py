@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from kvtier import _background
 from kvtier._deadline import Deadline
 from kvtier._session import Session
-from kvtier._sockets import drop_inherited_sockets
+from kvtier._sockets import drop_inherited_sockets, find_daemon
 from kvtier.errors import CacheError, Code, detached
 from kvtier.namespace import Namespace
 
@@ -32,7 +32,7 @@ _open: set[Connection] = set()
 class Connection:
     """Thread-safe."""
 
-    def __init__(self, runtime_dir: str, worker_name: str) -> None:
+    def __init__(self, runtime_dir: str | None, worker_name: str) -> None:
         self._runtime_dir = runtime_dir
         self._worker_name = worker_name
         self._changed = threading.Condition()
@@ -108,11 +108,13 @@ class Connection:
         warned = False
         while self._begin_attempt():
             try:
-                with contextlib.closing(Session(self._runtime_dir)) as session:
+                directory = self._runtime_dir or os.path.abspath(find_daemon())
+                with contextlib.closing(Session(directory)) as session:
                     self._latest = session
                     if self._closed:
                         return
                     session.attach(self._worker_name)
+                    self._runtime_dir = directory  # Its restart must not move us to another.
                     self._set_state(session)
                     _log.info("attached to the daemon in %r", self._runtime_dir)
                     warned = False

@@ -16,16 +16,6 @@ _CODES = {code.value[0]: code for code in Code}
 _daemon_addresses: set[str] = set()
 
 
-def default_runtime_dir() -> str:
-    """$KVTIER_RUNTIME_DIR, else where a daemon runs, else where one is most likely to come."""
-    if directory := os.environ.get("KVTIER_RUNTIME_DIR"):
-        return directory
-    with contextlib.suppress(CacheError):
-        return find_daemon()
-    own, system = _usual_dirs()
-    return system if os.path.isdir(system) else own
-
-
 def find_daemon() -> str:
     """The directory of this user's own daemon if that is running, else the system daemon's."""
     own, system = _usual_dirs()

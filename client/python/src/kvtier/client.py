@@ -13,7 +13,6 @@ from kvtier._arrays import Array
 from kvtier._connection import Connection
 from kvtier._deadline import Deadline
 from kvtier._session import Session
-from kvtier._sockets import default_runtime_dir
 from kvtier._staging import Staging
 from kvtier._transfer import CudaStream
 from kvtier.errors import CacheError, Code, detached
@@ -60,12 +59,15 @@ class Client:
     """
 
     def __init__(self, runtime_dir: str | os.PathLike[str] | None = None, worker_name: str = ""):
-        """`runtime_dir` defaults to the daemon's default. `worker_name` is for the daemon's log."""
+        """Without `runtime_dir` or $KVTIER_RUNTIME_DIR, it takes the user's own daemon or the
+        system's, whichever it finds first. `worker_name` is for the daemon's log.
+        """
         program = os.path.basename(sys.argv[0])[:48].encode(errors="replace").decode()
         name = worker_name or f"{program}[{os.getpid()}]"
         if len(name.encode()) > 256:
             raise ValueError(f"worker_name has {len(name.encode())} bytes; the limit is 256")
-        self._connection = Connection(os.path.abspath(runtime_dir or default_runtime_dir()), name)
+        named = runtime_dir or os.environ.get("KVTIER_RUNTIME_DIR")
+        self._connection = Connection(os.path.abspath(named) if named else None, name)
         self._leases = LeaseTable(self._connection)
         self._staging = Staging(self._connection)
         weakref.finalize(self, _background.defer, self._connection.close).atexit = False

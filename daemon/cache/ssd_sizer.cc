@@ -30,9 +30,7 @@ void SsdSizer::Pump() {
         Error(Code::kUnavailable, "the SSD is out of service: {}", Message(health_.reason())));
   if (space_.committed() >= last_eviction_) {
     size_t evicted = 0;
-    while (evicted < kEvictionsAtOnce && space_.IsOverfull() &&
-           space_.EvictOne(Tally::kEvictedByOperator))
-      ++evicted;
+    while (evicted < kEvictionsAtOnce && space_.IsOverfull() && evict_()) ++evicted;
     if (evicted == 0) return Punch();
     last_eviction_ = space_.changes();
   }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <vector>
 
 #include "daemon/cache/ssd_health.h"
@@ -12,8 +13,9 @@ namespace kvtier::daemon {
 // starts meanwhile. What is in use is spared, and goes once it is released.
 class SsdSizer {
  public:
-  SsdSizer(CoreContext& context, SsdSpace& space, SsdHealth& health)
-      : context_(context), space_(space), health_(health) {}
+  // `evict` frees one segment's space, or returns false.
+  SsdSizer(CoreContext& context, SsdSpace& space, SsdHealth& health, std::function<bool()> evict)
+      : context_(context), space_(space), health_(health), evict_(std::move(evict)) {}
 
   // Works towards the configured sizes, and ends `id` with FlushFinished. With `give_back`, all
   // other free space is punched too, though it stays usable.
@@ -32,6 +34,7 @@ class SsdSizer {
   CoreContext& context_;
   SsdSpace& space_;
   SsdHealth& health_;
+  const std::function<bool()> evict_;
   Step step_ = Step::kIdle;
   std::vector<TransferId> next_;  // They came while a run was under way.
   std::vector<TransferId> waiting_;

@@ -76,7 +76,7 @@ void Sweeper::Remove(Segment& segment, Sweep& sweep) {
   if (segment.gpu == GpuState::kPresent) sweep.freed[Tier::kGpu] += size;
   if (segment.ssd == SsdState::kQueued) tiers_.writes.Dequeue(segment, Tally::kRefusedRemoved);
   if (segment.ssd == SsdState::kPresent) {
-    sweep.freed[Tier::kSsd] += size;
+    sweep.freed[Tier::kSsd] += TotalSize(segment.ssd_extents);
     tiers_.ssd.Drop(segment, Tally::kEvictedByOperator);
   }
   if (!in_ram) return;
@@ -91,7 +91,7 @@ bool Sweeper::EvictDown(Sweep& sweep) {
   for (size_t step = 0; step < kSlice; ++step) {
     const Bytes before = used();
     if (before <= sweep.down_to) return false;
-    if (!(tier == Tier::kSsd ? tiers_.ssd.EvictOne(Tally::kEvictedByOperator)
+    if (!(tier == Tier::kSsd ? tiers_.ShrinkSsd()
                              : tiers_.ram.EvictOne(Tally::kEvictedByOperator))) {
       sweep.spared_bytes = before;
       return false;

@@ -1,8 +1,42 @@
 #include "daemon/cache/tiers.h"
 
+#include <algorithm>
+
 #include "base/errors.h"
 
 namespace kvtier::daemon {
+namespace {
+
+bool IsIdle(const Segment* segment) {
+  return segment == nullptr || (segment->leases + segment->locks == 0 && !segment->pinned);
+}
+
+bool HasSsdCopy(const Node& node) {
+  return std::ranges::any_of(node.slots, [](const Segment* segment) {
+    return segment != nullptr && segment->ssd == SsdState::kPresent;
+  });
+}
+
+// The segments from a tip up to the first fork or SSD copy, if they are all in RAM and idle, and an
+// idle SSD copy lies above them.
+std::vector<Segment*> TipBelowSsd(const Node& tip) {
+  std::vector<Segment*> below;
+  bool forked = false;
+  const Node* node = &tip;
+  for (; node != nullptr && !HasSsdCopy(*node); node = node->parent) {
+    forked = forked || node->dependants > (node == &tip ? 0 : 1);
+    if (forked && below.empty()) return {};
+    for (Segment* segment : node->slots) {
+      if (segment == nullptr || forked) continue;
+      if (!IsIdle(segment) || segment->ram != RamState::kPresent) return {};
+      below.push_back(segment);
+    }
+  }
+  return node != nullptr && std::ranges::all_of(node->slots, IsIdle) ? below
+                                                                     : std::vector<Segment*>();
+}
+
+}  // namespace
 
 absl::StatusOr<std::vector<Node*>> Tiers::FindChain(const Namespace& space, KeySpan keys) {
   std::vector<Node*> chain = space.Find(keys);
@@ -45,6 +79,23 @@ bool Tiers::MakeRoomForEntry() {
   while (inventory.entries() >= context.config.max_entries) {
     if (!ssd.EvictOne(Tally::kEvictedEntryLimit) && !ram.EvictOne(Tally::kEvictedEntryLimit))
       return false;
+  }
+  return true;
+}
+
+bool Tiers::ShrinkSsd() {
+  for (size_t unseen = inventory.id_count(); !ssd.EvictOne(Tally::kEvictedByOperator);) {
+    std::vector<Segment*> tip;
+    for (; tip.empty() && unseen > 0; --unseen) {
+      const Node* node = inventory[static_cast<SegmentId>(next_tip++ % inventory.id_count())].node;
+      if (node != nullptr) tip = TipBelowSsd(*node);
+    }
+    if (tip.empty()) return false;
+    unseen = inventory.id_count();
+    for (Segment* segment : tip) {
+      context.counters.Count(Tier::kRam, Tally::kEvictedByOperator);
+      ram.Vacate(*segment);
+    }
   }
   return true;
 }

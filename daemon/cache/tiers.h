@@ -23,6 +23,9 @@ struct Tiers {
   void Use(std::span<Segment* const> chain);
   // Evicts until there are fewer than `max_entries`; false if too many are in use.
   bool MakeRoomForEntry();
+  // Evicts one segment from the SSD for an operator; false if all are in use or pinned. A chain
+  // whose tip only RAM holds loses that tip first, if nothing else can go.
+  bool ShrinkSsd();
   // Half of the slowest tier, so that the cache can still work.
   Bytes PinLimit() const;
   // False if that would pass the limit. A pinned segment is written to the SSD whatever its score.
@@ -36,10 +39,11 @@ struct Tiers {
   Inventory inventory{*policy, [this](Segment& segment) { gpu.Free(segment); }};
   SsdHealth health{context};
   SsdSpace ssd{context, inventory};
-  SsdSizer sizer{context, ssd, health};
+  SsdSizer sizer{context, ssd, health, [this] { return ShrinkSsd(); }};
   WriteBehind writes{context, inventory, ssd, health};
   RamSpace ram{context, inventory, writes, health};
   GpuSpace gpu{context, inventory};
+  size_t next_tip = 0;  // Where ShrinkSsd goes on looking.
 };
 
 }  // namespace kvtier::daemon

@@ -22,6 +22,18 @@ constexpr uint64_t kChainBytes = MiB(1).count();
 
 NamespaceSpec Model(const std::string& name) { return {.model = name, .shape = {Tokens(16)}}; }
 
+TEST_CASE("the SSD shrinks although the tips of its chains are in RAM") {
+  TestDaemon daemon({"--ram", "1MiB", "--ssd", "16MiB", "--policy", "lru"});
+  TestWorker worker(daemon.runtime_dir(), kSegment, 40);
+  const KeyChain keys = ChainNamed(1, 40);
+  REQUIRE(worker.Publish(keys).Count(Outcome::kStored) == 40);
+  daemon.Flush();
+  const auto [command, flag] = GENERATE(std::pair("limits", "--ssd"), std::pair("prune", "--to"));
+  RunForJson({"kvtier", "--runtime-dir", daemon.runtime_dir(), command, flag, "6MiB", "--yes"});
+  CHECK(Bytes(TierIn(daemon.Status(), Tier::kSsd).used_bytes()) <= MiB(6));
+  CHECK(worker.Restore(keys).valid_length >= 16);
+}
+
 struct UpkeepRig {
   UpkeepRig() {
     for (uint32_t name = 0; name < 12; ++name) worker.Publish(Chain(name));

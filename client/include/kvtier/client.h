@@ -47,7 +47,7 @@ using Source = SegmentBytes<const std::byte>;
 using Target = SegmentBytes<std::byte>;
 
 struct ClientOptions {
-  std::string runtime_dir;  // Empty for the daemon's default.
+  std::string runtime_dir;  // Empty to find the daemon.
   std::string worker_name;  // For the daemon's log; empty for the program's name and process id.
 };
 

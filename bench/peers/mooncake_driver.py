@@ -12,8 +12,6 @@ from .work import MIB, Buffer, Prefix
 
 _HOST = "127.0.0.1"
 _BATCH_BYTES = 32 * MIB
-_THREADS = 2 * CORES  # Each waits for the master and the disk between its copies.
-_STAGING_BYTES = 2 * _THREADS * _BATCH_BYTES  # Reads from the disk pass through it.
 _HEARTBEAT_SECONDS = 1
 _LEASE_MS = 1500  # A batch must end within it, and RAM cannot be emptied before it has run out.
 
@@ -21,9 +19,13 @@ _LEASE_MS = 1500  # A batch must end within it, and RAM cannot be emptied before
 class _Mooncake(TieredCache):
     def __init__(self, setup: Setup, buffer: Buffer, port: int, offload: bool) -> None:
         super().__init__(setup, buffer)
+        # Offload's own threads keep the cores busy. Without it, ours wait for the disk.
+        threads = CORES if offload else 2 * CORES
+        staging_bytes = (2 * threads + 1) * _BATCH_BYTES  # Reads from the disk pass through it.
         os.environ.update(
             MC_STORE_MEMCPY="1",
             MC_TCP_BIND_ADDRESS=_HOST,
+            MOONCAKE_OFFLOAD_LOCAL_BUFFER_SIZE_BYTES=str(staging_bytes),
             MC_STORE_CLIENT_METRIC="0",
             MC_LOG_LEVEL="ERROR",
             GLOG_minloglevel="2",
@@ -47,7 +49,7 @@ class _Mooncake(TieredCache):
             local_hostname=_HOST,
             metadata_server="P2PHANDSHAKE",
             global_segment_size=setup.ram_bytes,
-            local_buffer_size=_STAGING_BYTES,
+            local_buffer_size=_BATCH_BYTES if offload else staging_bytes,
             protocol="tcp",
             rdma_devices="",
             master_server_addr=f"{_HOST}:{port}",
@@ -57,7 +59,7 @@ class _Mooncake(TieredCache):
         require(status == 0, f"setup gave {status}")
         status = self._store.register_buffer(buffer.address, buffer.size)
         require(status == 0, f"register_buffer gave {status}")
-        self._batches = Batches(_THREADS, _BATCH_BYTES)
+        self._batches = Batches(threads, _BATCH_BYTES)
 
     def version(self) -> str:
         return metadata.version("mooncake-transfer-engine-non-cuda")
@@ -122,11 +124,9 @@ class MooncakeOffload(_Mooncake):
             MOONCAKE_OFFLOAD_STORAGE_BACKEND_DESCRIPTOR="bucket_storage_backend",
             MOONCAKE_OFFLOAD_USE_URING="true",
             MOONCAKE_OFFLOAD_HEARTBEAT_INTERVAL_SECONDS=str(_HEARTBEAT_SECONDS),
-            MOONCAKE_OFFLOAD_LOCAL_BUFFER_SIZE_BYTES=str(_STAGING_BYTES),
             MOONCAKE_OFFLOAD_TOTAL_SIZE_LIMIT_BYTES=str(setup.ssd_bytes),
             # A bucket is written only once it is full, so its size must divide the prefix.
             MOONCAKE_OFFLOAD_BUCKET_SIZE_LIMIT_BYTES=str(_BATCH_BYTES),
-            MC_TCP_SLICE_SIZE=str(4 * MIB),
         )
         super().__init__(setup, buffer, port=9100, offload=True)
 

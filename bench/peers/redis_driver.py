@@ -50,7 +50,8 @@ class Redis(Cache):
             *("--io-threads", str(max(1, CORES // 2))),  # They spin, so each needs a core.
             env={"MALLOC_CONF": _JEMALLOC},
         )
-        self.wait_until("it listened", self._path.exists, interval=0.1)
+        self.wait_until("it listened", self._listens, interval=0.05)
+        self._segment_bytes = 0
         self._of_thread = threading.local()
         self._batches = Batches(CORES, 4 * MIB)
 
@@ -59,6 +60,11 @@ class Redis(Cache):
         return banner.partition("v=")[2].split()[0]
 
     def prepare(self, prefix: Prefix) -> None:
+        if prefix.segment_bytes != self._segment_bytes:
+            # What values of the other size have freed would be kept, yet not reused.
+            self._connection().send(_request("MEMORY", "PURGE"))
+            self._connection().expect(b"+OK\r\n")
+            self._segment_bytes = prefix.segment_bytes
         blocks = self.buffer.bytes.reshape(len(prefix), -1)
         self._prefix = prefix
         self._keys = prefix.names()
@@ -91,6 +97,10 @@ class Redis(Cache):
             connection.expect(self._value_header)
             connection.receive_into(block)
             connection.expect(b"\r\n")
+
+    def _listens(self) -> bool:
+        with socket.socket(socket.AF_UNIX) as probe:
+            return probe.connect_ex(str(self._path)) == 0
 
     def _connection(self) -> _Connection:
         if not hasattr(self._of_thread, "connection"):

@@ -39,7 +39,7 @@ def capacity(prefix_bytes: int) -> int:
 def run_rounds(
     names: Sequence[str], bin_dir: Path, directory: Path, prefix_bytes: int, rounds: int
 ) -> dict[str, Result]:
-    """An extra first round warms the caches up, and is not kept."""
+    """For each segment size, an extra first round warms the caches up, and is not kept."""
     results = {name: Result() for name in names}
     workers: dict[str, Worker] = {}
     numbers = itertools.count(1)
@@ -66,9 +66,10 @@ def run_rounds(
             with noting_failure(name):
                 results[name].version = workers[name].await_start()
 
-        for index in range(rounds + 1):
-            print(f"round {index} of {rounds}" if index else "warming up", file=sys.stderr)
-            for segment_bytes in SEGMENT_SIZES:
+        for segment_bytes in SEGMENT_SIZES:
+            for index in range(rounds + 1):
+                stage = f"round {index} of {rounds}" if index else "warming up"
+                print(f"segments of {segment_bytes // MIB} MiB: {stage}", file=sys.stderr)
                 for name in list(workers)[:: -1 if index % 2 else 1]:
                     with noting_failure(name):
                         turn = workers[name].take_turn(next(numbers), segment_bytes)

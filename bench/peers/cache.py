@@ -12,7 +12,7 @@ from pathlib import Path
 from .work import Buffer, Prefix
 
 TIMEOUT_SECONDS = 60
-CORES = min(len(os.sched_getaffinity(0)), 8)  # More threads would only wait for the memory.
+CORES = min(len(os.sched_getaffinity(0)), 8)
 
 
 @dataclass(frozen=True)

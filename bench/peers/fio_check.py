@@ -1,6 +1,7 @@
 """Runs the raw SSD baselines of `kvtier-bench speed` and the same I/O in fio, in alternation."""
 
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -61,6 +62,8 @@ def _fio(direction: str, directory: Path, size: int) -> float:
         *("--ioengine=io_uring", "--direct=1", "--bs=1M", "--iodepth=32"),
         *("--iodepth_batch_submit=32", "--iodepth_batch_complete_max=32"),
         cwd=directory,
+        # Huge pages for its buffers: a disk may split a call whose pages are scattered.
+        env={**os.environ, "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"},
     )
     figures = json.loads(report[report.index("{") :])["jobs"][0][direction]
     if figures["io_bytes"] != size:
@@ -68,8 +71,8 @@ def _fio(direction: str, directory: Path, size: int) -> float:
     return float(figures["bw_bytes"]) / 1e9
 
 
-def _output(*command: str, cwd: Path | None = None) -> str:
-    ran = subprocess.run(command, capture_output=True, text=True, cwd=cwd)
+def _output(*command: str, cwd: Path | None = None, env: dict[str, str] | None = None) -> str:
+    ran = subprocess.run(command, capture_output=True, text=True, cwd=cwd, env=env)
     if ran.returncode != 0:
         raise RuntimeError(f"{Path(command[0]).name} failed: {' '.join(ran.stderr.split())}")
     return ran.stdout

@@ -11,8 +11,9 @@ from pathlib import Path
 from .cache import CORES, Batches, Cache, Setup, require
 from .work import MIB, Buffer, Prefix
 
-# Freed memory stays mapped, as the other caches' pools do, so that a publish faults no page in.
-_JEMALLOC = "dirty_decay_ms:-1,oversize_threshold:0,thp:always"
+# Freed memory stays mapped, as the other caches' pools do, and a large free run may be split for a
+# small value, so that a publish faults no page in.
+_JEMALLOC = "dirty_decay_ms:-1,oversize_threshold:0,lg_extent_max_active_fit:64,thp:always"
 
 
 class _Connection:

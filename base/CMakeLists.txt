@@ -1,5 +1,5 @@
 kvtier_library(kvtier_base
-  SOURCES descriptor_socket.cc errors.cc keys.cc namespace.cc posix.cc results.cc runtime_dir.cc
+  SOURCES descriptor_socket.cc errors.cc huge_pages.cc keys.cc namespace.cc posix.cc results.cc runtime_dir.cc
           sha256.cc size_text.cc text.cc thread_pool.cc
   PUBLIC absl::status absl::statusor absl::any_invocable absl::flat_hash_map absl::flat_hash_set
          absl::inlined_vector absl::btree fmt::fmt Threads::Threads

@@ -54,10 +54,12 @@ struct SpeedCommand {
                    "A directory on the disk to measure (default: $TMPDIR or /var/tmp)");
     command.Option("--prefix", options.prefix,
                    "Size of the prefix; it takes four times as much memory");
-    command.Option("--only", options.only, "host or gpu (default: both, if there is a GPU)");
+    command.Option("--only", options.only,
+                   "host, gpu, or one host ratio by name (default: all that can run)");
     command.Option("--weights", options.weights,
                    "What the GPU neighbour streams in one decode step");
-    command.Option("--steps", options.steps, 1, 100000, "Decode steps for one p99");
+    command.Option("--steps", options.steps, 1, 100000,
+                   "The fewest decode steps, warm hits or probes for one figure");
     command.Option("--pairs", options.pairs, 1, 1000, "Pairs of runs for each ratio");
     command.Flag("--json", json, "Print JSON");
   }

@@ -93,7 +93,8 @@ std::string ToText(const SpeedReport& report) {
     };
     text += fmt::format(kRow, row.name, FormatSize(row.segment), figure(row.ours), cpu(row.ours),
                         figure(row.baseline), cpu(row.baseline), fmt::format("{:#.3g}", row.ratio),
-                        fmt::format("{:#.3g} to {:#.3g}", row.ratios.front(), row.ratios.back()));
+                        fmt::format("{:#.3g} to {:#.3g}{}{}", row.ratios.front(), row.ratios.back(),
+                                    row.note.empty() ? "" : "; ", row.note));
   }
   text += "\nRatios, the worse of the segment sizes:\n";
   for (const auto& [name, ratio] : report.Ratios())
@@ -115,7 +116,8 @@ std::string ToJson(const SpeedReport& report) {
                                    {"kvtier", SideOf(report, row, row.ours)},
                                    {"baseline", SideOf(report, row, row.baseline)},
                                    {"ratio", row.ratio},
-                                   {"pair_ratios", row.ratios}});
+                                   {"pair_ratios", row.ratios},
+                                   {"note", row.note}});
   }
   return json.dump(2) + "\n";
 }

@@ -38,10 +38,6 @@ class HostRig {
       return options.Wants(name) ? report.Add(std::string(name), segment_, ours, baseline)
                                  : absl::OkStatus();
     };
-    const auto compare_times = [&](std::string_view name, Measurement part, Measurement whole) {
-      return options.Wants(name) ? report.AddCost(std::string(name), segment_, part, whole)
-                                 : absl::OkStatus();
-    };
     // First, while the prefix lies at the start of the file, where the baseline reads.
     KVTIER_RETURN_IF_ERROR(Restart(prefix_));
     KVTIER_RETURN_IF_ERROR(Publish().status());
@@ -66,11 +62,16 @@ class HostRig {
       report.comparisons.back().is_latency = true;
       report.comparisons.back().is_cost = true;
     }
+    if (!options.Wants(kWarmUnderWrites)) return absl::OkStatus();
     warm_ = {std::string(worker_.keys().First(kWarmHit / segment_).packed),
              worker_.keys().key_bytes};
-    return compare_times(
-        kWarmUnderWrites, [&] { return WarmHitsUnderWrites(options.steps); },
-        [&] { return WarmHitsIdle(); });
+    KVTIER_RETURN_IF_ERROR(report.AddCost(
+        std::string(kWarmUnderWrites), segment_, [&] { return WarmHitsUnderWrites(options.steps); },
+        [&] { return WarmHitsIdle(); }));
+    report.comparisons.back().note =
+        fmt::format("the SSD took {:.2f} GB/s meanwhile",
+                    static_cast<double>(prefix_.count()) / Quantile(persist_seconds_, 0.5) / 1e9);
+    return absl::OkStatus();
   }
 
  private:
@@ -100,14 +101,19 @@ class HostRig {
     KVTIER_ASSIGN_OR_RETURN(const Sample sample, TimeIt(&worker_.daemon().process, [&] {
                               return worker_.Publish().status();
                             }));
-    KVTIER_ASSIGN_OR_RETURN(const Bytes after, SsdWritten());
-    if (after - before < prefix_) return absl::InternalError("the SSD did not take all the prefix");
+    KVTIER_RETURN_IF_ERROR(CheckPrefixWritten(before));
     return sample;
   }
 
   absl::StatusOr<Bytes> SsdWritten() const {
     KVTIER_ASSIGN_OR_RETURN(const v1::StatusReply status, worker_.daemon().admin.Status());
     return Bytes(TierIn(status, Tier::kSsd).written_bytes() - status.ssd().index_written_bytes());
+  }
+
+  absl::Status CheckPrefixWritten(Bytes before) const {
+    KVTIER_ASSIGN_OR_RETURN(const Bytes after, SsdWritten());
+    return after - before >= prefix_ ? absl::OkStatus()
+                                     : absl::InternalError("the SSD did not take all the prefix");
   }
 
   // Restores the warm prefix back to back, and adds each one's seconds.
@@ -126,6 +132,8 @@ class HostRig {
     while (seconds.size() < least_hits) {
       KVTIER_RETURN_IF_ERROR(CheckInterrupt());
       MakeFreshPrefix();
+      KVTIER_ASSIGN_OR_RETURN(const Bytes before, SsdWritten());
+      const Time start = Clock::now();
       KVTIER_RETURN_IF_ERROR(worker_.Store());
       std::atomic<bool> writing = true;
       std::future<absl::Status> flushed = std::async(std::launch::async, [&] {
@@ -135,6 +143,8 @@ class HostRig {
       });
       KVTIER_RETURN_IF_ERROR(HitWhile([&] { return writing.load(); }, seconds));
       KVTIER_RETURN_IF_ERROR(flushed.get());
+      persist_seconds_.push_back(Seconds(Clock::now() - start));
+      KVTIER_RETURN_IF_ERROR(CheckPrefixWritten(before));
     }
     hits_ = seconds.size();
     return Sample{Quantile(std::move(seconds), 0.99)};
@@ -211,7 +221,8 @@ class HostRig {
   const SharedMemory other_;
   SpeedWorker worker_;
   KeyChain warm_;
-  size_t hits_ = 0;  // In the last run under writes.
+  std::vector<double> persist_seconds_;  // Of each prefix that was written beside warm hits.
+  size_t hits_ = 0;                      // In the last run under writes.
   daemon::Meter meter_{{.window = std::chrono::minutes(5)}};
 };
 

@@ -25,6 +25,7 @@ struct Comparison {
   std::vector<double> ratios;  // Of each pair, ascending.
   bool is_cost = false;        // A higher ratio is worse.
   bool is_latency = false;     // The samples are latencies, not times for the whole prefix.
+  std::string note;
 };
 
 using Measurement = absl::FunctionRef<absl::StatusOr<Sample>()>;

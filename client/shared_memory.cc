@@ -1,6 +1,7 @@
 #include <fcntl.h>
 
 #include "base/errors.h"
+#include "base/huge_pages.h"
 #include "base/posix.h"
 #include "base/size_text.h"
 #include "kvtier/memory.h"
@@ -18,9 +19,9 @@ absl::StatusOr<SharedMemory> SharedMemory::Create(Bytes size) {
   if (fcntl(fd.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW) != 0) {
     return SystemError(errno, "cannot seal {} of shared memory", FormatSize(size));
   }
-  KVTIER_ASSIGN_OR_RETURN(
-      Mapping mapping,
-      Mapping::Create(fd.get(), size, Mapping::Access::kReadWrite, /*populate=*/true));
+  KVTIER_ASSIGN_OR_RETURN(Mapping mapping,
+                          Mapping::Create(fd.get(), size, Mapping::Access::kReadWrite));
+  PopulateWithHugePages(mapping.data(), size);
   SharedMemory memory;
   memory.state_ = std::make_shared<State>(State{std::move(fd), std::move(mapping)});
   return memory;

@@ -9,6 +9,7 @@
 #include "absl/strings/str_split.h"
 #include "base/errors.h"
 #include "base/size_text.h"
+#include "daemon/cache/types.h"
 #include "storage/extent.h"
 #include "storage/ssd/budget.h"
 #include "storage/ssd/directories.h"
@@ -41,10 +42,10 @@ void Tighten(const fs::path& cgroup, std::optional<MemoryLimit>& limit) {
   }
 }
 
-void Lower(Given& given, Bytes& size, Bytes lower, std::string_view reason) {
-  size = lower;
-  given.values = {fmt::format("{}MiB", lower / MiB(1))};
-  given.origin = fmt::format("default, lowered for {}", reason);
+void Adjust(Given& given, Bytes& size, Bytes fitted, std::string_view how) {
+  size = fitted;
+  given.values = {fmt::format("{}MiB", fitted / MiB(1))};
+  given.origin = fmt::format("default, {}", how);
 }
 
 // A file system, and the store's part in it.
@@ -54,6 +55,7 @@ struct Disk {
   Bytes size;
   Bytes free;
   Bytes stored;
+  Bytes data;  // The part of that in data files.
   bool may_hold_store = false;
 };
 
@@ -82,11 +84,22 @@ absl::Status AddToItsDisk(const std::string& directory, std::map<dev_t, Disk>& d
   disk.free = Bytes(space.f_frsize) * space.f_bavail;
   for (const fs::directory_entry& entry : fs::directory_iterator(directory, error)) {
     if (!entry.path().filename().string().starts_with("kvtier.")) continue;
-    disk.stored += AllocatedSize(entry.path());
+    const Bytes allocated = AllocatedSize(entry.path());
+    disk.stored += allocated;
+    if (std::error_code gone; entry.path().filename() == kDataFileName)
+      disk.data += std::min(allocated, Bytes(entry.file_size(gone)));
     disk.may_hold_store = true;
   }
   if (error == std::errc::permission_denied) disk.may_hold_store = true;
   return absl::OkStatus();
+}
+
+// The least budget from which no stored segment is evicted to make room for the index's share.
+Bytes BudgetThatKeeps(Bytes stored, Bytes data, size_t directories) {
+  for (Bytes total = RoundUp(stored, MiB(1));; total += MiB(1)) {
+    const absl::StatusOr<SsdBudget> parts = SsdBudget::Divide(total, directories);
+    if (data == Bytes(0) || (parts.ok() && parts->data >= data)) return total;
+  }
 }
 
 // Half of the room, in which the store's own files count as free, so that it is the same after a
@@ -95,26 +108,32 @@ absl::Status FitDefaultBudget(const std::map<dev_t, Disk>& disks, Config& config
   SsdConfig& ssd = config.ssd;
   Bytes budget = ssd.budget;
   Bytes stored;
+  Bytes data;
   for (const auto& [device, disk] : disks) {
     const Bytes room = disk.free + disk.stored - std::min(disk.free + disk.stored, ssd.min_free);
     budget = std::min(budget, room / 2 / disk.directories * ssd.directories.size());
     stored += disk.stored;
+    data += disk.data;
   }
+  const Bytes keeps = BudgetThatKeeps(stored, data, ssd.directories.size());
+  // As after "kvtier limits". Refusing would keep a service down after its next restart.
   if (stored > ssd.budget) {
-    return Error(
-        Code::kFailedPrecondition,
-        "{} holds {}, more than the default --ssd of {}; set --ssd to keep or to shrink it",
+    config.warning = fmt::format(
+        "{} holds {}, more than the default --ssd of {}, and keeps that size; set --ssd to choose "
+        "one",
         ssd.directories.front(), FormatSize(stored), FormatSize(ssd.budget));
+    Adjust(config.given.at("ssd"), ssd.budget, keeps, "raised to keep what is stored");
+    return absl::OkStatus();
   }
   if (budget == ssd.budget) return absl::OkStatus();
-  budget = std::max(RoundDown(budget, MiB(1)), RoundUp(stored, MiB(1)));
+  budget = std::min(ssd.budget, std::max(RoundDown(budget, MiB(1)), keeps));
   if (!SsdBudget::Divide(budget, ssd.directories.size()).ok()) {
     config.warning = fmt::format("no SSD tier: {} has no room above --min-free {}",
                                  ssd.directories.front(), FormatSize(ssd.min_free));
     ssd.directories.clear();
     budget = Bytes(0);
   }
-  Lower(config.given.at("ssd"), ssd.budget, budget, "the room on the disk");
+  Adjust(config.given.at("ssd"), ssd.budget, budget, "lowered for the room on the disk");
   return absl::OkStatus();
 }
 
@@ -146,12 +165,18 @@ absl::Status FitRam(const std::optional<MemoryLimit>& cgroup, Config& config) {
   const Bytes installed = Bytes(sysconf(_SC_PAGESIZE)) * sysconf(_SC_PHYS_PAGES);
   const bool confined = cgroup && cgroup->size < installed;
   const Bytes limit = confined ? cgroup->size : installed;
-  const Bytes room = limit - std::min(limit, kOverhead);
+  // The codec's buffers hold one window of writes.
+  const Bytes overhead =
+      kOverhead + (config.ssd.codec == SsdCodec::kNone
+                       ? Bytes(0)
+                       : CacheConfig::For(std::min(config.ram, limit), {}, {}).io_window);
+  const Bytes room = limit - std::min(limit, overhead);
   // The other half is for the segments' metadata and the running calls.
   const Bytes share = std::max(RoundDown(room / 2, MiB(1)), MiB(1));
   if (!given.chosen && share < config.ram) {
-    Lower(given, config.ram, share,
-          fmt::format("the {} of {}", FormatSize(limit), confined ? cgroup->file : "this machine"));
+    Adjust(given, config.ram, share,
+           fmt::format("lowered for the {} of {}", FormatSize(limit),
+                       confined ? cgroup->file : "this machine"));
   }
   if (config.ram > installed) {
     return Invalid("{} {} is more than this machine's {} of memory; lower it", given.source,
@@ -160,9 +185,8 @@ absl::Status FitRam(const std::optional<MemoryLimit>& cgroup, Config& config) {
   if (!confined || config.ram <= room) return absl::OkStatus();
   return Invalid(
       "{} {} and the daemon's own {} are more than the cgroup's limit of {} in {}; lower the one "
-      "or "
-      "raise the other",
-      given.source, FormatSize(config.ram), FormatSize(kOverhead), FormatSize(limit), cgroup->file);
+      "or raise the other",
+      given.source, FormatSize(config.ram), FormatSize(overhead), FormatSize(limit), cgroup->file);
 }
 
 absl::Status FitSsd(Config& config) {

@@ -26,7 +26,8 @@ struct TimingField {
 constexpr std::array kTimingFields = {
     KVTIER_TIMING(kLookup, lookup_seconds), KVTIER_TIMING(kQueue, queue_seconds),
     KVTIER_TIMING(kRead, read_seconds),     KVTIER_TIMING(kVerify, verify_seconds),
-    KVTIER_TIMING(kImport, import_seconds), KVTIER_TIMING(kExport, export_seconds)};
+    KVTIER_TIMING(kImport, import_seconds), KVTIER_TIMING(kExport, export_seconds),
+    KVTIER_TIMING(kDecode, decode_seconds)};
 #undef KVTIER_TIMING
 
 }  // namespace

@@ -1,20 +1,18 @@
 #include "storage/arena.h"
 
 #include <fcntl.h>
-#include <sys/mman.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
 
 #include "base/errors.h"
+#include "base/huge_pages.h"
 #include "base/thread_pool.h"
 
 namespace kvtier {
 namespace {
 
-// MADV_COLLAPSE of Linux 6.1, which Debian 12's C library does not name yet.
-constexpr int kCollapse = 25;
 constexpr int kLowestPriority = 19;
 
 }  // namespace
@@ -38,14 +36,9 @@ Arena::Arena(UniqueFd fd, Mapping mapping)
 void Arena::Touch(const std::stop_token& stop) {
   NameThisThread("kvtier-touch");
   setpriority(PRIO_PROCESS, gettid(), kLowestPriority);
-  // Neither advice changes a byte, so both are safe beside running transfers. Huge pages make
-  // direct I/O cheaper; collapsing needs one page to start from, and may fail. If populating fails,
-  // as before Linux 5.14, pages are allocated on first use instead.
   for (Bytes done; done < size() && !stop.stop_requested();) {
     const Bytes step = std::min(kHugePageSize, size() - done);
-    madvise(at(done), 1, MADV_POPULATE_WRITE);
-    madvise(at(done), step.count(), kCollapse);
-    if (madvise(at(done), step.count(), MADV_POPULATE_WRITE) != 0) return;
+    if (!PopulateWithHugePages(at(done), step)) return;
     done += step;
     touched_ = done.count();
   }

@@ -90,6 +90,7 @@ bool Sweeper::EvictDown(Sweep& sweep) {
   const auto used = [&] { return tier == Tier::kSsd ? tiers_.ssd.used() : tiers_.ram.used(); };
   for (size_t step = 0; step < kSlice; ++step) {
     const Bytes before = used();
+    const Bytes ram_before = tiers_.ram.used();
     if (before <= sweep.down_to) return false;
     if (!(tier == Tier::kSsd ? tiers_.ShrinkSsd()
                              : tiers_.ram.EvictOne(Tally::kEvictedByOperator))) {
@@ -98,6 +99,7 @@ bool Sweeper::EvictDown(Sweep& sweep) {
     }
     ++sweep.segments;
     sweep.bytes += before - used();
+    sweep.freed[Tier::kRam] += ram_before - tiers_.ram.used();
     sweep.freed[tier] = sweep.bytes;
   }
   return true;

@@ -87,8 +87,9 @@ bool Tiers::ShrinkSsd() {
   for (size_t unseen = inventory.id_count(); !ssd.EvictOne(Tally::kEvictedByOperator);) {
     std::vector<Segment*> tip;
     for (; tip.empty() && unseen > 0; --unseen) {
-      const Node* node = inventory[static_cast<SegmentId>(next_tip++ % inventory.id_count())].node;
-      if (node != nullptr) tip = TipBelowSsd(*node);
+      const Segment& next = inventory[static_cast<SegmentId>(next_tip++ % inventory.id_count())];
+      if (next.ram == RamState::kPresent && next.ssd != SsdState::kPresent)
+        tip = TipBelowSsd(*next.node);
     }
     if (tip.empty()) return false;
     unseen = inventory.id_count();

@@ -37,7 +37,7 @@ Completion CompletionOf(const SegmentIoResult& result, Phase at_device, Duration
           .phases = phases,
           .device = result.timings[at_device].value_or(Duration()),
           .host = host,
-          .ram_latency = result.memory_latency,
+          .ram_latency = result.timings[Phase::kVerify],
           .on_ssd = result.stored};
 }
 

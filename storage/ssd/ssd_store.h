@@ -31,8 +31,6 @@ struct SegmentIoResult {
   uint64_t checksum = 0;
   Bytes stored;     // How much of `on_disk`, from its start, holds the segment.
   Timings timings;  // Queue, read or write, verify, and the codec.
-  // The work on the memory, for a read with its wait for a thread. Absent if there was none.
-  std::optional<Duration> memory_latency;
 };
 
 // Carries out the SSD tier's transfers and index changes. Which extents are free is the cache

@@ -37,10 +37,7 @@ void SsdStore::Read(SegmentIo io, uint64_t checksum, Done done) {
                  done = std::move(done)](const IoResult& read) mutable {
     SegmentIoResult result{read.status, checksum, stored};
     result.timings.Add(Phase::kRead, read.finished - read.started);
-    if (read.status.ok()) {
-      result.status = DecodeAndVerify(io, checksum, result.timings);
-      result.memory_latency = Clock::now() - read.finished;
-    }
+    if (read.status.ok()) result.status = DecodeAndVerify(io, checksum, result.timings);
     AddQueueTime(result.timings, ordered);
     done(result);
   };
@@ -92,8 +89,6 @@ void SsdStore::PrepareAndWrite(SegmentIo io, Time ordered, Done done) {
       result.checksum =
           SegmentChecksum(manifest().store_id, io.identity, memory_, io.in_memory, pause);
     });
-    // Its waits are by design, and say nothing about RAM.
-    result.memory_latency = result.timings[Phase::kVerify];
     std::optional<EncodedSegment> encoded;
     if (codec_ == SsdCodec::kZstd) {
       Pass(cpu_, kPriority, Phase::kEncode, result.timings,

@@ -7,6 +7,7 @@
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "daemon/machine.h"
+#include "storage/ssd/budget.h"
 #include "tests/support/programs.h"
 
 namespace kvtier::daemon {
@@ -155,6 +156,18 @@ TEST_CASE("the default SSD budget takes half of a small disk and nothing of a fu
   const Config full = with_reserve(free + GiB(100));
   CHECK(full.ssd.directories.empty());
   CHECK_THAT(full.warning, Catch::Contains("no SSD tier"));
+}
+
+TEST_CASE("a default SSD budget keeps a whole store, on a full disk and beyond the default") {
+  const auto dir = Must(bench::TempDir::Create());
+  const Bytes data = Must(SsdBudget::Divide(MiB(20), 1)).data;
+  WriteFile(dir / "kvtier.data", std::string(data.count(), 'x'));
+  Config config = Must(Load(fmt::format("ssd_dir = '{}'\nmin_free = '1000TiB'", dir.path())));
+  CHECK(config.ssd.budget == MiB(20));
+  config.ssd.budget = MiB(8);
+  Must(FitSsd(config));
+  CHECK(config.ssd.budget == MiB(20));
+  CHECK_THAT(config.warning, Catch::Contains("keeps that size"));
 }
 
 TEST_CASE("the packaged file shows every setting with its default and marks the live ones") {

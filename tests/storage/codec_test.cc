@@ -165,8 +165,9 @@ struct CodecRig : EmbeddedDaemon {
     REQUIRE(Eventually([&] { return worker.client.Probe(worker.space, keys).status.ok(); }));
     std::ranges::fill(worker.memory.bytes(), std::byte{0});
     const Lease lease = worker.client.Acquire(worker.space, keys);
-    const uint32_t length =
-        worker.client.Load(lease, worker.Place(0, lease.hit().length)).Wait().valid_length;
+    const LoadResult loaded = worker.client.Load(lease, worker.Place(0, lease.hit().length)).Wait();
+    const uint32_t length = loaded.valid_length;
+    CHECK((length == 0 || loaded.timings[Phase::kDecode]));
     CHECK(std::memcmp(worker.memory.bytes().data(), content.data(), (kSegment * length).count()) ==
           0);
     return length;

@@ -556,20 +556,22 @@ class TierRun(_message.Message):
     def __init__(self, tier: _Optional[_Union[Tier, str]] = ..., positions: _Optional[int] = ...) -> None: ...
 
 class Timings(_message.Message):
-    __slots__ = ["export_seconds", "import_seconds", "lookup_seconds", "queue_seconds", "read_seconds", "verify_seconds"]
+    __slots__ = ["decode_seconds", "export_seconds", "import_seconds", "lookup_seconds", "queue_seconds", "read_seconds", "verify_seconds"]
+    DECODE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     EXPORT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     IMPORT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     LOOKUP_SECONDS_FIELD_NUMBER: _ClassVar[int]
     QUEUE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     READ_SECONDS_FIELD_NUMBER: _ClassVar[int]
     VERIFY_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    decode_seconds: float
     export_seconds: float
     import_seconds: float
     lookup_seconds: float
     queue_seconds: float
     read_seconds: float
     verify_seconds: float
-    def __init__(self, lookup_seconds: _Optional[float] = ..., queue_seconds: _Optional[float] = ..., read_seconds: _Optional[float] = ..., verify_seconds: _Optional[float] = ..., import_seconds: _Optional[float] = ..., export_seconds: _Optional[float] = ...) -> None: ...
+    def __init__(self, lookup_seconds: _Optional[float] = ..., queue_seconds: _Optional[float] = ..., read_seconds: _Optional[float] = ..., verify_seconds: _Optional[float] = ..., import_seconds: _Optional[float] = ..., export_seconds: _Optional[float] = ..., decode_seconds: _Optional[float] = ...) -> None: ...
 
 class UnregisterReply(_message.Message):
     __slots__ = []

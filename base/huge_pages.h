@@ -1,0 +1,15 @@
+#pragma once
+
+#include <cstddef>
+
+#include "kvtier/units.h"
+
+namespace kvtier {
+
+// Allocates the pages of a writable Mapping from `start`, a multiple of 2 MiB into it, as huge
+// pages where the kernel allows. Those make copies and direct I/O cheaper. It changes no byte, so
+// it is safe beside running transfers. False before Linux 5.14: pages are then allocated on first
+// use.
+bool PopulateWithHugePages(std::byte* start, Bytes size);
+
+}  // namespace kvtier

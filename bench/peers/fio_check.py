@@ -11,7 +11,7 @@ from pathlib import Path
 from .work import SEGMENT_SIZES
 
 _RATIOS = {"read": "ssd_restore_vs_direct_read", "write": "ssd_persist_vs_direct_write"}
-_MOST_PAIRS = 3
+_MOST_PAIRS = 2  # Each `speed` restarts its daemon several times, which is slow.
 
 
 @dataclass

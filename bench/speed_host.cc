@@ -76,8 +76,9 @@ class HostRig {
 
  private:
   absl::Status Restart(Bytes ram) {
-    return worker_.Restart(ram, {"--ssd-dir", dir_ / "ssd", "--ssd",
-                                 SizeFlag(prefix_ + prefix_ / 8 + MiB(8)), "--min-free", "0"});
+    return worker_.Restart(
+        ram, {"--ssd-dir", dir_ / "ssd", "--ssd",
+              SizeFlag(prefix_ + prefix_ / 8 + kWarmHit + MiB(8)), "--min-free", "0"});
   }
 
   void MakeFreshPrefix() {

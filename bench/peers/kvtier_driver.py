@@ -15,7 +15,7 @@ class Kvtier(TieredCache):
         super().__init__(setup, buffer)
         os.environ["TMPDIR"] = str(setup.ssd_dir)  # Where `Daemon` keeps its files.
         sizes = ("--ram", f"{setup.ram_bytes}B", "--ssd", f"{setup.ssd_bytes}B")
-        self._daemon = Daemon(setup.bin_dir, *sizes)
+        self._daemon = Daemon(setup.bin_dir, *sizes, "--policy", "lru")
         self._attach()
 
     def version(self) -> str:

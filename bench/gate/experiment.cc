@@ -134,6 +134,10 @@ absl::StatusOr<std::unique_ptr<Engine>> Experiment::StartEngine(Cell cell,
   if (!IsChosen(cell)) return absl::CancelledError("--cell left it out");
   if (cell.backend == Backend::kMetal)
     return absl::UnimplementedError("Metal needs macOS, and the daemon runs only on Linux");
+  if (const Bytes available = AvailableMemory(); cell.ram > available) {
+    return Error(Code::kResourceExhausted, "its RAM tier of {} is more than the {} available",
+                 FormatSize(cell.ram), FormatSize(available));
+  }
   if (cell.backend == Backend::kModelled) return StartModelledEngine(cell, workload, cpus_);
   if (std::error_code error; cell.config.empty() && fs::is_directory(BesidePlan(cell.model), error))
     cell.model = BesidePlan(cell.model);

@@ -9,7 +9,7 @@ namespace {
 
 constexpr std::string_view kStyle = R"(
 body { font: 15px/1.45 system-ui, sans-serif; color: #1c2128; background: white;
-       max-width: 1160px; margin: 0 auto; padding: 20px; overflow-wrap: break-word }
+       max-width: 1240px; margin: 0 auto; padding: 20px; overflow-wrap: break-word }
 h1 { font-size: 26px; margin: 8px 0 }
 h2 { font-size: 20px; margin: 36px 0 8px; padding-top: 12px; border-top: 1px solid #d0d7de }
 p { margin: 8px 0 } .note { color: #57606a; font-size: 13px }
@@ -18,7 +18,7 @@ table { border-collapse: collapse; width: 100%; font-size: 13px }
 th, td { text-align: left; padding: 3px 8px; border-bottom: 1px solid #e6eaef }
 th { background: #f3f5f8; vertical-align: bottom }
 .number { text-align: right; font-variant-numeric: tabular-nums }
-td.number, .checks td:not(:last-child) { white-space: nowrap }
+td.number, .checks td:not(:last-child), .summary td + td { white-space: nowrap }
 .checks table { font-size: 15px }
 .hashes td + td { font-family: monospace }
 .columns { display: grid; gap: 0 32px; align-items: start;
@@ -32,7 +32,7 @@ svg { max-width: 100%; height: auto }
 constexpr ChartSize kChartSize{.plot_width = 360, .plot_height = 130, .legend_width = 130};
 // Keeps the labels of repeats, and the names of cells, from running into their neighbours.
 constexpr size_t kMostTickLabels = 16;
-constexpr size_t kLongestName = 24;
+constexpr size_t kLongestName = 22;
 
 std::string Element(std::string_view tag, std::string_view text, std::string_view style = "") {
   return fmt::format("<{0}{1}>{2}</{0}>", tag,
@@ -144,8 +144,9 @@ std::string ToHtml(const Samples& samples, const Verdict& verdict) {
           samples, verdict.decode,
           {"Decode p99: candidate to disk-off",
            fmt::format("Lower is better; dashed: the limit of {}", kDecodeLimit), kDecodeLimit}));
-  body += Render(SummaryTable(samples, verdict)) + Element("p", HowToRead(samples), "note") +
-          Render(NotRunTable(samples)) + Render(ArmsTable(samples));
+  body += Render(SummaryTable(samples, verdict), "summary") +
+          Element("p", HowToRead(samples), "note") + Render(NotRunTable(samples)) +
+          Render(ArmsTable(samples));
   for (size_t cell = 0; cell < samples.cells.size(); ++cell) {
     if (samples.cells[cell].not_run.empty()) body += RenderCell(samples, cell);
   }

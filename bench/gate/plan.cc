@@ -280,7 +280,8 @@ void ReadCells(Reader& top, Complaints& complaints, Plan& plan) {
     reader.Text("name", cell.name);
     reader.Switch("required", cell.required);
     reader.Within("repeats", cell.repeats, kLeastRepeats, kMostRepeats);
-    reader.Choice("expect", cell.expect, Tier::kSsd);
+    // Only loads into device regions fill the GPU tier, and no backend has those.
+    cell.expect = reader.OneOf("expect", {"ram", "ssd"}) == 1 ? Tier::kSsd : Tier::kRam;
     ReadModel(reader, cell);
     ReadLoad(reader, cell);
     reader.RefuseOtherKeys();

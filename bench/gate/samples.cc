@@ -168,7 +168,8 @@ absl::StatusOr<Samples> ParseSamples(std::string_view text) {
   if (samples.plan.cells.empty()) return Invalid("it is empty");
   while (samples.cells.size() < samples.plan.cells.size()) {
     samples.cells.push_back({.name = samples.plan.cells[samples.cells.size()].name,
-                             .not_run = "the gate stopped before it"});
+                             .not_run = "the gate stopped before it",
+                             .in_file = false});
   }
   return samples;
 }

@@ -75,6 +75,7 @@ struct CellRecord {
 
   std::string name;
   std::string not_run;  // The reason.
+  bool in_file = true;  // False if the samples end before it.
   std::string engine;
   std::string workload_sha256;
   std::string model_sha256;  // Of a real model's weights and of the tokens that it was given.
@@ -107,7 +108,7 @@ std::string ToLine(const Run& run);
 
 // Cells that the text does not reach are marked as not run.
 absl::StatusOr<Samples> ParseSamples(std::string_view text);
-absl::StatusOr<Batch> ParseBatch(std::string_view json);
+absl::StatusOr<Batch> ParseBatch(std::string_view text);
 
 inline uint64_t Microseconds(Duration time) {
   return std::chrono::round<std::chrono::microseconds>(time).count();

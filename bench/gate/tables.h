@@ -28,7 +28,7 @@ Table ArmsTable(const Samples& samples);
 // With `by_cell`, each cell's too.
 Table HashesTable(const Samples& samples, bool by_cell);
 
-std::string DescribeCell(const Samples& samples, size_t cell);
+std::string DescribeCell(const Samples& samples, size_t index);
 // The arms as they ran, with " | " between repeats.
 std::string OrderOfRuns(const CellRecord& cell);
 // Each arm's median over the repeats. Leaves out metrics that no arm has.

@@ -65,6 +65,8 @@ Check CheckSamples(const Samples& samples) {
       if (cell.required) {
         objections.Add(Finding::kNoVerdict, "{} is required but did not run: {}", cell.name,
                        record.not_run);
+      } else if (!record.in_file) {
+        objections.Add(Finding::kNoVerdict, "The samples end before {}", cell.name);
       }
       continue;
     }

@@ -47,8 +47,12 @@ Samples Promotable() {
         const Batch timed{.requests = {RequestOf(arm), RequestOf(arm)},
                           .decode_us = std::vector<uint64_t>(100, 1000),
                           .wall_us = 1'000'000};
-        record.runs.push_back({Trial::kTimed, arm, repeat, {{}, timed},
-                               {.hit_tokens = {0, 0, hits}, .restored_tokens = hits, .ssd_read_bytes = hits}});
+        record.runs.push_back(
+            {Trial::kTimed,
+             arm,
+             repeat,
+             {{}, timed},
+             {.hit_tokens = {0, 0, hits}, .restored_tokens = hits, .ssd_read_bytes = hits}});
       }
     }
   }
@@ -231,9 +235,12 @@ TEST_CASE("samples come back from their file, unless a run is there twice") {
     for (const Run& run : cell.runs) text += ToLine(run);
   }
   CheckVerdict(Must(ParseSamples(text)), Finding::kPass, "48 complete runs in 2 of 3 cells");
+  const std::string cut = text.substr(0, text.size() - ToLine(samples.cells.back()).size());
+  CheckVerdict(Must(ParseSamples(cut)), Finding::kNoVerdict, "The samples end before extra");
   const std::string run = ToLine(samples.cells[0].runs[0]);
   CHECK_THAT(ParseSamples(text + run + run).status(), IsError(Code::kInvalidArgument, "twice"));
-  CHECK_THAT(ParseSamples(text + run.substr(0, 40)).status(), IsError(Code::kInvalidArgument, "line 57"));
+  CHECK_THAT(ParseSamples(text + run.substr(0, 40)).status(),
+             IsError(Code::kInvalidArgument, "line 57"));
 }
 
 TEST_CASE("names in a plan stay text in both reports") {

@@ -109,7 +109,9 @@ class Worker:
         model = self._model
         cache = transformers.DynamicCache(config=model.config)
         model(self._prompts[0][:, :1].to(model.device), past_key_values=cache, use_cache=True)
-        layers: list[Any] = [layer for layer in cache.layers if layer.get_seq_length()]
+        layers: list[Any] = [
+            each for each in cache.layers if getattr(each, "keys", None) is not None
+        ]
         name = self._cell["model"]
         on_cpu = model.device.type == "cpu"
         device = "the CPU" if on_cpu else torch.cuda.get_device_name(model.device)

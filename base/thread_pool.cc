@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <sched.h>
 
+#include <algorithm>
 #include <span>
 #include <utility>
 
@@ -26,29 +27,43 @@ void ThreadPool::Join() {
 void ThreadPool::Post(Task task, Priority priority) {
   const Lock lock(mutex_);
   queues_[Index(priority)].push_back(std::move(task));
-  if (++queued_ > idle_ && threads_.size() < max_threads_ && !stopping_) {
+  ++queued_;
+  if (Runnable() > idle_ && threads_.size() < max_threads_ && !stopping_) {
     threads_.emplace_back([this] { Work(); });
   }
-  changed_.NotifyOne();
+  if (Runnable() > 0) changed_.NotifyOne();
+}
+
+size_t ThreadPool::Runnable() const {
+  const size_t background = queues_[Index(Priority::kBackground)].size();
+  return queued_ - background + std::min(background, (max_threads_ + 1) / 2 - in_background_);
 }
 
 void ThreadPool::Work() {
   NameThisThread(name_.c_str());
-  while (Task task = Next()) task();
+  bool in_background = false;
+  while (Task task = Next(in_background)) task();
 }
 
-ThreadPool::Task ThreadPool::Next() {
+// `in_background` is about this thread's last task, and then about the one returned.
+ThreadPool::Task ThreadPool::Next(bool& in_background) {
   const Lock lock(mutex_);
+  in_background_ -= in_background ? 1 : 0;
   ++idle_;
-  while (queued_ == 0 && !stopping_) changed_.Wait(mutex_);
+  while (Runnable() == 0 && !stopping_) changed_.Wait(mutex_);
   --idle_;
-  return TakeBefore(queues_.size());
+  if (Runnable() == 0) return nullptr;
+  in_background = queued_ == queues_[Index(Priority::kBackground)].size();
+  in_background_ += in_background ? 1 : 0;
+  Task task = TakeBefore(queues_.size());
+  if (Runnable() > 0 && idle_ > 0) changed_.NotifyOne();  // It may have left its background place.
+  return task;
 }
 
 Duration ThreadPool::GiveWay(Priority priority) {
   const auto more_urgent = [&] {
     const Lock lock(mutex_);
-    return queued_ > idle_ ? TakeBefore(Index(priority)) : nullptr;
+    return Runnable() > idle_ ? TakeBefore(Index(priority)) : nullptr;
   };
   Duration away{};
   while (Task task = more_urgent()) {

@@ -12,7 +12,7 @@
 namespace kvtier {
 
 // Runs tasks in order of priority, then of arrival. Threads start when work finds none idle, up to
-// a limit.
+// a limit. Background tasks get half of them at most, which leaves cores for whoever posts.
 class ThreadPool {
  public:
   using Task = absl::AnyInvocable<void()>;
@@ -31,7 +31,8 @@ class ThreadPool {
 
  private:
   void Work();
-  Task Next();
+  Task Next(bool& in_background);
+  size_t Runnable() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   Task TakeBefore(size_t priority) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const std::string name_;
@@ -40,6 +41,7 @@ class ThreadPool {
   Condition changed_;
   std::array<std::deque<Task>, 4> queues_ ABSL_GUARDED_BY(mutex_);
   size_t queued_ ABSL_GUARDED_BY(mutex_) = 0;
+  size_t in_background_ ABSL_GUARDED_BY(mutex_) = 0;
   size_t idle_ ABSL_GUARDED_BY(mutex_) = 0;
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
   std::vector<std::jthread> threads_ ABSL_GUARDED_BY(mutex_);

@@ -32,6 +32,9 @@ class IoBackend {
   virtual ~IoBackend() = default;
 
   virtual void Start(IoCall call) = 0;
+  // For a call's `done`: runs `task` on that thread, once the calls started so far are at the
+  // device.
+  virtual void AfterStarts(absl::AnyInvocable<void()> task) { task(); }
   // These block. Truncate also lengthens a file, without allocating.
   virtual absl::Status Truncate(int fd, Bytes size);
   virtual absl::Status Punch(int fd, Extent range);

@@ -92,9 +92,10 @@ void IoScheduler::Complete(IoOp op, std::vector<Queued> merged, int64_t result) 
     }
   }
   Dispatch();
-  for (const std::shared_ptr<Transfer>& transfer : finished) {
+  for (std::shared_ptr<Transfer>& transfer : finished) {
     transfer->result.finished = Clock::now();
-    transfer->done(std::move(transfer->result));
+    backend_.AfterStarts(
+        [transfer = std::move(transfer)] { transfer->done(std::move(transfer->result)); });
   }
 }
 

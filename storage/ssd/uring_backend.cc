@@ -42,16 +42,14 @@ class UringBackend final : public IoBackend {
 
   void Start(IoCall call) override {
     auto owned = std::make_unique<IoCall>(std::move(call));
-    // Refilling the device's queue comes before passing a completion on, which wakes threads that
-    // may take this one's core.
-    if (std::this_thread::get_id() == thread_.get_id()) {
-      Prepare(std::move(owned));
-      io_uring_submit(&ring_);
-      return;
-    }
+    if (std::this_thread::get_id() == thread_.get_id()) return Prepare(std::move(owned));
     const Lock lock(mutex_);
     if (handed_over_.empty()) eventfd_write(wake_.get(), 1);
     handed_over_.push_back(std::move(owned));
+  }
+
+  void AfterStarts(absl::AnyInvocable<void()> task) override {
+    after_starts_.push_back(std::move(task));
   }
 
  private:
@@ -62,6 +60,10 @@ class UringBackend final : public IoBackend {
       const int result = io_uring_submit_and_wait(&ring_, 1);
       KVTIER_INVARIANT(result >= 0 || result == -EINTR || result == -EAGAIN || result == -EBUSY);
       Reap();
+      // The queue is refilled in one go, so that the kernel merges neighbours, and before any
+      // completion is passed on, which wakes threads that may take this one's core.
+      io_uring_submit(&ring_);
+      for (auto& task : std::exchange(after_starts_, {})) task();
     }
   }
 
@@ -111,6 +113,7 @@ class UringBackend final : public IoBackend {
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
   io_uring ring_{};
   size_t in_flight_ = 0;
+  std::vector<absl::AnyInvocable<void()>> after_starts_;
   std::thread thread_;
 };
 

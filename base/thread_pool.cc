@@ -11,6 +11,12 @@
 
 namespace kvtier {
 
+namespace {
+
+constexpr std::chrono::milliseconds kCallsLinger{2};
+
+}  // namespace
+
 ThreadPool::ThreadPool(std::string name, size_t max_threads)
     : name_(std::move(name)), max_threads_(max_threads) {}
 
@@ -71,12 +77,20 @@ Duration ThreadPool::GiveWay(Priority priority) {
     task();
     away += Clock::now() - start;
   }
+  // The scheduler may have queued a thread of that work's call behind this one, for milliseconds.
+  // Yielding always would starve this task on a machine whose cores are all busy.
+  if (const Time start = Clock::now();
+      priority == Priority::kBackground && start - last_restore_.load() < kCallsLinger) {
+    std::this_thread::yield();
+    away += Clock::now() - start;
+  }
   return away;
 }
 
 ThreadPool::Task ThreadPool::TakeBefore(size_t priority) {
   for (std::deque<Task>& queue : std::span(queues_).first(priority)) {
     if (queue.empty()) continue;
+    if (&queue == &queues_[Index(Priority::kRestore)]) last_restore_ = Clock::now();
     Task task = std::move(queue.front());
     queue.pop_front();
     --queued_;

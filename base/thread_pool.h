@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <deque>
 #include <string>
 #include <thread>
@@ -37,6 +38,7 @@ class ThreadPool {
 
   const std::string name_;
   const size_t max_threads_;
+  std::atomic<Time> last_restore_{};
   Mutex mutex_;
   Condition changed_;
   std::array<std::deque<Task>, 4> queues_ ABSL_GUARDED_BY(mutex_);

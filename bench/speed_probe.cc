@@ -68,15 +68,20 @@ absl::Status MeasureProbeSpeed(const TempDir& parent, const SpeedOptions& option
     return channel.Call("/kvtier.v1.Cache/Cancel", nothing, reply, Time::max());
   };
   std::mt19937_64 random(1);
+  std::vector<double> lookups;
   const auto probe = [&] {
-    return daemon.client().Probe(daemon.space(), chains[random() % chains.size()]).hit.length ==
-                   kKeys
-               ? absl::OkStatus()
-               : absl::InternalError("a stored chain is missing");
+    const ProbeResult result =
+        daemon.client().Probe(daemon.space(), chains[random() % chains.size()]);
+    lookups.push_back(Seconds(result.timings[Phase::kLookup].value_or(Duration())));
+    return result.hit.length == kKeys ? absl::OkStatus()
+                                      : absl::InternalError("a stored chain is missing");
   };
-  return report.AddCost(
+  KVTIER_RETURN_IF_ERROR(report.AddCost(
       std::string(kProbe), kPageSize, [&] { return MedianOf(options.steps, probe); },
-      [&] { return MedianOf(options.steps, empty_call); });
+      [&] { return MedianOf(options.steps, empty_call); }));
+  report.comparisons.back().note =
+      fmt::format("the lookup itself took {:.3f} ms", Quantile(lookups, 0.5) * 1e3);
+  return absl::OkStatus();
 }
 
 }  // namespace kvtier::bench

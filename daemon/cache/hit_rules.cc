@@ -10,7 +10,8 @@ Tier FastestTier(const Segment& segment) {
   return segment.ram == RamState::kPresent ? Tier::kRam : Tier::kSsd;
 }
 
-bool HasEveryShard(const Namespace& space, const Node* node, size_t group, bool ssd_serves) {
+[[gnu::always_inline]] inline bool HasEveryShard(const Namespace& space, const Node* node,
+                                                 size_t group, bool ssd_serves) {
   if (node == nullptr) return false;
   for (size_t slot = space.FirstSlot(group); slot < space.FirstSlot(group + 1); ++slot) {
     const Segment* segment = node->StoredAt(slot);

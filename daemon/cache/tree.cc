@@ -61,6 +61,8 @@ std::vector<Node*> Namespace::Find(KeySpan keys) const {
   constexpr size_t kShortestStretch = 8;
   std::vector<Node*> nodes(keys.size());
   const size_t stretch = std::max(kShortestStretch, (nodes.size() + kStretches - 1) / kStretches);
+  for (size_t end = stretch; end < nodes.size() + stretch; end += stretch)
+    nodes_.prefetch(keys[std::min(end, nodes.size()) - 1]);
   for (size_t offset = stretch; offset-- > 0;) {
     for (size_t i = offset; i < nodes.size(); i += stretch) {
       const Node* child = i + 1 < nodes.size() ? nodes[i + 1] : nullptr;

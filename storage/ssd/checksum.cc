@@ -30,7 +30,7 @@ uint64_t SegmentChecksum(std::string_view store_id, const SegmentIdentity& ident
     const Extent piece = cursor.Take(std::min(left, kStep));
     XXH3_64bits_update(&state, base + piece.offset.count(), piece.size.count());
     left -= piece.size;
-    if (left > Bytes(0)) pause();
+    pause();
   }
   return XXH3_64bits_digest(&state);
 }

@@ -161,10 +161,7 @@ void Cache::DetachWorker(WorkerId worker) {
 
 absl::StatusOr<Hit> Cache::Probe(WorkerId worker, const ChainRef& chain, uint32_t have) const {
   KVTIER_ASSIGN_OR_RETURN(const Namespace* space, parts_->ResolveLookup(worker, chain, have));
-  const std::vector<Node*> nodes = space->Find(chain.keys);
-  return DescribeHit(SegmentsOfHit(*space, nodes, have,
-                                   LongestHit(*space, nodes, have, parts_->tiers.health.serves())),
-                     have);
+  return LongestHit(*space, space->Find(chain.keys), have, parts_->tiers.health.serves());
 }
 
 absl::StatusOr<Acquired> Cache::Acquire(const AcquireCall& call) {

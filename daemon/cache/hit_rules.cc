@@ -1,6 +1,7 @@
 #include "daemon/cache/hit_rules.h"
 
 #include <algorithm>
+#include <span>
 
 namespace kvtier::daemon {
 namespace {
@@ -10,14 +11,39 @@ Tier FastestTier(const Segment& segment) {
   return segment.ram == RamState::kPresent ? Tier::kRam : Tier::kSsd;
 }
 
-[[gnu::always_inline]] inline bool HasEveryShard(const Namespace& space, const Node* node,
-                                                 size_t group, bool ssd_serves) {
+bool Serves(const Segment* segment, bool ssd_serves) {
+  return segment != nullptr &&
+         (segment->ram == RamState::kPresent || (ssd_serves && segment->stored()));
+}
+
+bool HasEveryShard(const Namespace& space, const Node* node, size_t group, bool ssd_serves) {
   if (node == nullptr) return false;
   for (size_t slot = space.FirstSlot(group); slot < space.FirstSlot(group + 1); ++slot) {
-    const Segment* segment = node->StoredAt(slot);
-    if (segment == nullptr || !(ssd_serves || segment->ram == RamState::kPresent)) return false;
+    if (!Serves(node->at(slot), ssd_serves)) return false;
   }
   return true;
+}
+
+void Extend(Hit& hit, uint32_t length, Tier tier) {
+  if (hit.tiers.empty() || hit.tiers.back().tier != tier) hit.tiers.push_back({tier, 0});
+  hit.tiers.back().positions += length - hit.length;
+  hit.length = length;
+}
+
+// Where every position needs every slot, one pass does.
+Hit LongestUnbrokenHit(size_t slots, const std::vector<Node*>& chain, uint32_t have,
+                       bool ssd_serves) {
+  Hit hit{.length = have};
+  for (const Node* node : std::span(chain).subspan(have)) {
+    if (node == nullptr || node->slots.size() < slots) break;
+    Tier slowest = Tier::kGpu;
+    for (const Segment* segment : node->slots) {
+      if (!Serves(segment, ssd_serves)) return hit;
+      slowest = std::max(slowest, FastestTier(*segment));
+    }
+    Extend(hit, hit.length + 1, slowest);
+  }
+  return hit;
 }
 
 // Calls `visit` with each length beyond `have` that satisfies every group on every shard.
@@ -46,11 +72,14 @@ uint32_t FirstNeeded(const Group& group, uint32_t have, uint32_t length) {
   return length - std::min(window, length - have);
 }
 
-uint32_t LongestHit(const Namespace& space, const std::vector<Node*>& chain, uint32_t have,
-                    bool ssd_serves) {
+Hit LongestHit(const Namespace& space, const std::vector<Node*>& chain, uint32_t have,
+               bool ssd_serves) {
+  if (std::ranges::all_of(space.shape().groups,
+                          [](const Group& group) { return group.rule == HitRule::kEverySegment; }))
+    return LongestUnbrokenHit(space.slot_count(), chain, have, ssd_serves);
   uint32_t longest = have;
   ForEachHit(space, chain, have, ssd_serves, [&](uint32_t length) { longest = length; });
-  return longest;
+  return DescribeHit(SegmentsOfHit(space, chain, have, longest), have);
 }
 
 std::vector<RouteOption> RouteOptions(const Namespace& space, const std::vector<Node*>& chain,
@@ -104,9 +133,7 @@ Hit DescribeHit(const std::vector<PlacedSegment>& segments, uint32_t have) {
     Tier slowest = Tier::kGpu;
     for (; next != segments.end() && next->position == position; ++next)
       slowest = std::max(slowest, FastestTier(*next->segment));
-    if (hit.tiers.empty() || hit.tiers.back().tier != slowest) hit.tiers.push_back({slowest, 0});
-    hit.tiers.back().positions += position + 1 - hit.length;
-    hit.length = position + 1;
+    Extend(hit, position + 1, slowest);
   }
   return hit;
 }

@@ -13,8 +13,8 @@ uint32_t FirstNeeded(const Group& group, uint32_t have, uint32_t length);
 
 // The longest length that satisfies every group on every shard; `have` if there is none beyond it.
 // Unless `ssd_serves`, what only the SSD has does not count.
-uint32_t LongestHit(const Namespace& space, const std::vector<Node*>& chain, uint32_t have,
-                    bool ssd_serves);
+Hit LongestHit(const Namespace& space, const std::vector<Node*>& chain, uint32_t have,
+               bool ssd_serves);
 
 // Every length beyond `have` that does, in ascending order.
 std::vector<RouteOption> RouteOptions(const Namespace& space, const std::vector<Node*>& chain,

@@ -79,11 +79,21 @@ absl::Status ArmDaemon::AwaitIdle() {
   }
 }
 
+absl::Status ArmDaemon::Flush() const {
+  return spec_.ssd > Bytes(0) ? running_->admin.Flush().status() : absl::OkStatus();
+}
+
 absl::Status ArmDaemon::Stop(Counters& counters) {
-  if (spec_.ssd > Bytes(0)) KVTIER_RETURN_IF_ERROR(running_->admin.Flush().status());
+  KVTIER_RETURN_IF_ERROR(Flush());
   KVTIER_RETURN_IF_ERROR(Collect(counters));
   running_->process.Signal(SIGTERM);
-  if (running_->process.Wait() != 0) return Failure();
+  for (const Time deadline = Clock::now() + 1min; !running_->process.Poll();
+       std::this_thread::sleep_for(2ms)) {
+    KVTIER_RETURN_IF_ERROR(CheckInterrupt());
+    if (Clock::now() > deadline)
+      return failure_ = absl::DeadlineExceededError("the daemon does not stop on SIGTERM");
+  }
+  if (running_->process.Poll() != 0) return Failure();
   running_.reset();
   return absl::OkStatus();
 }

@@ -35,6 +35,7 @@ class ArmDaemon {
   absl::Status Stop(Counters& counters);
   absl::Status Crash(Counters& counters);
 
+  absl::Status Flush() const;
   absl::Status Collect(Counters& counters) const;
   // It stops answering, and is killed a moment later. `meanwhile` runs from the first on.
   void HangAndDie(const std::function<void()>& meanwhile);

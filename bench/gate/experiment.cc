@@ -158,6 +158,7 @@ void Experiment::RunCell(const Cell& cell, std::ostream& samples) const {
   const Workload workload = Generate(cell.workload);
   CellRecord record{.name = cell.name, .workload_sha256 = HexSha256(ToJson(workload))};
   const absl::StatusOr<std::unique_ptr<Engine>> engine = StartEngine(cell, workload);
+  if (!CheckInterrupt().ok()) return;  // Or an optional cell would pass for one that cannot run.
   absl::Status runnable = engine.status();
   if (engine.ok()) {
     const EngineFacts& facts = (*engine)->facts();

@@ -40,6 +40,12 @@ void ForEachWord(Span run, uint64_t seed, const auto& visit) {
   }
 }
 
+// Changes the last byte and one in every KiB, which takes far less time than erasing it.
+void Spoil(Span run) {
+  for (size_t at = 0; at + 1 < run.size(); at += KiB(1).count()) run[at] = ~run[at];
+  run.back() = ~run.back();
+}
+
 // The most blocks of a group that one request needs.
 uint32_t BlocksPerRequest(const LayerGroup& group, const Cell& cell, const Workload& workload) {
   size_t most = 0;
@@ -209,9 +215,9 @@ class ModelledEngine : public Engine {
     request.sample.ttft_us = Microseconds(first_token - arrival);
     request.sample.tpot_us = Microseconds(tpot);
     request.sample.output = fmt::format("{:016x}", request.digest);
-    // Or what is left in the blocks could pass for a later load that never happened.
+    // Or what is left in the blocks could pass for a later load that left them out.
     for (const Placement& placement : request.placements)
-      ForEachRun(request, placement, [](Span run, uint64_t) { run.back() = ~run.back(); });
+      ForEachRun(request, placement, [](Span run, uint64_t) { Spoil(run); });
   }
 
   void Restore(Request& request) {

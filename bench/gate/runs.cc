@@ -62,6 +62,7 @@ class Script {
   absl::Status Fallback() {
     KVTIER_RETURN_IF_ERROR(Start());
     KVTIER_RETURN_IF_ERROR(Serve(0, 1));
+    KVTIER_RETURN_IF_ERROR(daemon_.Flush());
     KVTIER_RETURN_IF_ERROR(daemon_.Collect(run_.daemon));
     absl::Status served;
     daemon_.HangAndDie([&] { served = Serve(0, 1); });

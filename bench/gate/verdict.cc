@@ -10,8 +10,8 @@
 namespace kvtier::bench::gate {
 namespace {
 
-// An interval around 1 that is this narrow says "no different"; a wider one says nothing.
-constexpr double kNarrow = 1.05;
+// A cell whose ratio may well be over this is not made up for by the others.
+constexpr double kSuspect = 1.05;
 
 // Collects one check's objections, and shows the first of the gravest.
 class Objections {
@@ -236,10 +236,14 @@ Check CheckFallback(const Samples& samples) {
     } else if (!fault(2).empty() || run->daemon.requests < 2) {
       objections.Add(Finding::kFail, "{}: the daemon did not serve after its restart. {}", name,
                      fault(2));
+    } else if (run->batches[2].requests.front().restored_tokens == 0) {
+      objections.Add(Finding::kNoVerdict, "{}: nothing that was flushed came back after the kill",
+                     name);
     }
   }
   return objections.Finish(
-      "Fallback", "Requests that met a killed candidate gave cold's outputs, and it served again");
+      "Fallback",
+      "Requests that met a killed candidate gave cold's outputs, and its store came back");
 }
 
 // Of the logarithm of the cost ratio. The unit is the pair of runs in one repeat, since the
@@ -287,6 +291,9 @@ Objections CheckEachCell(const Samples& samples, const Comparison& comparison, d
                      kLeastRepeats);
     } else if (ratio.low > limit) {
       objections.Add(Finding::kFail, "{}: worse than {}, at {}", name, Name(other), ToText(ratio));
+    } else if (ratio.value > std::max(limit, kSuspect)) {
+      objections.Add(Finding::kNoVerdict, "{}: perhaps worse than {}, at {}", name, Name(other),
+                     ToText(ratio));
     }
   }
   return objections;
@@ -299,8 +306,7 @@ Check CheckPrimary(const Samples& samples, const Comparison& comparison) {
   Objections objections = CheckEachCell(samples, comparison, 1 + gain, Arm::kCurrent);
   if (ratio.low > 1) {
     objections.Add(Finding::kFail, "Worse than current, at {}", text);
-  } else if (ratio.low >= 1 - gain ||
-             (ratio.low >= 1 / kNarrow && ratio.high >= 1 && ratio.high <= kNarrow)) {
+  } else if (ratio.low >= 1 - gain) {
     objections.Add(Finding::kFail, "No gain of {:g}% over current, at {}", 100 * gain, text);
   } else if (ratio.high >= 1 - gain) {
     objections.Add(Finding::kNoVerdict, "Too noisy to tell a gain of {:g}%, at {}", 100 * gain,

@@ -76,7 +76,8 @@ segment_tokens = 64
 requests = 8
 output_tokens = 18
 ram = "8MiB"
-{})", candidate, cells));
+{})",
+                                             candidate, cells));
   }
 
   // Writes the binary "planted" beside the plan.
@@ -84,16 +85,19 @@ ram = "8MiB"
     WriteFile(dir / "planted",
               fmt::format("#!/bin/sh\nASAN_OPTIONS=$ASAN_OPTIONS:verify_asan_link_order=0 PLANT={} "
                           "LD_PRELOAD='{}' exec '{}' \"$@\"\n",
-                          what, ProgramPath("../test-gate/libkvtier_gate_plant.so"), ProgramPath("kvtierd")));
+                          what, ProgramPath("../test-gate/libkvtier_gate_plant.so"),
+                          ProgramPath("kvtierd")));
     fs::permissions(dir / "planted", fs::perms::owner_all);
   }
 
   std::vector<std::string> Arguments(std::vector<std::string> more = {}) const {
-    more.insert(more.begin(), {"kvtier-bench", "gate", dir / "plan.toml", "--out", dir / "out", "--dir",
-                               scratch.path()});
+    more.insert(more.begin(), {"kvtier-bench", "gate", dir / "plan.toml", "--out", dir / "out",
+                               "--dir", scratch.path()});
     return more;
   }
-  Ran Run(std::vector<std::string> more = {}) const { return RunProgram(Arguments(std::move(more))); }
+  Ran Run(std::vector<std::string> more = {}) const {
+    return RunProgram(Arguments(std::move(more)));
+  }
   Samples ReadSamples() const { return Must(ParseSamples(ReadFile(dir / "out/samples.jsonl"))); }
 
   // Stores changed samples, and has the program judge them.
@@ -104,7 +108,8 @@ ram = "8MiB"
       for (const gate::Run& run : cell.runs) text += ToLine(run);
     }
     WriteFile(dir / (name + ".jsonl"), text);
-    return RunProgram({"kvtier-bench", "gate", "--from", dir / (name + ".jsonl"), "--out", dir / name});
+    return RunProgram(
+        {"kvtier-bench", "gate", "--from", dir / (name + ".jsonl"), "--out", dir / name});
   }
 
   const TempDir dir = Must(TempDir::Create());
@@ -121,7 +126,8 @@ Samples WithClearGain(Samples samples) {
   for (Run& run : samples.cells[0].runs) {
     for (Batch& batch : run.batches) {
       std::ranges::fill(batch.decode_us, 100);
-      for (RequestSample& request : batch.requests) request.ttft_us = run.arm == Arm::kCandidate ? 500 : 1000;
+      for (RequestSample& request : batch.requests)
+        request.ttft_us = run.arm == Arm::kCandidate ? 500 : 1000;
     }
   }
   return samples;
@@ -177,7 +183,8 @@ warmup_requests = 1
 concurrency = 256
 output_tokens = 2
 expect = "ram"
-)").Run({"--repeats", "1"});
+)")
+                      .Run({"--repeats", "1"});
   CAPTURE(ran.err);
   CheckCorrect(ran);
 }
@@ -191,8 +198,10 @@ TEST_CASE("a planted slowdown stops a promotion") {
   CheckCorrect(ran);
   CHECK_THAT(ran.out, !Contains("| TTFT p50 | pass |"));
   const Samples samples = gate.ReadSamples();
-  for (const RequestSample& request : samples.cells[0].Find(Trial::kTimed, Arm::kCandidate)->batches.back().requests)
+  for (const RequestSample& request :
+       samples.cells[0].Find(Trial::kTimed, Arm::kCandidate)->batches.back().requests)
     CHECK(request.ttft_us >= 25'000);
+  CHECK(Judge(samples).primary.combined.value > 1);
   CHECK(samples.header.binary_sha256.at("candidate") == HexSha256(ReadFile(gate.dir / "planted")));
 }
 
@@ -202,7 +211,8 @@ TEST_CASE("a planted wrong byte rejects a candidate however fast it is") {
   const Ran ran = gate.Run();
   CAPTURE(ran.err);
   CHECK(ran.code == 1);
-  CHECK_THAT(ran.out, Contains("| Outputs | fail | dense, candidate, repeat 1: the output of request"));
+  CHECK_THAT(ran.out,
+             Contains("| Outputs | fail | dense, candidate, repeat 1: the output of request"));
   CHECK(gate.JudgeAgain(WithClearGain(gate.ReadSamples()), "fast").code == 1);
 }
 
@@ -210,7 +220,8 @@ TEST_CASE("a bad plan is refused before anything runs") {
   const auto [cells, candidate, words] = GENERATE(table<std::string, std::string, std::string>({
       {"", "", "cells must be given"},
       {kDense, "binary = 'absent'", "arm candidate: cannot open"},
-      {kDense + std::string("[arms.disk-off]\nsettings = { policy = 'best' }"), "", "is not one of lru"},
+      {kDense + std::string("[arms.disk-off]\nsettings = { policy = 'best' }"), "",
+       "is not one of lru"},
       {kDense + std::string("ram = '900TiB'"), "", "of memory is available"},
       {kDense + std::string("ssd = '900TiB'"), "", "choose another --dir"},
   }));

@@ -37,7 +37,7 @@ Samples Promotable() {
       record.not_run = "there is no GPU";
       continue;
     }
-    const Batch one{.requests = {RequestOf(Arm::kCold)}};
+    const Batch one{.requests = {RequestOf(Arm::kCandidate)}};
     record.runs = {{Trial::kCorruption, Arm::kCandidate, 0, {one, one}, {.damaged_segments = 1}},
                    {Trial::kFallback, Arm::kCandidate, 0, {one, one, one}, {.requests = 2}}};
     record.runs[1].batches[1].requests[0].fault = "gone";
@@ -108,7 +108,8 @@ TEST_CASE("the primary metric promotes only beyond the noise and the least gain"
       {0.8, 1.02, Finding::kPass, "Better than current, at 0.800"},
       {0.8, 1.5, Finding::kNoVerdict, "Too noisy"},
       {0.99, 1.001, Finding::kFail, "No gain of 2%"},
-      {1, 1.03, Finding::kFail, "No gain of 2%"},
+      {1, 1.01, Finding::kFail, "No gain of 2%"},
+      {0.978, 1.025, Finding::kNoVerdict, "Too noisy"},
       {1, 1.3, Finding::kNoVerdict, "Too noisy"},
       {1.2, 1.02, Finding::kFail, "worse than current"},
   }));
@@ -155,6 +156,16 @@ TEST_CASE("one planted flaw stops a promotion") {
   SECTION("a slowdown in one cell, which the other outweighs") {
     SetCandidate(samples, false, [](size_t cell, uint64_t) { return cell == 0 ? 1.1 : 0.3; });
     CheckVerdict(samples, Finding::kFail, "one: worse than current");
+  }
+  SECTION("a likely slowdown in a noisy cell, which the other outweighs") {
+    SetCandidate(samples, false, [](size_t cell, uint64_t repeat) {
+      return cell == 0 ? 1 + 0.5 * (repeat % 2) : 0.3;
+    });
+    CheckVerdict(samples, Finding::kNoVerdict, "one: perhaps worse than current");
+  }
+  SECTION("a store that a kill has emptied") {
+    fallback.batches[2].requests[0].restored_tokens = 0;
+    CheckVerdict(samples, Finding::kNoVerdict, "nothing that was flushed came back");
   }
   SECTION("a wrong output, even where samples are missing too") {
     run.batches[1].requests[1].output = "other";

@@ -3,6 +3,7 @@
 #include <filesystem>
 
 #include "bench/gate/samples.h"
+#include "bench/gate/verdict.h"
 #include "tests/support/checks.h"
 #include "tests/support/test_daemon.h"
 

@@ -123,7 +123,8 @@ TEST_CASE("the primary metric promotes only beyond the noise and the least gain"
 TEST_CASE("decode p99 must be known to lie within 5% of disk-off's") {
   const auto [ratio, noise, finding, words] = GENERATE(table<double, double, Finding, std::string>({
       {1.03, 1.01, Finding::kPass, "Within 1.05"},
-      {1.03, 1.2, Finding::kNoVerdict, "Too noisy"},
+      {1, 1.09, Finding::kNoVerdict, "Too noisy"},
+      {1.03, 1.2, Finding::kNoVerdict, "perhaps worse than disk-off"},
       {1.08, 1.01, Finding::kFail, "worse than disk-off"},
       {1.12, 1.08, Finding::kFail, "Over 1.05"},
   }));

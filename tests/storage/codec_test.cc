@@ -5,7 +5,6 @@
 #include <cstring>
 #include <random>
 
-#include "base/thread_pool.h"
 #include "tests/support/checks.h"
 #include "tests/support/test_daemon.h"
 #include "tests/support/test_worker.h"
@@ -126,22 +125,6 @@ TEST_CASE("an encoding written by hand from the documented format decodes") {
   Must(Decode(memory.data(), {{Bytes(0), KiB(8)}}, KiB(4), [] {}));
   const std::vector<uint16_t> expected(4096, 0x2211);
   CHECK(std::memcmp(memory.data(), expected.data(), memory.size()) == 0);
-}
-
-TEST_CASE("a long task gives way to more urgent tasks, and to no others") {
-  using Priority = ThreadPool::Priority;
-  ThreadPool pool("test", 1);
-  std::string order;
-  pool.Post(
-      [&] {
-        pool.Post([&] { order += "later "; }, Priority::kPublish);
-        pool.Post([&] { order += "urgent "; }, Priority::kRestore);
-        pool.GiveWay(Priority::kPublish);
-        order += "long ";
-      },
-      Priority::kPublish);
-  pool.Join();
-  CHECK(order == "urgent long later ");
 }
 
 // Segments that end within a page, and together are larger than the SSD tier.

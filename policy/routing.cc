@@ -24,8 +24,10 @@ Route CheapestRoute(const Costs& costs, Time now, SpaceId space, uint32_t offset
                     std::span<const RouteOption> options) {
   const Tokens per_position = costs.facts(space).tokens_per_segment;
   const PrefillCurve& curve = costs.Prefill(space);
+  // Copies from memory queue only in a burst of requests, whose prefills would queue for longer in
+  // the engine. That wait cannot be seen from here, so charging one and not the other loses hits.
   PerTier<double> queues;
-  for (const Tier tier : kTiers) queues[tier] = costs.speeds[tier].QueueSeconds(now);
+  queues[Tier::kSsd] = costs.speeds[Tier::kSsd].QueueSeconds(now);
 
   Route route{.length = have};
   Price best;

@@ -89,6 +89,8 @@ TEST_CASE("routing stops where restoring stops paying and says why") {
     return CheapestRoute(costs, Time(), space, 0, 0, options);
   };
   CHECK(route(MiB(50)).length == 3);
+  costs.speeds[Tier::kRam].promised = {256, GiB(12)};
+  CHECK(route(MiB(50)).length == 3);
   CHECK(route(MiB(500)).length == 1);
   CHECK(route(MiB(500)).declined.reason == Reason::kSlowerThanPrefill);
   costs.speeds[Tier::kSsd].promised = {1, GiB(1)};

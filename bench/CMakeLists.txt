@@ -2,8 +2,8 @@ kvtier_library(kvtier_trace SOURCES trace.cc PUBLIC kvtier_base PRIVATE nlohmann
 
 # Also used by the tests.
 kvtier_library(kvtier_harness
-  SOURCES chart.cc daemon_process.cc device_bytes.cc payload.cc process.cc statistics.cc temp_dir.cc
-          workloads.cc
+  SOURCES chart.cc cpu_ticks.cc daemon_process.cc device_bytes.cc payload.cc process.cc statistics.cc
+          temp_dir.cc workloads.cc
   PUBLIC kvtier_admin kvtier_gpu kvtier_trace)
 
 kvtier_library(kvtier_simulator

@@ -18,9 +18,23 @@ double FigureOf(const SpeedReport& report, const Comparison& row, const Sample& 
 }
 
 Json SideOf(const SpeedReport& report, const Comparison& row, const Sample& sample) {
-  if (row.is_latency) return {{"milliseconds", FigureOf(report, row, sample)}};
-  return {{"gigabytes_per_second", FigureOf(report, row, sample)},
-          {"cpu_seconds", sample.cpu_seconds}};
+  Json side = {
+      {row.is_latency ? "milliseconds" : "gigabytes_per_second", FigureOf(report, row, sample)}};
+  if (!row.is_latency) side["cpu_seconds"] = sample.cpu_seconds;
+  if (sample.ticks.total > 0) side["stolen_share"] = sample.ticks.stolen_share();
+  return side;
+}
+
+std::string RemarksOn(const Comparison& row) {
+  constexpr double kWorthMention = 0.02;
+  std::string text = row.note.empty() ? "" : "; " + row.note;
+  const double ours = row.ours.ticks.stolen_share();
+  const double baseline = row.baseline.ticks.stolen_share();
+  if (std::max(ours, baseline) >= kWorthMention) {
+    text += fmt::format("; the hypervisor took {:.0f}% of the CPUs, and {:.0f}% in the baseline",
+                        ours * 100, baseline * 100);
+  }
+  return text;
 }
 
 }  // namespace
@@ -91,10 +105,10 @@ std::string ToText(const SpeedReport& report) {
     const auto cpu = [&](const Sample& sample) {
       return row.is_latency ? "" : fmt::format("{:.3f}", sample.cpu_seconds);
     };
-    text += fmt::format(kRow, row.name, FormatSize(row.segment), figure(row.ours), cpu(row.ours),
-                        figure(row.baseline), cpu(row.baseline), fmt::format("{:#.3g}", row.ratio),
-                        fmt::format("{:#.3g} to {:#.3g}{}{}", row.ratios.front(), row.ratios.back(),
-                                    row.note.empty() ? "" : "; ", row.note));
+    text += fmt::format(
+        kRow, row.name, FormatSize(row.segment), figure(row.ours), cpu(row.ours),
+        figure(row.baseline), cpu(row.baseline), fmt::format("{:#.3g}", row.ratio),
+        fmt::format("{:#.3g} to {:#.3g}{}", row.ratios.front(), row.ratios.back(), RemarksOn(row)));
   }
   text += "\nRatios, the worse of the segment sizes:\n";
   for (const auto& [name, ratio] : report.Ratios())

@@ -36,8 +36,9 @@ class Decoder {
   absl::StatusOr<Sample> P99OfSteps() const {
     std::vector<double> seconds;
     for (size_t step = 0; step < steps_; ++step) {
-      KVTIER_ASSIGN_OR_RETURN(const Sample sample, TimeIt(nullptr, [&] { return Step(); }));
-      seconds.push_back(sample.seconds);
+      const Time start = Clock::now();
+      KVTIER_RETURN_IF_ERROR(Step());
+      seconds.push_back(Seconds(Clock::now() - start));
     }
     std::sort(seconds.begin(), seconds.end());
     return Sample{seconds[steps_ * 99 / 100]};

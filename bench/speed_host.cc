@@ -117,20 +117,29 @@ class HostRig {
                                      : absl::InternalError("the SSD did not take all the prefix");
   }
 
-  // Restores the warm prefix back to back, and adds each one's seconds.
-  absl::Status HitWhile(absl::FunctionRef<bool()> go_on, std::vector<double>& seconds) {
+  struct Hits {
+    Sample P99() const { return {.seconds = Quantile(seconds, 0.99), .ticks = ticks}; }
+
+    std::vector<double> seconds;
+    CpuTicks ticks;
+  };
+
+  // Restores the warm prefix back to back.
+  absl::Status HitWhile(absl::FunctionRef<bool()> go_on, Hits& hits) {
+    const CpuTicks before = CpuTicks::Now();
     do {
       const Time start = Clock::now();
       KVTIER_RETURN_IF_ERROR(worker_.Load(warm_, Tier::kRam));
-      seconds.push_back(Seconds(Clock::now() - start));
+      hits.seconds.push_back(Seconds(Clock::now() - start));
     } while (go_on());
+    hits.ticks += CpuTicks::Now() - before;
     return CheckRestored(warm_);
   }
 
   // A hit counts if it begins between the end of a publish and the end of its flush.
   absl::StatusOr<Sample> WarmHitsUnderWrites(size_t least_hits) {
-    std::vector<double> seconds;
-    while (seconds.size() < least_hits) {
+    Hits hits;
+    while (hits.seconds.size() < least_hits) {
       KVTIER_RETURN_IF_ERROR(CheckInterrupt());
       MakeFreshPrefix();
       KVTIER_ASSIGN_OR_RETURN(const Bytes before, SsdWritten());
@@ -142,19 +151,19 @@ class HostRig {
         writing = false;
         return status;
       });
-      KVTIER_RETURN_IF_ERROR(HitWhile([&] { return writing.load(); }, seconds));
+      KVTIER_RETURN_IF_ERROR(HitWhile([&] { return writing.load(); }, hits));
       KVTIER_RETURN_IF_ERROR(flushed.get());
       persist_seconds_.push_back(Seconds(Clock::now() - start));
       KVTIER_RETURN_IF_ERROR(CheckPrefixWritten(before));
     }
-    hits_ = seconds.size();
-    return Sample{Quantile(std::move(seconds), 0.99)};
+    hits_ = hits.seconds.size();
+    return hits.P99();
   }
 
   absl::StatusOr<Sample> WarmHitsIdle() {
-    std::vector<double> seconds;
-    KVTIER_RETURN_IF_ERROR(HitWhile([&] { return seconds.size() < hits_; }, seconds));
-    return Sample{Quantile(std::move(seconds), 0.99)};
+    Hits hits;
+    KVTIER_RETURN_IF_ERROR(HitWhile([&] { return hits.seconds.size() < hits_; }, hits));
+    return hits.P99();
   }
 
   absl::StatusOr<Sample> Publish() {

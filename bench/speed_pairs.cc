@@ -18,11 +18,13 @@ double Median(std::vector<double> values) {
 Sample Median(const std::vector<Sample>& samples) {
   std::vector<double> seconds;
   std::vector<double> cpu_seconds;
+  CpuTicks ticks;
   for (const Sample& sample : samples) {
     seconds.push_back(sample.seconds);
     cpu_seconds.push_back(sample.cpu_seconds);
+    ticks += sample.ticks;
   }
-  return {Median(seconds), Median(cpu_seconds)};
+  return {Median(seconds), Median(cpu_seconds), ticks};
 }
 
 }  // namespace
@@ -31,10 +33,12 @@ absl::StatusOr<Sample> TimeIt(const Process* daemon, absl::FunctionRef<absl::Sta
   const auto cpu_seconds = [&] {
     return Seconds(ProcessCpuTime()) + (daemon == nullptr ? 0 : Seconds(daemon->CpuTime()));
   };
+  const CpuTicks ticks_before = CpuTicks::Now();
   const double cpu_before = cpu_seconds();
   const Time start = Clock::now();
   KVTIER_RETURN_IF_ERROR(work());
-  return Sample{Seconds(Clock::now() - start), cpu_seconds() - cpu_before};
+  return Sample{Seconds(Clock::now() - start), cpu_seconds() - cpu_before,
+                CpuTicks::Now() - ticks_before};
 }
 
 absl::StatusOr<Comparison> Compare(std::string name, Bytes segment, size_t pairs, Measurement ours,

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "absl/functional/function_ref.h"
+#include "bench/cpu_ticks.h"
 #include "bench/process.h"
 
 namespace kvtier::bench {
@@ -11,6 +12,7 @@ namespace kvtier::bench {
 struct Sample {
   double seconds = 0;
   double cpu_seconds = 0;
+  CpuTicks ticks;  // Of the whole machine meanwhile.
 };
 
 // The CPU time is this process's, plus the daemon's if there is one.
@@ -19,7 +21,7 @@ absl::StatusOr<Sample> TimeIt(const Process* daemon, absl::FunctionRef<absl::Sta
 struct Comparison {
   std::string name;
   Bytes segment;
-  Sample ours;  // Medians, like `baseline` and `ratio`.
+  Sample ours;  // Medians, like `baseline` and `ratio`; but ticks are coarse, so they are summed.
   Sample baseline;
   double ratio = 0;            // Of the rates: above 1, ours is faster.
   std::vector<double> ratios;  // Of each pair, ascending.

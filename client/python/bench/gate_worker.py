@@ -24,6 +24,7 @@ import transformers
 
 import kvtier
 from kvtier.transformers import PrefixCache
+from kvtier.transformers._kv import ModelKv
 
 Json = dict[str, Any]
 
@@ -107,11 +108,8 @@ class Worker:
     @torch.no_grad()
     def describe(self) -> Json:
         model = self._model
-        cache = transformers.DynamicCache(config=model.config)
-        model(self._prompts[0][:, :1].to(model.device), past_key_values=cache, use_cache=True)
-        layers: list[Any] = [
-            each for each in cache.layers if getattr(each, "keys", None) is not None
-        ]
+        kv = ModelKv(model, self._cell["segment_tokens"])
+        one_token = kv.forward(kv.new_cache(), self._prompts[0][:, :1])
         name = self._cell["model"]
         on_cpu = model.device.type == "cpu"
         device = "the CPU" if on_cpu else torch.cuda.get_device_name(model.device)
@@ -121,7 +119,7 @@ class Worker:
             f"on {device}; torch {torch.__version__} (threads: {torch.get_num_threads()}), "
             f"transformers {transformers.__version__}",
             "sha256": self._sha256,
-            "bytes_per_token": sum(layer.keys.nbytes + layer.values.nbytes for layer in layers),
+            "bytes_per_token": sum(states.nbytes for pair in one_token.values() for states in pair),
         }
 
     def attach(self, runtime_dir: str) -> Json:

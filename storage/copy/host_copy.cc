@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <utility>
 
 #ifdef __x86_64__
 #include <immintrin.h>
@@ -30,6 +31,22 @@ __attribute__((target("avx2"))) void StreamLinesAvx2(std::byte* to, const std::b
   }
 }
 
+// Intel's prefetchers follow each 4 KiB page by itself, so one core keeps more reads in flight when
+// it takes turns among several pages.
+__attribute__((target("avx2"))) void StreamPagesAvx2(std::byte* to, const std::byte* from,
+                                                     size_t lines) {
+  constexpr size_t kPage = 4096;
+  constexpr size_t kGroup = 4 * kPage;
+  constexpr size_t kTurn = 4 * kLine;
+  for (; lines >= kGroup / kLine; lines -= kGroup / kLine, to += kGroup, from += kGroup) {
+    for (size_t turn = 0; turn < kPage; turn += kTurn) {
+      for (size_t at = turn; at < kGroup; at += kPage)
+        StreamLinesAvx2(to + at, from + at, kTurn / kLine);
+    }
+  }
+  StreamLinesAvx2(to, from, lines);
+}
+
 void StreamLinesSse2(std::byte* to, const std::byte* from, size_t lines) {
   auto* out = reinterpret_cast<__m128i*>(to);
   const auto* in = reinterpret_cast<const __m128i*>(from);
@@ -52,7 +69,11 @@ void StreamingCopy(std::byte* to, const std::byte* from, size_t size) {
 std::vector<CopyRoutine> DetectRoutines() {
   std::vector<CopyRoutine> routines;
 #ifdef __x86_64__
-  if (__builtin_cpu_supports("avx2")) routines.push_back({"avx2", StreamingCopy<StreamLinesAvx2>});
+  if (__builtin_cpu_supports("avx2")) {
+    routines = {{"avx2", StreamingCopy<StreamLinesAvx2>},
+                {"avx2 across pages", StreamingCopy<StreamPagesAvx2>}};
+    if (__builtin_cpu_is("intel")) std::swap(routines[0], routines[1]);
+  }
   routines.push_back({"sse2", StreamingCopy<StreamLinesSse2>});
 #endif
   routines.push_back({"memcpy", PlainCopy});

@@ -76,7 +76,8 @@ TEST_CASE("a bad plan is refused with its line and the remedy") {
 
 TEST_CASE("the plans that ship are valid") {
   const std::string name = GENERATE("benefit.toml", "codec.toml", "cuda.toml");
-  const Plan plan = Must(ParsePlan(Must(ReadWholeFile(KVTIER_SOURCE_DIR "/bench/plans/" + name)), name));
+  const Plan plan =
+      Must(ParsePlan(Must(ReadWholeFile(KVTIER_SOURCE_DIR "/bench/plans/" + name)), name));
   CHECK(plan.arms[Arm::kCandidate].flags != plan.arms[Arm::kCurrent].flags);
 }
 
@@ -97,7 +98,8 @@ TEST_CASE("a workload follows its seed, its repetition rate and its growth patte
   CHECK(prefixes.size() == 20);
   CHECK((longest == 2) == (spec.growth == Growth::kFixed));
   CHECK(longest <= kMostTurns + 1);
-  if (spec.growth == Growth::kFixed) CHECK(DistinctTokens(workload, Tokens(256)) == spec.prefix * 20);
+  if (spec.growth == Growth::kFixed)
+    CHECK(DistinctTokens(workload, Tokens(256)) == spec.prefix * 20);
   CHECK(ToJson(Generate(spec)) == ToJson(workload));
   ++spec.seed;
   CHECK(ToJson(Generate(spec)) != ToJson(workload));

@@ -10,10 +10,10 @@ namespace kvtier {
 namespace {
 
 TEST_CASE("every copy routine moves exactly the bytes asked for at any alignment") {
-  std::vector<std::byte> source(1024);
+  std::vector<std::byte> source(KiB(64).count());
   for (size_t i = 0; i < source.size(); ++i) source[i] = static_cast<std::byte>(1 + i % 251);
   for (const CopyRoutine& routine : CopyRoutines()) {
-    for (const size_t size : {0, 1, 63, 64, 65, 127, 128, 700}) {
+    for (const size_t size : {0, 1, 63, 64, 65, 127, 128, 700, 16383, 16384, 16448, 32768, 60001}) {
       for (size_t to = 0; to < 70; ++to) {
         std::vector<std::byte> target(source.size());
         std::vector<std::byte> expected = target;

@@ -24,8 +24,8 @@ char* FindArena() {
 
 }  // namespace
 
-// NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name): the C library's are
-// reserved.
+// The C library's parameter names are reserved.
+// NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name)
 extern "C" ssize_t sendmsg(int socket, const msghdr* message, int flags) {
   const char* plant = std::getenv("PLANT");
   if (plant != nullptr && std::string_view(plant) == "slow") usleep(kDelay);

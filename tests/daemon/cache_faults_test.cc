@@ -132,5 +132,32 @@ TEST_CASE("idle leases give way to another worker only beyond half of RAM and ol
   CHECK(rig.cache().Release(CoreRig::kWorker, leases[1]));
 }
 
+TEST_CASE("an unconfirmed publish ends only once it is idle and another worker lacks RAM") {
+  constexpr WorkerId kOther{2};
+  CoreRig rig(CoreRig::Pages(8, 0));
+  rig.Attach(kOther);
+  rig.confirm = false;
+  const TransferId first = Must(rig.StartPublish("aaaa", {}));
+  rig.Settle();
+  rig.Wait(1s);
+  const TransferId second = Must(rig.StartPublish("bbbb", {}));
+  const TransferId waiting = Must(rig.StartPublish("cccc", {.worker = kOther}));
+  rig.Settle();
+  CHECK_FALSE(rig.IsFinished(first));
+
+  Pass(rig, 1);
+  const std::vector abandoned(4, Outcome::kAbandoned);
+  CHECK(rig.ResultOf<PublishFinished>(first).value().outcomes == abandoned);
+  rig.cache().Confirm(waiting);
+  CHECK(rig.ResultOf<PublishFinished>(waiting).value().outcomes ==
+        std::vector(4, Outcome::kStored));
+  Pass(rig, 3);
+  CHECK_FALSE(rig.IsFinished(second));
+
+  rig.Acquire("cccc", 0, "", kOther);
+  Must(rig.StartPublish("dddd", {.worker = kOther}));
+  CHECK(rig.ResultOf<PublishFinished>(second).value().outcomes == abandoned);
+}
+
 }  // namespace
 }  // namespace kvtier::daemon

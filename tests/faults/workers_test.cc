@@ -136,8 +136,17 @@ TEST_CASE_METHOD(WorkerRig, "a worker that is stopped at any step cannot keep an
   CHECK(Eventually([&] {
     return other.Publish(keys).status.ok() && other.Restore(keys).valid_length == kHalf;
   }));
+
+  // Its two claims do not fall idle at the same instant, so ending the first may have been enough.
+  // Asking for the other half of RAM too ends a second publish, but spares a second lease.
+  const bool leased = step == "viewing" || step == "loading";
+  Lease own_half = other.client.Acquire(other.space, keys);
+  const size_t stored = other.Publish(ChainNamed(10, kHalf)).Count(Outcome::kStored);
+  CHECK(stored == (leased ? 0 : kHalf));
+  REQUIRE(own_half.Release());
   const v1::StatusReply status = daemon.Status();
-  CHECK(status.leases() + status.holds() == (step == "viewing" || step == "loading" ? 1 : 0));
+  CHECK(status.leases() == (leased ? 1 : 0));
+  CHECK(status.holds() == 0);
 }
 
 TEST_CASE("a worker reaches neither another's region nor Admin nor the files") {

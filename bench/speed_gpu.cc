@@ -9,6 +9,7 @@
 #include "bench/payload.h"
 #include "bench/speed.h"
 #include "bench/speed_worker.h"
+#include "bench/statistics.h"
 #include "gpu/copy_engines.h"
 
 namespace kvtier::bench {
@@ -40,8 +41,7 @@ class Decoder {
       KVTIER_RETURN_IF_ERROR(Step());
       seconds.push_back(Seconds(Clock::now() - start));
     }
-    std::sort(seconds.begin(), seconds.end());
-    return Sample{seconds[steps_ * 99 / 100]};
+    return Sample{Quantile(std::move(seconds), 0.99)};
   }
 
  private:

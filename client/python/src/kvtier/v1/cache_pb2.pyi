@@ -42,32 +42,36 @@ class AcquireReply(_message.Message):
     def __init__(self, hit: _Optional[_Union[Hit, _Mapping]] = ..., lease: _Optional[int] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., declined: _Optional[_Union[Decline, str]] = ...) -> None: ...
 
 class AcquireRequest(_message.Message):
-    __slots__ = ["chain", "have", "lease_milliseconds", "request_id", "worker_token"]
+    __slots__ = ["chain", "devices", "have", "lease_milliseconds", "request_id", "worker_token"]
     CHAIN_FIELD_NUMBER: _ClassVar[int]
+    DEVICES_FIELD_NUMBER: _ClassVar[int]
     HAVE_FIELD_NUMBER: _ClassVar[int]
     LEASE_MILLISECONDS_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     WORKER_TOKEN_FIELD_NUMBER: _ClassVar[int]
     chain: Chain
+    devices: _containers.RepeatedScalarFieldContainer[str]
     have: int
     lease_milliseconds: int
     request_id: bytes
     worker_token: bytes
-    def __init__(self, worker_token: _Optional[bytes] = ..., chain: _Optional[_Union[Chain, _Mapping]] = ..., have: _Optional[int] = ..., request_id: _Optional[bytes] = ..., lease_milliseconds: _Optional[int] = ...) -> None: ...
+    def __init__(self, worker_token: _Optional[bytes] = ..., chain: _Optional[_Union[Chain, _Mapping]] = ..., have: _Optional[int] = ..., request_id: _Optional[bytes] = ..., lease_milliseconds: _Optional[int] = ..., devices: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class AttachReply(_message.Message):
-    __slots__ = ["arena_view", "boot_id", "gpu_pool", "limits", "worker_token"]
+    __slots__ = ["arena_view", "boot_id", "gpu_pool", "limits", "smallest_direct_piece_bytes", "worker_token"]
     ARENA_VIEW_FIELD_NUMBER: _ClassVar[int]
     BOOT_ID_FIELD_NUMBER: _ClassVar[int]
     GPU_POOL_FIELD_NUMBER: _ClassVar[int]
     LIMITS_FIELD_NUMBER: _ClassVar[int]
+    SMALLEST_DIRECT_PIECE_BYTES_FIELD_NUMBER: _ClassVar[int]
     WORKER_TOKEN_FIELD_NUMBER: _ClassVar[int]
     arena_view: bool
     boot_id: bytes
     gpu_pool: CudaIpc
     limits: Limits
+    smallest_direct_piece_bytes: int
     worker_token: bytes
-    def __init__(self, worker_token: _Optional[bytes] = ..., boot_id: _Optional[bytes] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., arena_view: bool = ..., gpu_pool: _Optional[_Union[CudaIpc, _Mapping]] = ...) -> None: ...
+    def __init__(self, worker_token: _Optional[bytes] = ..., boot_id: _Optional[bytes] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., arena_view: bool = ..., gpu_pool: _Optional[_Union[CudaIpc, _Mapping]] = ..., smallest_direct_piece_bytes: _Optional[int] = ...) -> None: ...
 
 class AttachRequest(_message.Message):
     __slots__ = ["worker_name"]
@@ -125,6 +129,18 @@ class Chunk(_message.Message):
     segment_bytes: int
     def __init__(self, position: _Optional[int] = ..., group: _Optional[int] = ..., segment_bytes: _Optional[int] = ..., offset_bytes: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
 
+class CloseNamespaceReply(_message.Message):
+    __slots__ = []
+    def __init__(self) -> None: ...
+
+class CloseNamespaceRequest(_message.Message):
+    __slots__ = ["namespace_id", "worker_token"]
+    NAMESPACE_ID_FIELD_NUMBER: _ClassVar[int]
+    WORKER_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    namespace_id: bytes
+    worker_token: bytes
+    def __init__(self, worker_token: _Optional[bytes] = ..., namespace_id: _Optional[bytes] = ...) -> None: ...
+
 class CloseViewReply(_message.Message):
     __slots__ = ["held"]
     HELD_FIELD_NUMBER: _ClassVar[int]
@@ -177,6 +193,22 @@ class Extent(_message.Message):
     offset_bytes: int
     size_bytes: int
     def __init__(self, offset_bytes: _Optional[int] = ..., size_bytes: _Optional[int] = ...) -> None: ...
+
+class Flag(_message.Message):
+    __slots__ = ["value", "word"]
+    VALUE_FIELD_NUMBER: _ClassVar[int]
+    WORD_FIELD_NUMBER: _ClassVar[int]
+    value: int
+    word: int
+    def __init__(self, word: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
+
+class GpuPool(_message.Message):
+    __slots__ = ["device", "size_bytes"]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    device: str
+    size_bytes: int
+    def __init__(self, device: _Optional[str] = ..., size_bytes: _Optional[int] = ...) -> None: ...
 
 class Group(_message.Message):
     __slots__ = ["replicated", "rule", "window_segments"]
@@ -253,8 +285,10 @@ class LoadReply(_message.Message):
     def __init__(self, copied_length: _Optional[int] = ..., result: _Optional[_Union[LoadResult, _Mapping]] = ..., layers: _Optional[_Union[LayerProgress, _Mapping]] = ...) -> None: ...
 
 class LoadRequest(_message.Message):
-    __slots__ = ["after_event", "layer_events", "lease", "placements", "progress", "shard", "transfer_id", "worker_token"]
+    __slots__ = ["after", "after_event", "layer_events", "layers", "lease", "placements", "progress", "shard", "transfer_id", "worker_token"]
     AFTER_EVENT_FIELD_NUMBER: _ClassVar[int]
+    AFTER_FIELD_NUMBER: _ClassVar[int]
+    LAYERS_FIELD_NUMBER: _ClassVar[int]
     LAYER_EVENTS_FIELD_NUMBER: _ClassVar[int]
     LEASE_FIELD_NUMBER: _ClassVar[int]
     PLACEMENTS_FIELD_NUMBER: _ClassVar[int]
@@ -262,15 +296,17 @@ class LoadRequest(_message.Message):
     SHARD_FIELD_NUMBER: _ClassVar[int]
     TRANSFER_ID_FIELD_NUMBER: _ClassVar[int]
     WORKER_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    after: Flag
     after_event: bytes
     layer_events: _containers.RepeatedScalarFieldContainer[bytes]
+    layers: int
     lease: int
     placements: _containers.RepeatedCompositeFieldContainer[Placement]
     progress: bool
     shard: int
     transfer_id: int
     worker_token: bytes
-    def __init__(self, worker_token: _Optional[bytes] = ..., lease: _Optional[int] = ..., shard: _Optional[int] = ..., placements: _Optional[_Iterable[_Union[Placement, _Mapping]]] = ..., transfer_id: _Optional[int] = ..., progress: bool = ..., after_event: _Optional[bytes] = ..., layer_events: _Optional[_Iterable[bytes]] = ...) -> None: ...
+    def __init__(self, worker_token: _Optional[bytes] = ..., lease: _Optional[int] = ..., shard: _Optional[int] = ..., placements: _Optional[_Iterable[_Union[Placement, _Mapping]]] = ..., transfer_id: _Optional[int] = ..., progress: bool = ..., after_event: _Optional[bytes] = ..., layer_events: _Optional[_Iterable[bytes]] = ..., after: _Optional[_Union[Flag, _Mapping]] = ..., layers: _Optional[int] = ...) -> None: ...
 
 class LoadResult(_message.Message):
     __slots__ = ["shortfall", "timings", "valid_length"]
@@ -382,30 +418,34 @@ class ProbeReply(_message.Message):
     def __init__(self, hit: _Optional[_Union[Hit, _Mapping]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ...) -> None: ...
 
 class ProbeRequest(_message.Message):
-    __slots__ = ["chain", "have", "worker_token"]
+    __slots__ = ["chain", "devices", "have", "worker_token"]
     CHAIN_FIELD_NUMBER: _ClassVar[int]
+    DEVICES_FIELD_NUMBER: _ClassVar[int]
     HAVE_FIELD_NUMBER: _ClassVar[int]
     WORKER_TOKEN_FIELD_NUMBER: _ClassVar[int]
     chain: Chain
+    devices: _containers.RepeatedScalarFieldContainer[str]
     have: int
     worker_token: bytes
-    def __init__(self, worker_token: _Optional[bytes] = ..., chain: _Optional[_Union[Chain, _Mapping]] = ..., have: _Optional[int] = ...) -> None: ...
+    def __init__(self, worker_token: _Optional[bytes] = ..., chain: _Optional[_Union[Chain, _Mapping]] = ..., have: _Optional[int] = ..., devices: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class PublishBegin(_message.Message):
-    __slots__ = ["after_event", "chain", "placements", "shard", "transfer_id", "worker_token"]
+    __slots__ = ["after", "after_event", "chain", "placements", "shard", "transfer_id", "worker_token"]
     AFTER_EVENT_FIELD_NUMBER: _ClassVar[int]
+    AFTER_FIELD_NUMBER: _ClassVar[int]
     CHAIN_FIELD_NUMBER: _ClassVar[int]
     PLACEMENTS_FIELD_NUMBER: _ClassVar[int]
     SHARD_FIELD_NUMBER: _ClassVar[int]
     TRANSFER_ID_FIELD_NUMBER: _ClassVar[int]
     WORKER_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    after: Flag
     after_event: bytes
     chain: Chain
     placements: _containers.RepeatedCompositeFieldContainer[Placement]
     shard: int
     transfer_id: int
     worker_token: bytes
-    def __init__(self, worker_token: _Optional[bytes] = ..., chain: _Optional[_Union[Chain, _Mapping]] = ..., shard: _Optional[int] = ..., placements: _Optional[_Iterable[_Union[Placement, _Mapping]]] = ..., transfer_id: _Optional[int] = ..., after_event: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, worker_token: _Optional[bytes] = ..., chain: _Optional[_Union[Chain, _Mapping]] = ..., shard: _Optional[int] = ..., placements: _Optional[_Iterable[_Union[Placement, _Mapping]]] = ..., transfer_id: _Optional[int] = ..., after_event: _Optional[bytes] = ..., after: _Optional[_Union[Flag, _Mapping]] = ...) -> None: ...
 
 class PublishConfirm(_message.Message):
     __slots__ = []
@@ -428,12 +468,14 @@ class PublishRequest(_message.Message):
     def __init__(self, begin: _Optional[_Union[PublishBegin, _Mapping]] = ..., confirm: _Optional[_Union[PublishConfirm, _Mapping]] = ...) -> None: ...
 
 class PublishResult(_message.Message):
-    __slots__ = ["outcomes", "timings"]
+    __slots__ = ["dropped_segments", "outcomes", "timings"]
+    DROPPED_SEGMENTS_FIELD_NUMBER: _ClassVar[int]
     OUTCOMES_FIELD_NUMBER: _ClassVar[int]
     TIMINGS_FIELD_NUMBER: _ClassVar[int]
+    dropped_segments: int
     outcomes: _containers.RepeatedScalarFieldContainer[Outcome]
     timings: Timings
-    def __init__(self, outcomes: _Optional[_Iterable[_Union[Outcome, str]]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ...) -> None: ...
+    def __init__(self, outcomes: _Optional[_Iterable[_Union[Outcome, str]]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., dropped_segments: _Optional[int] = ...) -> None: ...
 
 class PublishStaged(_message.Message):
     __slots__ = []
@@ -476,16 +518,20 @@ class RegisterReply(_message.Message):
     def __init__(self, region: _Optional[int] = ...) -> None: ...
 
 class RegisterRequest(_message.Message):
-    __slots__ = ["buffers", "layout", "region", "worker_token"]
+    __slots__ = ["buffers", "flags_memfd", "layout", "region", "staging", "worker_token"]
     BUFFERS_FIELD_NUMBER: _ClassVar[int]
+    FLAGS_MEMFD_FIELD_NUMBER: _ClassVar[int]
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
     REGION_FIELD_NUMBER: _ClassVar[int]
+    STAGING_FIELD_NUMBER: _ClassVar[int]
     WORKER_TOKEN_FIELD_NUMBER: _ClassVar[int]
     buffers: _containers.RepeatedCompositeFieldContainer[Buffer]
+    flags_memfd: int
     layout: Layout
     region: int
+    staging: Staging
     worker_token: bytes
-    def __init__(self, worker_token: _Optional[bytes] = ..., buffers: _Optional[_Iterable[_Union[Buffer, _Mapping]]] = ..., layout: _Optional[_Union[Layout, _Mapping]] = ..., region: _Optional[int] = ...) -> None: ...
+    def __init__(self, worker_token: _Optional[bytes] = ..., buffers: _Optional[_Iterable[_Union[Buffer, _Mapping]]] = ..., layout: _Optional[_Union[Layout, _Mapping]] = ..., region: _Optional[int] = ..., flags_memfd: _Optional[int] = ..., staging: _Optional[_Union[Staging, _Mapping]] = ...) -> None: ...
 
 class ReleaseReply(_message.Message):
     __slots__ = ["held"]
@@ -539,6 +585,14 @@ class Shards(_message.Message):
     tensor_parallel: int
     def __init__(self, tensor_parallel: _Optional[int] = ..., pipeline_parallel: _Optional[int] = ...) -> None: ...
 
+class Staging(_message.Message):
+    __slots__ = ["device", "reason"]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    device: str
+    reason: str
+    def __init__(self, device: _Optional[str] = ..., reason: _Optional[str] = ...) -> None: ...
+
 class Stride(_message.Message):
     __slots__ = ["count", "stride_bytes"]
     COUNT_FIELD_NUMBER: _ClassVar[int]
@@ -586,32 +640,36 @@ class UnregisterRequest(_message.Message):
     def __init__(self, worker_token: _Optional[bytes] = ..., region: _Optional[int] = ...) -> None: ...
 
 class ViewReply(_message.Message):
-    __slots__ = ["end_position", "result", "segments", "view"]
+    __slots__ = ["end_position", "gpu_pool", "result", "segments", "view"]
     END_POSITION_FIELD_NUMBER: _ClassVar[int]
+    GPU_POOL_FIELD_NUMBER: _ClassVar[int]
     RESULT_FIELD_NUMBER: _ClassVar[int]
     SEGMENTS_FIELD_NUMBER: _ClassVar[int]
     VIEW_FIELD_NUMBER: _ClassVar[int]
     end_position: int
+    gpu_pool: GpuPool
     result: LoadResult
     segments: _containers.RepeatedCompositeFieldContainer[ViewedSegment]
     view: int
-    def __init__(self, view: _Optional[int] = ..., segments: _Optional[_Iterable[_Union[ViewedSegment, _Mapping]]] = ..., end_position: _Optional[int] = ..., result: _Optional[_Union[LoadResult, _Mapping]] = ...) -> None: ...
+    def __init__(self, view: _Optional[int] = ..., segments: _Optional[_Iterable[_Union[ViewedSegment, _Mapping]]] = ..., end_position: _Optional[int] = ..., result: _Optional[_Union[LoadResult, _Mapping]] = ..., gpu_pool: _Optional[_Union[GpuPool, _Mapping]] = ...) -> None: ...
 
 class ViewRequest(_message.Message):
-    __slots__ = ["first_position", "gpu", "lease", "max_bytes", "shard", "worker_token"]
+    __slots__ = ["first_position", "gpu", "lease", "max_bytes", "shard", "sizes_only", "worker_token"]
     FIRST_POSITION_FIELD_NUMBER: _ClassVar[int]
     GPU_FIELD_NUMBER: _ClassVar[int]
     LEASE_FIELD_NUMBER: _ClassVar[int]
     MAX_BYTES_FIELD_NUMBER: _ClassVar[int]
     SHARD_FIELD_NUMBER: _ClassVar[int]
+    SIZES_ONLY_FIELD_NUMBER: _ClassVar[int]
     WORKER_TOKEN_FIELD_NUMBER: _ClassVar[int]
     first_position: int
     gpu: bool
     lease: int
     max_bytes: int
     shard: int
+    sizes_only: bool
     worker_token: bytes
-    def __init__(self, worker_token: _Optional[bytes] = ..., lease: _Optional[int] = ..., shard: _Optional[int] = ..., first_position: _Optional[int] = ..., max_bytes: _Optional[int] = ..., gpu: bool = ...) -> None: ...
+    def __init__(self, worker_token: _Optional[bytes] = ..., lease: _Optional[int] = ..., shard: _Optional[int] = ..., first_position: _Optional[int] = ..., max_bytes: _Optional[int] = ..., gpu: bool = ..., sizes_only: bool = ...) -> None: ...
 
 class ViewedSegment(_message.Message):
     __slots__ = ["extents", "group", "position"]

@@ -13,17 +13,17 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16kvtier/v1/memory.proto\x12\tkvtier.v1\"N\n\rMemoryRequest\x12\x14\n\x0cworker_token\x18\x01 \x01(\x0c\x12\'\n\x06\x61\x63tion\x18\x02 \x01(\x0e\x32\x17.kvtier.v1.MemoryAction\"C\n\x0bMemoryReply\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x15\n\rdescriptor_id\x18\x03 \x01(\x06*\x8c\x01\n\x0cMemoryAction\x12\x1d\n\x19MEMORY_ACTION_UNSPECIFIED\x10\x00\x12\x1d\n\x19MEMORY_ACTION_GIVE_BUFFER\x10\x01\x12\x1b\n\x17MEMORY_ACTION_GET_ARENA\x10\x02\x12!\n\x1dMEMORY_ACTION_GET_EXIT_SIGNAL\x10\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16kvtier/v1/memory.proto\x12\tkvtier.v1\"^\n\rMemoryRequest\x12\x14\n\x0cworker_token\x18\x01 \x01(\x0c\x12\'\n\x06\x61\x63tion\x18\x02 \x01(\x0e\x32\x17.kvtier.v1.MemoryAction\x12\x0e\n\x06\x64\x65vice\x18\x03 \x01(\t\"C\n\x0bMemoryReply\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x15\n\rdescriptor_id\x18\x03 \x01(\x06*\xac\x01\n\x0cMemoryAction\x12\x1d\n\x19MEMORY_ACTION_UNSPECIFIED\x10\x00\x12\x1d\n\x19MEMORY_ACTION_GIVE_BUFFER\x10\x01\x12\x1b\n\x17MEMORY_ACTION_GET_ARENA\x10\x02\x12!\n\x1dMEMORY_ACTION_GET_EXIT_SIGNAL\x10\x03\x12\x1e\n\x1aMEMORY_ACTION_GET_GPU_POOL\x10\x04\x62\x06proto3')
 
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, globals())
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kvtier.v1.memory_pb2', globals())
 if _descriptor._USE_C_DESCRIPTORS == False:
 
   DESCRIPTOR._options = None
-  _MEMORYACTION._serialized_start=187
-  _MEMORYACTION._serialized_end=327
+  _MEMORYACTION._serialized_start=203
+  _MEMORYACTION._serialized_end=375
   _MEMORYREQUEST._serialized_start=37
-  _MEMORYREQUEST._serialized_end=115
-  _MEMORYREPLY._serialized_start=117
-  _MEMORYREPLY._serialized_end=184
+  _MEMORYREQUEST._serialized_end=131
+  _MEMORYREPLY._serialized_start=133
+  _MEMORYREPLY._serialized_end=200
 # @@protoc_insertion_point(module_scope)

@@ -26,7 +26,9 @@ set_target_properties(kvtier_gate_plant PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PR
 add_dependencies(kvtier-tests kvtier_gate_plant)
 
 add_library(kvtier_test_device SHARED
-  gpu/test_device/contexts.cc gpu/test_device/memory.cc gpu/test_device/streams.cc)
+  gpu/test_device/address_space.cc gpu/test_device/contexts.cc gpu/test_device/copies.cc
+  gpu/test_device/machine.cc gpu/test_device/memory.cc gpu/test_device/streams.cc
+  gpu/test_device/vmm.cc)
 target_include_directories(kvtier_test_device PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(kvtier_test_device PRIVATE Threads::Threads)
 set_target_properties(kvtier_test_device PROPERTIES
@@ -38,7 +40,8 @@ set_target_properties(kvtier_test_nvml PROPERTIES
   OUTPUT_NAME nvidia-ml SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/test-device)
 add_dependencies(kvtier_test_device kvtier_test_nvml)
 
-add_executable(kvtier-device-tests gpu/device_worker.cc gpu/faults_test.cc gpu/main.cc gpu/transfers_test.cc)
+file(GLOB device_suites CONFIGURE_DEPENDS gpu/*.cc)
+add_executable(kvtier-device-tests ${device_suites})
 target_link_libraries(kvtier-device-tests PRIVATE kvtier_test_support)
 add_dependencies(kvtier-device-tests kvtier-bench kvtier_test_device kvtierd)
 add_test(NAME "device regions on a real GPU" COMMAND kvtier-device-tests)
@@ -46,7 +49,7 @@ add_test(NAME "device regions on the test device" COMMAND kvtier-device-tests)
 add_test(NAME "device faults on the test device" COMMAND kvtier-device-tests [faults])
 set_tests_properties("device regions on a real GPU" PROPERTIES SKIP_RETURN_CODE 77 RUN_SERIAL ON)
 set_tests_properties("device regions on the test device" "device faults on the test device" PROPERTIES
-  ENVIRONMENT LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/test-device)
+  ENVIRONMENT "LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/test-device;CUDA_VISIBLE_DEVICES=0,1")
 
 # The fuzz preset links these. Listing them here puts them in the compile database, for the linter.
 add_library(kvtier_fuzzers OBJECT EXCLUDE_FROM_ALL

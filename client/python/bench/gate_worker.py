@@ -135,7 +135,11 @@ class Worker:
         for _ in range(self._cell["concurrency"]):
             self._idle.put(
                 PrefixCache(
-                    self._model, self._client, tokens_per_segment=step, weights=self._sha256
+                    self._model,
+                    self._client,
+                    tokens_per_segment=step,
+                    weights=self._sha256,
+                    reproducible=True,  # The gate compares the logits of all arms, bit for bit.
                 )
             )
         gc.collect()

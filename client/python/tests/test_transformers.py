@@ -2,6 +2,7 @@
 
 import time
 import urllib.request
+from unittest import mock
 
 import peft
 import pytest
@@ -11,7 +12,8 @@ from support import damage
 from tiny_models import GREEDY, forward_passes, prompt, tiny
 
 import kvtier
-from kvtier.transformers import PrefixCache, UnsupportedError
+from kvtier._engines import checksum
+from kvtier.transformers import PrefixCache, UnsupportedError, _fingerprint, prefix_cache
 
 STEP = 8
 MIXED = ["sliding_attention", "full_attention"]
@@ -65,6 +67,41 @@ def test_hits_around_segment_ends_change_no_bit_and_leave_a_token(model_type, cl
         torch.testing.assert_close(logits, torch.stack(one_shot.logits), atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("model_type", ARCHITECTURES)
+def test_long_passes_take_a_miss_at_once_and_a_repeat_changes_no_bit(model_type, client):
+    model = tiny(model_type, **ARCHITECTURES[model_type])
+    cache = adapter(model, client, reproducible=False)
+    for length, passes in {32: [32, 1], 61: [24, 5]}.items():
+        with forward_passes(model) as sizes:
+            logits, _, usage = run(cache, model, length)
+        assert (sizes[:2], usage.published_tokens) == (passes, passes[0])
+        again, evaluated, _ = run(cache, model, length)
+        assert evaluated == passes[1]
+        assert torch.equal(again, logits)
+        one_shot = model.generate(prompt(length), **GREEDY)
+        torch.testing.assert_close(logits, torch.stack(one_shot.logits), atol=1e-4, rtol=1e-4)
+
+
+def test_kv_of_long_passes_never_reaches_a_reproducible_cache(client):
+    model = tiny()
+    assert adapter(model, client, reproducible=False).prefill(prompt(20)).usage.published_tokens
+    assert adapter(model, client).prefill(prompt(20)).usage.restored_tokens == 0
+
+
+@pytest.mark.parametrize(("reproducible", "passes"), [(True, [8] * 5), (False, [16, 16, 8])])
+def test_a_long_rest_is_computed_and_published_in_runs(client, monkeypatch, reproducible, passes):
+    monkeypatch.setattr(prefix_cache, "_RUN_TOKENS", 2 * STEP)
+    model = tiny("gemma2", **ARCHITECTURES["gemma2"])
+    cache = adapter(model, client, reproducible=reproducible)
+    cache.prefill(prompt(9))
+    with forward_passes(model) as sizes:
+        logits, _, usage = run(cache, model, 48)
+    assert (sizes[: -len(logits)], usage.published_tokens) == (passes, 40)
+    again, evaluated, _ = run(cache, model, 48)
+    assert evaluated == 1
+    assert torch.equal(again, logits)
+
+
 @pytest.mark.parametrize(("length", "restored"), [(17, 8), (41, 0)])
 def test_damage_in_a_window_never_restores_a_window_with_a_hole(client, daemon, length, restored):
     model = tiny("gemma2", **ARCHITECTURES["gemma2"])
@@ -110,11 +147,25 @@ def swap_rows(model):
     weight.data = weight.data.flip(0)
 
 
+def swap_rows_in_place(model):
+    weight = model.model.layers[0].self_attn.k_proj.weight.detach().numpy()
+    weight[[0, 1]] = weight[[1, 0]]
+
+
+def swap_contents_of_tensors(model):
+    first, second = (layer.self_attn.k_proj.weight.data for layer in model.model.layers)
+    kept = first.clone()
+    first.copy_(second)
+    second.copy_(kept)
+
+
 @pytest.mark.parametrize(
     "change",
     [
         nudge_one_weight,
         swap_rows,
+        swap_rows_in_place,
+        swap_contents_of_tensors,
         with_lora,
         lambda model: with_lora(model).merge_and_unload(),
         lambda model: model.to(torch.bfloat16),
@@ -128,6 +179,51 @@ def test_a_change_to_the_model_between_requests_gives_a_miss(client, change):
     assert [cache.prefill(prompt(20)).usage.restored_tokens for _ in range(2)] == [0, 16]
     change(model)
     assert [cache.prefill(prompt(20)).usage.restored_tokens for _ in range(2)] == [0, 16]
+
+
+def test_tying_a_weight_to_another_tensor_gives_a_miss(client):
+    model = tiny(num_hidden_layers=3)
+    first, second, third = (layer.self_attn.k_proj for layer in model.model.layers)
+    third.weight = first.weight
+    cache = adapter(model, client)
+    cache.prefill(prompt(20))
+    third.weight = second.weight
+    assert [cache.prefill(prompt(20)).usage.restored_tokens for _ in range(2)] == [0, 16]
+
+
+def test_kv_of_weights_that_changed_during_the_prefill_is_not_published(client):
+    model = tiny()
+    cache = adapter(model, client)
+    passes = []
+
+    def edit_before_second_pass(*_):
+        passes.append(None)
+        if len(passes) == 2:
+            swap_rows_in_place(model)
+
+    with model.register_forward_pre_hook(edit_before_second_pass):
+        usage = cache.prefill(prompt(20)).usage
+    assert (usage.published_tokens, usage.reasons) == (0, ["the model changed during the prefill"])
+    for weights in (tiny(), model):
+        assert adapter(weights, client).prefill(prompt(20)).usage.restored_tokens == 0
+
+
+def test_weights_are_read_only_to_restore_and_to_publish(client, nobody, monkeypatch):
+    model = tiny()
+    cache, uncached = adapter(model, client), adapter(model, nobody)
+    counted = mock.Mock(wraps=checksum.checksum)
+    monkeypatch.setattr(_fingerprint, "checksum", counted)
+
+    def reads(cache, length):
+        counted.reset_mock()
+        run(cache, model, length)
+        return counted.call_count
+
+    assert [reads(uncached, 60), reads(cache, STEP - 1)] == [0, 0]
+    assert [reads(cache, 60), reads(cache, 60)] == [2, 1]
+    swap_rows_in_place(model)
+    assert reads(cache, STEP - 1) == 0
+    assert run(cache, model, 60)[2].restored_tokens == 0
 
 
 def test_an_adapter_is_known_by_its_content_scale_and_state(client):
@@ -189,6 +285,7 @@ def test_a_model_that_cannot_be_restored_exactly_is_refused_by_name(nobody, buil
         ({"cache_implementation": "static"}, "'static'"),
         ({"generation_config": transformers.GenerationConfig(use_cache=False)}, "use_cache"),
         ({"pixel_values": torch.zeros(1)}, "pixel_values"),
+        ({"inputs_embeds": torch.zeros(1), "mm_uuids": ["cat"]}, "inputs_embeds, mm_uuids"),
         ({"attention_mask": torch.arange(9)[None]}, "attention_mask"),
         ({"input_ids": prompt(9).repeat(2, 1)}, r"\(2, 9\)"),
     ],

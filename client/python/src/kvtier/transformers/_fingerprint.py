@@ -1,43 +1,47 @@
 """Digests of a loaded model, taken from its tensors and not from the names they were loaded by.
 
 Hashing all weights is too slow for each request, and nothing announces a change to them: PEFT's
-merge writes through `.data`, which torch does not count. So each request sums every tensor, which
-reads them once as a decode step does, and the hash is taken again only when a sum has moved.
+merge writes through `.data`, which torch does not count. So a check takes a fast checksum of
+every tensor, and the hash is taken again only when that checksum has moved.
 """
 
 import hashlib
 import json
-from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 
+from kvtier._engines.checksum import checksum, flat_bytes
 from kvtier.transformers._support import UnsupportedError
 
 _HASHED_AT_ONCE = 64 << 20
 
 
 class WeightsDigest:
-    def __init__(self, model: torch.nn.Module) -> None:
+    def __init__(self, model: Any) -> None:
         self._model = model
         self._seen: object = None
         self._digest = ""
 
     def current(self) -> str:
-        tensors = self._tensors()
-        seen = ([(name, *_marks(tensor)) for name, tensor in tensors.items()], _sums(tensors))
+        """Reads every tensor once."""
+        tensors, ties = self._tensors()
+        forms = [(name, each.dtype, each.shape, each.device) for name, each in tensors.items()]
+        seen = (forms, ties, checksum(tensors.values()))
         if seen != self._seen:
             with ThreadPoolExecutor(torch.get_num_threads()) as pool:
                 hashes = dict(zip(tensors, pool.map(_hash, tensors.values()), strict=True))
-            self._digest, self._seen = digest(hashes), seen
+            self._digest, self._seen = digest(hashes | ties), seen
         return self._digest
 
-    def _tensors(self) -> dict[str, torch.Tensor]:
-        """The state dict has the scales of quantised weights, but lacks buffers such as rope's."""
-        everything = self._model.state_dict(keep_vars=True) | dict(self._model.named_buffers())
-        once: dict[int, tuple[str, torch.Tensor]] = {}
-        for name, tensor in everything.items():
+    def _tensors(self) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
+        """Each tensor under its first name, and for each further name that first one."""
+        # The state dict has the scales of quantised weights, but lacks buffers such as rope's.
+        buffers = dict(self._model.named_buffers(remove_duplicate=False))
+        tensors, ties = {}, {}
+        first_names: dict[int, str] = {}
+        for name, tensor in (self._model.state_dict(keep_vars=True) | buffers).items():
             if not isinstance(tensor, torch.Tensor) or tensor.numel() == 0:
                 continue
             if tensor.is_meta or hasattr(tensor, "__tensor_flatten__"):
@@ -45,8 +49,11 @@ class WeightsDigest:
                     f"for a model whose {name} is offloaded or wrapped, and so cannot be hashed",
                     "name its revision with weights=",
                 )
-            once.setdefault(id(tensor), (name, tensor))
-        return dict(once.values())
+            if (first := first_names.setdefault(id(tensor), name)) == name:
+                tensors[name] = tensor
+            elif not name.endswith("lm_head.weight"):  # The head comes after all KV.
+                ties[name] = first
+        return tensors, ties
 
 
 def settings_digest(model: Any) -> str:
@@ -77,27 +84,8 @@ def _is_plain(value: object) -> bool:
     return value is None or isinstance(value, str | int | float)
 
 
-def _marks(tensor: torch.Tensor) -> tuple[object, ...]:
-    """These catch the reorderings that a sum cannot."""
-    version = 0 if tensor.is_inference() else tensor._version
-    address = tensor.data_ptr() if isinstance(tensor, torch.nn.Parameter) else 0
-    return tensor.dtype, tensor.shape, tensor.stride(), version, address
-
-
-def _bytes(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().contiguous().view(-1).view(torch.uint8)
-
-
-def _sums(tensors: dict[str, torch.Tensor]) -> list[list[int]]:
-    by_device = defaultdict(list)
-    for tensor in map(_bytes, tensors.values()):
-        in_words = len(tensor) % 8 == 0 and tensor.storage_offset() % 8 == 0
-        by_device[tensor.device].append((tensor.view(torch.int64) if in_words else tensor).sum())
-    return [torch.stack(sums).tolist() for sums in by_device.values()]
-
-
 def _hash(tensor: torch.Tensor) -> str:
     hasher = hashlib.sha256(f"{tensor.dtype}{list(tensor.shape)}".encode())
-    for part in torch.split(_bytes(tensor), _HASHED_AT_ONCE):
+    for part in flat_bytes(tensor).split(_HASHED_AT_ONCE):
         hasher.update(part.cpu().numpy().data)
     return hasher.hexdigest()

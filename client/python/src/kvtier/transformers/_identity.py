@@ -18,19 +18,26 @@ class Identity(NamedTuple):
 
 
 class Identifier:
-    def __init__(self, model: Any, tokens_per_segment: int, tenant: str, weights: str) -> None:
+    def __init__(
+        self, model: Any, tokens_per_segment: int, tenant: str, weights: str, reproducible: bool
+    ) -> None:
         self._model = model
         self._step = tokens_per_segment
         self._tenant = tenant
-        self._named_weights = weights
-        self._weights = WeightsDigest(model)
+        self._reproducible = reproducible
+        self._weights = weights
+        self._digest = None if weights else WeightsDigest(model)
         self._last: tuple[object, Identity] | None = None
 
-    def current(self) -> Identity:
-        """The same object for as long as nothing that changes the KV has changed."""
+    def current(self, *, read_weights: bool = True) -> Identity:
+        """The same object for as long as nothing that changes the KV has changed.
+
+        Without `read_weights` it may name earlier weights, so restore and publish nothing under it.
+        """
         model = self._model
         check_model(model)
-        weights = self._named_weights or self._weights.current()
+        if self._digest and read_weights:
+            self._weights = self._digest.current()
         device = model.device.type
         autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
         extras = {
@@ -38,9 +45,11 @@ class Identifier:
             "torch": str(torch.__version__),
             "arithmetic": f"{device}, {model.dtype}, autocast {autocast}",
         }
-        state = (weights, extras, model.device)
+        if not self._reproducible:  # Its KV rounds differently, so the two kinds must not mix.
+            extras["prefill"] = "passes of any length"
+        state = (self._weights, extras, model.device)
         if self._last is None or self._last[0] != state:
-            self._last = (state, self._identify(weights, extras))
+            self._last = (state, self._identify(self._weights, extras))
         return self._last[1]
 
     def _identify(self, weights: str, extras: dict[str, str]) -> Identity:

@@ -6,14 +6,12 @@ A segment holds, for each layer of its group, the keys and then the values of it
 
 import copy
 import inspect
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from transformers import DynamicCache
 
 from kvtier.namespace import Group, HitRule
-from kvtier.segments import Segment
 from kvtier.transformers._support import UnsupportedError
 
 States = dict[int, tuple[torch.Tensor, torch.Tensor]]
@@ -24,9 +22,27 @@ _DUMMY = "DummyLayer"
 _RESTORABLE = ("DynamicLayer", "DynamicSlidingWindowLayer", _DUMMY)
 
 
+class GroupKv(NamedTuple):
+    """Views of one group's segments, from position `first` on."""
+
+    first: int
+    tensors: list[torch.Tensor]
+    """In the order of a segment's bytes, each as [positions, heads, tokens, head size]."""
+
+    @property
+    def segment_bytes(self) -> int:
+        return sum(tensor[0].nbytes for tensor in self.tensors)
+
+
 class _Layer(NamedTuple):
     group: int
     empty: tuple[torch.Tensor, torch.Tensor]  # Keys and values of no tokens.
+
+    def room(self, tokens: int) -> tuple[torch.Tensor, torch.Tensor]:
+        keys, values = (
+            like.new_empty(*like.shape[:2], tokens, like.shape[3]) for like in self.empty
+        )
+        return keys, values
 
 
 class _Recorder(DynamicCache):
@@ -39,8 +55,11 @@ class _Recorder(DynamicCache):
     def update(
         self, key_states: Any, value_states: Any, layer_idx: int, *args: Any, **kwargs: Any
     ) -> Any:
-        self.added[layer_idx] = (key_states, value_states)
-        return super().update(key_states, value_states, layer_idx, *args, **kwargs)
+        keys, values = super().update(key_states, value_states, layer_idx, *args, **kwargs)
+        # Views of the cache's own tensors, so that a long pass does not hold its KV twice.
+        count = key_states.shape[-2]
+        self.added[layer_idx] = (keys[..., -count:, :], values[..., -count:, :])
+        return keys, values
 
 
 class ModelKv:
@@ -96,6 +115,19 @@ class ModelKv:
             finish_work(used)
         return recorder.added
 
+    def extend(self, cache: DynamicCache, input_ids: torch.Tensor, pass_tokens: int) -> States:
+        """As `forward`, in passes of at most `pass_tokens` tokens."""
+        count = input_ids.shape[1]
+        if count <= pass_tokens:
+            return self.forward(cache, input_ids)
+        states = {index: layer.room(count) for index, layer in self.layers.items()}
+        for start in range(0, count, pass_tokens):
+            part = slice(start, start + pass_tokens)
+            for index, pair in self.forward(cache, input_ids[:, part]).items():
+                for whole, added in zip(states[index], pair, strict=True):
+                    whole[:, :, part] = added
+        return states
+
     def _first_position(self, group: int, length: int) -> int:
         """Where the segments start that a hit of this length has of the group."""
         window = self.groups[group].window_segments
@@ -106,26 +138,18 @@ class ModelKv:
 
     def allocate(self, length: int) -> States:
         """Room for a hit of this length."""
-        states = {}
-        for index, (group, empty) in self.layers.items():
-            tokens = (length - self._first_position(group, length)) * self._step
-            keys, values = (
-                like.new_empty(*like.shape[:2], tokens, like.shape[3]) for like in empty
-            )
-            states[index] = (keys, values)
-        return states
+        return {
+            index: layer.room((length - self._first_position(layer.group, length)) * self._step)
+            for index, layer in self.layers.items()
+        }
 
-    def segments(self, states: States, length: int) -> list[Segment]:
+    def by_group(self, states: States, length: int) -> list[GroupKv]:
         """Views of states that end at position `length`."""
-        arrays: dict[tuple[int, int], list[torch.Tensor]] = {}
+        groups: list[list[torch.Tensor]] = [[] for _ in self.groups]
         for index, layer in self.layers.items():
             for tensor in states[index]:
-                parts: Sequence[torch.Tensor] = torch.split(tensor, self._step, dim=2)
-                for position, part in enumerate(parts, length - len(parts)):
-                    arrays.setdefault((position, layer.group), []).append(part)
-        return [
-            Segment(position, data, group) for (position, group), data in sorted(arrays.items())
-        ]
+                groups[layer.group].append(tensor[0].unflatten(1, (-1, self._step)).transpose(0, 1))
+        return [GroupKv(length - len(tensors[0]), tensors) for tensors in groups]
 
     def adopt(self, states: States, end: int, tokens: int) -> DynamicCache:
         """A cache of the first `tokens` tokens, over states that end at token `end`. No copy."""

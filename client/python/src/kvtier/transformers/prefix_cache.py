@@ -1,7 +1,9 @@
 """Restores a prompt's prefix into a DynamicCache, and prefills and publishes the rest.
 
-Whole segments are always computed one to a forward pass, from token 0 on, so a restored segment
-has the very bits that this run would have computed. The rest of the prompt is left to `generate`.
+The length of a forward pass changes how it rounds. A reproducible cache computes one segment to a
+pass, so a restored segment has the very bits that this run would have computed. That leaves a GPU
+mostly idle, so there the default is long passes. Either way the tokens after the last whole segment
+are left to `generate`, so that a repeated prompt ends with the same pass as it did the first time.
 """
 
 from __future__ import annotations
@@ -16,12 +18,16 @@ from transformers import DynamicCache, StoppingCriteria, StoppingCriteriaList
 from kvtier.client import TRANSFER_SECONDS, Client
 from kvtier.keys import hash_tokens
 from kvtier.namespace import Namespace
-from kvtier.transformers._identity import Identifier
-from kvtier.transformers._kv import finish_work, snapshot
+from kvtier.transformers._identity import Identifier, Identity
+from kvtier.transformers._kv import ModelKv, finish_work, snapshot
 from kvtier.transformers._request import Request, Usage
+from kvtier.transformers._routes import HostRoute, Route
 from kvtier.transformers._support import check_options, check_prompt, setting
 
 _MOST_DECODE_EVENTS = 65536
+# So much is computed and then published at a time. It bounds the KV that waits to be published, and
+# the attention mask that a pass needs when the cache is not empty.
+_RUN_TOKENS = 4096
 
 
 class Prefill(NamedTuple):
@@ -51,21 +57,26 @@ class PrefixCache:
         tenant: str = "",
         weights: str = "",
         timeout: float = TRANSFER_SECONDS,
+        reproducible: bool | None = None,
     ) -> None:
         """`weights` vouches for every tensor, adapters' included, so that none is ever read.
 
-        `timeout` is for each transfer.
+        `timeout` is for each transfer. `reproducible` prefills one segment to a pass, which is the
+        default unless the model is on a GPU.
         """
         if tokens_per_segment < 1:
             raise ValueError(f"tokens_per_segment is {tokens_per_segment}; it must be at least 1")
         self._model = model
         self._step = tokens_per_segment
-        self._timeout = timeout
-        self._identifier = Identifier(model, tokens_per_segment, tenant, weights)
+        self._reproducible = model.device.type != "cuda" if reproducible is None else reproducible
+        self._identifier = Identifier(
+            model, tokens_per_segment, tenant, weights, self._reproducible
+        )
         with torch.no_grad():
             self._identifier.current()
         self._owns_client = client is None
         self._client = client or Client()
+        self._route: Route = HostRoute(self._client, timeout)
         self._space: Namespace | None = None
 
     def __enter__(self) -> PrefixCache:
@@ -95,7 +106,7 @@ class PrefixCache:
         started = time.perf_counter()
         check_prompt(input_ids, attention_mask)
         check_options(self._model, options)
-        (cache, usage), request = self._prefill(input_ids, salt)
+        (cache, usage), request, kv = self._prefill(input_ids, salt)
         copies = [
             setting(self._model, options, name, 1) for name in ("num_beams", "num_return_sequences")
         ]
@@ -109,7 +120,7 @@ class PrefixCache:
             input_ids=input_ids,
             attention_mask=torch.ones_like(input_ids),
             stopping_criteria=criteria,
-            **{request.kv.cache_argument: cache},
+            **{kv.cache_argument: cache},
             **options,
         )
         usage.ttft_seconds = clock.times[0] - started
@@ -123,25 +134,24 @@ class PrefixCache:
         return Generation(output, usage)
 
     @torch.no_grad()
-    def _prefill(self, input_ids: torch.Tensor, salt: str | bytes) -> tuple[Prefill, Request]:
-        spec, kv = self._identifier.current()
+    def _prefill(
+        self, input_ids: torch.Tensor, salt: str | bytes
+    ) -> tuple[Prefill, Request, ModelKv]:
         keys = hash_tokens(input_ids[0].cpu(), self._step, salt=salt)
         usage = Usage(input_ids.shape[1])
-        request = Request(self._client, kv, keys, usage, self._timeout)
-        request.open(spec, self._space)
-        cache, length = request.restore()
+        request = Request(self._client, self._route, keys, usage)
+        has_daemon = request.finds_daemon()
+        spec, kv = identity = self._identifier.current(read_weights=has_daemon and bool(keys))
+        if has_daemon:
+            request.open(spec, self._space)
+        cache, length = request.restore(kv)
 
-        for position in range(length, len(keys)):
-            end = (position + 1) * self._step
-            before = snapshot(cache) if end == usage.prompt_tokens else None
-            started = time.perf_counter()
-            added = kv.forward(cache, input_ids[:, end - self._step : end])
-            usage.prefill_seconds += time.perf_counter() - started
-            request.publish(added, position)
-            if before is not None:  # As after a full hit, the last token is left over.
-                cache = before
-                for layer, (new_keys, new_values) in added.items():
-                    cache.update(new_keys[:, :, :-1], new_values[:, :, :-1], layer)
+        run = max(1, _RUN_TOKENS // self._step)
+        if length == 0 and not self._reproducible:
+            run = max(run, len(keys))  # One pass without a mask, as transformers alone would do.
+        for first in range(length, len(keys), run):
+            positions = range(first, min(first + run, len(keys)))
+            cache = self._compute(cache, input_ids, positions, identity, request)
 
         computed = (len(keys) - length) * self._step
         request.report(
@@ -153,7 +163,32 @@ class PrefixCache:
             export_seconds=usage.export_seconds or None,
         )
         self._space = request.space
-        return Prefill(cache, usage), request
+        return Prefill(cache, usage), request, kv
+
+    def _compute(
+        self,
+        cache: DynamicCache,
+        input_ids: torch.Tensor,
+        positions: range,
+        identity: Identity,
+        request: Request,
+    ) -> DynamicCache:
+        """Prefills and publishes these segments, and returns the extended cache."""
+        start, end = positions.start * self._step, positions.stop * self._step
+        before = snapshot(cache) if end == input_ids.shape[1] else None
+        pass_tokens = self._step if self._reproducible else end - start
+        started = time.perf_counter()
+        added = identity.kv.extend(cache, input_ids[:, start:end], pass_tokens)
+        request.usage.prefill_seconds += time.perf_counter() - started
+        # A trainer's thread may have updated the weights meanwhile.
+        if request.publishing and self._identifier.current() is not identity:
+            request.give_up("the model changed during the prefill")
+        request.publish(identity.kv, added, positions.stop)
+        if before is None:
+            return cache
+        for layer, (keys, values) in added.items():  # As after a full hit, one token is left over.
+            before.update(keys[:, :, :-1], values[:, :, :-1], layer)
+        return before
 
 
 class _TokenClock(StoppingCriteria):

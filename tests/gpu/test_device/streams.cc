@@ -8,6 +8,7 @@
 #include <condition_variable>
 #include <deque>
 #include <mutex>
+#include <set>
 #include <thread>
 
 namespace kvtier::gpu::test_device {
@@ -23,6 +24,17 @@ void Await(const std::function<bool()>& condition) {
   }
 }
 
+// When the unfinished work on each GPU's streams was queued.
+struct Unfinished {
+  std::mutex mutex;
+  std::set<Moment> queued;
+};
+
+Unfinished& UnfinishedOn(int gpu) {
+  static auto* const all = new std::array<Unfinished, kGpuCount>();
+  return all->at(gpu);
+}
+
 // Deletes itself once it has been destroyed and has run out of work.
 class Stream {
  public:
@@ -35,9 +47,9 @@ class Stream {
 
   void Destroy() { Push(nullptr); }
 
-  void Push(Work work) {
+  void Push(std::function<void()> work) {
     const std::lock_guard lock(mutex_);
-    queue_.emplace_back(std::move(work), Now());
+    queue_.push_back(std::move(work));
     ++pushed_;
     changed_.notify_all();
   }
@@ -59,21 +71,21 @@ class Stream {
     PushContext(gpu);
     for (std::unique_lock lock(mutex_);; ++finished_, changed_.notify_all()) {
       changed_.wait(lock, [this] { return !queue_.empty(); });
-      const auto [work, queued] = std::move(queue_.front());
+      const std::function<void()> work = std::move(queue_.front());
       queue_.pop_front();
       if (!work) return;
       lock.unlock();
       std::this_thread::sleep_for(microseconds(Random()() % 4 * 75));
       Await([] { return !IsOn("stall"); });
       if (IsOn("fail")) Fault();
-      if (StickyError() == cuda::kSuccess) work(queued);
+      if (StickyError() == cuda::kSuccess) work();
       lock.lock();
     }
   }
 
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::deque<std::pair<Work, Moment>> queue_;
+  std::deque<std::function<void()>> queue_;
   uint64_t pushed_ = 0;
   uint64_t finished_ = 0;
 };
@@ -127,7 +139,14 @@ Result Enqueue(cuda::Stream handle, Work work) {
   TEST_DEVICE_CHECK(CheckContext());
   Stream* stream = StreamOf(handle);
   if (stream == nullptr) return kInvalidHandle;
-  stream->Push(std::move(work));
+  Unfinished& unfinished = UnfinishedOn(stream->gpu);
+  const std::lock_guard lock(unfinished.mutex);
+  const Moment queued = *unfinished.queued.insert(Now()).first;
+  stream->Push([&unfinished, queued, work = std::move(work)] {
+    work(queued);
+    const std::lock_guard finishing(unfinished.mutex);
+    unfinished.queued.erase(queued);
+  });
   return cuda::kSuccess;
 }
 
@@ -147,6 +166,15 @@ TEST_DEVICE_CALL cuStreamSynchronize(cuda::Stream handle) {
   Stream* stream = StreamOf(handle);
   if (stream == nullptr) return CurrentGpu() < 0 ? kInvalidContext : kInvalidHandle;
   stream->Drain();
+  return StickyError();
+}
+
+TEST_DEVICE_CALL cuCtxSynchronize() {
+  TEST_DEVICE_CHECK(CheckContext());
+  Await([&unfinished = UnfinishedOn(CurrentGpu()), now = Now()] {
+    const std::lock_guard lock(unfinished.mutex);
+    return unfinished.queued.empty() || *unfinished.queued.begin() > now;
+  });
   return StickyError();
 }
 

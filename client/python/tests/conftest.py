@@ -14,10 +14,10 @@ def start_daemon():
     """Starts a real kvtierd with the given flags. Its policy is LRU, so that hits are certain."""
     with contextlib.ExitStack() as stack:
 
-        def start(*flags, env=None):
+        def start(*flags, **options):
             defaults = {"--policy": "lru", "--ram": "64MiB"}
             missing = [word for pair in defaults.items() if pair[0] not in flags for word in pair]
-            return stack.enter_context(Daemon(BIN_DIR, *flags, *missing, env=env))
+            return stack.enter_context(Daemon(BIN_DIR, *flags, *missing, **options))
 
         yield start
 

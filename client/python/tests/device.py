@@ -1,9 +1,11 @@
 """Device memory through the CUDA driver alone, as an array that the client accepts."""
 
+import contextlib
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 
 import numpy as np
 
+from kvtier._cuda import flags
 from kvtier._cuda.driver import call, devices
 
 CHUNK = 2 << 20
@@ -28,23 +30,28 @@ def allocate(size):
     return address.value
 
 
-def map_chunks(count, shareable=True, address=None):
+def reserve(chunks):
+    start, zero = c_uint64(), c_uint64(0)
+    with devices()[0].current():
+        call("cuMemAddressReserve", byref(start), c_size_t(chunks * CHUNK), zero, zero, zero)
+    return start.value
+
+
+def map_chunks(count, shareable=True, address=None, replace=True):
     """VMM memory, as an engine with sleep mode has. With `address`, it replaces what is there."""
     pinned_on_device_0 = (c_int * 8)(1, int(shareable), 1, 0)
     read_write_on_device_0 = (c_int * 3)(1, 0, 3)
-    start, size, zero = c_uint64(address or 0), c_size_t(CHUNK), c_uint64(0)
+    start, size, zero = address or reserve(count), c_size_t(CHUNK), c_uint64(0)
     with devices()[0].current():
-        if address is None:
-            call("cuMemAddressReserve", byref(start), c_size_t(count * CHUNK), zero, zero, zero)
         for index in range(count):
-            at, physical = c_uint64(start.value + index * CHUNK), c_uint64()
-            if address is not None:
+            at, physical = c_uint64(start + index * CHUNK), c_uint64()
+            if address and replace:
                 call("cuMemUnmap", at, size)
             call("cuMemCreate", byref(physical), size, pinned_on_device_0, zero)
             call("cuMemMap", at, size, zero, physical, zero)
             call("cuMemRelease", physical)
             call("cuMemSetAccess", at, size, read_write_on_device_0, c_size_t(1))
-    return start.value
+    return start
 
 
 def new_stream():
@@ -52,6 +59,18 @@ def new_stream():
     with devices()[0].current():
         call("cuStreamCreate", byref(stream), 1)
     return stream.value
+
+
+@contextlib.contextmanager
+def held_back(stream):
+    """Work that is queued on the stream within the block runs after it. Other streams go on."""
+    flags.set_up(devices()[0])
+    flag = flags.reserve(devices()[0], 1)
+    flag.hold_back(stream, 1)
+    try:
+        yield
+    finally:
+        flag.raise_to(1)
 
 
 def copy(target, source, size, stream=0, wait=True):

@@ -71,6 +71,15 @@ def test_private_memory_of_several_batches_comes_back_exactly(path):
     assert np.array_equal(back, data)
 
 
+def test_a_store_that_is_larger_than_ram_keeps_its_head(start_daemon):
+    with kvtier.Client(start_daemon("--ram", "48MiB").runtime_dir) as client:
+        space, keys, row = client.open(SPEC), chain(32), noise(4 << 20)
+        outcomes = client.store(space, keys, segments([row] * 32)).outcomes
+        kept = client.probe(space, keys).length
+    assert 8 < kept <= 12
+    assert outcomes == (Outcome.STORED,) * kept + (Outcome.NO_ROOM,) * (32 - kept)
+
+
 def test_strided_arrays_tensors_and_buffers_travel_in_index_order(path):
     _, client, options = path
     space = client.open(SPEC)
@@ -124,18 +133,6 @@ def test_wrong_targets_and_sources_give_an_error_that_names_them(path):
     assert (beyond.valid_length, beyond.error.code) == (0, Code.OUT_OF_RANGE)
     with pytest.raises(ValueError, match="read-only"):
         client.restore(lease, [Segment(0, bytes(8192))], **options)
-
-
-def test_a_view_shows_the_bytes_in_place_and_says_whether_they_held(client, space):
-    lease = client.acquire(space, KEYS)
-    with client.view(lease, 1) as view:
-        assert [segment.position for segment in view.segments] == [1, 2, 3]
-        (piece,) = view.segments[1].pieces
-        assert np.array_equal(piece, DATA[2]) and not piece.flags.writeable
-    assert view.held and view.end_position == 4
-    with client.view(lease) as late:
-        assert lease.release()
-    assert not late.held
 
 
 def test_a_hit_needs_every_shard_and_group(client, daemon):

@@ -1,39 +1,129 @@
-"""Device regions, against the stand-in for the CUDA driver."""
+"""Device regions on every path, against the stand-in for the CUDA driver."""
 
+import contextlib
 import os
+import tempfile
 from concurrent import futures
+from pathlib import Path
 
 import device
 import numpy as np
 import pytest
-from support import BIN_DIR, SPEC, chain, eventually, noise, placements, segments
+from support import BIN_DIR, SPEC, chain, damage, eventually, noise, placements, segments
 
 import kvtier
-from kvtier import Outcome, Tier
-from kvtier._cuda import driver
+from kvtier import Code, GpuPath, Layout, Outcome, Placement, Plane, Range, Shortfall, Tier
+from kvtier import _gpu_staging as gpu_staging
+from kvtier._cuda import driver, flags, kernel
+from kvtier._cuda.streams import Event
 
 DRIVER_DIR = BIN_DIR.parent / "test-device"
 KEYS = chain(4)
+MODES = {GpuPath.DIRECT: "dma", GpuPath.STAGED: "staged", GpuPath.HOST: "host"}
+STAGED_PATHS = [GpuPath.STAGED, GpuPath.HOST]
+NOBODY = 65534
+TIMEOUT = 0.3
 
 
 @pytest.fixture(scope="module", autouse=True)
-def device_dir(tmp_path_factory):
+def device_dir():
     """By path, because importing torch may already have loaded a real driver under its name."""
-    directory = tmp_path_factory.mktemp("device")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TEST_DEVICE_DIR", str(directory))
+    with tempfile.TemporaryDirectory() as directory, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TEST_DEVICE_DIR", directory)
         patch.setattr(driver, "LIBRARY", str(DRIVER_DIR / "libcuda.so.1"))
-        yield directory
+        yield Path(directory)
 
 
 @pytest.fixture
-def daemon(start_daemon):
-    flags = ("--gpu", "16MiB", "--share-gpu-pool", "on", "--ssd", "64MiB")
-    return start_daemon(*flags, env={"LD_LIBRARY_PATH": str(DRIVER_DIR)})
+def switched(device_dir):
+    """Turns one of the stand-in's switches on within a block, by default for this process."""
+
+    @contextlib.contextmanager
+    def switch(name, pid=None):
+        file = device_dir / f"{name}-{pid or os.getpid()}"
+        file.touch()
+        try:
+            yield
+        finally:
+            file.unlink()
+
+    return switch
+
+
+@pytest.fixture
+def start(start_daemon):
+    def with_driver(*flags, env=None, **options):
+        return start_daemon(
+            *flags, env={"LD_LIBRARY_PATH": str(DRIVER_DIR), **(env or {})}, **options
+        )
+
+    return with_driver
+
+
+@pytest.fixture(params=list(GpuPath))
+def path(request):
+    return request.param
+
+
+@pytest.fixture
+def daemon(start, path):
+    return start("--gpu-copy", MODES[path], "--ssd", "64MiB")
+
+
+@pytest.fixture
+def small_batches(monkeypatch):
+    """Two of `Cache`'s segments, so that a transfer has more batches than areas."""
+    monkeypatch.setattr(gpu_staging, "BATCH_BYTES", 2 * 3 * 4096)
+
+
+class Cache:
+    """Three layers on the GPU. The first half of the blocks has content, and the rest is zero."""
+
+    def __init__(self, client, positions=4, page=4096, allocate=device.allocate):
+        self.client, self.keys, self.space = client, chain(positions), client.open(SPEC)
+        self.content = noise((3, positions, page))
+        self.shape = (3, 2 * positions, page)
+        self.address = allocate(2 * self.content.size)
+        device.upload(self.address, np.concatenate([self.content, 0 * self.content], axis=1))
+        self.layers = [
+            device.DeviceArray(self.address + layer * 2 * positions * page, self.shape[1:])
+            for layer in range(3)
+        ]
+        self.region = client.register_paged(self.layers)
+        self.sources = placements(self.region, range(positions))
+        self.targets = placements(self.region, range(positions, 2 * positions))
+
+    def publish(self, **options):
+        return self.client.publish(self.space, self.keys, self.sources, **options)
+
+    def store(self):
+        rows = segments(self.content.transpose(1, 0, 2))
+        assert self.client.store(self.space, self.keys, rows).error is None
+        return self.client.acquire(self.space, self.keys)
+
+    def load(self, lease=None, **options):
+        lease = lease or self.client.acquire(self.space, self.keys)
+        return self.client.load(lease, self.targets, **options)
+
+    def loaded(self, stream=0):
+        return device.download(self.address, self.shape, stream)[:, len(self.keys) :]
+
+    def assert_round_trip(self):
+        assert self.publish().result().outcomes == (Outcome.STORED,) * len(self.keys)
+        assert self.load().result().valid_length == len(self.keys)
+        assert np.array_equal(self.loaded(), self.content)
+
+
+def shown_path(daemon):
+    (shown,) = daemon.command("status")["gpu_paths"]
+    assert shown["device"] == kvtier.gpu_uuid(0)
+    return shown["path"], "" if shown["path"] == "direct" else shown["reason"]
 
 
 @pytest.mark.parametrize("allocate", [device.allocate, lambda size: device.map_chunks(3)])
-def test_strided_views_of_device_memory_share_segments_with_the_host(client, daemon, allocate):
+def test_strided_views_of_device_memory_share_segments_with_the_host(
+    client, daemon, path, allocate
+):
     """Two layers of [kv, block, page], interleaved, starting inside their allocation."""
     shape, start = (2, 2, 8, 1 << 17), 4096  # kv, layer, block, page
     content = noise(shape)
@@ -45,6 +135,8 @@ def test_strided_views_of_device_memory_share_segments_with_the_host(client, dae
         for layer in range(2)
     ]
     space, region = client.open(SPEC), client.register_paged(layers, block_axis=1)
+    assert (region.gpu, region.route.path) == (kvtier.gpu_uuid(0), path)
+    assert shown_path(daemon) == region.route
     published = client.publish(space, KEYS, placements(region, range(4))).result()
     assert published.count(Outcome.STORED) == 4
 
@@ -56,68 +148,369 @@ def test_strided_views_of_device_memory_share_segments_with_the_host(client, dae
     assert region.unregister() is None
     assert np.array_equal(device.download(address, shape)[:, :, 4:], content[:, :, :4])
     assert np.array_equal(on_host, content[:, :, :4].transpose(2, 1, 0, 3))
+    eventually(lambda: daemon.command("status")["gpu_paths"] == [])
 
 
-def test_a_publish_comes_after_the_work_on_its_stream(client, device_dir):
-    content = noise((4, 4096))
-    source, pages, stream = device.allocate(16384), device.allocate(16384), device.new_stream()
-    device.upload(source, content)
-    space, region = client.open(SPEC), client.register_paged([device.DeviceArray(pages, (4, 4096))])
-    stall = device_dir / f"stall-{os.getpid()}"
-    stall.touch()
+def test_blocks_and_ranges_of_any_size_keep_the_order_of_a_segments_bytes(client, small_batches):
+    """Runs that are odd, repeated and longer than the kernel's pieces, in segments that differ."""
+    blocks, size = 9, 1 << 20
+    planes = [Plane(0, 3, 20001, 20000), Plane(1, 5, 1000, 7, [(3, 200), (2, 50)])]
+    contents = [noise(size, seed) for seed in range(2)]
+    buffers = [kvtier.DeviceMemory(size) for _ in contents]
+    for buffer, content in zip(buffers, contents, strict=True):
+        device.upload(buffer.address, content)
+    region = client.register(buffers, Layout(blocks, planes))
+    ranges = [Range(1, 500_001, 40_000), Range(0, 0, 0), Range(0, 900_000, 1)]
+    lists = [[8, 0, 3], [1], [2], [], [7, 4], [6, 5]]
+    places = [Placement(at, region, ids, () if ids else ranges) for at, ids in enumerate(lists)]
+
+    def bytes_of(place, memory):
+        runs = [(0, 3 + 20001 * block, 20000) for block in place.blocks]
+        repeats = [200 * outer + 50 * inner for outer in range(3) for inner in range(2)]
+        runs += [(1, 5 + 1000 * block + at, 7) for block in place.blocks for at in repeats]
+        return np.concatenate([memory[b][at : at + n] for b, at, n in [*runs, *place.ranges]])
+
+    space, keys = client.open(SPEC), chain(len(places))
+    assert client.publish(space, keys, places[::-1]).result().count(Outcome.STORED) == len(keys)
+    expected = [bytes_of(place, contents) for place in places]
+    lease, back = client.acquire(space, keys), [np.zeros_like(each) for each in expected]
+    assert client.restore(lease, segments(back)).complete
+    assert all(map(np.array_equal, back, expected))
+
+    for buffer in buffers:
+        device.upload(buffer.address, np.zeros(size, np.uint8))
+    assert client.load(lease, places[::-1]).result().valid_length == len(keys)
+    found = [device.download(buffer.address, size) for buffer in buffers]
+    assert all(map(np.array_equal, [bytes_of(place, found) for place in places], expected))
+    assert sum(map(np.count_nonzero, found)) == sum(map(len, expected))
+
+
+@pytest.mark.parametrize("path", STAGED_PATHS)
+def test_many_transfers_share_six_areas(client, daemon, small_batches):
+    caches = [Cache(client, positions=15) for _ in range(5)]
+    for index, cache in enumerate(caches):
+        cache.keys = chain(15, str(index))
+        cache.content += index
+        device.upload(cache.address, np.concatenate([cache.content, 0 * cache.content], axis=1))
+    with futures.ThreadPoolExecutor(len(caches)) as pool:
+        list(pool.map(Cache.assert_round_trip, caches))
+    assert 2 <= daemon.command("status")["regions"] <= 6
+
+
+def test_a_damaged_segment_shortens_a_load_of_many_batches(client, daemon, small_batches):
+    cache = Cache(client, positions=12)
+    cache.publish().result()
+    daemon.command("flush")
+    daemon.kill()
+    damage(daemon.ssd_dir, cache.content[0, 5].tobytes())
+    daemon.start()
+    result = cache.load().result()
+    assert (result.valid_length, result.shortfall) == (5, Shortfall.DAMAGED)
+    assert np.array_equal(cache.loaded()[:, :5], cache.content[:, :5])
+    assert cache.publish().result().outcomes[5] == Outcome.STORED
+    assert cache.load().result().valid_length == 12
+
+
+@pytest.mark.parametrize(
+    ("flags", "env", "switch", "path", "reason"),
+    [
+        ((), {}, "none", GpuPath.DIRECT, ""),
+        ((), {"CUDA_VISIBLE_DEVICES": ""}, "none", GpuPath.HOST, "GPU"),
+        ((), {"TEST_DEVICE_SWITCHES": "exclusive"}, "none", GpuPath.HOST, "exclusive"),
+        ((), {"TEST_DEVICE_SWITCHES": "wsl2"}, "wsl2", GpuPath.HOST, "cannot be exported"),
+        (("--gpu-copy", "staged"), {}, "full", GpuPath.HOST, "cannot allocate"),
+        (("--gpu-copy", "host"), {}, "unpinnable", GpuPath.HOST, "--gpu-copy host"),
+    ],
+    ids=["shareable", "no GPU", "exclusive", "WSL2", "no memory", "no pin"],
+)
+def test_the_client_finds_a_path_and_status_says_why(
+    start, switched, flags, env, switch, path, reason
+):
+    daemon, address = start(*flags, env=env), device.allocate(2 << 20)
+    with switched(switch), kvtier.Client(daemon.runtime_dir) as client:
+        cache = Cache(client, page=1 << 16, allocate=lambda size: address)
+        assert cache.region.route.path == path and reason in cache.region.route.reason
+        assert shown_path(daemon) == cache.region.route
+        cache.assert_round_trip()
+
+
+@pytest.mark.parametrize(
+    ("page", "shareable", "reason"),
+    [(4096, True, "average 4096 bytes"), (1 << 16, False, "cannot be exported")],
+)
+def test_small_pieces_and_private_memory_are_staged(start, page, shareable, reason):
+    with kvtier.Client(start().runtime_dir) as client:
+        cache = Cache(client, page=page, allocate=lambda size: device.map_chunks(1, shareable))
+        assert cache.region.route.path == GpuPath.STAGED and reason in cache.region.route.reason
+        cache.assert_round_trip()
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can start a daemon as another user")
+@pytest.mark.parametrize(
+    ("allocate", "path"),
+    [(device.allocate, GpuPath.STAGED), (lambda size: device.map_chunks(1), GpuPath.DIRECT)],
+)
+def test_a_daemon_of_another_user_maps_only_what_is_shared_by_descriptor(start, allocate, path):
+    driver.devices()  # It opens the stand-in's directory to other users.
     try:
-        device.copy(pages, source, content.size, stream, wait=False)
-        publish = client.publish(space, KEYS, placements(region, range(4)), stream=stream)
-        with pytest.raises(futures.TimeoutError):
-            publish.result(0.3)
-    finally:
-        stall.unlink()
-    assert publish.result().count(Outcome.STORED) == 4
-    back = np.zeros_like(content)
-    client.restore(client.acquire(space, KEYS), segments(back))
-    assert np.array_equal(back, content)
+        daemon = start(user=NOBODY)
+    except PermissionError:
+        pytest.skip(f"{BIN_DIR} is closed to other users")
+    with kvtier.Client(daemon.runtime_dir) as client:
+        cache = Cache(client, page=1 << 16, allocate=allocate)
+        assert cache.region.route.path == path
+        cache.assert_round_trip()
+
+
+def test_the_path_is_chosen_anew_for_each_run_of_the_daemon(start):
+    daemon = start()
+    with kvtier.Client(daemon.runtime_dir) as client:
+        cache = Cache(client, page=1 << 16)
+        for path in (GpuPath.HOST, GpuPath.DIRECT, GpuPath.STAGED):
+            daemon.start("--gpu-copy", MODES[path], "--ram", "64MiB", "--policy", "lru")
+            eventually(lambda path=path: (cache.region.route or [None])[0] == path)
+            cache.assert_round_trip()
+
+
+def test_a_call_with_one_staged_region_is_staged_whole(start):
+    with kvtier.Client(start().runtime_dir) as client:
+        direct, staged = Cache(client, page=1 << 16), Cache(client)
+        assert (direct.region.route.path, staged.region.route.path) == ("direct", "staged")
+        sources, targets = [direct.sources[0], staged.sources[1]], direct.targets[:1]
+        assert client.publish(direct.space, KEYS, sources).result().count(Outcome.STORED) == 2
+        load = client.load(client.acquire(direct.space, KEYS), [*targets, staged.targets[1]])
+        assert load.result().valid_length == 2
+        assert np.array_equal(direct.loaded()[:, 0], direct.content[:, 0])
+        assert np.array_equal(staged.loaded()[:, 1], staged.content[:, 1])
+
+
+@pytest.mark.parametrize("path", STAGED_PATHS)
+def test_a_driver_that_cannot_compile_the_kernel_copies_by_dma(client, monkeypatch):
+    def refuse(_):
+        raise kvtier.CacheError(Code.INTERNAL, "no compiler")
+
+    monkeypatch.setattr(kernel, "_loaded", refuse)
+    Cache(client).assert_round_trip()
+
+
+@pytest.mark.parametrize("with_flags", [True, False])
+def test_transfers_come_after_the_work_on_their_stream(client, monkeypatch, with_flags):
+    stream, newer = device.new_stream(), noise((3, 8, 4096), seed=1)
+    source = device.allocate(newer.size)
+    device.upload(source, newer)
+    with monkeypatch.context() as patch:
+        if not with_flags:
+            patch.setattr(flags, "set_up", lambda device: None)
+        cache = Cache(client)
+
+    def after_an_overwrite(transfer):
+        with device.held_back(stream):
+            device.copy(cache.address, source, newer.size, stream, wait=False)
+            pending = transfer(stream=stream)
+            assert futures.wait([pending], TIMEOUT).not_done
+        return pending.result()
+
+    assert after_an_overwrite(cache.publish).count(Outcome.STORED) == 4
+    assert after_an_overwrite(cache.load).valid_length == 4
+    assert np.array_equal(cache.loaded(stream), newer[:, :4])
+
+
+def test_a_stream_that_does_not_move_costs_only_its_own_transfers(client, daemon, small_batches):
+    cache, stream = Cache(client, positions=12), device.new_stream()
+    with device.held_back(stream):
+        assert cache.publish(stream=stream, timeout=TIMEOUT).result().count(Outcome.STORED) == 0
+        assert client.probe(cache.space, cache.keys).length == 0
+        lease = cache.store()
+        late = cache.load(lease, stream=stream, timeout=TIMEOUT)
+        assert late.result().valid_length == 0
+        late.blocks_free.result(20)
+        assert not cache.loaded().any()
+        waiting = cache.load(lease, stream=stream, timeout=600)
+        assert futures.wait([waiting], TIMEOUT).not_done
+        assert cache.load(lease).result().valid_length == 12
+    assert waiting.result().valid_length == 12
 
 
 @pytest.mark.parametrize("on_stream", [False, True])
-def test_each_layer_is_in_place_once_it_has_been_awaited(client, daemon, device_dir, on_stream):
-    content, space, stream = noise((4, 3, 4096)), client.open(SPEC), device.new_stream()
-    client.store(space, KEYS, segments(content))
-    layers = [device.DeviceArray(device.allocate(16384), (4, 4096)) for _ in range(3)]
-    places = placements(client.register_paged(layers), range(4))
-    stall = device_dir / f"stall-{daemon.pid}"
-    if on_stream:
-        stall.touch()
-    load = client.load(client.acquire(space, KEYS), places, layers=3)
-    if on_stream:
-        assert load.await_layer(0, stream) and not load.done()
-        stall.unlink()
-    for index, layer in enumerate(layers):
-        assert load.await_layer(index, stream if on_stream else None)
-        assert np.array_equal(device.download(layer.address, (4, 4096), stream), content[:, index])
+def test_each_layer_is_in_place_once_it_has_been_awaited(client, daemon, path, switched, on_stream):
+    cache, stream = Cache(client), device.new_stream()
+    lease = cache.store()
+    if on_stream and path == GpuPath.DIRECT:
+        with switched("stall", daemon.pid):
+            load = cache.load(lease, layers=3)
+            assert load.await_layer(0, stream) and not load.done()
+            assert futures.wait([load], TIMEOUT).not_done
+            assert not Event(driver.devices()[0], stream).is_done()
+    else:
+        load = cache.load(lease, layers=3)
+    for layer in range(3):
+        assert load.await_layer(layer, stream if on_stream else None)
+        assert np.array_equal(cache.loaded(stream)[layer], cache.content[layer])
     assert load.result().valid_length == 4
-    assert not client.load(client.join((7, 0, 4)), places, layers=3).await_layer(0)
+    assert not cache.load(client.join((7, 0, 4)), layers=3).await_layer(0)
 
 
-def test_the_gpu_tier_can_be_viewed_in_place(client):
-    content, space = noise((4, 4096)), client.open(SPEC)
-    client.store(space, KEYS, segments(content))
-    region = client.register_paged([device.DeviceArray(device.allocate(16384), (4, 4096))])
-    client.load(client.acquire(space, KEYS), placements(region, range(4))).result()
-    eventually(lambda: client.probe(space, KEYS).positions_in(Tier.GPU) == 4)
-    with client.view(client.acquire(space, KEYS), gpu=True) as view:
-        (piece,) = view.segments[2].pieces
-        found = device.download(piece.__cuda_array_interface__["data"][0], 4096)
-    assert view.held and np.array_equal(found, content[2])
+@pytest.mark.parametrize("path", [GpuPath.DIRECT])
+@pytest.mark.parametrize("ending", ["kill", "timeout", "cancel", "close"])
+def test_no_stream_is_left_waiting_for_a_layer(client, daemon, switched, ending):
+    cache, stream = Cache(client), device.new_stream()
+    with switched("stall", daemon.pid):
+        load = cache.load(cache.store(), layers=3, timeout=3 if ending == "timeout" else 600)
+        assert load.await_layer(2, stream)
+        passed = Event(driver.devices()[0], stream)
+        daemon.freeze()
+        assert not passed.is_done()
+        {"kill": daemon.kill, "timeout": load.result, "cancel": load.cancel}.get(
+            ending, client.close
+        )()
+        eventually(passed.is_done)
+        assert load.result().valid_length == 0
+        daemon.kill()
+    load.blocks_free.result(20)
 
 
-def test_memory_that_cannot_be_exported_or_was_replaced_is_refused(client):
-    private = device.DeviceArray(device.map_chunks(1, shareable=False), (4, 4096))
-    with pytest.raises(kvtier.CacheError, match="cannot be shared"):
-        client.register_paged([private])
+@pytest.mark.parametrize("path", STAGED_PATHS)
+@pytest.mark.parametrize("ending", ["thaw", "start"])
+def test_a_frozen_daemon_keeps_only_the_areas_of_a_staged_load(
+    client, daemon, small_batches, ending
+):
+    cache = Cache(client, positions=12)
+    cache.assert_round_trip()
+    device.upload(cache.address, np.zeros(cache.shape, np.uint8))
+    daemon.command("flush")
+    lease = client.acquire(cache.space, cache.keys)
+    daemon.freeze()
+    for _ in range(2):  # The second finds no free area.
+        load = cache.load(lease, layers=3, timeout=TIMEOUT)
+        assert not load.await_layer(0, device.new_stream())
+        assert load.result().error.code == Code.DEADLINE_EXCEEDED and load.blocks_free.done()
+    getattr(daemon, ending)()
+    eventually(lambda: daemon.command("status")["loads"] == 0)
+    assert not cache.loaded().any()
+    assert cache.load().result().valid_length == 12
+    assert np.array_equal(cache.loaded(), cache.content)
+
+
+@pytest.mark.parametrize("path", STAGED_PATHS)
+def test_blocks_are_free_only_once_the_clients_own_copies_have_ended(client):
+    cache = Cache(client)
+    lease, queued = cache.store(), futures.Future()
+    own = gpu_staging._stream(driver.devices()[0], True)
+    launch = kernel.CopyKernel.launch
+    with pytest.MonkeyPatch.context() as patch, device.held_back(own.handle):
+        patch.setattr(kernel.CopyKernel, "launch", lambda *all: queued.set_result(launch(*all)))
+        load = cache.load(lease)
+        queued.result(20)
+        load.cancel()
+        assert load.result().error.code == Code.CANCELLED
+        assert "still in use" in str(cache.region.unregister(TIMEOUT))
+        assert not load.blocks_free.done()
+    load.blocks_free.result(20)
+    assert cache.region.unregister() is None
+
+
+def test_a_source_that_was_abandoned_is_never_stored(client, daemon):
+    cache, stream = Cache(client), device.new_stream()
+    with device.held_back(stream), cache.publish(stream=stream) as publish:
+        assert futures.wait([publish], TIMEOUT).not_done
+    assert publish.result().outcomes == (Outcome.ABANDONED,) * 4
+    eventually(lambda: daemon.command("status")["holds"] == 0)
+    assert client.probe(cache.space, KEYS).length == 0
+
+
+def test_places_and_layouts_outside_the_memory_are_refused(client):
+    cache = Cache(client)
+    lease, region = cache.store(), cache.region
+    on_host = client.register([kvtier.SharedMemory(3 * 4096)])
+    wrong = [
+        (Code.OUT_OF_RANGE, Placement(1, region, [8])),
+        (Code.OUT_OF_RANGE, Placement(1, region, ranges=[Range(2, 5 * 4096 + 1, 3 * 4096)])),
+        (Code.OUT_OF_RANGE, Placement(1, region, ranges=[Range(0, 2**64 - 1, 3 * 4096)])),
+        (Code.INVALID_ARGUMENT, Placement(1, region, ranges=[Range(3, 0, 3 * 4096)])),
+        (Code.INVALID_ARGUMENT, Placement(1, region, [5], [Range(0, 0, 1)])),
+        (Code.INVALID_ARGUMENT, Placement(1, region)),
+        (Code.INVALID_ARGUMENT, Placement(1, on_host, ranges=[Range(0, 0, 3 * 4096)])),
+    ]
+    for code, place in wrong:
+        load = client.load(lease, [cache.targets[0], place])
+        assert load.result().error.code == code and load.blocks_free.done(), place
+        publish = client.publish(cache.space, chain(2, "new"), [cache.sources[0], place])
+        assert publish.result().error.code == code, place
+    assert not cache.loaded().any()
+
+    buffer = [kvtier.DeviceMemory(8192)]
+    for layout in (
+        Layout(3, [Plane(0, 0, 4096, 4096)]),
+        Layout(1, [Plane(0, 0, 0, 4096, [(2, 4097)])]),
+        Layout(2, [Plane(0, 0, 1, 2)]),
+        Layout(1, [Plane(1, 0, 1, 1)]),
+        Layout(1, [Plane(0, 0, 1, 1, [(0, 1)])]),
+        Layout(0, [Plane(0, 0, 1, 1)]),
+    ):
+        with pytest.raises(kvtier.CacheError, match="layout"):
+            client.register(buffer, layout)
     with pytest.raises(kvtier.CacheError, match="outside their allocation"):
         client.register([device.DeviceArray(device.allocate(4096), (1 << 30,))])
 
-    pages = device.DeviceArray(device.map_chunks(1), (4, 4096))
-    places = placements(client.register_paged([pages]), range(4))
-    device.map_chunks(1, address=pages.address)
-    assert "replaced" in str(client.publish(client.open(SPEC), KEYS, places).result().error)
+
+def test_memory_that_was_replaced_is_refused(client):
+    cache = Cache(client, allocate=lambda size: device.map_chunks(1))
+    device.map_chunks(1, address=cache.address)
+    assert "replaced" in str(cache.publish().result().error)
+
+
+def test_a_cache_that_grows_is_used_as_far_as_it_is_mapped(start):
+    """Two layers of two chunks each, in one array. At first only their first chunks are there."""
+    page, address = device.CHUNK // 2, device.reserve(4)
+    content = noise((2, 4, page))
+
+    def commit(half):
+        for layer in range(2):
+            at = address + (2 * layer + half) * device.CHUNK
+            device.map_chunks(1, address=at, replace=False)
+            device.upload(at, content[layer, 2 * half : 2 * half + 2])
+
+    commit(0)
+    with kvtier.Client(start().runtime_dir) as client:
+        region = client.register_paged([device.DeviceArray(address, content.shape)], block_axis=1)
+        assert region.route == (GpuPath.STAGED, "only a part of the memory is mapped")
+        space, places = client.open(SPEC), placements(region, range(4))
+        assert client.publish(space, KEYS, places[:2]).result().count(Outcome.STORED) == 2
+        assert client.publish(space, KEYS, places).result().error.code == Code.OUT_OF_RANGE
+        beyond = client.load(client.acquire(space, KEYS), placements(region, [2]))
+        assert beyond.result().error.code == Code.OUT_OF_RANGE
+        commit(1)
+        assert client.publish(space, KEYS, places).result().count(Outcome.STORED) == 2
+        back = np.zeros((4, 2, page), np.uint8)
+        assert client.restore(client.acquire(space, KEYS), segments(back)).complete
+    assert np.array_equal(back, content.transpose(1, 0, 2))
+
+
+def test_the_gpu_tier_counts_for_its_own_gpu_and_can_be_viewed_in_place(start):
+    daemon = start("--gpu", "16MiB", "--share-gpu-pool", "on")
+    with kvtier.Client(daemon.runtime_dir) as client, kvtier.Client(daemon.runtime_dir) as other:
+        cache = Cache(client)
+        cache.assert_round_trip()
+        eventually(lambda: client.probe(cache.space, KEYS).positions_in(Tier.GPU) == 4)
+        for devices, positions in (([], 0), ([kvtier.gpu_uuid(1)], 0), ([cache.region.gpu], 4)):
+            probed = other.probe(cache.space, KEYS, devices=devices)
+            leased = other.acquire(cache.space, KEYS, devices=devices).hit
+            assert probed.positions_in(Tier.GPU) == leased.positions_in(Tier.GPU) == positions
+        with client.view(client.acquire(cache.space, KEYS), gpu=True) as view:
+            (piece,) = view.segments[2].pieces
+            found = device.download(piece.__cuda_array_interface__["data"][0], (3, 4096))
+    assert view.held and np.array_equal(found, cache.content[:, 2])
+
+
+def test_a_flag_is_reused_only_after_its_last_value_and_never_falls(monkeypatch):
+    gpu = driver.devices()[0]
+    monkeypatch.setattr(flags, "_WORDS", 2)
+    monkeypatch.setattr(flags, "_table", None)
+    flags.set_up(gpu)
+    first, _ = flags.reserve(gpu, 2), flags.reserve(gpu, 1)
+    first.raise_to(1)
+    assert flags.reserve(gpu, 1) is None
+    first.raise_to(2)
+    flags.reserve(gpu, 1).raise_to(1)
+    first.raise_to(2)
+    assert flags._table.words[first.word] == 3

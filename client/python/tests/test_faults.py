@@ -11,7 +11,10 @@ import pytest
 from support import SPEC, chain, eventually, noise, placements, segments
 
 import kvtier
-from kvtier import Code, Outcome
+from kvtier import Code, Outcome, _calls, _store, _warnings
+from kvtier._deadline import Deadline
+from kvtier._session import Session
+from kvtier.v1 import cache_pb2 as pb
 
 KEYS = chain(4)
 DATA = noise((4, 8192))
@@ -150,6 +153,8 @@ def test_after_a_restart_the_client_registers_again_and_lets_go_of_the_old_arena
     def arenas():
         return Path("/proc/self/maps").read_text().count("kvtier-arena")
 
+    daemon.start("--arena-view", "on", "--policy", "lru", "--ram", "64MiB", "--ssd", "256MiB")
+    eventually(lambda: worker.publish().result().error is None)
     old, before = worker.client.acquire(worker.space, KEYS), arenas()
     worker.client.restore(old, segments(np.zeros_like(DATA)))
     assert arenas() == before + 1
@@ -201,6 +206,39 @@ def test_threads_get_the_right_bytes_or_a_miss_while_the_daemon_restarts(client,
         finally:
             restarting = False
         assert list(results) == [4] * 4
+
+
+def test_a_register_that_timed_out_leaves_nothing_mapped_after_unregister(client, daemon):
+    session, call = client._connection.current(Deadline(20)), Session.call
+    held_up = []
+
+    def hold_up_register(self, method, request, *arguments):
+        if method != "Register":
+            return call(self, method, request, *arguments)
+        held_up.append(request)
+        raise kvtier.CacheError(Code.DEADLINE_EXCEEDED, "it is still on its way")
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Session, "call", hold_up_register)
+        region = client.register([kvtier.SharedMemory(4096)])
+    assert region.unregister() is None
+    with pytest.raises(kvtier.CacheError, match="unregistered"):
+        session.call("Register", held_up[0], pb.RegisterReply, Deadline(20))
+    assert daemon.command("status")["regions"] == 0
+
+
+def test_dropped_segments_are_summed_and_warned_of_once(client, monkeypatch, caplog):
+    published = _calls.published
+
+    def with_drops(message):
+        message.dropped_segments = 2
+        return published(message)
+
+    monkeypatch.setattr(_calls, "published", with_drops)
+    monkeypatch.setattr(_store, "BATCH_BYTES", DATA[0].size)
+    monkeypatch.setattr(_warnings, "_quiet", {})
+    assert client.store(client.open(SPEC), KEYS, segments(DATA)).dropped_segments == 8
+    assert caplog.text.count("dropped 2 stored segments") == 1
 
 
 def test_a_process_exits_cleanly_with_a_load_in_flight_on_a_frozen_daemon(daemon):

@@ -22,6 +22,11 @@ assert client.restore(lease, [kvtier.Segment(0, bytearray(7))]).complete
 
 
 @pytest.fixture
+def daemon(start_daemon):
+    return start_daemon("--arena-view", "on")
+
+
+@pytest.fixture
 def run(daemon):
     started = []
 
@@ -60,8 +65,11 @@ def test_the_parents_client_misses_in_a_child_whose_exit_leaves_the_parent_worki
 if os.fork() == 0:
     print(client.acquire(space, [b"k"]).error)
     lease.release(), region.unregister(), client.close()
+    del space
+    kvtier.Client(sys.argv[1]).check_daemon()
     sys.exit(0)
-print(os.wait()[1], client.restore(lease, [kvtier.Segment(0, bytearray(7))]).complete)
+status, lease = os.wait()[1], client.acquire(space, [b"k"])
+print(status, client.restore(lease, [kvtier.Segment(0, bytearray(7))]).complete)
 """)
     inherited, after = parent.communicate(timeout=30)[0].splitlines()
     assert "create it after fork" in inherited

@@ -1,5 +1,7 @@
 """The Python client of kvtier, a node-local KV cache for LLM inference."""
 
+from kvtier._cuda.driver import gpu_uuid
+from kvtier._cuda.vmm import DeviceMemory
 from kvtier.client import Client
 from kvtier.errors import CacheError, Code
 from kvtier.keys import TOKEN_HASH_SCHEME, Media, hash_tokens
@@ -21,6 +23,7 @@ from kvtier.results import (
     Tier,
     TierRun,
 )
+from kvtier.routes import GpuPath, Route
 from kvtier.segments import Segment
 from kvtier.views import View, ViewedSegment
 
@@ -30,6 +33,8 @@ __all__ = [
     "Client",
     "Code",
     "Decline",
+    "DeviceMemory",
+    "GpuPath",
     "Group",
     "Hit",
     "HitRule",
@@ -49,6 +54,7 @@ __all__ = [
     "Range",
     "Region",
     "RequestReport",
+    "Route",
     "Segment",
     "SharedMemory",
     "Shortfall",
@@ -57,6 +63,7 @@ __all__ = [
     "TierRun",
     "View",
     "ViewedSegment",
+    "gpu_uuid",
     "hash_tokens",
     "shared_array",
     "shared_tensor",

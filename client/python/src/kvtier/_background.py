@@ -5,10 +5,13 @@ import os
 import queue
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
 
 from kvtier.errors import CacheError
 
 Task = Callable[[], object]
+Result = TypeVar("Result")
 
 _deferred: queue.SimpleQueue[Task] = queue.SimpleQueue()
 _dispatching = threading.Lock()  # Taken for good by whoever starts the dispatcher.
@@ -19,6 +22,25 @@ def spawn(task: Task) -> threading.Thread:
     thread = threading.Thread(target=_run, args=(task,), name="kvtier", daemon=True)
     thread.start()
     return thread
+
+
+class Running(Future[Result]):
+    """A future that is running from the start, so that it always gets a result."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.set_running_or_notify_cancel()
+
+    def start(self, work: Callable[[], None]) -> None:
+        def run() -> None:
+            try:
+                work()
+            except BaseException as error:  # A bug must not leave the caller waiting for good.
+                if not self.done():
+                    self.set_exception(error)
+                raise
+
+        spawn(run)
 
 
 def defer(task: Task) -> None:

@@ -2,6 +2,7 @@
 
 import threading
 import urllib.parse
+import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
@@ -27,22 +28,22 @@ _OPTIONS = (
 
 
 class Canceller:
-    """Lets one thread cancel the call of another, even one that starts later."""
+    """Lets one thread cancel the calls of another, even those that start later."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._call: grpc.RpcContext | None = None
+        self._calls: weakref.WeakSet[grpc.RpcContext] = weakref.WeakSet()
         self.cancelled = False
 
     def cancel(self) -> None:
         with self._lock:
             self.cancelled = True
-            if self._call is not None:
-                self._call.cancel()
+            for call in self._calls:
+                call.cancel()
 
     def watch(self, call: grpc.RpcContext) -> None:
         with self._lock:
-            self._call = call
+            self._calls.add(call)
             if self.cancelled:
                 call.cancel()
 

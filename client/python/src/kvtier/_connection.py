@@ -102,7 +102,7 @@ class Connection:
             "this client belongs to the parent process; create it after fork"
         )
         if self._latest:
-            self._latest.unmap_tiers()
+            self._latest.disown()
 
     def _keep_attached(self) -> None:
         warned = False
@@ -149,7 +149,7 @@ class Connection:
         for known in self._known:
             with contextlib.suppress(CacheError):
                 if isinstance(item := known(), Namespace):
-                    session.open(item, deadline)
+                    session.namespaces.open(item, deadline)
                 elif item:
                     session.register(item, deadline)
 

@@ -6,13 +6,12 @@ from dataclasses import replace
 import numpy as np
 
 from kvtier._arrays import Bytes
-from kvtier._connection import Connection
-from kvtier._deadline import Deadline
 from kvtier._host_copies import HostCopies
-from kvtier._staging import BATCH_BYTES, Staging
+from kvtier._host_staging import is_in_ram, through_staging
+from kvtier._pipelines import BATCH_BYTES
+from kvtier._scope import Scope
 from kvtier.errors import CacheError, Code, no_result
 from kvtier.leases import Lease
-from kvtier.load import PendingLoad
 from kvtier.results import LoadResult, Shortfall, Tier, add_timings, load_result_of
 from kvtier.segments import Payload
 from kvtier.v1 import cache_pb2 as pb
@@ -54,39 +53,19 @@ class _Filler:
         raise CacheError(Code.OUT_OF_RANGE, message)
 
 
-def restore(
-    staging: Staging, lease: Lease, targets: Sequence[Payload], shard: int, deadline: Deadline
-) -> LoadResult:
-    if staging.connection.current(deadline).attached.arena_view:
-        return _from_views(staging.connection, lease, targets, shard, deadline)
-    last = LoadResult(0)
-    for batch in staging.batches(targets):
-        request = pb.LoadRequest(lease=lease.token.id, shard=shard)
-        result = PendingLoad(
-            staging.connection, lease, batch.placements, request, deadline
-        ).result()
-        if result.error:
-            return result
-        last = replace(result, timings=add_timings(last.timings, result.timings))
-        with HostCopies() as copies:
-            for target, slot in zip(batch.payloads, batch.slots, strict=True):
-                if last.complete or target.position < last.valid_length:
-                    target.fill([slot], copies)
-        staging.give_back(batch.area)
-        if not last.complete:
-            break
-    return last
+def restore(scope: Scope, lease: Lease, targets: Sequence[Payload], shard: int) -> LoadResult:
+    # A view of what the SSD has would keep RAM from other restores until it is closed.
+    if scope.session.attached.arena_view and not lease.hit.positions_in(Tier.SSD):
+        return _from_views(scope, lease, targets, shard)
+    return through_staging(scope, lease, targets, shard)
 
 
-def _from_views(
-    connection: Connection, lease: Lease, targets: Sequence[Payload], shard: int, deadline: Deadline
-) -> LoadResult:
+def _from_views(scope: Scope, lease: Lease, targets: Sequence[Payload], shard: int) -> LoadResult:
     filler = _Filler(targets)
     last = LoadResult(0)
     position = 0
     # Small views let the SSD read ahead during the copies. In RAM they would only add calls.
-    in_ram = lease.hit.positions_in(Tier.RAM) == lease.length - lease.token.have
-    view_bytes = BATCH_BYTES * (8 if in_ram else 1)
+    view_bytes = BATCH_BYTES * (8 if is_in_ram(lease) else 1)
     while filler.missing and last.complete and position <= filler.next_position < lease.length:
         request = pb.ViewRequest(
             lease=lease.token.id,
@@ -94,13 +73,13 @@ def _from_views(
             first_position=filler.next_position,
             max_bytes=view_bytes,
         )
-        view = View(connection, lease, request, deadline)
+        view = View(lease, request, lambda: scope)
         if view.result.error:
             return view.result
         with HostCopies() as copies:
             for segment in view.segments:
                 filler.fill(*segment, copies)
-        if not view.close(deadline.left):
+        if not view.close(scope.deadline.left):
             message = "the lease ended, or the daemon stopped answering, during the restore"
             raise CacheError(Code.ABORTED, message)
         last = replace(view.result, timings=add_timings(last.timings, view.result.timings))
@@ -108,10 +87,8 @@ def _from_views(
     return filler.result(last)
 
 
-def read(
-    staging: Staging, lease: Lease, targets: Sequence[Payload], shard: int, deadline: Deadline
-) -> LoadResult:
-    session = staging.connection.current(deadline)
+def read(scope: Scope, lease: Lease, targets: Sequence[Payload], shard: int) -> LoadResult:
+    session, deadline = scope.session, scope.deadline
     filler = _Filler(targets)
     request = pb.ReadRequest(
         worker_token=session.token,

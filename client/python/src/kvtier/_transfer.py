@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
-from kvtier import _background
-from kvtier._cuda.events import Event
+from kvtier._cuda import flags
+from kvtier._cuda.driver import Device
+from kvtier._cuda.streams import Event
+from kvtier._geometry import DeviceSegment
+from kvtier._gpu_staging import GpuStaging
+from kvtier._scope import Scope
 from kvtier.errors import CacheError, Code
 from kvtier.regions import Placement, Region
+from kvtier.routes import GpuPath
 from kvtier.v1 import cache_pb2 as pb
-
-Result = TypeVar("Result")
 
 
 class TorchStream(Protocol):
@@ -22,25 +25,6 @@ class TorchStream(Protocol):
 
 
 CudaStream = int | TorchStream
-
-
-class Running(Future[Result]):
-    """A future that is running from the start, so that it always gets a result."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.set_running_or_notify_cancel()
-
-    def _start(self, work: Callable[[], None]) -> None:
-        def run() -> None:
-            try:
-                work()
-            except BaseException as error:  # A bug must not leave the caller waiting for good.
-                if not self.done():
-                    self.set_exception(error)
-                raise
-
-        _background.spawn(run)
 
 
 def add_placements(messages: Any, placements: Sequence[Placement]) -> list[Region]:
@@ -59,13 +43,36 @@ def stream_handle(stream: CudaStream) -> int:
     return stream if isinstance(stream, int) else stream.cuda_stream
 
 
-def record_event(regions: Sequence[Region], stream: CudaStream | None) -> Event | None:
-    """For device regions: an event after the stream's work so far, which the daemon waits for."""
+class Fence:
+    """The work so far on an engine's stream, which a transfer must come after.
+
+    The path is not known until the transfer's thread has a session, so both ways to wait are set
+    up on the caller's thread: the client waits for the event, and the daemon for the flag.
+    """
+
+    def __init__(self, device: Device, stream: int, *, with_flag: bool) -> None:
+        self._flag = flags.raised_by(device, stream) if with_flag else None
+        self.event = Event(device, stream)
+
+    def pass_on(self, after: pb.Flag, scope: Scope) -> None:
+        """Fills a request's `after`, or else waits here."""
+        if self._flag:
+            after.word, after.value = self._flag.word, self._flag.value(1)
+        else:
+            scope.wait_until(self.event.is_done)
+
+
+def fence_for(regions: Sequence[Region], stream: CudaStream | None) -> Fence | None:
+    """None for host memory."""
     device = regions[0].device
+    if any(region.device is not device for region in regions):
+        message = "a call's regions must all be in host memory or all on one GPU"
+        raise CacheError(Code.INVALID_ARGUMENT, message)
     if device is None:
         return None
     if stream is None and regions[0].from_torch:
         stream = sys.modules["torch"].cuda.current_stream(device.ordinal)
+    staged = any(route and route.path != GpuPath.DIRECT for route in (r.route for r in regions))
     with device.current():
         if not all(region.is_still_mapped() for region in regions):
             raise CacheError(
@@ -73,6 +80,27 @@ def record_event(regions: Sequence[Region], stream: CudaStream | None) -> Event 
                 "the region's memory has been unmapped or replaced since it was registered; "
                 "unregister it and register it again",
             )
-    event = Event(device)
-    event.record(0 if stream is None else stream_handle(stream))
-    return event
+        handle = 0 if stream is None else stream_handle(stream)
+        return Fence(device, handle, with_flag=regions[0].flags_memfd is not None and not staged)
+
+
+def register_all(scope: Scope, regions: Sequence[Region]) -> GpuStaging | None:
+    """If one region is staged, the whole call is."""
+    stagings = [scope.session.register(region, scope.deadline) for region in regions]
+    return next(filter(None, stagings), None)
+
+
+def staged_segments(
+    messages: Iterable[pb.Placement], regions: Sequence[Region], copied: Future[None]
+) -> list[DeviceSegment]:
+    """Checks the placements, which the daemon never sees, and keeps their memory until `copied`."""
+    geometries = {region.id: region.geometry for region in regions if region.geometry}
+    for region in regions:
+        region.keep_until(copied)
+    segments = []
+    for index, message in enumerate(messages):
+        try:
+            segments.append(geometries[message.region].segment(message))
+        except CacheError as error:
+            raise CacheError(error.code, f"placements[{index}]: {error}") from None
+    return segments

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from kvtier import _background, _restore, _store
 from kvtier._arrays import Array
 from kvtier._connection import Connection
 from kvtier._deadline import Deadline
+from kvtier._scope import Scope
 from kvtier._session import Session
-from kvtier._staging import Staging
 from kvtier._transfer import CudaStream
 from kvtier.errors import CacheError, Code, detached
 from kvtier.layout import Layout
@@ -69,7 +70,6 @@ class Client:
         named = runtime_dir or os.environ.get("KVTIER_RUNTIME_DIR")
         self._connection = Connection(os.path.abspath(named) if named else None, name)
         self._leases = LeaseTable(self._connection)
-        self._staging = Staging(self._connection)
         weakref.finalize(self, _background.defer, self._connection.close).atexit = False
 
     def __enter__(self) -> Client:
@@ -81,7 +81,6 @@ class Client:
     def close(self) -> None:
         """Ends every call and frees all that this worker holds. `blocks_free` still resolves."""
         self._connection.close()
-        self._staging.clear()
 
     def check_daemon(self, timeout: float = LOOKUP_SECONDS) -> CacheError | None:
         """None if the daemon is there; otherwise why not."""
@@ -92,9 +91,11 @@ class Client:
         return None
 
     def open(self, spec: NamespaceSpec, *, timeout: float = 10) -> Namespace:
-        """Raises CacheError for what the daemon refuses, but not because it is absent."""
+        """Never fails. While the daemon refuses the namespace, calls in it give misses."""
         space = Namespace(spec)
-        self._introduce(space, lambda session, deadline: session.open(space, deadline), timeout)
+        with contextlib.suppress(CacheError):
+            self._opened(space, Deadline(timeout))
+        self._connection.remember(space)
         return space
 
     def register_paged(
@@ -103,8 +104,8 @@ class Client:
         """Shares a paged cache: any views of `shared_tensor`s or `shared_array`s, or of one GPU.
 
         A segment's bytes are ordered by tensor, then by block, then by the other axes in index
-        order. Raises ValueError for private host memory, and CacheError for device memory that
-        cannot be exported and for what the daemon refuses.
+        order. Raises ValueError for private host memory, and CacheError for a layout outside
+        its memory and for what the daemon refuses. Device memory that cannot be shared is staged.
         """
         return self._add(region_of_arrays(self._connection, tensors, block_axis), timeout)
 
@@ -127,10 +128,15 @@ class Client:
         keys: Sequence[bytes],
         *,
         have: int = 0,
+        devices: Sequence[str] = (),
         timeout: float = LOOKUP_SECONDS,
     ) -> Hit:
-        """How much is stored, beyond the length `have` that the engine has. No side effect."""
-        request = pb.ProbeRequest(chain=space.chain(keys), have=have)
+        """How much is stored, beyond the length `have` that the engine has. No side effect.
+
+        `devices` has, for each shard, the UUID of the GPU that will load it, or "" for none. Only
+        their pools count as the GPU tier. The default is the GPU of this client's own regions.
+        """
+        request = pb.ProbeRequest(chain=space.chain(keys), have=have, devices=_listed(devices))
         deadline = Deadline(timeout)
         try:
             return hit_of(
@@ -149,6 +155,7 @@ class Client:
         have: int = 0,
         request_id: str | bytes = b"",
         lease_seconds: float = 30,
+        devices: Sequence[str] = (),
         timeout: float = LOOKUP_SECONDS,
     ) -> Lease:
         """Leases what is worth restoring. Calls with one `request_id` share and renew a lease."""
@@ -157,6 +164,7 @@ class Client:
             have=have,
             request_id=request_id.encode() if isinstance(request_id, str) else request_id,
             lease_milliseconds=math.ceil(lease_seconds * 1000),
+            devices=_listed(devices),
         )
         deadline = Deadline(timeout)
         if request_id:
@@ -188,7 +196,7 @@ class Client:
         stream: CudaStream | None = None,
         layers: int = 0,
     ) -> PendingLoad:
-        """The fast path: the daemon copies straight into registered regions.
+        """The fast path, into registered regions. Keep the lease until there is a result.
 
         On a GPU, the load comes after the work so far on `stream`, by default torch's current one.
         With `layers`, it goes through one region's planes as that many layers, and signals each.
@@ -222,7 +230,7 @@ class Client:
     ) -> LoadResult:
         """For memory that cannot be shared, or must be free again by the deadline.
 
-        It copies from a view or through staging, and never touches the targets after returning.
+        It copies through a staging area, and never touches the targets after returning.
         `inline` sends the bytes inside gRPC messages, which is slower but shares no memory.
         """
         deadline = Deadline(timeout)
@@ -232,7 +240,7 @@ class Client:
         try:
             check_is_hit(lease)
             transfer = _restore.read if inline else _restore.restore
-            return transfer(self._staging, lease, payloads, shard, deadline)
+            return transfer(self._scope(deadline), lease, payloads, shard)
         except CacheError as error:
             return failed_load(lease.token.have, error)
 
@@ -253,7 +261,7 @@ class Client:
             return PublishResult(())
         try:
             transfer = _store.write if inline else _store.store
-            return transfer(self._staging, space, chain, payloads, shard, deadline)
+            return transfer(self._scope(deadline), space, chain, payloads, shard)
         except CacheError as error:
             return failed_publish(len(payloads), error)
 
@@ -267,8 +275,9 @@ class Client:
         gpu: bool = False,
         timeout: float = TRANSFER_SECONDS,
     ) -> View:
-        """No copy at all. `max_bytes` asks for a smaller view than the daemon allows.
+        """Leased segments as arrays: in place with --arena-view, and otherwise a private copy.
 
+        `max_bytes` asks for a smaller view than the daemon allows.
         `gpu` views the GPU tier, with --share-gpu-pool. The work that reads it must have finished
         before the view is closed.
         """
@@ -279,7 +288,7 @@ class Client:
             max_bytes=max_bytes,
             gpu=gpu,
         )
-        return View(self._connection, lease, request, Deadline(timeout))
+        return View(lease, request, lambda: self._scope(Deadline(timeout)))
 
     def report(self, report: RequestReport, timeout: float = LOOKUP_SECONDS) -> CacheError | None:
         """Feeds the daemon's metrics and its policy. Returns why it could not."""
@@ -298,22 +307,25 @@ class Client:
         self, space: Namespace, deadline: Deadline, chain: pb.Chain | None = None
     ) -> Session:
         session = self._connection.current(deadline)
-        session.open(space, deadline, chain)
+        session.namespaces.open(space, deadline, chain)
         return session
 
-    def _add(self, region: Region, timeout: float) -> Region:
-        self._introduce(region, lambda session, end: session.register(region, end), timeout)
-        return region
+    def _scope(self, deadline: Deadline) -> Scope:
+        return Scope(self._connection.current(deadline), deadline)
 
-    def _introduce(
-        self, item: Namespace | Region, tell: Callable[[Session, Deadline], None], timeout: float
-    ) -> None:
+    def _add(self, region: Region, timeout: float) -> Region:
         """Tells the daemon now if it is there, so that a refusal shows early."""
         deadline = Deadline(timeout)
-        if self.check_daemon(timeout) is None:
-            try:
-                tell(self._connection.current(deadline), deadline)
-            except CacheError as error:
-                if error.code in _REFUSALS:
-                    raise
-        self._connection.remember(item)
+        try:
+            self._connection.current(deadline).register(region, deadline)
+        except CacheError as error:
+            if error.code in _REFUSALS and self._connection.attached():
+                raise
+        self._connection.remember(region)
+        return region
+
+
+def _listed(devices: Sequence[str]) -> Sequence[str]:
+    if isinstance(devices, str):
+        raise TypeError(f"devices is {devices!r}; pass a list with one UUID for each shard")
+    return devices

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from kvtier._arrays import Strided
 from kvtier.v1 import cache_pb2 as pb
 
-_MAX_REPEATS = 4
+MAX_REPEATS = 4
 
 
 class Stride(NamedTuple):
@@ -61,9 +61,9 @@ def plane_of(array: Strided, block_axis: int, buffer: int, offset: int) -> Plane
             repeats.insert(0, axis)
     if any(axis.times > 1 and axis.stride < run for axis in (blocks, *repeats)):
         raise ValueError(f"the strides {array.strides} overlap or go backwards; pass a plain view")
-    if len(repeats) > _MAX_REPEATS:
+    if len(repeats) > MAX_REPEATS:
         raise ValueError(
-            f"a block is strided along {len(repeats)} axes and the limit is {_MAX_REPEATS}; "
+            f"a block is strided along {len(repeats)} axes and the limit is {MAX_REPEATS}; "
             "permute the axes into their order in memory"
         )
     return Plane(buffer, offset, max(blocks.stride, run), run, tuple(repeats))

@@ -97,6 +97,11 @@ class Lease:
         """Why the daemon could not be asked. A plain miss has none."""
         return self.hit.error
 
+    @property
+    def released(self) -> bool:
+        """Whether this client has ended it."""
+        return self._ownership is not None and not self._ownership.release_later.alive
+
     def __enter__(self) -> Lease:
         return self
 

@@ -4,23 +4,32 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 
+from kvtier._background import Running
+from kvtier._calls import LoadCall
 from kvtier._channel import Canceller
 from kvtier._connection import Connection
-from kvtier._cuda.events import Event
+from kvtier._cuda import flags
 from kvtier._deadline import Deadline
-from kvtier._session import Session
-from kvtier._transfer import CudaStream, Running, add_placements, record_event, stream_handle
-from kvtier.errors import CacheError, Code, no_result
+from kvtier._gpu_staging import GpuStaging
+from kvtier._pipelines import LoadPipeline
+from kvtier._scope import Scope
+from kvtier._transfer import (
+    CudaStream,
+    Fence,
+    add_placements,
+    fence_for,
+    register_all,
+    staged_segments,
+    stream_handle,
+)
+from kvtier.errors import CacheError
 from kvtier.leases import Lease, check_is_hit
 from kvtier.regions import Placement, Region
-from kvtier.results import LoadResult, Shortfall, failed_load, load_result_of
+from kvtier.results import LoadResult, failed_load
 from kvtier.v1 import cache_pb2 as pb
-
-# Only the daemon gives these codes, and only for a load that it never started.
-_REFUSALS = (Code.INVALID_ARGUMENT, Code.OUT_OF_RANGE, Code.NOT_FOUND, Code.UNAUTHENTICATED)
 
 
 class PendingLoad(Running[LoadResult]):
@@ -43,13 +52,15 @@ class PendingLoad(Running[LoadResult]):
         super().__init__()
         self.blocks_free: Future[None] = Running()
         """Done before any result that the daemon sent. After a timeout, a cancel or a lost
-        connection, done once the daemon has acknowledged the cancel or its process has exited."""
+        connection, done once the daemon has acknowledged the cancel or its process has exited.
+        For a staged load, done once the client's own copies have ended."""
         self.copied_length = self._have = lease.token.have
         """Every segment before this length is in place. Moves on early only with `progress`."""
         self._canceller = Canceller()
         self._progressed = threading.Condition()
         self._layers = pb.LayerProgress()
-        self._layer_events: list[Event] = []
+        self._layer_flag: flags.Flag | None = None
+        self._await_free: Callable[[], None] | None = None
         self._lease: Lease | None = lease
 
         regions = add_placements(request.placements, placements)
@@ -61,15 +72,12 @@ class PendingLoad(Running[LoadResult]):
             raise ValueError(f"layers is {layers}; it needs a device region with that many planes")
         try:
             check_is_hit(lease)
-            self._after = record_event(regions, stream)
-            if self._after and device:
-                self._layer_events = [Event(device) for _ in range(layers)]
-                request.after_event = self._after.ipc_handle
-                request.layer_events.extend(event.ipc_handle for event in self._layer_events)
+            fence = fence_for(regions, stream)
         except CacheError as error:
             self._finish(failed_load(self._have, error))
             return
-        self._start(lambda: self._run(connection, regions, request, deadline))
+        request.layers = layers
+        self.start(lambda: self._run(connection, regions, request, deadline, fence))
 
     def cancel(self) -> bool:
         """Stops the load without blocking. Returns False, as a result still comes."""
@@ -80,8 +88,9 @@ class PendingLoad(Running[LoadResult]):
         """For a load with `layers`: True once that layer of every segment is in place.
 
         False if the load ends short. A later layer can still fail, so check the result too. With
-        `stream`, it returns as soon as it has made that stream wait for the layer; CUDA does not
-        promise to release the stream if the daemon dies first.
+        `stream`, it returns as soon as it has made that stream wait for the layer. The stream is
+        released when the load ends at the latest, whatever becomes of the daemon. A staged load
+        reports no layers, so there it returns when the load ends.
         """
 
         def reached() -> int:
@@ -93,9 +102,10 @@ class PendingLoad(Running[LoadResult]):
             return self.result().complete
         if stream is None or layer < self._layers.complete:
             return True
-        with contextlib.suppress(CacheError):
-            self._layer_events[layer].hold_back(stream_handle(stream))
-            return True
+        if self._layer_flag:
+            with contextlib.suppress(CacheError):
+                self._layer_flag.hold_back(stream_handle(stream), layer + 1)
+                return True
         return self.await_layer(layer)
 
     def _run(
@@ -104,50 +114,75 @@ class PendingLoad(Running[LoadResult]):
         regions: list[Region],
         request: pb.LoadRequest,
         deadline: Deadline,
+        fence: Fence | None,
     ) -> None:
         try:
-            session = connection.current(deadline)
-            for region in regions:
-                session.register(region, deadline)
+            scope = Scope(connection.current(deadline), deadline, self._canceller)
+            staging = register_all(scope, regions)
+            if staging and fence:
+                result = self._load_staged(scope, regions, request, staging, fence)
+            else:
+                result = self._load_directly(scope, regions, request, fence)
         except CacheError as error:
-            self._finish(failed_load(self._have, error))
-            return
-        request.worker_token = session.token
-        request.transfer_id = next(session.transfer_ids)
-        try:
-            result, free = self._exchange(session, request, deadline), True
-        except CacheError as error:
-            result, free = failed_load(self._have, error), error.code in _REFUSALS
-        if result.shortfall == Shortfall.DEVICE_ERROR or not free:
-            for event in self._layer_events:
-                event.retire()
-        self._finish(result, free)
-        if not free:
-            session.cancel_transfer(request.transfer_id)
-            self.blocks_free.set_result(None)
+            result = failed_load(self._have, error)
+        finally:
+            if self._layer_flag:  # However the load ends, no stream is left waiting.
+                self._layer_flag.raise_to(request.layers)
+        self._finish(result)
 
-    def _exchange(
-        self, session: Session, request: pb.LoadRequest, deadline: Deadline
+    def _load_directly(
+        self, scope: Scope, regions: list[Region], request: pb.LoadRequest, fence: Fence | None
     ) -> LoadResult:
-        with session.channel.stream("Load", request, pb.LoadReply, deadline) as replies:
-            self._canceller.watch(replies.call)
-            for reply in replies:
-                if reply.HasField("result"):
-                    return load_result_of(reply.result)
-                if reply.HasField("copied_length"):
-                    self.copied_length = reply.copied_length
-                elif reply.HasField("layers"):
-                    with self._progressed:
-                        self._layers = reply.layers
-                        self._progressed.notify_all()
-        raise no_result()
+        if fence:
+            fence.pass_on(request.after, scope)
+        if request.layers and regions[0].device:
+            self._layer_flag = flags.reserve(regions[0].device, request.layers)
+        call = LoadCall(scope, request)
+        try:
+            return call.result(self._note_progress)
+        finally:
+            self._await_free = None if call.has_ended else call.stop
 
-    def _finish(self, result: LoadResult, free: bool = True) -> None:
+    def _load_staged(
+        self,
+        scope: Scope,
+        regions: list[Region],
+        request: pb.LoadRequest,
+        staging: GpuStaging,
+        fence: Fence,
+    ) -> LoadResult:
+        def note_copied(length: int) -> None:
+            if request.progress:
+                self.copied_length = length
+
+        segments = staged_segments(request.placements, regions, self.blocks_free)
+        pipeline = LoadPipeline(scope, staging.scatter(scope, fence.event), note_copied)
+        try:
+            with staging.device.current():
+                return pipeline.run(request.lease, request.shard, segments)
+        finally:
+            self._await_free = pipeline.drain if pipeline.is_copying else None
+
+    def _note_progress(self, reply: pb.LoadReply) -> None:
+        if reply.HasField("copied_length"):
+            self.copied_length = reply.copied_length
+        elif reply.HasField("layers"):
+            if self._layer_flag:
+                self._layer_flag.raise_to(reply.layers.complete)
+            with self._progressed:
+                self._layers = reply.layers
+                self._progressed.notify_all()
+
+    def _finish(self, result: LoadResult) -> None:
         self._lease = None  # From here on, the caller's handle decides when the lease ends.
+        await_free, self._await_free = self._await_free, None
         if result.complete:
             self.copied_length = result.valid_length
-        if free:
+        if not await_free:
             self.blocks_free.set_result(None)
         self.set_result(result)
         with self._progressed:
             self._progressed.notify_all()
+        if await_free:
+            await_free()
+            self.blocks_free.set_result(None)

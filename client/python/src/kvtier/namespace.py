@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from kvtier._digest import Field, digest_fields
+from kvtier.errors import CacheError
 from kvtier.v1 import cache_pb2 as pb
 
 _TEXTS = (
@@ -105,13 +106,15 @@ class NamespaceSpec:
 
 
 class Namespace:
-    """An opened namespace, from `Client.open`."""
+    """From `Client.open`. The client closes it in the daemon when its last reference goes."""
 
     def __init__(self, spec: NamespaceSpec) -> None:
         self.spec = spec
         self.id = spec.digest()
         self.generation: int | None = None
         """Set by the first daemon to open it, and shown to every later one."""
+        self.error: CacheError | None = None
+        """Why the daemon refused the latest attempt to open it. Each call tries again."""
         self._request = pb.OpenNamespaceRequest(
             description=pb.NamespaceDescriptor(
                 extras=spec.extras, **{name: getattr(spec, name) for name in _TEXTS + _NUMBERS}

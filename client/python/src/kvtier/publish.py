@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
-import queue
 from collections.abc import Sequence
-from typing import Any
 
+from kvtier import _calls
+from kvtier._background import Running
 from kvtier._channel import Canceller
 from kvtier._connection import Connection
 from kvtier._deadline import Deadline
-from kvtier._session import Session
-from kvtier._transfer import CudaStream, Running, add_placements, record_event
-from kvtier.errors import CacheError, no_result
+from kvtier._pipelines import PublishPipeline
+from kvtier._scope import Scope
+from kvtier._transfer import (
+    CudaStream,
+    Fence,
+    add_placements,
+    fence_for,
+    register_all,
+    staged_segments,
+)
+from kvtier.errors import CacheError
 from kvtier.namespace import Namespace
 from kvtier.regions import Placement, Region
-from kvtier.results import PublishResult, failed_publish, publish_result_of
+from kvtier.results import PublishResult, failed_publish
 from kvtier.v1 import cache_pb2 as pb
 
 
@@ -38,19 +46,17 @@ class PendingPublish(Running[PublishResult]):
     ) -> None:
         super().__init__()
         self._abandoner = Canceller()
-        request = pb.PublishRequest(begin=pb.PublishBegin(chain=chain, shard=shard))
-        regions = add_placements(request.begin.placements, placements)
+        begin = pb.PublishBegin(chain=chain, shard=shard)
+        regions = add_placements(begin.placements, placements)
         if not regions:
             self.set_result(PublishResult(()))
             return
         try:
-            self._after = record_event(regions, stream)
+            fence = fence_for(regions, stream)
         except CacheError as error:
             self.set_result(failed_publish(len(placements), error))
             return
-        if self._after:
-            request.begin.after_event = self._after.ipc_handle
-        self._start(lambda: self._run(connection, space, regions, request, deadline))
+        self.start(lambda: self._run(connection, space, regions, begin, deadline, fence))
 
     def __enter__(self) -> PendingPublish:
         return self
@@ -72,36 +78,30 @@ class PendingPublish(Running[PublishResult]):
         connection: Connection,
         space: Namespace,
         regions: list[Region],
-        request: pb.PublishRequest,
+        begin: pb.PublishBegin,
         deadline: Deadline,
+        fence: Fence | None,
     ) -> None:
+        pipeline, gathered = None, Running[None]()
         try:
-            session = connection.current(deadline)
-            session.open(space, deadline, request.begin.chain)
-            for region in regions:
-                session.register(region, deadline)
-            request.begin.worker_token = session.token
-            result = self._exchange(session, request, deadline)
+            scope = Scope(connection.current(deadline), deadline, self._abandoner)
+            scope.session.namespaces.open(space, deadline, begin.chain)
+            staging = register_all(scope, regions)
+            if staging and fence:
+                segments = staged_segments(begin.placements, regions, gathered)
+                pipeline = PublishPipeline(scope, staging.gather(scope, fence.event))
+                with staging.device.current():
+                    result = pipeline.run(space, begin.chain, begin.shard, segments, "placements")
+            else:
+                if fence:
+                    fence.pass_on(begin.after, scope)
+                result = _calls.publish(scope, begin)
         except CacheError as error:
-            result = failed_publish(len(request.begin.placements), error)
-        self.set_result(result)
-
-    def _exchange(
-        self, session: Session, begin: pb.PublishRequest, deadline: Deadline
-    ) -> PublishResult:
-        outbox: queue.SimpleQueue[pb.PublishRequest | None] = queue.SimpleQueue()
-        outbox.put(begin)
-        requests: Any = iter(outbox.get, None)
-        try:
-            with session.channel.stream("Publish", requests, pb.PublishReply, deadline) as replies:
-                self._abandoner.watch(replies.call)
-                for reply in replies:
-                    if reply.HasField("result"):
-                        return publish_result_of(reply.result)
-                    # The copy ended before `staged` was sent, so if the source is held now, it was
-                    # held throughout.
-                    if reply.HasField("staged") and not self._abandoner.cancelled:
-                        outbox.put(pb.PublishRequest(confirm=pb.PublishConfirm()))
-        finally:
-            outbox.put(None)
-        raise no_result()
+            result = failed_publish(len(begin.placements), error)
+        if pipeline and pipeline.is_copying:
+            self.set_result(result)
+            pipeline.drain()
+            gathered.set_result(None)
+        else:
+            gathered.set_result(None)
+            self.set_result(result)

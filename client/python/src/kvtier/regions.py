@@ -7,18 +7,25 @@ import os
 import secrets
 import weakref
 from collections.abc import Callable, Sequence
+from concurrent import futures
 from typing import NamedTuple
 
 from kvtier._arrays import Array, Strided, is_tensor, locate
 from kvtier._connection import Connection
+from kvtier._cuda import flags
 from kvtier._cuda.memory import DeviceBuffer
 from kvtier._deadline import Deadline, never
+from kvtier._geometry import Geometry
 from kvtier._memfd import cannot_shrink
 from kvtier._session import Session
-from kvtier.errors import CacheError, detached
+from kvtier.errors import CacheError, Code, detached
 from kvtier.layout import Layout, Range, layout_message, plane_of
 from kvtier.memory import SharedMemory, memory_holding
+from kvtier.routes import Route
 from kvtier.v1 import cache_pb2 as pb
+
+_MOST_CHUNKS = 8192  # The daemon's limit for one region.
+_ALWAYS_STAGED = 1 << 60  # No piece is this large.
 
 
 class _Memfd:
@@ -63,6 +70,9 @@ class Region:
         self._connection = connection
         self._layout = layout_message(layout)
         self._buffers = list(buffers)
+        self.geometry = Geometry(layout, self._device_buffers()) if self.device else None
+        self.flags_memfd = flags.set_up(self.device) if self.device else None
+        self._copying: set[futures.Future[None]] = set()
         unregister = functools.partial(_unregister, self.id, self._buffers)
         self._finalizer = weakref.finalize(self, connection.later, unregister)
         self._finalizer.atexit = False
@@ -73,27 +83,69 @@ class Region:
     def __exit__(self, *_: object) -> None:
         self.unregister()
 
+    @property
+    def gpu(self) -> str | None:
+        """The UUID of the GPU that has the memory; None for host memory."""
+        return self.device.uuid if self.device else None
+
+    @property
+    def route(self) -> Route | None:
+        """How bytes get to and from the GPU. None for host memory, and without a daemon."""
+        session = self._connection.attached()
+        return session.route(self) if session else None
+
     def unregister(self, timeout: float = 30) -> CacheError | None:
         """Returns None once the daemon has unmapped the region, whose transfers must have ended.
 
         After an error it can be called again. Either way the region cannot be used any more.
         """
         self.unregistered = True
+        deadline = Deadline(timeout)
+        if futures.wait(self._copying.copy(), deadline.left).not_done:
+            message = "the region is still in use by a transfer; end that and unregister it again"
+            return CacheError(Code.FAILED_PRECONDITION, message)
         try:
             if session := self._connection.attached():
-                session.unregister(self.id, Deadline(timeout))
+                session.unregister(self.id, deadline)
         except CacheError as error:
             return detached(error)
         self._finalizer.detach()
         self._buffers.clear()
         return None
 
-    def is_still_mapped(self) -> bool:
-        return all(isinstance(each, _Memfd) or each.is_still_mapped() for each in self._buffers)
+    def keep_until(self, copied: futures.Future[None]) -> None:
+        """For the client's own copies, of which the daemon knows nothing."""
+        self._copying.add(copied)
+        copied.add_done_callback(self._copying.discard)
+        if self.unregistered:
+            raise CacheError(Code.INVALID_ARGUMENT, "the region has been unregistered")
 
-    def register_request(self, give: Callable[[int], int]) -> pb.RegisterRequest:
-        buffers = [buffer.describe(give) for buffer in self._buffers]
-        return pb.RegisterRequest(region=self.id, layout=self._layout, buffers=buffers)
+    def is_still_mapped(self) -> bool:
+        return all(buffer.is_still_mapped() for buffer in self._device_buffers())
+
+    def register_request(
+        self, give: Callable[[int], int], smallest_piece: int
+    ) -> pb.RegisterRequest:
+        """Raises FAILED_PRECONDITION, with the reason, for device memory that must be staged."""
+        request = pb.RegisterRequest(region=self.id, layout=self._layout)
+        if self.geometry and (reason := self._reason_to_stage(self.geometry, smallest_piece)):
+            raise CacheError(Code.FAILED_PRECONDITION, reason)
+        request.buffers.extend([buffer.describe(give) for buffer in self._buffers])
+        if self.flags_memfd is not None:
+            request.flags_memfd = give(self.flags_memfd)
+        return request
+
+    def _reason_to_stage(self, geometry: Geometry, smallest_piece: int) -> str:
+        if smallest_piece >= _ALWAYS_STAGED:
+            return "the daemon runs with --gpu-copy staged"
+        if (piece := geometry.mean_piece) < smallest_piece:
+            return f"contiguous pieces average {piece} bytes, which is under {smallest_piece}"
+        if (chunks := sum(len(buffer.chunks) for buffer in self._device_buffers())) >= _MOST_CHUNKS:
+            return f"the memory consists of {chunks} allocations, more than the daemon maps"
+        return ""
+
+    def _device_buffers(self) -> list[DeviceBuffer]:
+        return [buffer for buffer in self._buffers if isinstance(buffer, DeviceBuffer)]
 
 
 def _unregister(region_id: int, buffers: list[Buffer], session: Session) -> None:

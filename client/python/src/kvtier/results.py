@@ -107,6 +107,9 @@ class PublishResult:
     """One for each segment given. After an error all are abandoned, though some may be stored."""
     error: CacheError | None = None
     timings: Timings = field(default_factory=dict)
+    dropped_segments: int = 0
+    """How many segments, of any worker, have left RAM before their write to the SSD since this
+    worker's previous result. They were reported as stored, and are misses now."""
 
     def count(self, outcome: Outcome) -> int:
         return self.outcomes.count(outcome)
@@ -131,7 +134,8 @@ def load_result_of(message: pb.LoadResult) -> LoadResult:
 
 
 def publish_result_of(message: pb.PublishResult) -> PublishResult:
-    return PublishResult(tuple(map(Outcome, message.outcomes)), timings=timings_of(message.timings))
+    outcomes = tuple(map(Outcome, message.outcomes))
+    return PublishResult(outcomes, None, timings_of(message.timings), message.dropped_segments)
 
 
 def failed_load(have: int, error: CacheError) -> LoadResult:

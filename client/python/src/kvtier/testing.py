@@ -18,19 +18,29 @@ class Daemon:
     """Runs the `kvtierd` of `bin_dir` in a new directory, which `close` removes.
 
     The directory is in $TMPDIR or /var/tmp. With `--ssd` among the flags, so is the SSD tier.
+    Root can have it run as another `user`, by number.
     """
 
-    def __init__(self, bin_dir: Path, *flags: str, env: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self,
+        bin_dir: Path,
+        *flags: str,
+        env: Mapping[str, str] | None = None,
+        user: int | None = None,
+    ) -> None:
         self._bin_dir = bin_dir
         self._flags = flags
-        self._env = {**os.environ, **(env or {})}
+        self._user = user
         parent = os.environ.get("TMPDIR") or "/var/tmp"  # /tmp often refuses O_DIRECT.
         self.directory = Path(tempfile.mkdtemp(prefix="kvtier-", dir=parent))
+        self._env = {**os.environ, "XDG_STATE_HOME": f"{self.directory}/state", **(env or {})}
         self.runtime_dir = self.directory / "run"
         self.ssd_dir = self.directory / "ssd"
         self.log = self.directory / "log"
         self._process: subprocess.Popen[bytes] | None = None
         try:
+            if user is not None:
+                os.chown(self.directory, user, user)
             self.start()
         except BaseException:
             self.close()
@@ -57,7 +67,9 @@ class Daemon:
         command += ["--metrics", "off"] if "--metrics" not in self._flags else []
         command += ["--ssd-dir", self.ssd_dir, "--min-free", "0"] if "--ssd" in self._flags else []
         with self.log.open("ab") as log:
-            self._process = subprocess.Popen(command, stdout=log, stderr=log, env=self._env)
+            self._process = subprocess.Popen(
+                command, stdout=log, stderr=log, env=self._env, user=self._user, group=self._user
+            )
         deadline = time.monotonic() + 60
         while self._run("status").returncode != 0:
             if self._process.poll() is not None or time.monotonic() > deadline:

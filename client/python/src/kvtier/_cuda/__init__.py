@@ -1,1 +1,1 @@
-"""The worker's side of sharing device memory and events, through the CUDA driver."""
+"""The worker's side of sharing and copying device memory, through the CUDA driver."""

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import threading
 import uuid
 from collections.abc import Iterator
 from ctypes import byref, c_char_p, c_int, c_ubyte, c_void_p
@@ -11,9 +12,8 @@ from kvtier.errors import CacheError, Code
 
 LIBRARY = "libcuda.so.1"
 
-
-class IpcHandle(ctypes.Structure):
-    _fields_ = (("bytes", c_ubyte * 64),)
+_NOT_READY = 600
+_this_thread = threading.local()
 
 
 @functools.cache
@@ -29,12 +29,32 @@ def _library() -> ctypes.CDLL:
     return library
 
 
-def call(function: str, *arguments: object) -> None:
-    """A plain int is passed as 32 bits, so addresses and sizes need their ctypes type."""
-    if result := getattr(_library(), function)(*arguments):
+def has(function: str) -> bool:
+    return hasattr(_library(), function)
+
+
+def call(function: str, *arguments: object) -> bool:
+    """False only for a query whose work has not ended.
+
+    A plain int is passed as 32 bits, so addresses and sizes need their ctypes type.
+    """
+    if not has(function):
+        raise CacheError(Code.FAILED_PRECONDITION, f"the NVIDIA driver is too old for {function}")
+    result: int = getattr(_library(), function)(*arguments)
+    if result not in (0, _NOT_READY):
         name = c_char_p()
         _library().cuGetErrorName(result, byref(name))
         raise CacheError(Code.INTERNAL, f"{function} failed with {(name.value or b'?').decode()}")
+    return result == 0
+
+
+@contextlib.contextmanager
+def as_obstacle(what: str) -> Iterator[None]:
+    """Turns a failure into FAILED_PRECONDITION, on which the client tries the next path."""
+    try:
+        yield
+    except (CacheError, OSError) as error:
+        raise CacheError(Code.FAILED_PRECONDITION, f"{what}: {error}") from None
 
 
 class Device:
@@ -56,11 +76,22 @@ class Device:
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
+        """A nested use makes no call, and so does not have to win the GIL back."""
+        outer = getattr(_this_thread, "device", None)
+        if outer is self:
+            yield
+            return
         call("cuCtxPushCurrent_v2", self._context)
+        _this_thread.device = self
         try:
             yield
         finally:
+            _this_thread.device = outer
             call("cuCtxPopCurrent_v2", byref(c_void_p()))
+
+    def call(self, function: str, *arguments: object) -> bool:
+        with self.current():
+            return call(function, *arguments)
 
 
 @functools.cache
@@ -68,6 +99,17 @@ def devices() -> list[Device]:
     count = c_int()
     call("cuDeviceGetCount", byref(count))
     return [Device(ordinal) for ordinal in range(count.value)]
+
+
+def device_at(ordinal: int) -> Device:
+    if not 0 <= ordinal < len(devices()):
+        raise ValueError(f"ordinal is {ordinal}, but this process sees {len(devices())} GPUs")
+    return devices()[ordinal]
+
+
+def gpu_uuid(ordinal: int = 0) -> str:
+    """The name by which the daemon knows one of this process's GPUs. It makes no context."""
+    return device_at(ordinal).uuid
 
 
 def find_device(wanted: str) -> Device:

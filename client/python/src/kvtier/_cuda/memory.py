@@ -1,22 +1,23 @@
-"""Exporting a worker's device memory, and importing the daemon's GPU tier."""
+"""Where a worker's device memory lies, and exporting it to the daemon."""
 
 import os
-import weakref
-from collections.abc import Callable
-from ctypes import byref, c_int, c_size_t, c_uint64
+from collections.abc import Callable, Sequence
+from ctypes import byref, c_int, c_size_t, c_ubyte, c_uint64
 
-from kvtier import _background
-from kvtier._cuda.driver import Device, IpcHandle, call, devices, find_device
+import numpy as np
+import numpy.typing as npt
+
+from kvtier._cuda.driver import as_obstacle, call, devices
+from kvtier._cuda.vmm import HANDLE_TYPE_FD
 from kvtier.errors import CacheError, Code
 from kvtier.v1 import cache_pb2 as pb
 
-# From CUpointer_attribute and CUmemAllocationHandleType.
+# From CUpointer_attribute.
 _DEVICE_ORDINAL = 9
 _IS_LEGACY_IPC_CAPABLE = 10
 _MAPPING_SIZE = 18
 _MAPPING_BASE = 19
 _MEMORY_BLOCK_ID = 20
-_HANDLE_TYPE_FD = 1
 
 
 def _attribute(attribute: int, address: int) -> int:
@@ -25,35 +26,63 @@ def _attribute(attribute: int, address: int) -> int:
     return value.value
 
 
-class DeviceBuffer:
-    """A part of a cudaMalloc allocation, or of a range mapped from cuMemCreate allocations.
+def _attribute_or_zero(attribute: int, address: int) -> int:
+    try:
+        return _attribute(attribute, address)
+    except CacheError:
+        return 0
 
-    Raises CacheError if it cannot be shared. `owner` is kept, so that it stays allocated.
+
+def _mappings(start: int, end: int) -> list[tuple[int, int]]:
+    """The addresses and sizes of what is mapped from `start` on, up to `end` or the first hole."""
+    found = []
+    while start < end:
+        base, size = (_attribute_or_zero(each, start) for each in (_MAPPING_BASE, _MAPPING_SIZE))
+        if not base <= start < base + size:
+            break
+        found.append((base, size))
+        start = base + size
+    return found
+
+
+class DeviceBuffer:
+    """A part of a cudaMalloc allocation, or of a range in which cuMemCreate allocations are mapped.
+
+    `owner` is kept, so that it stays allocated.
     """
 
     def __init__(self, owner: object, address: int, size: int) -> None:
         self._owner = owner
-        self._address = address
-        self._size = size
-        self._chunks: list[tuple[int, int]] = []
+        self.address = address
+        self.size = size
         # Asked without a context, so that none is created on a GPU that the worker does not use.
         self.device = devices()[_attribute(_DEVICE_ORDINAL, address)]
         with self.device.current():
-            if _attribute(_IS_LEGACY_IPC_CAPABLE, address):
-                self._export_allocation()
-            else:
-                self._find_chunks()
+            is_classic = _attribute(_IS_LEGACY_IPC_CAPABLE, address)
+            self.chunks = [] if is_classic else _mappings(address, address + size)
+            self._base = self.chunks[0][0] if self.chunks else self._find_allocation()
+            self._first_block = _attribute_or_zero(_MEMORY_BLOCK_ID, address)
+        self.is_whole = not self.chunks or sum(self.chunks[-1]) >= address + size
+        """Whether all of it is mapped. An engine may reserve addresses for a cache that grows."""
 
     def describe(self, give: Callable[[int], int]) -> pb.Buffer:
-        """`give` hands a descriptor to the daemon and returns its id there."""
-        if not self._chunks:
-            return pb.Buffer(cuda_ipc=self._ipc)
-        vmm = pb.CudaVmm(
-            device=self.device.uuid,
-            offset_bytes=self._address - self._chunks[0][0],
-            size_bytes=self._size,
-        )
-        for base, size in self._chunks:
+        """`give` hands a descriptor to the daemon and returns its id there.
+
+        Raises FAILED_PRECONDITION if the memory cannot be shared.
+        """
+        if not self.is_whole:
+            raise CacheError(Code.FAILED_PRECONDITION, "only a part of the memory is mapped")
+        uuid, offset = self.device.uuid, self.address - self._base
+        if not self.chunks:
+            handle = (c_ubyte * 64)()
+            with as_obstacle("the memory cannot be exported"):
+                self.device.call("cuIpcGetMemHandle", handle, c_uint64(self._base))
+            ipc = pb.CudaIpc(
+                device=uuid, handle=bytes(handle), offset_bytes=offset, size_bytes=self.size
+            )
+            return pb.Buffer(cuda_ipc=ipc)
+        vmm = pb.CudaVmm(device=uuid, offset_bytes=offset, size_bytes=self.size)
+        for base, size in self.chunks:
             fd = self._export_chunk(base)
             try:
                 vmm.chunks.add(descriptor_id=give(fd), size_bytes=size)
@@ -63,92 +92,55 @@ class DeviceBuffer:
 
     def is_still_mapped(self) -> bool:
         """False if the range's start has been unmapped or mapped anew, as by an engine's sleep."""
-        return not self._chunks or self._block_id() == self._first_block
-
-    def _export_allocation(self) -> None:
-        base, size, handle = c_uint64(), c_size_t(), IpcHandle()
-        call("cuMemGetAddressRange_v2", byref(base), byref(size), c_uint64(self._address))
-        offset = self._address - base.value
-        if offset + self._size > size.value:
-            raise CacheError(
-                Code.OUT_OF_RANGE,
-                f"{self._size} bytes at offset {offset} lie outside their allocation of "
-                f"{size.value} bytes",
-            )
-        call("cuIpcGetMemHandle", byref(handle), base)
-        self._ipc = pb.CudaIpc(
-            device=self.device.uuid,
-            handle=bytes(handle),
-            offset_bytes=offset,
-            size_bytes=self._size,
+        return (
+            not self.chunks
+            or _attribute_or_zero(_MEMORY_BLOCK_ID, self.address) == self._first_block
         )
 
-    def _find_chunks(self) -> None:
-        at = self._address
-        while at < self._address + self._size:
-            base, size = _attribute(_MAPPING_BASE, at), _attribute(_MAPPING_SIZE, at)
-            if base + size <= at:
-                message = f"only the first {at - self._address} of {self._size} bytes are mapped"
-                raise CacheError(Code.OUT_OF_RANGE, message)
-            self._chunks.append((base, size))
-            at = base + size
-        self._first_block = self._block_id()
-        os.close(self._export_chunk(self._chunks[0][0]))
-
-    def _block_id(self) -> int:
-        try:
-            return _attribute(_MEMORY_BLOCK_ID, self._address)
-        except CacheError:
-            return 0
+    def _find_allocation(self) -> int:
+        base, size = c_uint64(), c_size_t()
+        call("cuMemGetAddressRange_v2", byref(base), byref(size), c_uint64(self.address))
+        offset = self.address - base.value
+        if offset + self.size > size.value:
+            raise CacheError(
+                Code.OUT_OF_RANGE,
+                f"{self.size} bytes at offset {offset} lie outside their allocation of "
+                f"{size.value} bytes",
+            )
+        return base.value
 
     def _export_chunk(self, base: int) -> int:
         physical, fd = c_uint64(), c_int()
-        try:
-            with self.device.current():
-                call("cuMemRetainAllocationHandle", byref(physical), c_uint64(base))
-                try:
-                    export = (byref(fd), physical, _HANDLE_TYPE_FD, c_uint64(0))
-                    call("cuMemExportToShareableHandle", *export)
-                finally:
-                    call("cuMemRelease", physical)
-        except CacheError as error:
-            raise CacheError(
-                Code.INVALID_ARGUMENT,
-                f"this memory cannot be shared ({error}); allocate it with cudaMalloc, or with "
-                "cuMemCreate and CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, or use restore",
-            ) from None
+        with as_obstacle("the memory cannot be exported"), self.device.current():
+            call("cuMemRetainAllocationHandle", byref(physical), c_uint64(base))
+            try:
+                export = (byref(fd), physical, HANDLE_TYPE_FD, c_uint64(0))
+                call("cuMemExportToShareableHandle", *export)
+            finally:
+                call("cuMemRelease", physical)
         os.set_inheritable(fd.value, False)
         return fd.value
 
 
-class DeviceBytes:
-    """Bytes in the daemon's GPU tier, for `torch.as_tensor` or `cupy.asarray`. Do not write."""
+class SparseMemory:
+    """Buffers with holes. It learns what is mapped as it is asked, so a cache may grow."""
 
-    def __init__(self, pool: "GpuPool", offset: int, size: int) -> None:
-        self._pool = pool
-        self.__cuda_array_interface__ = {
-            "version": 3,
-            "data": (pool.address + offset, False),  # torch refuses read-only memory.
-            "shape": (size,),
-            "typestr": "|u1",
-        }
+    def __init__(self, buffers: Sequence[DeviceBuffer]) -> None:
+        self._end = max(buffer.address + buffer.size for buffer in buffers)
+        whole = [buffer for buffer in buffers if buffer.is_whole]
+        self._mapped = {0: 0} | {each.address: each.address + each.size for each in whole}
 
-
-class GpuPool:
-    """The daemon's GPU tier, mapped for as long as this or a slice of it lives."""
-
-    def __init__(self, pool: pb.CudaIpc) -> None:
-        device, address = find_device(pool.device), c_uint64()
-        handle, lazy_peer_access = IpcHandle.from_buffer_copy(pool.handle), 1
-        with device.current():
-            call("cuIpcOpenMemHandle_v2", byref(address), handle, lazy_peer_access)
-        self.address = address.value
-        weakref.finalize(self, _background.defer, lambda: _close(device, address)).atexit = False
-
-    def __getitem__(self, part: slice) -> DeviceBytes:
-        return DeviceBytes(self, part.start, part.stop - part.start)
-
-
-def _close(device: Device, address: c_uint64) -> None:
-    with device.current():
-        call("cuIpcCloseMemHandle", address)
+    def check(self, addresses: npt.NDArray[np.int64], sizes: npt.NDArray[np.int64]) -> None:
+        """Raises OUT_OF_RANGE unless all of every piece is mapped. It needs a current context."""
+        while True:
+            starts, ends = np.array(sorted(self._mapped.copy().items()), np.int64).T
+            reach = np.maximum.accumulate(ends)[np.searchsorted(starts, addresses, "right") - 1]
+            unknown = np.flatnonzero(addresses + sizes > reach)
+            if not len(unknown):
+                return
+            address, size = int(addresses[unknown[0]]), int(sizes[unknown[0]])
+            found = _mappings(address, self._end)
+            if not found or sum(found[-1]) < address + size:
+                message = "a placement lies in a part of the region's memory that is not mapped"
+                raise CacheError(Code.OUT_OF_RANGE, message)
+            self._mapped[found[0][0]] = sum(found[-1])

@@ -20,6 +20,7 @@ inline constexpr size_t kMaxGroups = 32;
 inline constexpr size_t kMaxShards = 256;
 inline constexpr Tokens kMaxTokensPerSegment{1 << 20};
 inline constexpr size_t kMaxNamespaces = 4096;
+inline constexpr size_t kMaxGpuPools = 16;
 inline constexpr size_t kDefaultMaxSegments = 1 << 22;
 
 inline constexpr size_t kMaxWorkers = 1024;
@@ -28,7 +29,7 @@ inline constexpr size_t kMaxRegionsPerWorker = 256;
 inline constexpr size_t kMaxBuffersPerRegion = 512;
 // 160 GiB in PyTorch's expandable segments of 20 MiB.
 inline constexpr size_t kMaxDescriptorsPerRegion = 8192;
-inline constexpr size_t kMaxEventsPerRegion = 65536;
+inline constexpr size_t kMaxReasonBytes = 1024;
 inline constexpr size_t kMaxPlanes = 4096;
 inline constexpr size_t kMaxRepeats = 4;
 inline constexpr size_t kMaxLeasesPerWorker = 4096;

@@ -199,11 +199,6 @@ absl::Status MeasureGpuSpeed(const std::string& runtime_dir, const SpeedOptions&
   report.gpu = device.name();
   KVTIER_ASSIGN_OR_RETURN(const PagedCache cache, PagedCache::Create(device, report.prefix));
   SpeedWorker worker(runtime_dir, cache.buffers, cache.layout, kBlocksPerSegment);
-  if (gpu::KernelImage() == nullptr) {
-    report.not_measured =
-        "the copy kernel and the neighbour's decoding: this build has no CUDA kernels";
-    return MeasureEngine("dma", worker, cache, nullptr, report);
-  }
   KVTIER_ASSIGN_OR_RETURN(const Decoder decoder,
                           Decoder::Create(device, options.weights, options.steps));
   for (const char* engine : {"dma", "kernel", "auto"})

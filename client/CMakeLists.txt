@@ -1,6 +1,7 @@
 kvtier_library(kvtier_client
-  SOURCES channel.cc client.cc connection.cc lease.cc load.cc publish.cc region.cc restore.cc
-          session.cc shared_memory.cc staging.cc store.cc
+  SOURCES channel.cc client.cc connection.cc device_staging.cc exchanges.cc lease.cc load.cc
+          publish.cc region.cc restore.cc session.cc session_regions.cc shared_memory.cc
+          staged_transfer.cc staging.cc store.cc stream_order.cc
   PUBLIC kvtier_base
   PRIVATE kvtier_gpu_handles kvtier_host_copy kvtier_messages PkgConfig::grpc)
 target_include_directories(kvtier_client PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)

@@ -20,23 +20,16 @@ ClientOptions WithDefaults(ClientOptions options) {
   return options;
 }
 
-// Tells the daemon now if it is there, so that a refusal shows early and the first request is fast.
-absl::Status Introduce(client::Connection& connection,
-                       absl::FunctionRef<absl::Status(client::Session&, Time)> tell) {
-  const Time deadline = Clock::now() + kIntroductionTime;
-  const auto session = connection.Current(deadline);
-  if (!session.ok()) return absl::OkStatus();
-  absl::Status status = tell(**session, deadline);
-  const bool refused = absl::IsInvalidArgument(status) || absl::IsOutOfRange(status) ||
-                       absl::IsResourceExhausted(status) || absl::IsFailedPrecondition(status);
-  return refused ? status : absl::OkStatus();
+bool IsRefusal(const absl::Status& status) {
+  return absl::IsInvalidArgument(status) || absl::IsOutOfRange(status) ||
+         absl::IsResourceExhausted(status) || absl::IsFailedPrecondition(status);
 }
 
 }  // namespace
 
 Client::Client(const ClientOptions& options)
     : connection_(std::make_shared<client::Connection>(WithDefaults(options))),
-      staging_(std::make_unique<client::Staging>(connection_)) {}
+      staging_(std::make_shared<client::Staging>(connection_)) {}
 
 Client::~Client() { connection_->Close(); }
 
@@ -46,19 +39,22 @@ absl::Status Client::CheckDaemon(Duration timeout) {
 
 absl::StatusOr<Namespace> Client::Open(const NamespaceSpec& spec) {
   KVTIER_RETURN_IF_ERROR(Validate(spec));
-  const Namespace space(new client::NamespaceState{spec, DigestOf(spec)});
-  KVTIER_RETURN_IF_ERROR(Introduce(*connection_, [&](client::Session& session, Time deadline) {
-    return session.Open(*space, deadline);
-  }));
+  const Namespace space(new client::NamespaceState{connection_, RandomId(), spec, DigestOf(spec)});
+  // The daemon is told now if it is there, so that the first request is fast.
+  const Time deadline = Clock::now() + kIntroductionTime;
+  if (const auto session = connection_->Current(deadline); session.ok())
+    (*session)->Open(*space, deadline).IgnoreError();
   connection_->Remember(space);
   return space;
 }
 
 absl::StatusOr<Region> Client::Register(const std::vector<Buffer>& buffers, const Layout& layout) {
   KVTIER_ASSIGN_OR_RETURN(const Region region, client::NewRegion(connection_, buffers, layout));
-  KVTIER_RETURN_IF_ERROR(Introduce(*connection_, [&](client::Session& session, Time deadline) {
-    return session.Register(*region, deadline);
-  }));
+  const Time deadline = Clock::now() + kIntroductionTime;
+  if (const auto session = connection_->Current(deadline); session.ok()) {
+    if (absl::Status status = (*session)->Register(*region, deadline).status(); IsRefusal(status))
+      return status;
+  }
   connection_->Remember(region);
   return region;
 }

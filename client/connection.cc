@@ -21,6 +21,11 @@ void AddLive(std::vector<std::weak_ptr<State>>& list, const std::shared_ptr<Stat
 
 }  // namespace
 
+NamespaceState::~NamespaceState() {
+  if (const auto alive = connection.lock())
+    alive->PostIfAttached([gone = id, of = digest](Session& session) { session.Close(of, gone); });
+}
+
 Connection::Connection(ClientOptions options)
     : options_(std::move(options)),
       session_(absl::UnavailableError("the daemon has not answered yet")),

@@ -1,6 +1,7 @@
 // Lookups, leases and views.
 #include "base/errors.h"
 #include "client/connection.h"
+#include "client/segment_bytes.h"
 #include "proto/convert.h"
 
 namespace kvtier {
@@ -22,25 +23,58 @@ absl::Status LookUp(Connection& connection, const char* method, const Namespace&
   KVTIER_ASSIGN_OR_RETURN(const auto session, connection.Current(deadline));
   KVTIER_RETURN_IF_ERROR(session->Describe(space, keys, *request.mutable_chain(), deadline));
   request.set_have(options.have);
+  for (const std::string& device : options.devices) request.add_devices(device);
   return session->Call(method, request, reply, deadline);
 }
 
 }  // namespace
 
-// A view's id means something only to the session that opened it.
+// A view's id means something only to the session that opened it. A view of a copy has none.
 struct ViewState {
   ~ViewState() {
-    if (closed) return;
+    if (closed || id == 0) return;
     lease->connection->Post(
         [opener = session, view = id] { CloseView(*opener, view, Clock::now() + kCleanUpTime); });
   }
 
   const std::shared_ptr<LeaseState> lease;
   const std::shared_ptr<Session> session;
-  const std::shared_ptr<const std::byte> mapping;
+  std::shared_ptr<const std::byte> bytes;  // What the extents count from.
   const uint64_t id;
   std::atomic<bool> closed = false;
 };
+
+namespace {
+
+// Without --arena-view: loads the segments that `plan` lists into staging, and leaves out of `plan`
+// those that did not arrive.
+absl::StatusOr<std::shared_ptr<const std::byte>> LoadCopy(Client& client,
+                                                          const std::shared_ptr<Staging>& staging,
+                                                          const Lease& lease,
+                                                          const TransferOptions& options,
+                                                          v1::ViewReply& plan, LoadResult& result) {
+  std::vector<Placement> placements;
+  Bytes total;
+  for (const v1::ViewedSegment& segment : plan.segments()) {
+    const Bytes size(segment.extents(0).size_bytes());
+    placements.push_back(
+        {segment.position(), segment.group(), nullptr, {.ranges = {{0, total, size}}}});
+    total += size;
+  }
+  KVTIER_ASSIGN_OR_RETURN(const Staging::Area area, staging->Take(total));
+  for (Placement& placement : placements) placement.region = area.region;
+  const LoadResult loaded = client.Load(lease, std::move(placements), options).Wait();
+  KVTIER_RETURN_IF_ERROR(loaded.status);
+  result = loaded;
+  while (!plan.segments().empty() && plan.segments().rbegin()->position() >= result.valid_length)
+    plan.mutable_segments()->RemoveLast();
+  return std::shared_ptr<const std::byte>(area.memory.bytes().data(),
+                                          [staging, area, total](const std::byte*) {
+                                            if (total <= kStagingBatch) staging->GiveBack(area);
+                                          });
+}
+
+}  // namespace
 
 }  // namespace client
 
@@ -108,25 +142,33 @@ View Client::OpenViewOf(Tier tier, const Lease& lease, uint32_t first_position, 
   const absl::Status status = [&]() -> absl::Status {
     KVTIER_RETURN_IF_ERROR(client::CheckIsHit(lease));
     KVTIER_ASSIGN_OR_RETURN(const auto session, connection_->Current(deadline));
-    KVTIER_ASSIGN_OR_RETURN(const auto mapping, session->MapTier(tier, deadline));
+    const bool copies = tier == Tier::kRam && !session->has_arena_view();
     v1::ViewRequest request;
     request.set_lease(lease.token().id);
     request.set_shard(options.shard);
     request.set_first_position(first_position);
     request.set_max_bytes(max_size.count());
     request.set_gpu(tier == Tier::kGpu);
+    request.set_sizes_only(copies);
     v1::ViewReply reply;
     KVTIER_RETURN_IF_ERROR(session->Call("/kvtier.v1.Cache/View", request, reply, deadline));
 
-    view.state_ = std::shared_ptr<client::ViewState>(
-        new client::ViewState{lease.state_, session, mapping, reply.view()});
-    view.end_position_ = reply.end_position();
-    view.result_ = client::FromProto(reply.result());
+    const std::shared_ptr<client::ViewState> state(
+        new client::ViewState{lease.state_, session, nullptr, reply.view()});
+    LoadResult result = client::FromProto(reply.result());
+    KVTIER_ASSIGN_OR_RETURN(
+        state->bytes, copies               ? client::LoadCopy(*this, staging_, lease,
+                                                              client::Until(options, deadline), reply, result)
+                      : tier == Tier::kGpu ? session->MapGpuPool(reply.gpu_pool(), deadline)
+                                           : session->MapArena(deadline));
+    view.state_ = state;
+    view.end_position_ = result.valid_length;
+    view.result_ = std::move(result);
     for (const v1::ViewedSegment& segment : reply.segments()) {
       View::Segment& added =
           view.segments_.emplace_back(View::Segment{segment.position(), segment.group()});
       for (const v1::Extent& extent : segment.extents())
-        added.pieces.emplace_back(mapping.get() + extent.offset_bytes(), extent.size_bytes());
+        added.pieces.emplace_back(state->bytes.get() + extent.offset_bytes(), extent.size_bytes());
     }
     return absl::OkStatus();
   }();
@@ -136,7 +178,8 @@ View Client::OpenViewOf(Tier tier, const Lease& lease, uint32_t first_position, 
 
 bool View::Close(Duration timeout) {
   if (!state_ || state_->closed.exchange(true)) return false;
-  return client::CloseView(*state_->session, state_->id, client::DeadlineAfter(timeout));
+  return state_->id == 0 ||
+         client::CloseView(*state_->session, state_->id, client::DeadlineAfter(timeout));
 }
 
 }  // namespace kvtier

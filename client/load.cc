@@ -1,6 +1,7 @@
 // Asynchronous loads into regions.
 #include "base/errors.h"
 #include "client/connection.h"
+#include "client/staged_transfer.h"
 
 namespace kvtier {
 namespace client {
@@ -10,14 +11,18 @@ struct LoadState {
     const Lock lock(mutex);
     if (outcome.status.ok() && outcome.shortfall == Shortfall::kNone)
       copied_length = outcome.valid_length;
+    if (layers_done) layers_done->Raise(UINT32_MAX);
     result = std::move(outcome);
     blocks_free = free;
     changed.NotifyAll();
   }
 
-  void Note(const v1::LayerProgress& progress) {
+  void Note(const v1::LoadReply& reply) {
+    if (reply.has_copied_length()) copied_length = reply.copied_length();
+    if (!reply.has_layers()) return;
     const Lock lock(mutex);
-    layers = progress;
+    layers = reply.layers();
+    if (layers_done) layers_done->Raise(layers.complete());
     changed.NotifyAll();
   }
 
@@ -32,8 +37,10 @@ struct LoadState {
                                                                         : Layer::kFailed;
   }
 
-  // Kept while the daemon may record them, and while the caller may wait for them.
-  TransferEvents events;
+  StreamOrder order;
+  // What the caller's streams wait for. This process raises it, not the daemon, so that no fault of
+  // the daemon's can leave them waiting.
+  std::unique_ptr<gpu::Flag> layers_done;
   Canceller canceller;
   std::atomic<uint32_t> copied_length = 0;
   Mutex mutex;
@@ -45,59 +52,58 @@ struct LoadState {
 
 namespace {
 
-// Only the daemon gives these codes, and only for a load that it never started.
-bool WasRefused(const absl::Status& status) {
-  return absl::IsInvalidArgument(status) || absl::IsOutOfRange(status) ||
-         absl::IsNotFound(status) || absl::IsUnauthenticated(status);
+absl::Status PrepareLayers(const RegionState& region, uint32_t layers, LoadState& state) {
+  if (layers == 0) return absl::OkStatus();
+  if (region.device() == nullptr)
+    return Invalid("layers is {}, but only device regions load layer by layer", layers);
+  if (const size_t planes = region.layout.planes.size(); planes == 0 || planes % layers != 0)
+    return Invalid("the region's {} planes do not split evenly into {} layers", planes, layers);
+  // Without a flag, AwaitLayer waits on the host.
+  if (auto flag = gpu::Flag::Borrow(*region.device(), layers); flag.ok())
+    state.layers_done = *std::move(flag);
+  return absl::OkStatus();
 }
 
-absl::StatusOr<LoadResult> Exchange(const Session& session, const v1::LoadRequest& request,
-                                    Time deadline, LoadState& state) {
-  const std::unique_ptr<Stream> stream =
-      session.channel().Open("/kvtier.v1.Cache/Load", deadline, &state.canceller);
-  stream->WriteLast(request);
-  v1::LoadReply reply;
-  while (stream->Read(reply) && !reply.has_result()) {
-    if (reply.has_layers()) state.Note(reply.layers());
-    if (reply.has_copied_length()) state.copied_length = reply.copied_length();
-  }
-  const absl::Status status = stream->Finish();
-  if (reply.has_result()) return FromProto(reply.result());
-  return status.ok() ? NoResult() : status;
-}
-
-// Lets go of the lease before there is a result, so that the caller's handle decides when it ends.
 void RunLoad(Connection& connection, Lease lease, const std::vector<Placement>& placements,
              const TransferOptions& options, Time deadline, LoadState& state) {
   const LeaseToken token = lease.token();
-  const auto failed = [&](const absl::Status& status) {
+  // Lets go of the lease before there is a result, so that the caller's handle decides when it
+  // ends.
+  const auto finish = [&](const absl::StatusOr<LoadResult>& result, bool free) {
     lease = {};
-    return LoadResult{.valid_length = token.have, .status = status};
+    state.Finish(result.value_or(LoadResult{.valid_length = token.have, .status = result.status()}),
+                 free);
   };
-  v1::LoadRequest request;
   const auto session = connection.Current(deadline);
-  const absl::Status prepared =
-      session.ok() ? (*session)->Describe(placements, *request.mutable_placements(), deadline)
-                   : session.status();
-  if (!prepared.ok()) return state.Finish(failed(prepared), /*free=*/true);
-  request.set_worker_token((*session)->token());
+  const auto staging = session.ok() ? (*session)->Register(placements, deadline) : session.status();
+  if (!staging.ok()) return finish(staging.status(), /*free=*/true);
+  v1::LoadRequest request;
   request.set_lease(token.id);
   request.set_shard(options.shard);
-  request.set_transfer_id((*session)->NextTransferId());
-  request.set_progress(options.progress);
-  request.set_after_event(state.events.after_handle());
-  for (const auto& event : state.events.layers) request.add_layer_events(event->ipc_handle());
 
-  const absl::StatusOr<LoadResult> result = Exchange(**session, request, deadline, state);
-  lease = {};
-  const LoadResult outcome = result.ok() ? *result : failed(result.status());
-  if (outcome.shortfall == Shortfall::kDeviceError || absl::IsUnavailable(outcome.status)) {
-    for (const auto& event : state.events.layers) gpu::RetireEvent(event);
+  if (*staging) {
+    StagedTransfer transfer(**session, **staging, placements, state.order, deadline,
+                            state.canceller);
+    const auto result =
+        transfer.Load(request, [&](uint32_t length) { state.copied_length = length; });
+    if (!transfer.AwaitOwnCopies(deadline)) {
+      finish(result, /*free=*/false);
+      transfer.AwaitOwnCopies(Time::max());
+    }
+    return finish(result, /*free=*/true);
   }
-  const bool free = result.ok() || WasRefused(result.status());
-  state.Finish(outcome, free);
-  if (!free && (*session)->CancelTransfer(request.transfer_id()))
-    state.Finish(outcome, /*free=*/true);
+
+  Describe(placements, *request.mutable_placements());
+  request.set_progress(options.progress);
+  request.set_layers(options.layers);
+  if (const absl::Status ordered = state.order.PassOn(request, deadline, state.canceller);
+      !ordered.ok())
+    return finish(ordered, /*free=*/true);
+  const LoadEnd end = ExchangeLoad(**session, std::move(request), deadline, state.canceller,
+                                   [&](const v1::LoadReply& reply) { state.Note(reply); });
+  finish(end.result, end.open_transfer == 0);
+  if (end.open_transfer != 0 && (*session)->CancelTransfer(end.open_transfer))
+    finish(end.result, /*free=*/true);
 }
 
 }  // namespace
@@ -113,13 +119,16 @@ PendingLoad Client::Load(const Lease& lease, std::vector<Placement> placements,
                   /*free=*/true);
     return PendingLoad(state);
   }
-  absl::StatusOr<client::TransferEvents> events =
-      client::TransferEvents::Prepare(placements, options.stream, options.layers);
-  if (!events.ok()) {
-    state->Finish({.valid_length = lease.token().have, .status = events.status()}, /*free=*/true);
+  absl::StatusOr<client::StreamOrder> order =
+      client::StreamOrder::Begin(placements, options.stream);
+  const absl::Status prepared =
+      order.ok() ? client::PrepareLayers(*placements.front().region, options.layers, *state)
+                 : order.status();
+  if (!prepared.ok()) {
+    state->Finish({.valid_length = lease.token().have, .status = prepared}, /*free=*/true);
     return PendingLoad(state);
   }
-  state->events = *std::move(events);
+  state->order = *std::move(order);
   connection_->Post([connection = connection_.get(), lease = lease,
                      placements = std::move(placements), options,
                      deadline = client::DeadlineAfter(options.timeout), state]() mutable {
@@ -161,9 +170,9 @@ bool PendingLoad::AwaitLayer(uint32_t layer) const {
 
 bool PendingLoad::AwaitLayer(uint32_t layer, void* stream) const {
   using enum client::LoadState::Layer;
-  const auto reached = state_->Await(layer, /*recorded_will_do=*/true);
+  const auto reached = state_->Await(layer, /*recorded_will_do=*/state_->layers_done != nullptr);
   if (reached != kRecorded) return reached == kInPlace;
-  return state_->events.layers[layer]->HoldBack(static_cast<gpu::cuda::Stream>(stream)).ok() ||
+  return state_->layers_done->HoldBack(static_cast<gpu::cuda::Stream>(stream), layer + 1).ok() ||
          AwaitLayer(layer);
 }
 

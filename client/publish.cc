@@ -3,6 +3,7 @@
 
 #include "base/errors.h"
 #include "client/connection.h"
+#include "client/staged_transfer.h"
 
 namespace kvtier {
 namespace client {
@@ -22,32 +23,30 @@ struct PublishState {
 
 namespace {
 
-absl::StatusOr<PublishResult> RunPublish(Connection& connection, const Namespace& space,
-                                         KeySpan keys, const std::vector<Placement>& placements,
-                                         uint32_t shard, const TransferEvents& events,
-                                         Time deadline, Canceller& abandoner) {
-  KVTIER_ASSIGN_OR_RETURN(const auto session, connection.Current(deadline));
-  v1::PublishRequest request;
-  v1::PublishBegin& begin = *request.mutable_begin();
-  KVTIER_RETURN_IF_ERROR(session->Describe(space, keys, *begin.mutable_chain(), deadline));
-  KVTIER_RETURN_IF_ERROR(session->Describe(placements, *begin.mutable_placements(), deadline));
-  begin.set_worker_token(session->token());
+void RunPublish(Connection& connection, const Namespace& space, KeySpan keys,
+                const std::vector<Placement>& placements, uint32_t shard, const StreamOrder& order,
+                Time deadline, PublishState& state) {
+  const auto finish = [&](const absl::StatusOr<PublishResult>& result) {
+    state.Finish(result.ok() ? *result : FailedPublish(placements.size(), result.status()));
+  };
+  const auto session = connection.Current(deadline);
+  v1::PublishBegin begin;
   begin.set_shard(shard);
-  begin.set_after_event(events.after_handle());
-
-  const std::unique_ptr<Stream> stream =
-      session->channel().Open("/kvtier.v1.Cache/Publish", deadline, &abandoner);
-  stream->Write(request);
-  request.mutable_confirm();
-  v1::PublishReply reply;
-  while (stream->Read(reply) && !reply.has_result()) {
-    // The copy ended before `staged` was sent, so if the source is held now, it was held
-    // throughout.
-    if (reply.has_staged() && !abandoner.cancelled()) stream->Write(request);
+  const absl::Status opened =
+      session.ok() ? (*session)->Describe(space, keys, *begin.mutable_chain(), deadline)
+                   : session.status();
+  const auto staging = opened.ok() ? (*session)->Register(placements, deadline) : opened;
+  if (!staging.ok()) return finish(staging.status());
+  if (*staging) {
+    StagedTransfer transfer(**session, **staging, placements, order, deadline, state.abandoner);
+    const absl::StatusOr<PublishResult> result = transfer.Publish(begin);
+    transfer.AwaitOwnCopies(deadline);  // The caller may unmap the source once there is a result.
+    return finish(result);
   }
-  const absl::Status status = stream->Finish();
-  if (reply.has_result()) return FromProto(reply.result());
-  return status.ok() ? NoResult() : status;
+  Describe(placements, *begin.mutable_placements());
+  const absl::Status ordered = order.PassOn(begin, deadline, state.abandoner);
+  finish(ordered.ok() ? ExchangePublish(**session, std::move(begin), deadline, state.abandoner)
+                      : ordered);
 }
 
 }  // namespace
@@ -60,21 +59,18 @@ size_t PublishResult::Count(Outcome outcome) const {
 PendingPublish Client::Publish(const Namespace& space, KeySpan keys,
                                std::vector<Placement> placements, const TransferOptions& options) {
   const auto state = std::make_shared<client::PublishState>();
-  auto events = placements.empty() ? client::TransferEvents()
-                                   : client::TransferEvents::Prepare(placements, options.stream, 0);
-  if (placements.empty() || !events.ok()) {
-    state->Finish(client::FailedPublish(placements.size(), events.status()));
+  auto order = placements.empty() ? client::StreamOrder()
+                                  : client::StreamOrder::Begin(placements, options.stream);
+  if (placements.empty() || !order.ok()) {
+    state->Finish(client::FailedPublish(placements.size(), order.status()));
     return PendingPublish(state);
   }
   connection_->Post([connection = connection_.get(), space,
                      chain = KeyChain{std::string(keys.packed), keys.key_bytes},
                      placements = std::move(placements), shard = options.shard,
-                     events = *std::move(events), deadline = client::DeadlineAfter(options.timeout),
+                     order = *std::move(order), deadline = client::DeadlineAfter(options.timeout),
                      state] {
-    auto result = client::RunPublish(*connection, space, chain, placements, shard, events, deadline,
-                                     state->abandoner);
-    state->Finish(result.ok() ? *std::move(result)
-                              : client::FailedPublish(placements.size(), result.status()));
+    client::RunPublish(*connection, space, chain, placements, shard, order, deadline, *state);
   });
   return PendingPublish(state);
 }

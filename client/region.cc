@@ -2,12 +2,10 @@
 
 #include <fcntl.h>
 
-#include <algorithm>
-
 #include "base/errors.h"
 #include "base/limits.h"
 #include "client/connection.h"
-#include "storage/copy/geometry.h"
+#include "gpu/flags.h"
 
 namespace kvtier::client {
 namespace {
@@ -58,38 +56,11 @@ absl::StatusOr<Region> NewRegion(const std::shared_ptr<Connection>& connection,
     if (!size.ok()) return Within(fmt::format("buffers[{}]", sizes.size()), size.status());
     sizes.push_back(*size);
   }
-  KVTIER_RETURN_IF_ERROR(Geometry::Create(layout, sizes).status());
+  KVTIER_ASSIGN_OR_RETURN(Geometry geometry, Geometry::Create(layout, sizes));
+  const int flags =
+      checked.on_device.empty() ? -1 : gpu::Flag::Memfd(*checked.on_device[0].device).value_or(-1);
   return Region(new RegionState{connection, RandomId(), std::move(checked.memfds),
-                                std::move(checked.on_device), layout});
-}
-
-absl::StatusOr<TransferEvents> TransferEvents::Prepare(const std::vector<Placement>& placements,
-                                                       void* stream, uint32_t layers) {
-  TransferEvents events;
-  const Region& region = placements.front().region;
-  if (!region || region->device_buffers.empty()) {
-    if (layers > 0)
-      return Invalid("layers is {}, but only device regions load layer by layer", layers);
-    return events;
-  }
-  if (layers > region->layout.planes.size())
-    return Invalid("layers is {}, but the region has {} planes", layers,
-                   region->layout.planes.size());
-  const gpu::Device& device = *region->device_buffers.front().device;
-  KVTIER_USE_DEVICE(device);
-  if (!std::all_of(region->device_buffers.begin(), region->device_buffers.end(),
-                   gpu::IsStillMapped)) {
-    return absl::FailedPreconditionError(
-        "the region's memory has been unmapped or replaced since Register; unregister it and "
-        "register it again");
-  }
-  KVTIER_ASSIGN_OR_RETURN(events.after, gpu::BorrowEvent(device));
-  KVTIER_RETURN_IF_ERROR(events.after->Record(static_cast<gpu::cuda::Stream>(stream)));
-  events.layers.resize(layers);
-  for (auto& event : events.layers) {
-    KVTIER_ASSIGN_OR_RETURN(event, gpu::BorrowEvent(device));
-  }
-  return events;
+                                std::move(checked.on_device), layout, std::move(geometry), flags});
 }
 
 }  // namespace kvtier::client

@@ -6,37 +6,34 @@
 
 #include "gpu/export.h"
 #include "kvtier/client.h"
+#include "storage/copy/geometry.h"
 
 namespace kvtier::client {
 
 class Connection;
 
-// Enough to register the memory with any run of the daemon.
+// Enough to register the memory with any run of the daemon, or to copy to it without the daemon.
 struct RegionState {
   ~RegionState();
+
+  // Null for host memory.
+  const gpu::Device* device() const {
+    return device_buffers.empty() ? nullptr : device_buffers.front().device;
+  }
 
   const std::weak_ptr<Connection> connection;
   const uint64_t id;
   const std::vector<UniqueFd> memfds;
   const std::vector<gpu::Export> device_buffers;
   const Layout layout;
+  const Geometry geometry;
+  const int flags_memfd;  // Negative for host memory, and if the flags could not be pinned.
   std::atomic<bool> unregistered = false;
 };
 
-// Checks and describes a region, without telling the daemon.
+// Checks and describes a region, without telling the daemon. Without a connection, its owner has to
+// unregister it.
 absl::StatusOr<Region> NewRegion(const std::shared_ptr<Connection>& connection,
                                  const std::vector<Buffer>& buffers, const Layout& layout);
-
-// The interprocess events of one transfer. Empty for host regions.
-struct TransferEvents {
-  // Records `after` on the caller's stream, so it must run on the caller's thread.
-  static absl::StatusOr<TransferEvents> Prepare(const std::vector<Placement>& placements,
-                                                void* stream, uint32_t layers);
-
-  std::string after_handle() const { return after ? after->ipc_handle() : ""; }
-
-  std::shared_ptr<const gpu::Event> after;
-  std::vector<std::shared_ptr<const gpu::Event>> layers;
-};
 
 }  // namespace kvtier::client

@@ -1,4 +1,5 @@
 // Synchronous restores into private memory.
+#include <deque>
 #include <map>
 
 #include "client/connection.h"
@@ -8,6 +9,11 @@
 namespace kvtier {
 namespace client {
 namespace {
+
+// Through staging, each byte is copied twice: by the daemon, and then here. The two copies overlap,
+// and batches are small so that the first one's wait is short.
+constexpr Bytes kRestoreBatch = MiB(8);
+constexpr size_t kBatchesInFlight = 3;
 
 // Puts the pieces that the daemon offers where the caller wants them, and ignores the others.
 class TargetFiller {
@@ -94,10 +100,18 @@ absl::StatusOr<LoadResult> RestoreThroughStaging(Client& client, Staging& stagin
                                                  const TransferOptions& options, Time deadline) {
   const std::vector<size_t> order = ByPosition(targets);
   LoadResult last;
-  for (std::span<const size_t> rest = order; !rest.empty() && last.shortfall == Shortfall::kNone;) {
-    KVTIER_ASSIGN_OR_RETURN(StagedBatch batch, NextBatch(staging, targets, rest));
+  std::deque<std::pair<StagedBatch, PendingLoad>> in_flight;
+  for (std::span<const size_t> rest = order;
+       (!rest.empty() || !in_flight.empty()) && last.shortfall == Shortfall::kNone;
+       in_flight.pop_front()) {
+    while (!rest.empty() && in_flight.size() < kBatchesInFlight) {
+      KVTIER_ASSIGN_OR_RETURN(StagedBatch next, NextBatch(staging, targets, rest, kRestoreBatch));
+      PendingLoad load = client.Load(lease, next.placements, Until(options, deadline));
+      in_flight.emplace_back(std::move(next), std::move(load));
+    }
+    auto& [batch, load] = in_flight.front();
     const Timings earlier = last.timings;
-    last = client.Load(lease, batch.placements, Until(options, deadline)).Wait();
+    last = load.Wait();
     KVTIER_RETURN_IF_ERROR(last.status);
     last.timings.Add(earlier);
     for (size_t i = 0; i < batch.indices.size(); ++i) {

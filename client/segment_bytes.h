@@ -12,8 +12,8 @@
 namespace kvtier::client {
 
 // Indices into `segments`, in order of position.
-template <typename Byte>
-std::vector<size_t> ByPosition(std::span<const SegmentBytes<Byte>> segments) {
+template <typename Segment>
+std::vector<size_t> ByPosition(std::span<const Segment> segments) {
   std::vector<size_t> order(segments.size());
   std::iota(order.begin(), order.end(), 0);
   std::stable_sort(order.begin(), order.end(),
@@ -36,12 +36,12 @@ struct StagedBatch {
 template <typename Byte>
 absl::StatusOr<StagedBatch> NextBatch(Staging& staging,
                                       std::span<const SegmentBytes<Byte>> segments,
-                                      std::span<const size_t>& order) {
+                                      std::span<const size_t>& order, Bytes limit = kStagingBatch) {
   std::vector<Placement> placements;
   Bytes total;
   for (const size_t index : order) {
     const Bytes size(segments[index].bytes.size());
-    if (!placements.empty() && total + size > kStagingBatch) break;
+    if (!placements.empty() && total + size > limit) break;
     placements.push_back(
         {segments[index].position, segments[index].group, nullptr, {.ranges = {{0, total, size}}}});
     total += size;

@@ -5,6 +5,7 @@
 #include "base/errors.h"
 #include "base/runtime_dir.h"
 #include "base/sha256.h"
+#include "gpu/vmm.h"
 #include "proto/convert.h"
 
 namespace kvtier::client {
@@ -39,14 +40,17 @@ absl::Status Session::AwaitEnd() {
   }
   const absl::Status status = attachment_->Finish();
   const Lock lock(mutex_);
-  mapped_tiers_ = {};  // A dead daemon's memory is freed only when the last mapping goes.
+  mapped_.clear();   // A dead daemon's memory is freed only when the last mapping goes.
+  regions_.clear();  // And with them the staging areas.
   return status.ok() || absl::IsCancelled(status) ? absl::UnavailableError("the daemon has stopped")
                                                   : status;
 }
 
 absl::StatusOr<Session::MemoryAnswer> Session::AskForMemory(v1::MemoryAction action, int fd,
-                                                            Time deadline) const {
+                                                            Time deadline,
+                                                            const std::string& device) const {
   v1::MemoryRequest request;
+  request.set_device(device);
   request.set_worker_token(token());
   request.set_action(action);
   KVTIER_ASSIGN_OR_RETURN(const UniqueFd socket,
@@ -67,8 +71,15 @@ absl::StatusOr<Session::MemoryAnswer> Session::AskForMemory(v1::MemoryAction act
 absl::Status Session::Open(NamespaceState& space, Time deadline) {
   {
     const Lock lock(mutex_);
-    const auto opened = generations_.find(space.digest);
-    if (opened != generations_.end() && opened->second == space.generation) return absl::OkStatus();
+    OpenedNamespace& opened = namespaces_[space.digest];
+    opened.users.insert(space.id);
+    if (opened.generation == space.generation && opened.generation != NamespaceState::kUnknown)
+      return absl::OkStatus();
+    // One that is being closed may be this one, or the one whose place this one needs.
+    while (closing_ > 0) {
+      if (!closed_.Wait(mutex_, deadline))
+        return absl::DeadlineExceededError("the daemon did not close a namespace in time");
+    }
   }
   v1::OpenNamespaceRequest request;
   ToProto(space.spec, request);
@@ -78,97 +89,65 @@ absl::Status Session::Open(NamespaceState& space, Time deadline) {
   KVTIER_RETURN_IF_ERROR(Call("/kvtier.v1.Cache/OpenNamespace", request, reply, deadline));
   space.generation = reply.generation();
   const Lock lock(mutex_);
-  generations_[space.digest] = reply.generation();
+  namespaces_[space.digest].generation = reply.generation();
   return absl::OkStatus();
 }
 
-absl::Status Session::Describe(const gpu::Export& buffer, v1::Buffer& out, Time deadline) const {
-  const auto locate = [&](auto& memory) {
-    memory.set_device(buffer.device->uuid());
-    memory.set_offset_bytes(buffer.offset.count());
-    memory.set_size_bytes(buffer.size.count());
-  };
-  if (buffer.chunks.empty()) {
-    locate(*out.mutable_cuda_ipc());
-    out.mutable_cuda_ipc()->set_handle(buffer.ipc_handle);
-    return absl::OkStatus();
-  }
-  locate(*out.mutable_cuda_vmm());
-  for (const gpu::Chunk& chunk : buffer.chunks) {
-    KVTIER_ASSIGN_OR_RETURN(const UniqueFd fd, gpu::ExportChunk(*buffer.device, chunk));
-    KVTIER_ASSIGN_OR_RETURN(const MemoryAnswer answer,
-                            AskForMemory(v1::MEMORY_ACTION_GIVE_BUFFER, fd.get(), deadline));
-    v1::CudaVmm::Chunk& added = *out.mutable_cuda_vmm()->add_chunks();
-    added.set_descriptor_id(answer.descriptor_id);
-    added.set_size_bytes(chunk.size.count());
-  }
-  return absl::OkStatus();
-}
-
-absl::Status Session::Register(const RegionState& region, Time deadline) {
-  if (region.unregistered) return Invalid("the region has been unregistered");
+void Session::Close(const Digest& digest, uint64_t user) {
   {
     const Lock lock(mutex_);
-    if (regions_.contains(region.id)) return absl::OkStatus();
+    const auto found = namespaces_.find(digest);
+    if (found == namespaces_.end()) return;
+    found->second.users.erase(user);
+    if (!found->second.users.empty()) return;
+    namespaces_.erase(found);
+    ++closing_;
   }
-  v1::RegisterRequest request;
-  request.set_region(region.id);
-  ToProto(region.layout, *request.mutable_layout());
-  for (const UniqueFd& memfd : region.memfds) {
-    KVTIER_ASSIGN_OR_RETURN(const MemoryAnswer answer,
-                            AskForMemory(v1::MEMORY_ACTION_GIVE_BUFFER, memfd.get(), deadline));
-    request.add_buffers()->set_memfd(answer.descriptor_id);
-  }
-  for (const gpu::Export& buffer : region.device_buffers)
-    KVTIER_RETURN_IF_ERROR(Describe(buffer, *request.add_buffers(), deadline));
-  v1::RegisterReply reply;
-  KVTIER_RETURN_IF_ERROR(Call("/kvtier.v1.Cache/Register", request, reply, deadline));
+  v1::CloseNamespaceRequest request;
+  request.set_namespace_id(std::string(AsText(digest)));
+  v1::CloseNamespaceReply reply;
+  // No deadline: a call that timed out could still arrive after the namespace is opened again.
+  Call("/kvtier.v1.Cache/CloseNamespace", request, reply, Time::max()).IgnoreError();
   const Lock lock(mutex_);
-  regions_.insert(region.id);
-  return absl::OkStatus();
+  --closing_;
+  closed_.NotifyAll();
 }
 
-// Sent even if Register seemed to fail, since it may only have timed out.
-absl::Status Session::Unregister(uint64_t region, Time deadline) {
+absl::StatusOr<std::shared_ptr<const std::byte>> Session::MapOnce(
+    const std::string& device,
+    absl::FunctionRef<absl::StatusOr<std::shared_ptr<const std::byte>>()> map) {
   {
     const Lock lock(mutex_);
-    regions_.erase(region);
+    if (const auto found = mapped_.find(device); found != mapped_.end()) return found->second;
   }
-  v1::UnregisterRequest request;
-  request.set_region(region);
-  v1::UnregisterReply reply;
-  const absl::Status status = Call("/kvtier.v1.Cache/Unregister", request, reply, deadline);
-  return absl::IsNotFound(status) ? absl::OkStatus() : status;
-}
-
-absl::StatusOr<std::shared_ptr<const std::byte>> Session::MapArena(Time deadline) const {
-  KVTIER_ASSIGN_OR_RETURN(const MemoryAnswer answer,
-                          AskForMemory(v1::MEMORY_ACTION_GET_ARENA, -1, deadline));
-  KVTIER_ASSIGN_OR_RETURN(const Bytes size, FileSize(answer.fd.get()));
-  KVTIER_ASSIGN_OR_RETURN(Mapping mapping,
-                          Mapping::Create(answer.fd.get(), size, Mapping::Access::kRead));
-  const auto owner = std::make_shared<Mapping>(std::move(mapping));
-  return std::shared_ptr<const std::byte>(owner, owner->data());
-}
-
-absl::StatusOr<std::shared_ptr<const std::byte>> Session::MapGpuPool() const {
-  if (!attached_.has_gpu_pool())
-    return absl::PermissionDeniedError("the daemon runs without --share-gpu-pool; use Load");
-  KVTIER_ASSIGN_OR_RETURN(const gpu::Device* device,
-                          gpu::Device::Find(attached_.gpu_pool().device()));
-  KVTIER_ASSIGN_OR_RETURN(const gpu::Memory pool,
-                          gpu::Memory::OpenIpc(*device, attached_.gpu_pool().handle()));
-  return std::shared_ptr<const std::byte>(pool.owner, gpu::PointerTo(pool.address));
-}
-
-absl::StatusOr<std::shared_ptr<const std::byte>> Session::MapTier(Tier tier, Time deadline) {
-  {
-    const Lock lock(mutex_);
-    if (mapped_tiers_[tier]) return mapped_tiers_[tier];
-  }
-  KVTIER_ASSIGN_OR_RETURN(auto mapped, tier == Tier::kGpu ? MapGpuPool() : MapArena(deadline));
+  KVTIER_ASSIGN_OR_RETURN(auto mapped, map());
   const Lock lock(mutex_);
-  return mapped_tiers_[tier] = std::move(mapped);
+  return mapped_[device] = std::move(mapped);
+}
+
+absl::StatusOr<std::shared_ptr<const std::byte>> Session::MapArena(Time deadline) {
+  return MapOnce("", [&]() -> absl::StatusOr<std::shared_ptr<const std::byte>> {
+    KVTIER_ASSIGN_OR_RETURN(const MemoryAnswer answer,
+                            AskForMemory(v1::MEMORY_ACTION_GET_ARENA, -1, deadline));
+    KVTIER_ASSIGN_OR_RETURN(const Bytes size, FileSize(answer.fd.get()));
+    KVTIER_ASSIGN_OR_RETURN(Mapping mapping,
+                            Mapping::Create(answer.fd.get(), size, Mapping::Access::kRead));
+    const auto owner = std::make_shared<Mapping>(std::move(mapping));
+    return std::shared_ptr<const std::byte>(owner, owner->data());
+  });
+}
+
+absl::StatusOr<std::shared_ptr<const std::byte>> Session::MapGpuPool(const v1::GpuPool& pool,
+                                                                     Time deadline) {
+  return MapOnce(pool.device(), [&]() -> absl::StatusOr<std::shared_ptr<const std::byte>> {
+    KVTIER_ASSIGN_OR_RETURN(const gpu::Device* device, gpu::Device::Find(pool.device()));
+    KVTIER_ASSIGN_OR_RETURN(const MemoryAnswer answer, AskForMemory(v1::MEMORY_ACTION_GET_GPU_POOL,
+                                                                    -1, deadline, pool.device()));
+    const gpu::SharedChunk chunk{answer.fd.get(), Bytes(pool.size_bytes())};
+    KVTIER_ASSIGN_OR_RETURN(const gpu::Memory memory,
+                            gpu::MapChunks(*device, {&chunk, 1}, gpu::cuda::kAccessRead));
+    return std::shared_ptr<const std::byte>(memory.owner, gpu::PointerTo(memory.address));
+  });
 }
 
 absl::Status Session::Describe(const Namespace& space, KeySpan keys, v1::Chain& out,
@@ -179,23 +158,6 @@ absl::Status Session::Describe(const Namespace& space, KeySpan keys, v1::Chain& 
   out.set_key_bytes(keys.key_bytes);
   KVTIER_RETURN_IF_ERROR(Open(*space, deadline));
   out.set_generation(space->generation);
-  return absl::OkStatus();
-}
-
-absl::Status Session::Describe(const std::vector<Placement>& placements,
-                               google::protobuf::RepeatedPtrField<v1::Placement>& out,
-                               Time deadline) {
-  for (const Placement& placement : placements) {
-    if (!placement.region)
-      return Invalid("placements[{}]: the region is null; get it from Client::Register",
-                     out.size());
-    KVTIER_RETURN_IF_ERROR(Register(*placement.region, deadline));
-    v1::Placement& added = *out.Add();
-    added.set_position(placement.position);
-    added.set_group(placement.group);
-    added.set_region(placement.region->id);
-    ToProto(placement.footprint, added);
-  }
   return absl::OkStatus();
 }
 
@@ -229,7 +191,8 @@ LoadResult FromProto(const v1::LoadResult& result) {
 }
 
 PublishResult FromProto(const v1::PublishResult& result) {
-  PublishResult out{.timings = kvtier::FromProto(result.timings())};
+  PublishResult out{.timings = kvtier::FromProto(result.timings()),
+                    .dropped_segments = result.dropped_segments()};
   for (int i = 0; i < result.outcomes_size(); ++i)
     out.outcomes.push_back(kvtier::FromProto(result.outcomes(i)));
   return out;

@@ -1,14 +1,16 @@
 #pragma once
 
 #include <atomic>
+#include <map>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/functional/function_ref.h"
 #include "base/descriptor_socket.h"
-#include "base/enum_array.h"
 #include "client/channel.h"
 #include "client/region.h"
 #include "kvtier/v1/cache.pb.h"
@@ -16,7 +18,13 @@
 
 namespace kvtier::client {
 
+class DeviceStaging;
+
 struct NamespaceState {
+  ~NamespaceState();
+
+  const std::weak_ptr<Connection> connection;
+  const uint64_t id;
   const NamespaceSpec spec;
   const Digest digest;
   // Set by the first daemon to open it, and shown to every later one.
@@ -50,15 +58,25 @@ class Session {
 
   // These tell the daemon at their first use in this session.
   absl::Status Open(NamespaceState& space, Time deadline);
-  absl::Status Register(const RegionState& region, Time deadline);
-  // The daemon's RAM or GPU tier, mapped into this process.
-  absl::StatusOr<std::shared_ptr<const std::byte>> MapTier(Tier tier, Time deadline);
+  // Chooses the region's path. Gives null if the daemon copies to the region itself.
+  absl::StatusOr<std::shared_ptr<DeviceStaging>> Register(const RegionState& region, Time deadline);
+  // The same for all of a call's regions. If one is staged, so is the call.
+  absl::StatusOr<std::shared_ptr<DeviceStaging>> Register(const std::vector<Placement>& placements,
+                                                          Time deadline);
+  // The daemon's RAM tier, or a pool of its GPU tier, mapped into this process.
+  absl::StatusOr<std::shared_ptr<const std::byte>> MapArena(Time deadline);
+  absl::StatusOr<std::shared_ptr<const std::byte>> MapGpuPool(const v1::GpuPool& pool,
+                                                              Time deadline);
 
   absl::Status Describe(const Namespace& space, KeySpan keys, v1::Chain& out, Time deadline);
-  absl::Status Describe(const std::vector<Placement>& placements,
-                        google::protobuf::RepeatedPtrField<v1::Placement>& out, Time deadline);
 
+  // Closes the namespace, unless other NamespaceStates than `user` have it open.
+  void Close(const Digest& digest, uint64_t user);
   absl::Status Unregister(uint64_t region, Time deadline);
+  // The bare calls, for staging areas.
+  absl::Status SendRegister(const RegionState& region, const v1::Staging* staging,
+                            Time deadline) const;
+  absl::Status SendUnregister(uint64_t region, Time deadline) const;
   // Returns whether the lease had held.
   bool Release(uint64_t lease, Time deadline) const;
 
@@ -76,11 +94,25 @@ class Session {
     uint64_t descriptor_id;
     UniqueFd fd;
   };
-  absl::StatusOr<MemoryAnswer> AskForMemory(v1::MemoryAction action, int fd, Time deadline) const;
+  absl::StatusOr<MemoryAnswer> AskForMemory(v1::MemoryAction action, int fd, Time deadline,
+                                            const std::string& device = "") const;
+  absl::StatusOr<uint64_t> Give(int fd, Time deadline) const;
+  // `device` is empty for the arena.
+  absl::StatusOr<std::shared_ptr<const std::byte>> MapOnce(
+      const std::string& device,
+      absl::FunctionRef<absl::StatusOr<std::shared_ptr<const std::byte>>()> map);
 
+  // In session_regions.cc.
   absl::Status Describe(const gpu::Export& buffer, v1::Buffer& out, Time deadline) const;
-  absl::StatusOr<std::shared_ptr<const std::byte>> MapArena(Time deadline) const;
-  absl::StatusOr<std::shared_ptr<const std::byte>> MapGpuPool() const;
+  absl::StatusOr<std::shared_ptr<DeviceStaging>> ChoosePath(const RegionState& region,
+                                                            Time deadline);
+  std::shared_ptr<DeviceStaging> StagingOn(const gpu::Device* device)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  struct OpenedNamespace {
+    uint64_t generation = NamespaceState::kUnknown;
+    absl::flat_hash_set<uint64_t> users;
+  };
 
   const std::string runtime_dir_;
   const Channel channel_;
@@ -90,10 +122,13 @@ class Session {
   UniqueFd exit_signal_;
   std::atomic<uint64_t> last_transfer_id_ = 0;
 
+  std::timed_mutex changing_regions_;  // Held over the calls, so that they arrive in order.
   Mutex mutex_;
-  absl::flat_hash_map<Digest, uint64_t> generations_ ABSL_GUARDED_BY(mutex_);
-  absl::flat_hash_set<uint64_t> regions_ ABSL_GUARDED_BY(mutex_);
-  PerTier<std::shared_ptr<const std::byte>> mapped_tiers_ ABSL_GUARDED_BY(mutex_);
+  Condition closed_;
+  absl::flat_hash_map<Digest, OpenedNamespace> namespaces_ ABSL_GUARDED_BY(mutex_);
+  size_t closing_ ABSL_GUARDED_BY(mutex_) = 0;
+  absl::flat_hash_map<uint64_t, std::shared_ptr<DeviceStaging>> regions_ ABSL_GUARDED_BY(mutex_);
+  std::map<std::string, std::shared_ptr<const std::byte>> mapped_ ABSL_GUARDED_BY(mutex_);
 };
 
 // For calls that give something back, and whose failure leaves it to expire.

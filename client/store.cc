@@ -1,6 +1,7 @@
 // Synchronous publishes from private memory.
 #include "base/limits.h"
 #include "client/connection.h"
+#include "client/exchanges.h"
 #include "client/segment_bytes.h"
 #include "storage/copy/host_copy.h"
 
@@ -48,13 +49,8 @@ absl::StatusOr<PublishResult> StoreThroughStaging(Client& client, Staging& stagi
         client.Publish(space, keys, batch.placements, Until(options, deadline)).Wait();
     staging.GiveBack(std::move(batch.area));
     KVTIER_RETURN_IF_ERROR(part.status);
-    all.timings.Add(part.timings);
-    for (size_t i = 0; i < batch.indices.size(); ++i)
-      all.outcomes[batch.indices[i]] = part.outcomes[i];
-    // Nothing after a gap could be reached.
-    for (const Outcome gap : {Outcome::kNoRoom, Outcome::kAbandoned, Outcome::kDeclined}) {
-      if (part.Count(gap) == 0) continue;
-      for (const size_t index : std::exchange(rest, {})) all.outcomes[index] = gap;
+    if (const std::optional<Outcome> gap = Merge(part, batch.indices, all)) {
+      for (const size_t index : std::exchange(rest, {})) all.outcomes[index] = *gap;
     }
   }
   return all;

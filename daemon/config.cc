@@ -147,7 +147,7 @@ absl::Status Reconcile(Config& config) {
     return Invalid("{}: lru writes everything; add --policy benefit",
                    config.given.at("ssd-writes-per-day").source);
   if (config.gpu.pool < kPageSize &&
-      (config.gpu.pool > Bytes(0) || config.gpu.share_pool || !config.gpu.pool_device.empty())) {
+      (config.gpu.pool > Bytes(0) || config.gpu.share_pool || !config.gpu.pool_devices.empty())) {
     const char* culprit = config.gpu.share_pool ? "share-gpu-pool" : "gpu-device";
     return Invalid(
         "{}: the GPU tier has no room; set --gpu to a size like 2GiB, or leave out its other "

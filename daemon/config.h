@@ -15,13 +15,13 @@
 
 namespace kvtier::daemon {
 
-enum class GpuCopy : uint8_t { kDma, kKernel, kAuto };
+enum class GpuCopy : uint8_t { kAuto, kDma, kKernel, kStaged, kHost };
 
 struct GpuConfig {
-  Bytes pool;               // Zero for no GPU tier.
-  std::string pool_device;  // A UUID; empty for the first GPU.
+  Bytes pool;                             // On each GPU; zero for no GPU tier.
+  std::vector<std::string> pool_devices;  // UUIDs; none for every GPU.
   bool share_pool = false;
-  GpuCopy copy = GpuCopy::kDma;
+  GpuCopy copy = GpuCopy::kAuto;
 };
 
 // A setting's values as they were written, and where.
@@ -43,7 +43,7 @@ struct Config {
   std::string metrics;  // Empty for none.
   // Whether to stop if the metrics port is taken, which is not worth it for a default.
   bool metrics_required = false;
-  bool arena_view = true;
+  bool arena_view = false;
   size_t max_segments = 0;
   Duration drain_time{};
   Duration ssd_timeout{};

@@ -112,6 +112,8 @@ absl::Status Daemon::CheckAlive(Time deadline) {
   return driver_->Health();
 }
 
+absl::Status Daemon::CheckGpus() const { return driver_->gpus().Health(); }
+
 std::string Daemon::Summary() const {
   const CacheStatus cache = driver_->CacheNow();
   std::string text = "serving: ";

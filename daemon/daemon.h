@@ -31,6 +31,8 @@ class Daemon {
   // Passes if the sockets, the core, its clock and the copy threads answer by the deadline. The
   // SSD has no say, since RAM serves without it. Thread-safe.
   absl::Status CheckAlive(Time deadline);
+  // Fails once only a new process can use a GPU again. Thread-safe.
+  absl::Status CheckGpus() const;
   // One line on the tiers and the hits. Thread-safe.
   std::string Summary() const;
 

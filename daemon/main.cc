@@ -148,7 +148,9 @@ ExitCode Serve(const Command& command, const Arguments& arguments) {
     });
   }
   Stop(*daemon, supervisor);
-  return kExitSuccess;
+  const absl::Status gpus = daemon->CheckGpus();
+  if (!gpus.ok()) ReportFailure(command, gpus);
+  return gpus.ok() ? kExitSuccess : kExitFailure;
 }
 
 int Main(int argc, char** argv) {

@@ -115,21 +115,23 @@ constexpr std::array kSettings = {
             [](Text text, Config& config) {
               return Store(config.ssd.codec, ParseChoice(text, {"none", "zstd"}));
             }},
-    Setting{"gpu", "SIZE", "0", "Size of the GPU tier, which is off at 0",
+    Setting{"gpu", "SIZE", "0", "Size of the GPU tier's pool on each GPU; the tier is off at 0",
             [](Text text, Config& config) { return Store(config.gpu.pool, ParseSize(text)); }},
-    Setting{"gpu-device", "UUID", "", "The GPU that holds that tier (default: the first)",
+    Setting{"gpu-device", "UUID", "", "A GPU that gets a pool; repeat it for more (default: all)",
             [](Text text, Config& config) {
-              config.gpu.pool_device = text;
+              if (!text.empty()) config.gpu.pool_devices.push_back(text);
               return absl::OkStatus();
-            }},
+            },
+            Setting::kNeedsRestart, /*is_list=*/true},
     Setting{
         "share-gpu-pool", "on|off", "off",
         "Let workers map the GPU tier, which lets any of them read or damage it",
         [](Text text, Config& config) { return Store(config.gpu.share_pool, ParseSwitch(text)); }},
-    Setting{"gpu-copy", "ENGINE", "dma",
-            "dma, kernel, or auto to choose by piece size from a measurement",
+    Setting{"gpu-copy", "ENGINE", "auto",
+            "dma, kernel, staged or host; auto is staged for small pieces and otherwise dma",
             [](Text text, Config& config) {
-              return Store(config.gpu.copy, ParseChoice(text, {"dma", "kernel", "auto"}));
+              return Store(config.gpu.copy,
+                           ParseChoice(text, {"auto", "dma", "kernel", "staged", "host"}));
             }},
     Setting{"policy", "NAME", "lru", "What to keep: lru or benefit",
             [](Text text, Config& config) {
@@ -155,7 +157,7 @@ constexpr std::array kSettings = {
             }},
     Setting{"metrics", "HOST:PORT", "127.0.0.1:9477", "Where to serve Prometheus metrics, or off",
             [](Text text, Config& config) { return Store(config.metrics, ParseAddress(text)); }},
-    Setting{"arena-view", "on|off", "on",
+    Setting{"arena-view", "on|off", "off",
             "Let workers map the RAM tier read-only, which shows them every tenant's bytes",
             [](Text text, Config& config) { return Store(config.arena_view, ParseSwitch(text)); }},
     Setting{

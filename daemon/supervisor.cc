@@ -2,7 +2,9 @@
 
 #include <pthread.h>
 #include <systemd/sd-daemon.h>
+#include <unistd.h>
 
+#include <csignal>
 #include <cstdlib>
 
 #include "base/errors.h"
@@ -67,6 +69,11 @@ void Supervisor::Watch() {
     return daemon_;
   }();
   for (bool was_alive = true; Pause(std::min<Duration>(limit / 4, kStatusPeriod));) {
+    // An orderly stop saves what waits for the SSD. It ends in a failure, which systemd restarts.
+    if (!daemon->CheckGpus().ok()) {
+      kill(getpid(), SIGTERM);
+      return;
+    }
     const absl::Status alive = daemon->CheckAlive(Clock::now() + limit / 2);
     std::string state =
         alive.ok() ? daemon->Summary() : fmt::format("not answering: {}", Message(alive));

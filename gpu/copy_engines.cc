@@ -11,6 +11,11 @@ constexpr unsigned kPiecesPerList = 16384;
 // One warp copies a piece alone, so larger ones are cut up to keep all warps busy.
 constexpr uint64_t kLargestPiece = KiB(16).count();
 
+// PTX, which the driver compiles for whichever GPU it has.
+constexpr const char* kKernelText =
+#include "copy_kernel.ptx.inc"
+    ;
+
 }  // namespace
 
 absl::Status CopyByDma(std::span<const Piece> pieces, cuda::Stream stream, bool batch) {
@@ -41,13 +46,10 @@ absl::Status CopyByDma(std::span<const Piece> pieces, cuda::Stream stream, bool 
 }
 
 absl::StatusOr<std::unique_ptr<CopyKernel>> CopyKernel::Load(const Device& device) {
-  if (KernelImage() == nullptr)
-    return absl::FailedPreconditionError(
-        "this build has no copy kernel; build it where nvcc is on the PATH");
   KVTIER_USE_DEVICE(device);
   std::unique_ptr<CopyKernel> kernel(new CopyKernel(device));
   cuda::Module loaded = nullptr;
-  KVTIER_RETURN_IF_ERROR(KVTIER_CUDA(ModuleLoadData, &loaded, KernelImage()));
+  KVTIER_RETURN_IF_ERROR(KVTIER_CUDA(ModuleLoadData, &loaded, kKernelText));
   kernel->module_ = FreedBy(device, [loaded] { cuda::api().ModuleUnload(loaded); });
   KVTIER_RETURN_IF_ERROR(
       KVTIER_CUDA(ModuleGetFunction, &kernel->function_, loaded, kCopyKernelName));

@@ -12,15 +12,16 @@
 
 namespace kvtier::gpu {
 
+// DMA has a cost for each piece, which keeps smaller pieces than this from filling the bus. vLLM's
+// own offloading found the same threshold, 28 KiB, on an H100.
+inline constexpr Bytes kSmallestPieceForDma = KiB(32);
+
 // On the GPU's copy engines, which run beside other processes' kernels. One batched call where the
 // driver has it, and if `batch` allows; otherwise a call for each piece.
 absl::Status CopyByDma(std::span<const Piece> pieces, cuda::Stream stream, bool batch = true);
 
-// Null in a build without the CUDA Toolkit.
-const void* KernelImage();
-
-// One launch for any number of pieces, but it takes time slices from every other process on the
-// GPU. Host memory must be pinned.
+// One launch for any number of pieces. It runs beside this process's other kernels, but takes time
+// slices from every other process on the GPU. Host memory must be pinned.
 //
 // Thread-safe.
 class CopyKernel {

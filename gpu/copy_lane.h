@@ -29,23 +29,21 @@ class CopyList {
   void AddWithArena(Address on_device, Bytes offset, Bytes size, bool to_device);
 
   PinnedArena& arena_;
-  std::vector<Piece> for_dma_;
-  std::vector<Piece> for_kernel_;  // The same copies, with the arena as a kernel sees it.
-  Bytes size_;
+  std::vector<Piece> pieces_;
   bool all_pinned_ = true;
 };
 
 struct CopyJob {
-  // One stage for each of the worker's events, which is recorded after it. Otherwise a single one.
-  std::vector<Event> signals;
+  size_t stages = 1;
   std::function<void(size_t stage, CopyList& list)> plan;
-  // Only with signals: how many of them have been recorded, and how many stages are complete.
-  std::function<void(uint32_t count)> recorded;
+  // Optional: how many stages are on the stream, and how many are complete.
+  std::function<void(uint32_t count)> queued;
   std::function<void(uint32_t count)> completed;
   // Called once the device has stopped working on the job, also after an error. `busy` runs from
   // when the stream got to the job.
   absl::AnyInvocable<void(const absl::Status& status, Duration busy)> done;
-  // If this is set by the job's turn, it is skipped and ends as cancelled.
+  // Once this is set, the stages that are not on the stream yet are skipped, and the job ends as
+  // cancelled.
   const std::atomic<bool>* abandoned = nullptr;
 };
 
@@ -55,13 +53,9 @@ struct CopyJob {
 // Thread-safe. The destructor finishes the jobs.
 class CopyLane {
  public:
-  struct Engines {
-    CopyKernel* kernel = nullptr;
-    Bytes largest_piece_for_kernel;  // On average over a stage.
-  };
-
-  CopyLane(const Device& device, Stream stream, PinnedArena& arena, Engines engines)
-      : device_(device), stream_(std::move(stream)), arena_(arena), engines_(engines) {}
+  // Without a kernel it copies by DMA.
+  CopyLane(const Device& device, Stream stream, PinnedArena& arena, CopyKernel* kernel)
+      : device_(device), stream_(std::move(stream)), arena_(arena), kernel_(kernel) {}
 
   void Submit(CopyJob job);
 
@@ -80,7 +74,7 @@ class CopyLane {
   const Device& device_;
   const Stream stream_;
   PinnedArena& arena_;
-  const Engines engines_;
+  CopyKernel* const kernel_;
   Time last_finish_;
   // Few jobs are on the stream at once, since only the others can still be skipped.
   static constexpr size_t kMostJobsOnStream = 3;

@@ -33,10 +33,13 @@ inline constexpr Result kNotReady = 600;
 inline constexpr unsigned kStreamNonBlocking = 1;
 inline constexpr unsigned kEventBlockingSync = 1;
 inline constexpr unsigned kEventDisableTiming = 2;
-inline constexpr unsigned kEventInterprocess = 4;
 inline constexpr unsigned kIpcLazyEnablePeerAccess = 1;
 inline constexpr unsigned kHostPortable = 1;
 inline constexpr unsigned kHostDeviceMap = 2;
+inline constexpr unsigned kWaitUntilReached = 0;
+
+inline constexpr int kDeviceComputeMode = 20;
+inline constexpr int kComputeModeShared = 0;
 
 inline constexpr int kPointerMemoryType = 2;
 inline constexpr int kPointerDeviceOrdinal = 9;
@@ -49,6 +52,7 @@ inline constexpr unsigned kMemoryTypeDevice = 2;
 inline constexpr int kHandleTypeFd = 1;
 inline constexpr int kLocationDevice = 1;
 inline constexpr int kAllocationPinned = 1;
+inline constexpr int kAccessRead = 1;
 inline constexpr int kAccessReadWrite = 3;
 inline constexpr int kSourceAccessInStreamOrder = 1;
 inline constexpr unsigned kCopyPrefersOverlapWithCompute = 1;
@@ -81,11 +85,13 @@ struct CopyAttributes {
 // X(name, version suffix of the driver's symbol, parameters...)
 #define KVTIER_CUDA_FUNCTIONS(X)                                                          \
   X(Init, , unsigned)                                                                     \
+  X(DriverGetVersion, , int*)                                                             \
   X(GetErrorName, , Result, const char**)                                                 \
   X(DeviceGetCount, , int*)                                                               \
   X(DeviceGet, , int*, int)                                                               \
   X(DeviceGetName, , char*, int, int)                                                     \
   X(DeviceGetUuid, _v2, Uuid*, int)                                                       \
+  X(DeviceGetAttribute, , int*, int, int)                                                 \
   X(DevicePrimaryCtxRetain, , Context*, int)                                              \
   X(CtxPushCurrent, _v2, Context)                                                         \
   X(CtxPopCurrent, _v2, Context*)                                                         \
@@ -102,8 +108,6 @@ struct CopyAttributes {
   X(IpcGetMemHandle, , IpcHandle*, Address)                                               \
   X(IpcOpenMemHandle, _v2, Address*, IpcHandle, unsigned)                                 \
   X(IpcCloseMemHandle, , Address)                                                         \
-  X(IpcGetEventHandle, , IpcHandle*, Event)                                               \
-  X(IpcOpenEventHandle, , Event*, IpcHandle)                                              \
   X(MemGetAllocationGranularity, , size_t*, const AllocationProperties*, int)             \
   X(MemCreate, , Physical*, size_t, const AllocationProperties*, uint64_t)                \
   X(MemRelease, , Physical)                                                               \
@@ -123,7 +127,9 @@ struct CopyAttributes {
   X(StreamCreate, , Stream*, unsigned)                                                    \
   X(StreamDestroy, _v2, Stream)                                                           \
   X(StreamSynchronize, , Stream)                                                          \
-  X(StreamWaitEvent, , Stream, Event, unsigned)                                           \
+  X(StreamQuery, , Stream)                                                                \
+  X(StreamWriteValue32, _v2, Stream, Address, uint32_t, unsigned)                         \
+  X(StreamWaitValue32, _v2, Stream, Address, uint32_t, unsigned)                          \
   X(MemcpyAsync, , Address, Address, size_t, Stream)                                      \
   X(ModuleLoadData, , Module*, const void*)                                               \
   X(ModuleUnload, , Module)                                                               \

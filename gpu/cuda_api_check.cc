@@ -51,8 +51,11 @@ static_assert(kSuccess == CUDA_SUCCESS && kOutOfMemory == CUDA_ERROR_OUT_OF_MEMO
               kNotReady == CUDA_ERROR_NOT_READY);
 static_assert(kStreamNonBlocking == CU_STREAM_NON_BLOCKING);
 static_assert(kEventBlockingSync == CU_EVENT_BLOCKING_SYNC &&
-              kEventDisableTiming == CU_EVENT_DISABLE_TIMING &&
-              kEventInterprocess == CU_EVENT_INTERPROCESS);
+              kEventDisableTiming == CU_EVENT_DISABLE_TIMING);
+static_assert(kWaitUntilReached == CU_STREAM_WAIT_VALUE_GEQ);
+static_assert(kDeviceComputeMode == CU_DEVICE_ATTRIBUTE_COMPUTE_MODE &&
+              kComputeModeShared == CU_COMPUTEMODE_DEFAULT);
+static_assert(kAccessRead == CU_MEM_ACCESS_FLAGS_PROT_READ);
 static_assert(kIpcLazyEnablePeerAccess == CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
 static_assert(kHostPortable == CU_MEMHOSTREGISTER_PORTABLE &&
               kHostDeviceMap == CU_MEMHOSTREGISTER_DEVICEMAP);

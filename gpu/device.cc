@@ -57,6 +57,16 @@ absl::StatusOr<const Device*> Device::Find(std::string_view uuid) {
                Quoted(uuid.substr(0, 64)), known);
 }
 
+absl::Status Device::CheckIsShared() const {
+  int mode = 0;
+  KVTIER_RETURN_IF_ERROR(KVTIER_CUDA(DeviceGetAttribute, &mode, cuda::kDeviceComputeMode, handle_));
+  if (mode == cuda::kComputeModeShared) return absl::OkStatus();
+  return Error(Code::kFailedPrecondition,
+               "{} is in exclusive-process or prohibited compute mode, where a context of the "
+               "daemon's would lock the engine out",
+               uuid_);
+}
+
 absl::StatusOr<cuda::Context> Device::PrimaryContext() const {
   const std::lock_guard lock(mutex_);
   if (context_ == nullptr) {

@@ -33,6 +33,9 @@ class Device {
     absl::Status status_;
   };
 
+  // Fails unless several processes may have a context on the device. It creates none.
+  absl::Status CheckIsShared() const;
+
   int ordinal() const { return ordinal_; }
   const std::string& uuid() const { return uuid_; }
   const std::string& name() const { return name_; }

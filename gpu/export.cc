@@ -2,10 +2,7 @@
 
 #include <fcntl.h>
 
-#include <map>
-
 #include "base/errors.h"
-#include "base/mutex.h"
 
 namespace kvtier::gpu {
 namespace {
@@ -31,8 +28,17 @@ absl::Status DescribeAllocation(Address address, Export& out) {
                  "{} bytes at offset {} lie outside their allocation of {} bytes", out.size.count(),
                  out.offset.count(), size);
   }
-  KVTIER_ASSIGN_OR_RETURN(out.ipc_handle, IpcHandleOf(*out.device, base));
+  absl::StatusOr<std::string> handle = IpcHandleOf(*out.device, base);
+  out.obstacle = Within("the memory has no IPC handle", handle.status());
+  out.ipc_handle = std::move(handle).value_or("");
   return absl::OkStatus();
+}
+
+bool IsFromMemCreate(Address address) {
+  cuda::Physical physical = 0;
+  if (!KVTIER_CUDA(MemRetainAllocationHandle, &physical, PointerTo(address)).ok()) return false;
+  cuda::api().MemRelease(physical);
+  return true;
 }
 
 uint64_t BlockAt(Address address) {
@@ -55,18 +61,8 @@ absl::Status DescribeChunks(Address address, Export& out) {
   }
   out.offset = Bytes(address - out.chunks.front().address);
   out.first_block = BlockAt(out.chunks.front().address);
-  return ExportChunk(*out.device, out.chunks.front()).status();
-}
-
-struct EventPool {
-  Mutex mutex;
-  std::multimap<const Device*, std::unique_ptr<const Event>> idle ABSL_GUARDED_BY(mutex);
-  std::vector<std::shared_ptr<const Event>> retired ABSL_GUARDED_BY(mutex);
-};
-
-EventPool* Pool() {
-  static auto* const pool = new EventPool();
-  return pool;
+  out.obstacle = ExportChunk(*out.device, out.chunks.front()).status();
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -74,18 +70,15 @@ EventPool* Pool() {
 absl::StatusOr<Export> Describe(const void* address, Bytes size) {
   if (size == Bytes(0)) return Invalid("the buffer is empty");
   const Address start = AddressOf(address);
-  Export out{.size = size};
+  Export out{.address = start, .size = size};
   KVTIER_ASSIGN_OR_RETURN(out.device, DeviceHolding(start));
   KVTIER_USE_DEVICE(*out.device);
   unsigned type = 0;
-  unsigned classic = 0;
   KVTIER_RETURN_IF_ERROR(KVTIER_CUDA(PointerGetAttribute, &type, cuda::kPointerMemoryType, start));
   if (type != cuda::kMemoryTypeDevice)
     return Invalid("the address is host memory; share that as a memfd");
-  KVTIER_RETURN_IF_ERROR(
-      KVTIER_CUDA(PointerGetAttribute, &classic, cuda::kPointerIsLegacyIpcCapable, start));
-  KVTIER_RETURN_IF_ERROR(classic != 0 ? DescribeAllocation(start, out)
-                                      : DescribeChunks(start, out));
+  KVTIER_RETURN_IF_ERROR(IsFromMemCreate(start) ? DescribeChunks(start, out)
+                                                : DescribeAllocation(start, out));
   return out;
 }
 
@@ -99,40 +92,15 @@ absl::StatusOr<UniqueFd> ExportChunk(const Device& device, const Chunk& chunk) {
     cuda::api().MemRelease(physical);
   }
   if (!status.ok()) {
-    return Invalid(
-        "this memory cannot be shared ({}); allocate it with cudaMalloc, or with cuMemCreate and "
-        "CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, or copy it through host memory",
-        Message(status));
+    return Error(Code::kFailedPrecondition,
+                 "the memory cannot be exported as a file descriptor: {}", Message(status));
   }
   fcntl(fd, F_SETFD, FD_CLOEXEC);
   return UniqueFd(fd);
 }
 
-void RetireEvent(std::shared_ptr<const Event> event) {
-  EventPool* pool = Pool();
-  const Lock lock(pool->mutex);
-  pool->retired.push_back(std::move(event));
-}
-
 bool IsStillMapped(const Export& memory) {
   return memory.chunks.empty() || BlockAt(memory.chunks.front().address) == memory.first_block;
-}
-
-absl::StatusOr<std::shared_ptr<const Event>> BorrowEvent(const Device& device) {
-  EventPool* pool = Pool();
-  std::unique_ptr<const Event> event;
-  {
-    const Lock lock(pool->mutex);
-    if (auto idle = pool->idle.extract(&device)) event = std::move(idle.mapped());
-  }
-  if (!event) {
-    KVTIER_ASSIGN_OR_RETURN(Event created, Event::CreateShared(device));
-    event = std::make_unique<const Event>(std::move(created));
-  }
-  return std::shared_ptr<const Event>(event.release(), [pool, &device](const Event* returned) {
-    const Lock lock(pool->mutex);
-    pool->idle.emplace(&device, returned);
-  });
 }
 
 }  // namespace kvtier::gpu

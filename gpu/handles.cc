@@ -38,6 +38,16 @@ absl::StatusOr<Memory> Memory::AllocatePinned(const Device& device, Bytes size) 
                 FreedBy(device, [pointer] { cuda::api().MemFreeHost(pointer); })};
 }
 
+absl::StatusOr<Memory> Memory::Pin(const Device& device, std::span<std::byte> bytes) {
+  KVTIER_USE_DEVICE(device);
+  KVTIER_RETURN_IF_ERROR(KVTIER_CUDA(MemHostRegister, bytes.data(), bytes.size(),
+                                     cuda::kHostPortable | cuda::kHostDeviceMap));
+  Memory pinned{.size = Bytes(bytes.size()),
+                .owner = FreedBy(device, [bytes] { cuda::api().MemHostUnregister(bytes.data()); })};
+  KVTIER_RETURN_IF_ERROR(KVTIER_CUDA(MemHostGetDevicePointer, &pinned.address, bytes.data(), 0));
+  return pinned;
+}
+
 absl::StatusOr<Memory> Memory::OpenIpc(const Device& device, std::string_view handle) {
   KVTIER_ASSIGN_OR_RETURN(const cuda::IpcHandle parsed, ParseHandle(handle));
   KVTIER_USE_DEVICE(device);
@@ -70,42 +80,14 @@ Event::Event(const Device& device, cuda::Event handle)
       handle_(handle),
       owner_(FreedBy(device, [handle] { cuda::api().EventDestroy(handle); })) {}
 
-absl::StatusOr<Event> Event::Create(const Device& device) {
+absl::StatusOr<Event> Event::After(const Device& device, cuda::Stream stream) {
   KVTIER_USE_DEVICE(device);
   cuda::Event handle = nullptr;
   KVTIER_RETURN_IF_ERROR(
       KVTIER_CUDA(EventCreate, &handle, cuda::kEventBlockingSync | cuda::kEventDisableTiming));
-  return Event(device, handle);
-}
-
-absl::StatusOr<Event> Event::CreateShared(const Device& device) {
-  KVTIER_USE_DEVICE(device);
-  cuda::Event handle = nullptr;
-  KVTIER_RETURN_IF_ERROR(
-      KVTIER_CUDA(EventCreate, &handle, cuda::kEventInterprocess | cuda::kEventDisableTiming));
   Event event(device, handle);
-  cuda::IpcHandle exported{};
-  KVTIER_RETURN_IF_ERROR(KVTIER_CUDA(IpcGetEventHandle, &exported, handle));
-  event.ipc_handle_.assign(exported.data(), exported.size());
+  KVTIER_RETURN_IF_ERROR(KVTIER_CUDA(EventRecord, handle, stream));
   return event;
-}
-
-absl::StatusOr<Event> Event::OpenIpc(const Device& device, std::string_view handle) {
-  KVTIER_ASSIGN_OR_RETURN(const cuda::IpcHandle parsed, ParseHandle(handle));
-  KVTIER_USE_DEVICE(device);
-  cuda::Event opened = nullptr;
-  KVTIER_RETURN_IF_ERROR(KVTIER_CUDA(IpcOpenEventHandle, &opened, parsed));
-  return Event(device, opened);
-}
-
-absl::Status Event::Record(cuda::Stream stream) const {
-  KVTIER_USE_DEVICE(*device_);
-  return KVTIER_CUDA(EventRecord, handle_, stream);
-}
-
-absl::Status Event::HoldBack(cuda::Stream stream) const {
-  KVTIER_USE_DEVICE(*device_);
-  return KVTIER_CUDA(StreamWaitEvent, stream, handle_, 0);
 }
 
 absl::StatusOr<bool> Event::IsDone() const {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -24,6 +25,9 @@ struct Memory {
   static absl::StatusOr<Memory> Allocate(const Device& device, Bytes size);
   // Page-locked host memory that every device can reach at the same address.
   static absl::StatusOr<Memory> AllocatePinned(const Device& device, Bytes size);
+  // Page-locks memory that is already mapped. `address` is then the one to give to a GPU: where
+  // it differs from the host's, as under WSL2, the host's would break the context.
+  static absl::StatusOr<Memory> Pin(const Device& device, std::span<std::byte> bytes);
   // Maps the whole of another process's allocation.
   static absl::StatusOr<Memory> OpenIpc(const Device& device, std::string_view handle);
 
@@ -43,21 +47,15 @@ struct Stream {
   Owner owner;
 };
 
+// Never shared with another process: CUDA's interprocess events need one user and one /dev/shm.
 class Event {
  public:
-  // Waiting for it sleeps rather than spins.
-  static absl::StatusOr<Event> Create(const Device& device);
-  static absl::StatusOr<Event> CreateShared(const Device& device);
-  static absl::StatusOr<Event> OpenIpc(const Device& device, std::string_view handle);
+  // An event that completes after the work so far on `stream`.
+  static absl::StatusOr<Event> After(const Device& device, cuda::Stream stream);
 
-  absl::Status Record(cuda::Stream stream) const;
-  // Later work on `stream` waits for the latest Record so far.
-  absl::Status HoldBack(cuda::Stream stream) const;
   absl::StatusOr<bool> IsDone() const;
+  // Sleeps rather than spins.
   absl::Status Wait() const;
-
-  // Only from CreateShared.
-  const std::string& ipc_handle() const { return ipc_handle_; }
 
  private:
   Event(const Device& device, cuda::Event handle);
@@ -65,7 +63,6 @@ class Event {
   const Device* device_;
   cuda::Event handle_;
   Owner owner_;
-  std::string ipc_handle_;
 };
 
 }  // namespace kvtier::gpu

@@ -2,16 +2,18 @@
 
 #include <atomic>
 #include <deque>
-#include <mutex>
+#include <functional>
 #include <span>
 #include <thread>
 
+#include "base/mutex.h"
 #include "gpu/handles.h"
 
 namespace kvtier::gpu {
 
 // Page-locks the arena for every GPU. That takes seconds for a large one, so it goes chunk by chunk
-// in the background, and a copy that gets ahead of it pins the chunk that it needs.
+// in the background, and a copy that gets ahead of it pins the chunk that it needs. A chunk that
+// cannot be pinned is tried again in the background, at growing intervals.
 //
 // Thread-safe. No copy may be running when it is destroyed.
 class PinnedArena {
@@ -19,12 +21,15 @@ class PinnedArena {
   // CUDA refuses a copy that spans two registrations, so copies are cut at multiples of this.
   static constexpr Bytes kChunkSize = MiB(64);
 
-  PinnedArena(const Device& device, std::span<std::byte> arena);
+  // Called after each pass over the arena that leaves some of it unpinned, with the first error,
+  // and with OK once a later pass has pinned the rest.
+  using Observer = std::function<void(const absl::Status&)>;
+
+  PinnedArena(const Device& device, std::span<std::byte> arena, Observer observer);
 
   struct Place {
-    Address host;
-    // The same byte for a kernel; zero if its chunk could not be pinned, and so copies slowly.
-    Address mapped;
+    Address address;
+    bool is_pinned;  // If not, only a single cuMemcpyAsync may be given the address.
   };
   Place At(Bytes offset);
 
@@ -32,12 +37,14 @@ class PinnedArena {
 
  private:
   struct Chunk {
-    std::once_flag tried;
-    Address mapped = 0;
-    Owner registration;
+    std::atomic<Address> on_device = 0;
+    std::atomic<bool> refused = false;
+    Mutex mutex;
+    Owner registration ABSL_GUARDED_BY(mutex);
   };
 
-  void Pin(Chunk& chunk, std::span<std::byte> bytes);
+  absl::Status Pin(size_t index);
+  void PinAll(const std::stop_token& stop, const Observer& observer);
 
   const Device& device_;
   const std::span<std::byte> arena_;

@@ -10,7 +10,7 @@ namespace {
 
 constexpr Bytes kLargestChunk = GiB(1 << 12);
 
-absl::StatusOr<Memory> MapAll(const Device& device, const std::vector<Bytes>& sizes,
+absl::StatusOr<Memory> MapAll(const Device& device, const std::vector<Bytes>& sizes, int access,
                               absl::FunctionRef<absl::Status(size_t, cuda::Physical*)> obtain) {
   Memory memory;
   for (const Bytes size : sizes) memory.size += size;
@@ -33,15 +33,30 @@ absl::StatusOr<Memory> MapAll(const Device& device, const std::vector<Bytes>& si
     mapped->push_back(size);
     at += size.count();
   }
-  const cuda::Access access{{cuda::kLocationDevice, device.ordinal()}};
+  const cuda::Access granted{{cuda::kLocationDevice, device.ordinal()}, access};
   KVTIER_RETURN_IF_ERROR(
-      KVTIER_CUDA(MemSetAccess, memory.address, memory.size.count(), &access, 1));
+      KVTIER_CUDA(MemSetAccess, memory.address, memory.size.count(), &granted, 1));
   return memory;
+}
+
+absl::StatusOr<Memory> Allocate(const Device& device, size_t count, Bytes least, bool shareable) {
+  KVTIER_USE_DEVICE(device);
+  const cuda::AllocationProperties properties{
+      .handle_types = shareable ? cuda::kHandleTypeFd : 0,
+      .location = {cuda::kLocationDevice, device.ordinal()}};
+  size_t granularity = 0;
+  KVTIER_RETURN_IF_ERROR(KVTIER_CUDA(MemGetAllocationGranularity, &granularity, &properties, 0));
+  const Bytes size = RoundUp(least, Bytes(granularity));
+  return MapAll(device, std::vector(count, size), cuda::kAccessReadWrite,
+                [&](size_t, cuda::Physical* physical) {
+                  return KVTIER_CUDA(MemCreate, physical, size.count(), &properties, 0);
+                });
 }
 
 }  // namespace
 
-absl::StatusOr<Memory> MapChunks(const Device& device, std::span<const SharedChunk> chunks) {
+absl::StatusOr<Memory> MapChunks(const Device& device, std::span<const SharedChunk> chunks,
+                                 int access) {
   if (chunks.empty()) return Invalid("chunks is empty");
   std::vector<Bytes> sizes;
   for (const SharedChunk& chunk : chunks) {
@@ -50,22 +65,18 @@ absl::StatusOr<Memory> MapChunks(const Device& device, std::span<const SharedChu
     sizes.push_back(chunk.size);
   }
   KVTIER_USE_DEVICE(device);
-  return MapAll(device, sizes, [&](size_t index, cuda::Physical* physical) {
+  return MapAll(device, sizes, access, [&](size_t index, cuda::Physical* physical) {
     return KVTIER_CUDA(MemImportFromShareableHandle, physical, PointerTo(chunks[index].fd),
                        cuda::kHandleTypeFd);
   });
 }
 
+absl::StatusOr<Memory> AllocateShareable(const Device& device, Bytes size) {
+  return Allocate(device, 1, size, /*shareable=*/true);
+}
+
 absl::StatusOr<Memory> AllocateChunks(const Device& device, size_t count, bool shareable) {
-  KVTIER_USE_DEVICE(device);
-  const cuda::AllocationProperties properties{
-      .handle_types = shareable ? cuda::kHandleTypeFd : 0,
-      .location = {cuda::kLocationDevice, device.ordinal()}};
-  size_t size = 0;
-  KVTIER_RETURN_IF_ERROR(KVTIER_CUDA(MemGetAllocationGranularity, &size, &properties, 0));
-  return MapAll(device, std::vector(count, Bytes(size)), [&](size_t, cuda::Physical* physical) {
-    return KVTIER_CUDA(MemCreate, physical, size, &properties, 0);
-  });
+  return Allocate(device, count, Bytes(1), shareable);
 }
 
 }  // namespace kvtier::gpu

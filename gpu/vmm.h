@@ -13,7 +13,12 @@ struct SharedChunk {
 };
 
 // Maps another process's allocations. The descriptors may be closed afterwards.
-absl::StatusOr<Memory> MapChunks(const Device& device, std::span<const SharedChunk> chunks);
+absl::StatusOr<Memory> MapChunks(const Device& device, std::span<const SharedChunk> chunks,
+                                 int access = cuda::kAccessReadWrite);
+
+// One allocation of at least `size`, which can be exported as a file descriptor. Unlike an IPC
+// handle, that works between users.
+absl::StatusOr<Memory> AllocateShareable(const Device& device, Bytes size);
 
 // Allocates `count` chunks of the smallest size, as engines do for sleep mode and expandable
 // segments.

@@ -23,6 +23,7 @@ enum class Pool : uint8_t {
   kSsd,
   // Only in RAM, but with descendants on the SSD. They can leave RAM once they are written.
   kStrandedRam,
+  // Only for pricing. Each GPU has its own victims, so the core keeps their order itself.
   kGpu,
   // Only in RAM, and to be offered to the SSD once more before they leave.
   kProbation,

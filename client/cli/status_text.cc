@@ -40,12 +40,10 @@ std::string PhaseTable(const v1::StatusReply& status) {
 }
 
 std::string DeviceLines(const v1::DeviceStatus& device, uint64_t pinned_bytes) {
-  const uint64_t largest = device.largest_piece_for_kernel_bytes();
   std::string text = fmt::format(
-      "GPU: {} ({}){}; {}; {} of RAM pinned\n", device.name(), device.uuid(),
-      device.holds_pool() ? " holds the GPU tier" : "",
-      largest == 0 ? "copies by DMA" : "pieces up to " + Size(largest) + " go by kernel",
-      Size(pinned_bytes));
+      "GPU: {} ({}){}; copies by {}; {} of RAM pinned\n", device.name(), device.uuid(),
+      device.holds_pool() ? " holds a pool of the GPU tier" : "",
+      device.largest_piece_for_kernel_bytes() == 0 ? "DMA" : "kernel", Size(pinned_bytes));
   if (!device.error().empty()) text += fmt::format("GPU copies are failing: {}\n", device.error());
   return text;
 }
@@ -90,6 +88,10 @@ std::string StatusText(const v1::StatusReply& status) {
                            : "SSD: off; nothing survives a restart without --ssd-dir\n";
   for (const v1::DeviceStatus& device : status.devices())
     text += DeviceLines(device, status.arena_pinned_bytes());
+  for (const v1::GpuPath& path : status.gpu_paths()) {
+    text += fmt::format("Worker {} on {} takes the {} path: {}\n", Quoted(path.worker()),
+                        Quoted(path.device()), path.path(), Quoted(path.reason()));
+  }
   if (!status.metrics_address().empty())
     text += fmt::format("Metrics: http://{}/metrics\n", status.metrics_address());
   return text;

@@ -22,18 +22,24 @@ CacheConfig CacheConfig::For(Bytes ram, Bytes ssd, Bytes index) {
 }
 
 struct Cache::Parts {
-  explicit Parts(const CacheConfig& config) : tiers(config) {}
+  explicit Parts(const CacheConfig& config) : tiers(config) {
+    while (promotions.size() < config.gpu_pools) promotions.emplace_back(tiers, promotions.size());
+  }
 
   void EndLease(LeaseId lease) {
     loads.CloseViews(lease, std::nullopt);
     leases.End(lease);
   }
 
-  absl::StatusOr<Namespace*> ResolveLookup(WorkerId worker, const ChainRef& chain,
-                                           uint32_t have) const {
+  absl::StatusOr<Namespace*> ResolveLookup(WorkerId worker, const ChainRef& chain, uint32_t have,
+                                           const LoaderPools& pools) const {
     KVTIER_ASSIGN_OR_RETURN(Namespace * space, spaces.Resolve(worker, chain));
     if (have > chain.keys.size())
       return Invalid("have is {}, but the chain has {} keys", have, chain.keys.size());
+    if (pools.size() > 1 && pools.size() != space->shape().shards()) {
+      return Invalid("devices has {} entries, but the namespace has {} shards", pools.size(),
+                     space->shape().shards());
+    }
     return space;
   }
 
@@ -83,7 +89,7 @@ struct Cache::Parts {
   Namespaces spaces{tiers.context.costs};
   Leases leases{tiers};
   Reads reads{tiers};
-  Promotions promotions{tiers};
+  std::deque<Promotions> promotions;
   Loads loads{tiers, reads, promotions};
   Holds holds{tiers};
   Sweeper sweeper{tiers, spaces};
@@ -149,7 +155,12 @@ std::vector<Order> Cache::TakeOrders() {
 }
 
 absl::Status Cache::OpenNamespace(WorkerId worker, NamespaceRecord record) {
-  return parts_->spaces.Open(worker, std::move(record));
+  return parts_->spaces.Open(worker, std::move(record),
+                             [this](const Namespace& unused) { parts_->sweeper.Evict(unused); });
+}
+
+void Cache::CloseNamespace(WorkerId worker, const Digest& space) {
+  parts_->spaces.Close(worker, space);
 }
 
 void Cache::DetachWorker(WorkerId worker) {
@@ -159,14 +170,17 @@ void Cache::DetachWorker(WorkerId worker) {
   parts_->spaces.ForgetWorker(worker);
 }
 
-absl::StatusOr<Hit> Cache::Probe(WorkerId worker, const ChainRef& chain, uint32_t have) const {
-  KVTIER_ASSIGN_OR_RETURN(const Namespace* space, parts_->ResolveLookup(worker, chain, have));
-  return LongestHit(*space, space->Find(chain.keys), have, parts_->tiers.health.serves());
+absl::StatusOr<Hit> Cache::Probe(WorkerId worker, const ChainRef& chain, uint32_t have,
+                                 const LoaderPools& pools) const {
+  KVTIER_ASSIGN_OR_RETURN(const Namespace* space,
+                          parts_->ResolveLookup(worker, chain, have, pools));
+  return LongestHit(*space, space->Find(chain.keys), have,
+                    {*space, parts_->tiers.health.serves(), pools});
 }
 
 absl::StatusOr<Acquired> Cache::Acquire(const AcquireCall& call) {
   KVTIER_ASSIGN_OR_RETURN(Namespace * space,
-                          parts_->ResolveLookup(call.worker, call.chain, call.have));
+                          parts_->ResolveLookup(call.worker, call.chain, call.have, call.pools));
   KVTIER_ASSIGN_OR_RETURN(Leases::Grant grant, parts_->leases.Acquire(call, *space));
   if (grant.replaced != LeaseId{}) parts_->EndLease(grant.replaced);
   if (grant.is_new) parts_->reads.ReadAhead(parts_->leases.Find(grant.answer.lease), call.have);
@@ -179,6 +193,15 @@ bool Cache::Release(WorkerId worker, LeaseId lease) {
   if (!parts_->leases.IsOwner(worker, lease)) return parts_->loads.CloseViews(lease, worker) > 0;
   parts_->EndLease(lease);
   return true;
+}
+
+void Cache::ReadAhead(LeaseId lease, uint32_t position) {
+  if (const auto live = parts_->leases.Find(lease)) parts_->reads.ReadAhead(live, position);
+}
+
+absl::StatusOr<ViewReady> Cache::PlanView(const ViewCall& call) {
+  KVTIER_ASSIGN_OR_RETURN(const std::shared_ptr<Lease> lease, parts_->ResolveLease(call.lease));
+  return parts_->loads.PlanView(call, *lease);
 }
 
 absl::Status Cache::StartLoad(const LoadCall& call) {
@@ -257,11 +280,11 @@ void Cache::CopyDone(TransferId transfer, size_t batch, bool succeeded) {
   parts_->holds.CopyDone(transfer, batch);
 }
 
-void Cache::PromotionDone(SegmentId segment, bool succeeded) {
-  parts_->promotions.Done(parts_->tiers.inventory[segment], succeeded);
+void Cache::PromotionDone(GpuPoolId pool, SegmentId segment, bool succeeded) {
+  parts_->promotions[pool].Done(parts_->tiers.inventory[segment], succeeded);
 }
 
-void Cache::EmptyGpuTier() { parts_->tiers.gpu.DropAll(); }
+void Cache::EmptyGpuPool(GpuPoolId pool) { parts_->tiers.gpu.DropAll(pool); }
 
 void Cache::SsdProbeDone(const absl::Status& status) { parts_->tiers.health.ProbeDone(status); }
 
@@ -306,7 +329,7 @@ CacheStatus Cache::Status() const {
                      .leases = parts_->leases.size(),
                      .loads = parts_->loads.size(),
                      .holds = parts_->holds.size()};
-  status.capacity[Tier::kGpu] = tiers.context.config.gpu;
+  status.capacity[Tier::kGpu] = tiers.context.config.gpu * tiers.context.config.gpu_pools;
   status.used[Tier::kGpu] = tiers.gpu.used();
   status.capacity[Tier::kRam] = tiers.ram.capacity();
   status.capacity[Tier::kSsd] = tiers.context.config.ssd;

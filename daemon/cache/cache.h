@@ -56,13 +56,20 @@ class Cache {
   std::vector<Order> TakeOrders();
 
   absl::Status OpenNamespace(WorkerId worker, NamespaceRecord record);
+  void CloseNamespace(WorkerId worker, const Digest& space);
   // Ends the worker's leases, and cancels its transfers.
   void DetachWorker(WorkerId worker);
 
-  absl::StatusOr<Hit> Probe(WorkerId worker, const ChainRef& chain, uint32_t have) const;
+  absl::StatusOr<Hit> Probe(WorkerId worker, const ChainRef& chain, uint32_t have,
+                            const LoaderPools& pools = {}) const;
   absl::StatusOr<Acquired> Acquire(const AcquireCall& call);
   // Returns whether the lease, and for another worker than its owner a view of it, was still there.
   bool Release(WorkerId worker, LeaseId lease);
+
+  // Keeps the SSD reading a lease's segments, for a load that cannot start yet.
+  void ReadAhead(LeaseId lease, uint32_t position);
+  // The segments that a view would have, without their extents. It opens none.
+  absl::StatusOr<ViewReady> PlanView(const ViewCall& call);
 
   // On success, each of these ends with a notice: LoadFinished, ViewReady, PublishFinished or
   // FlushFinished.
@@ -94,9 +101,9 @@ class Cache {
 
   // A failed copy ends its transfer.
   void CopyDone(TransferId transfer, size_t batch, bool succeeded);
-  void PromotionDone(SegmentId segment, bool succeeded);
+  void PromotionDone(GpuPoolId pool, SegmentId segment, bool succeeded);
   // After a device error. RAM or the SSD still has every segment.
-  void EmptyGpuTier();
+  void EmptyGpuPool(GpuPoolId pool);
   // kDataLoss says that the segment is damaged.
   void ReadDone(SegmentId segment, const absl::Status& status, const Timings& timings);
   void SsdProbeDone(const absl::Status& status);

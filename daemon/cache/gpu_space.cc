@@ -4,49 +4,109 @@
 
 namespace kvtier::daemon {
 
-bool GpuSpace::Claim(Segment& segment) {
+GpuSpace::GpuSpace(CoreContext& context, Inventory& inventory)
+    : context_(context), inventory_(inventory) {
+  while (pools_.size() < context.config.gpu_pools)
+    pools_.push_back({ExtentAllocator(context.config.gpu)});
+}
+
+bool GpuSpace::Use(GpuPoolId pool, Segment& segment, uint64_t moment) {
+  const auto found = pools_[pool].copies.find(segment.id);
+  if (found == pools_[pool].copies.end()) return false;
+  pools_[pool].evictable.erase({std::exchange(found->second.last_use, moment), segment.id});
+  Settle(pool, segment);
+  return true;
+}
+
+bool GpuSpace::Claim(GpuPoolId pool, Segment& segment, uint64_t moment) {
   TierCounters& counters = context_.counters.tiers[Tier::kGpu];
-  while (allocator_.free() < Padded(segment.size())) {
-    Segment* victim =
-        Padded(segment.size()) > allocator_.capacity() ? nullptr : inventory_.Victim(Pool::kGpu);
-    if (victim == nullptr) {
+  auto& [allocator, copies, evictable] = pools_[pool];
+  const Bytes size = Padded(segment.size());
+  while (allocator.free() < size) {
+    if (size > allocator.capacity() || evictable.empty()) {
       ++counters.tallies[Tally::kRefusedNoRoom];
       return false;
     }
-    const Judgement judgement = inventory_.policy().PromoteToGpu(segment.id, victim->id);
+    Segment& victim = inventory_[evictable.begin()->second];
+    const Judgement judgement = inventory_.policy().PromoteToGpu(segment.id, victim.id);
     context_.Log(judgement.yes ? Action::kPromote : Action::kRefuse, Tier::kGpu, FactsOf(segment),
                  judgement);
     if (!judgement.yes) {
       ++counters.tallies[Tally::kRefusedByPolicy];
       return false;
     }
-    context_.Log(Action::kDemote, Tier::kGpu, FactsOf(*victim),
-                 inventory_.policy().WhyVictim(Pool::kGpu, victim->id));
-    Drop(*victim, Tally::kDemotedCapacity);
+    context_.Log(Action::kDemote, Tier::kGpu, FactsOf(victim), {true, Reason::kLeastRecentlyUsed});
+    Drop(pool, victim, Tally::kDemotedCapacity);
+    Settle(pool, victim);
   }
-  counters.allocated += Padded(segment.size());
-  extents_[segment.id] = *allocator_.Allocate(segment.size());
-  segment.gpu = GpuState::kFilling;
+  counters.allocated += size;
   ++counters.segments;
+  copies[segment.id] = {*allocator.Allocate(size), moment};
+  Lock(pool, segment);
   return true;
 }
 
-void GpuSpace::Free(Segment& segment) {
-  allocator_.Free(extents_.extract(segment.id).mapped());
-  --context_.counters.tiers[Tier::kGpu].segments;
-  if (!segment.stored()) context_.counters.Count(Tier::kGpu, Tally::kEvictedLastCopyGone);
+void GpuSpace::Filled(GpuPoolId pool, Segment& segment, bool succeeded) {
+  Copy& copy = pools_[pool].copies.at(segment.id);
+  copy.is_leaving = copy.is_leaving || !succeeded;
+  if (!copy.is_leaving) {
+    segment.gpus |= 1U << pool;
+    context_.counters.Count(Tier::kGpu, Tally::kPromotedRequest);
+  }
+  Unlock(pool, segment);
 }
 
-void GpuSpace::Drop(Segment& segment, Tally why) {
-  if (segment.gpu == GpuState::kPresent) context_.counters.Count(Tier::kGpu, why);
-  segment.gpu = GpuState::kLeaving;
-  inventory_.Settle(segment);
+void GpuSpace::Lock(GpuPoolId pool, Segment& segment) {
+  ++pools_[pool].copies.at(segment.id).locks;
+  ++segment.gpu_locks;
 }
 
-void GpuSpace::DropAll() {
+void GpuSpace::Unlock(GpuPoolId pool, Segment& segment) {
+  --pools_[pool].copies.at(segment.id).locks;
+  --segment.gpu_locks;
+  Settle(pool, segment);
+}
+
+void GpuSpace::Drop(GpuPoolId pool, Segment& segment, Tally why) {
+  if (Serves(pool, segment)) context_.counters.Count(Tier::kGpu, why);
+  segment.gpus &= ~(1U << pool);
+  pools_[pool].copies.at(segment.id).is_leaving = true;
+}
+
+void GpuSpace::DropAll(GpuPoolId pool) {
   std::vector<SegmentId> held;
-  for (const auto& [id, extents] : extents_) held.push_back(id);
-  for (const SegmentId id : held) Drop(inventory_[id], Tally::kEvictedDeviceError);
+  for (const auto& [id, copy] : pools_[pool].copies) held.push_back(id);
+  for (const SegmentId id : held) {
+    Drop(pool, inventory_[id], Tally::kEvictedDeviceError);
+    Settle(pool, inventory_[id]);
+  }
+}
+
+void GpuSpace::Settle(Segment& segment) {
+  for (size_t pool = 0; pool < pools_.size(); ++pool) Settle(pool, segment);
+}
+
+void GpuSpace::Settle(GpuPoolId pool, Segment& segment) {
+  auto& [allocator, copies, evictable] = pools_[pool];
+  const auto found = copies.find(segment.id);
+  if (found == copies.end()) return;
+  const Copy& copy = found->second;
+  if (!segment.stored()) Drop(pool, segment, Tally::kEvictedLastCopyGone);
+  if (Serves(pool, segment) && copy.locks == 0 && segment.leases == 0) {
+    evictable.emplace(copy.last_use, segment.id);
+    return;
+  }
+  evictable.erase({copy.last_use, segment.id});
+  if (!copy.is_leaving || copy.locks > 0) return;
+  allocator.Free(copy.extents);
+  copies.erase(found);
+  --context_.counters.tiers[Tier::kGpu].segments;
+}
+
+Bytes GpuSpace::used() const {
+  Bytes total;
+  for (const DevicePool& pool : pools_) total += pool.allocator.used();
+  return total;
 }
 
 }  // namespace kvtier::daemon

@@ -1,5 +1,9 @@
 #pragma once
 
+#include <deque>
+#include <utility>
+
+#include "absl/container/btree_set.h"
 #include "absl/container/flat_hash_map.h"
 #include "daemon/cache/inventory.h"
 #include "daemon/cache/orders.h"
@@ -7,29 +11,59 @@
 
 namespace kvtier::daemon {
 
-// Accounts for the GPU pool. It only holds copies of what RAM or the SSD also has, so demoting a
-// segment moves nothing, and a device error loses nothing.
+// Accounts for the GPU tier: a pool on each GPU, which only workers on that GPU load from. Pools
+// only hold copies of what RAM or the SSD also has, so evicting one moves nothing, and a device
+// error loses nothing. A pool's victim is the copy that its own GPU has used least recently, and
+// the policy says whether a newcomer is worth that one's room.
 class GpuSpace {
  public:
-  GpuSpace(CoreContext& context, Inventory& inventory)
-      : context_(context), inventory_(inventory), allocator_(context.config.gpu) {}
+  GpuSpace(CoreContext& context, Inventory& inventory);
 
-  // Gives the segment room, evicting for it, and marks it as filling.
-  [[nodiscard]] bool Claim(Segment& segment);
+  static bool Serves(GpuPoolId pool, const Segment& segment) {
+    return (segment.gpus >> pool & 1) != 0;
+  }
+
+  // Gives `count` moments for Use and Claim, later than all before, and returns the first.
+  uint64_t NextUses(size_t count) { return std::exchange(uses_, uses_ + count); }
+  // False if the pool has no copy, finished or not.
+  bool Use(GpuPoolId pool, Segment& segment, uint64_t moment);
+  // Gives the segment room, evicting for it, and locks the new copy until Filled.
+  [[nodiscard]] bool Claim(GpuPoolId pool, Segment& segment, uint64_t moment);
+  // The caller settles the segment after each of these three.
+  void Filled(GpuPoolId pool, Segment& segment, bool succeeded);
+  void Lock(GpuPoolId pool, Segment& segment);
+  void Unlock(GpuPoolId pool, Segment& segment);
+  void DropAll(GpuPoolId pool);
   // For Inventory alone.
-  void Free(Segment& segment);
-  void DropAll();
+  void Settle(Segment& segment);
 
-  const ExtentList& ExtentsOf(const Segment& segment) const { return extents_.at(segment.id); }
-  Bytes used() const { return allocator_.used(); }
+  const ExtentList& ExtentsOf(GpuPoolId pool, const Segment& segment) const {
+    return pools_[pool].copies.at(segment.id).extents;
+  }
+  Bytes used() const;
 
  private:
-  void Drop(Segment& segment, Tally why);
+  struct Copy {
+    ExtentList extents;
+    uint64_t last_use = 0;
+    uint32_t locks = 0;
+    bool is_leaving = false;  // Unusable, and freed when its last lock goes.
+  };
+
+  struct DevicePool {
+    ExtentAllocator allocator;
+    absl::flat_hash_map<SegmentId, Copy> copies;
+    // The copies that have no lock and no lease, least recently used first.
+    absl::btree_set<std::pair<uint64_t, SegmentId>> evictable;
+  };
+
+  void Drop(GpuPoolId pool, Segment& segment, Tally why);
+  void Settle(GpuPoolId pool, Segment& segment);
 
   CoreContext& context_;
   Inventory& inventory_;
-  ExtentAllocator allocator_;
-  absl::flat_hash_map<SegmentId, ExtentList> extents_;
+  std::deque<DevicePool> pools_;
+  uint64_t uses_ = 0;
 };
 
 }  // namespace kvtier::daemon

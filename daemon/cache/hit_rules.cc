@@ -6,20 +6,10 @@
 namespace kvtier::daemon {
 namespace {
 
-Tier FastestTier(const Segment& segment) {
-  if (segment.gpu == GpuState::kPresent) return Tier::kGpu;
-  return segment.ram == RamState::kPresent ? Tier::kRam : Tier::kSsd;
-}
-
-bool Serves(const Segment* segment, bool ssd_serves) {
-  return segment != nullptr &&
-         (segment->ram == RamState::kPresent || (ssd_serves && segment->stored()));
-}
-
-bool HasEveryShard(const Namespace& space, const Node* node, size_t group, bool ssd_serves) {
+bool HasEveryShard(const Namespace& space, const Node* node, size_t group, const Reach& reach) {
   if (node == nullptr) return false;
   for (size_t slot = space.FirstSlot(group); slot < space.FirstSlot(group + 1); ++slot) {
-    if (!Serves(node->at(slot), ssd_serves)) return false;
+    if (!reach.Serves(node->at(slot))) return false;
   }
   return true;
 }
@@ -32,14 +22,14 @@ void Extend(Hit& hit, uint32_t length, Tier tier) {
 
 // Where every position needs every slot, one pass does.
 Hit LongestUnbrokenHit(size_t slots, const std::vector<Node*>& chain, uint32_t have,
-                       bool ssd_serves) {
+                       const Reach& reach) {
   Hit hit{.length = have};
   for (const Node* node : std::span(chain).subspan(have)) {
     if (node == nullptr || node->slots.size() < slots) break;
     Tier slowest = Tier::kGpu;
     for (const Segment* segment : node->slots) {
-      if (!Serves(segment, ssd_serves)) return hit;
-      slowest = std::max(slowest, FastestTier(*segment));
+      if (!reach.Serves(segment)) return hit;
+      slowest = std::max(slowest, reach.FastestTier(*segment));
     }
     Extend(hit, hit.length + 1, slowest);
   }
@@ -48,13 +38,13 @@ Hit LongestUnbrokenHit(size_t slots, const std::vector<Node*>& chain, uint32_t h
 
 // Calls `visit` with each length beyond `have` that satisfies every group on every shard.
 void ForEachHit(const Namespace& space, const std::vector<Node*>& chain, uint32_t have,
-                bool ssd_serves, const auto& visit) {
+                const Reach& reach, const auto& visit) {
   const std::vector<Group>& groups = space.shape().groups;
   std::vector<uint32_t> unbroken_from(groups.size(), have);
   for (uint32_t length = have + 1; length <= chain.size(); ++length) {
     bool satisfied = true;
     for (size_t group = 0; group < groups.size(); ++group) {
-      if (!HasEveryShard(space, chain[length - 1], group, ssd_serves)) {
+      if (!HasEveryShard(space, chain[length - 1], group, reach)) {
         if (groups[group].rule == HitRule::kEverySegment) return;
         unbroken_from[group] = length;
       }
@@ -66,6 +56,15 @@ void ForEachHit(const Namespace& space, const std::vector<Node*>& chain, uint32_
 
 }  // namespace
 
+Reach::Reach(const Namespace& space, bool ssd_serves, const LoaderPools& pools)
+    : ssd_serves_(ssd_serves), pools_by_slot_(pools.empty() ? 0 : space.slot_count()) {
+  for (uint32_t shard = 0; !pools.empty() && shard < space.shape().shards(); ++shard) {
+    const uint32_t bit = 1U << pools[pools.size() == 1 ? 0 : shard].value_or(8 * sizeof(GpuSet));
+    for (size_t group = 0; group < space.shape().groups.size(); ++group)
+      pools_by_slot_[space.SlotOf(group, shard)] |= bit;
+  }
+}
+
 uint32_t FirstNeeded(const Group& group, uint32_t have, uint32_t length) {
   if (group.rule == HitRule::kEverySegment) return have;
   const uint32_t window = group.rule == HitRule::kSnapshot ? 1 : group.window_segments;
@@ -73,17 +72,17 @@ uint32_t FirstNeeded(const Group& group, uint32_t have, uint32_t length) {
 }
 
 Hit LongestHit(const Namespace& space, const std::vector<Node*>& chain, uint32_t have,
-               bool ssd_serves) {
+               const Reach& reach) {
   if (std::ranges::all_of(space.shape().groups,
                           [](const Group& group) { return group.rule == HitRule::kEverySegment; }))
-    return LongestUnbrokenHit(space.slot_count(), chain, have, ssd_serves);
+    return LongestUnbrokenHit(space.slot_count(), chain, have, reach);
   uint32_t longest = have;
-  ForEachHit(space, chain, have, ssd_serves, [&](uint32_t length) { longest = length; });
-  return DescribeHit(SegmentsOfHit(space, chain, have, longest), have);
+  ForEachHit(space, chain, have, reach, [&](uint32_t length) { longest = length; });
+  return DescribeHit(SegmentsOfHit(space, chain, have, longest), have, reach);
 }
 
 std::vector<RouteOption> RouteOptions(const Namespace& space, const std::vector<Node*>& chain,
-                                      uint32_t have, bool ssd_serves) {
+                                      uint32_t have, const Reach& reach) {
   const std::vector<Group>& groups = space.shape().groups;
   // Each group's needed positions slide forward with the length.
   std::vector<std::pair<uint32_t, uint32_t>> counted(groups.size(), {have, have});
@@ -93,14 +92,14 @@ std::vector<RouteOption> RouteOptions(const Namespace& space, const std::vector<
   const auto count = [&](size_t group, uint32_t position, bool add) {
     for (size_t slot = space.FirstSlot(group); slot < space.FirstSlot(group + 1); ++slot) {
       const Segment& segment = *chain[position]->at(slot);
-      const bool coming = FastestTier(segment) == Tier::kSsd &&
+      const bool coming = reach.FastestTier(segment) == Tier::kSsd &&
                           (segment.promised || segment.ram == RamState::kReading);
       if (coming) add ? ++awaited : --awaited;
-      Work& in_tier = work[coming ? Tier::kRam : FastestTier(segment)];
+      Work& in_tier = work[coming ? Tier::kRam : reach.FastestTier(segment)];
       add ? in_tier += {1, segment.size()} : in_tier -= {1, segment.size()};
     }
   };
-  ForEachHit(space, chain, have, ssd_serves, [&](uint32_t length) {
+  ForEachHit(space, chain, have, reach, [&](uint32_t length) {
     for (size_t group = 0; group < groups.size(); ++group) {
       uint32_t& from = counted[group].first;
       uint32_t& to = counted[group].second;
@@ -126,13 +125,13 @@ std::vector<PlacedSegment> SegmentsOfHit(const Namespace& space, const std::vect
   return segments;
 }
 
-Hit DescribeHit(const std::vector<PlacedSegment>& segments, uint32_t have) {
+Hit DescribeHit(const std::vector<PlacedSegment>& segments, uint32_t have, const Reach& reach) {
   Hit hit{.length = have};
   for (auto next = segments.begin(); next != segments.end();) {
     const uint32_t position = next->position;
     Tier slowest = Tier::kGpu;
     for (; next != segments.end() && next->position == position; ++next)
-      slowest = std::max(slowest, FastestTier(*next->segment));
+      slowest = std::max(slowest, reach.FastestTier(*next->segment));
     Extend(hit, position + 1, slowest);
   }
   return hit;

@@ -3,22 +3,44 @@
 #include <vector>
 
 #include "daemon/cache/tree.h"
+#include "daemon/cache/types.h"
 #include "kvtier/results.h"
 #include "policy/routing.h"
 
 namespace kvtier::daemon {
 
+// Which copies are of use to the workers that will load a hit.
+class Reach {
+ public:
+  // Unless `ssd_serves`, what only the SSD has does not count. `pools` must fit the namespace.
+  Reach(const Namespace& space, bool ssd_serves, const LoaderPools& pools);
+
+  bool Serves(const Segment* segment) const {
+    return segment != nullptr &&
+           (segment->ram == RamState::kPresent || (ssd_serves_ && segment->stored()));
+  }
+  // The GPU tier only if each worker that loads the segment has it in its own GPU's pool.
+  Tier FastestTier(const Segment& segment) const {
+    if (!pools_by_slot_.empty() && (pools_by_slot_[segment.slot] & ~uint32_t{segment.gpus}) == 0)
+      return Tier::kGpu;
+    return segment.ram == RamState::kPresent ? Tier::kRam : Tier::kSsd;
+  }
+
+ private:
+  bool ssd_serves_;
+  std::vector<uint32_t> pools_by_slot_;  // A GpuSet, and a higher bit for a worker without a pool.
+};
+
 // The first position whose segment `group` needs to take an engine from `have` to `length`.
 uint32_t FirstNeeded(const Group& group, uint32_t have, uint32_t length);
 
 // The longest length that satisfies every group on every shard; `have` if there is none beyond it.
-// Unless `ssd_serves`, what only the SSD has does not count.
 Hit LongestHit(const Namespace& space, const std::vector<Node*>& chain, uint32_t have,
-               bool ssd_serves);
+               const Reach& reach);
 
 // Every length beyond `have` that does, in ascending order.
 std::vector<RouteOption> RouteOptions(const Namespace& space, const std::vector<Node*>& chain,
-                                      uint32_t have, bool ssd_serves);
+                                      uint32_t have, const Reach& reach);
 
 struct PlacedSegment {
   uint32_t position;
@@ -30,7 +52,7 @@ std::vector<PlacedSegment> SegmentsOfHit(const Namespace& space, const std::vect
                                          uint32_t have, uint32_t length);
 
 // A position that needs no segment of its own counts for the tier of the next one that does.
-Hit DescribeHit(const std::vector<PlacedSegment>& segments, uint32_t have);
+Hit DescribeHit(const std::vector<PlacedSegment>& segments, uint32_t have, const Reach& reach);
 
 // What the engine may use when a restore from `have` to `length` got only as far as `reached`. A
 // window or a snapshot from further on is of no use there.

@@ -78,7 +78,7 @@ absl::Status Holds::Begin(const PublishCall& call, Namespace& space) {
   return absl::OkStatus();
 }
 
-void Holds::Advance(Hold& hold) {
+bool Holds::Advance(Hold& hold) {
   short_of_ram_.erase(hold.id);
   hold.last_active = tiers_.context.now;
   Staging last = Staging::kDone;
@@ -94,16 +94,18 @@ void Holds::Advance(Hold& hold) {
     hold.batches.emplace(batch.batch, hold.copying - before);
     tiers_.context.orders.emplace_back(std::move(batch));
   }
-  if (!hold.batches.empty() || hold.step == Step::kAwaitingConfirmation) return;
+  if (!hold.batches.empty() || hold.step == Step::kAwaitingConfirmation) return false;
 
   if (hold.step == Step::kStaging && hold.staged > Bytes(0)) {
     hold.step = Step::kAwaitingConfirmation;
     tiers_.context.Notify(hold.id, PublishStaged{hold.next == hold.items.size()});
-  } else if (last == Staging::kShortOfRam) {
+  } else if (last == Staging::kShortOfRam || last == Staging::kAwaitsWrite) {
     short_of_ram_.insert(hold.id);
+    return last == Staging::kAwaitsWrite;
   } else {
     Finish(hold);
   }
+  return false;
 }
 
 // One that the index gives another size than the worker does has a damaged row, and is dropped.
@@ -147,6 +149,7 @@ Holds::Staging Holds::StageNext(Hold& hold, CopySegments& batch) {
 
   auto claim = tiers_.ram.Claim(size, RamSpace::Purpose::kPublish, hold.patience);
   if (const auto* lack = std::get_if<RamSpace::Lack>(&claim)) {
+    if (*lack == RamSpace::Lack::kForWrite) return Staging::kAwaitsWrite;
     return *lack == RamSpace::Lack::kForNow ? Staging::kShortOfRam : settle_as(Outcome::kNoRoom);
   }
   const ExtentList& extents = std::get<ExtentList>(claim);
@@ -290,7 +293,8 @@ void Holds::CancelOutdated() {
 
 void Holds::ListIdle(WorkerId except, Time before, std::vector<IdleClaim>& claims) const {
   for (const auto& [id, hold] : holds_) {
-    if (hold.worker == except || hold.last_active > before || hold.step == Step::kAbandoned)
+    if (hold.worker == except || hold.last_active > before || hold.step == Step::kAbandoned ||
+        short_of_ram_.contains(id))
       continue;
     Bytes ram;
     for (const auto& [index, extents] : hold.refills) ram += TotalSize(extents);
@@ -305,7 +309,13 @@ void Holds::ListIdle(WorkerId except, Time before, std::vector<IdleClaim>& claim
 }
 
 void Holds::Retry() {
-  for (const TransferId id : std::exchange(short_of_ram_, {})) Advance(holds_.at(id));
+  // All behind one that waits for a write would wait for the same write. They are not asked, since
+  // this runs after every call, a warm hit's too.
+  for (auto next = short_of_ram_.begin(); next != short_of_ram_.end();) {
+    const TransferId id = *next;
+    if (Advance(holds_.at(id))) return;
+    next = short_of_ram_.upper_bound(id);
+  }
 }
 
 }  // namespace kvtier::daemon

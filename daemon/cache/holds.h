@@ -32,7 +32,7 @@ class Holds {
   // Those of other workers than `except` that have been idle since `before`.
   void ListIdle(WorkerId except, Time before, std::vector<IdleClaim>& claims) const;
 
-  // Gives the holds that wait for RAM another try.
+  // Gives the holds that wait for RAM another try, oldest first.
   void Retry();
 
   size_t short_of_ram() const { return short_of_ram_.size(); }
@@ -65,10 +65,11 @@ class Holds {
     absl::btree_map<size_t, ExtentList> refills;
   };
 
-  enum class Staging { kDone, kRoundIsFull, kShortOfRam };
+  enum class Staging { kDone, kRoundIsFull, kShortOfRam, kAwaitsWrite };
 
   absl::Status CheckItems(const PublishCall& call, const std::vector<TransferItem>& items) const;
-  void Advance(Hold& hold);
+  // Returns whether the hold now waits for a write to the SSD.
+  bool Advance(Hold& hold);
   Staging StageNext(Hold& hold, CopySegments& batch);
   Segment* StoredCopy(const Hold& hold, const TransferItem& item);
   void Refill(Hold& hold);

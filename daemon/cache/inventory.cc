@@ -27,7 +27,6 @@ unsigned PoolsOf(const Segment& segment) {
          BitOf(Pool::kSsd, on_ssd && !leased && !segment.pinned &&
                                segment.ram != RamState::kReading && !leads_to_ssd &&
                                (in_ram || may_vanish)) |
-         BitOf(Pool::kGpu, segment.gpu == GpuState::kPresent && segment.gpu_locks == 0 && !leased) |
          BitOf(Pool::kStrandedRam, unwritten && leads_to_ssd) |
          BitOf(Pool::kProbation, unwritten && segment.on_probation);
 }
@@ -117,11 +116,7 @@ void Inventory::Settle(Segment& segment) {
         segment.stored() ? unique_bytes_ + segment.size() : unique_bytes_ - segment.size();
   }
   if (!segment.stored()) SetPinned(segment, false);
-  if (segment.gpu != GpuState::kAbsent && !segment.stored()) segment.gpu = GpuState::kLeaving;
-  if (segment.gpu == GpuState::kLeaving && segment.gpu_locks == 0) {
-    segment.gpu = GpuState::kAbsent;
-    free_gpu_copy_(segment);
-  }
+  if (segment.gpus != 0 || segment.gpu_locks > 0) settle_gpu_copies_(segment);
   UpdatePools(segment);
   if (segment.ram != RamState::kAbsent || segment.ssd != SsdState::kAbsent || segment.leases > 0 ||
       segment.locks > 0 || segment.gpu_locks > 0)

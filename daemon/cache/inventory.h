@@ -17,9 +17,9 @@ namespace kvtier::daemon {
 //  - Any other copy may leave from anywhere. A GPU copy is never the last: it goes when that does.
 class Inventory {
  public:
-  // `free_gpu_copy` is called when a GPU copy's space can be reused.
-  Inventory(Policy& policy, std::function<void(Segment&)> free_gpu_copy)
-      : policy_(policy), free_gpu_copy_(std::move(free_gpu_copy)) {}
+  // `settle_gpu_copies` is Settle's part for a segment that has any.
+  Inventory(Policy& policy, std::function<void(Segment&)> settle_gpu_copies)
+      : policy_(policy), settle_gpu_copies_(std::move(settle_gpu_copies)) {}
 
   // A new node must get a segment or a dependant at once, or it is never freed.
   Node& AddNode(Namespace& space, std::string_view key);
@@ -56,7 +56,7 @@ class Inventory {
   void Prune(Node* node);
 
   Policy& policy_;
-  std::function<void(Segment&)> free_gpu_copy_;
+  std::function<void(Segment&)> settle_gpu_copies_;
   std::deque<Segment> segments_;  // By id.
   std::vector<SegmentId> free_ids_;
   size_t nodes_ = 0;

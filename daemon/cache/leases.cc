@@ -50,11 +50,12 @@ void LeaveRoomToRead(const Namespace& space, const std::vector<Node*>& chain, ui
 }  // namespace
 
 Lease::Lease(Inventory& inventory, const Namespace& in, uint32_t from,
-             std::vector<PlacedSegment> needed)
+             std::vector<PlacedSegment> needed, Reach of_loaders)
     : space(in),
       have(from),
       segments(std::move(needed)),
-      hit(DescribeHit(segments, have)),
+      reach(std::move(of_loaders)),
+      hit(DescribeHit(segments, have, reach)),
       inventory_(inventory) {
   for (const PlacedSegment& placed : segments) {
     ++placed.segment->leases;
@@ -132,13 +133,15 @@ absl::StatusOr<Leases::Grant> Leases::Acquire(const AcquireCall& call, Namespace
   KVTIER_ASSIGN_OR_RETURN(const std::vector<Node*> chain, tiers_.FindChain(space, keys));
   tiers_.Link(chain);
   if (!repeated) tiers_.policy->Requested({space.id(), keys});
-  std::vector<RouteOption> options = RouteOptions(space, chain, call.have, tiers_.health.serves());
+  Reach reach(space, tiers_.health.serves(), call.pools);
+  std::vector<RouteOption> options = RouteOptions(space, chain, call.have, reach);
   LeaveRoomToRead(space, chain, call.have, tiers_.ram.capacity(), options);
   uint32_t length = call.have;
   grant.answer.declined = Route(call, space, options, repeated, length);
   grant.answer.repeated = repeated;
-  auto lease = std::make_shared<Lease>(tiers_.inventory, space, call.have,
-                                       SegmentsOfHit(space, chain, call.have, length));
+  auto lease =
+      std::make_shared<Lease>(tiers_.inventory, space, call.have,
+                              SegmentsOfHit(space, chain, call.have, length), std::move(reach));
   grant.answer.hit = lease->hit;
   if (!repeated) {
     CountLookup(tiers_.context.counters, grant.answer, call.have, chain.size(),

@@ -17,8 +17,8 @@ namespace kvtier::daemon {
 // so it can outlive its entry in the table.
 class Lease {
  public:
-  Lease(Inventory& inventory, const Namespace& in, uint32_t from,
-        std::vector<PlacedSegment> needed);
+  Lease(Inventory& inventory, const Namespace& in, uint32_t from, std::vector<PlacedSegment> needed,
+        Reach of_loaders);
   ~Lease();
   Lease(const Lease&) = delete;
   Lease& operator=(const Lease&) = delete;
@@ -34,6 +34,7 @@ class Lease {
   const Namespace& space;
   const uint32_t have;
   const std::vector<PlacedSegment> segments;
+  const Reach reach;
   const Hit hit;
   // Of reads ahead that finished before any load waited for them.
   Timings unclaimed_timings;

@@ -1,6 +1,7 @@
 #include "daemon/cache/loads.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "base/errors.h"
 #include "base/limits.h"
@@ -50,7 +51,13 @@ absl::Status Loads::StartLoad(const LoadCall& call, std::shared_ptr<Lease> lease
 }
 
 absl::StatusOr<std::vector<TransferItem>> Loads::ItemsToView(const ViewCall& call,
-                                                             const Lease& lease) const {
+                                                             const Lease& lease,
+                                                             std::optional<GpuPoolId>& pool) const {
+  KVTIER_RETURN_IF_ERROR(CheckShard(lease.space.shape(), call.shard));
+  if (call.first_position >= lease.hit.length) {
+    return Error(Code::kOutOfRange, "first_position is {}, but the lease ends at {}",
+                 call.first_position, lease.hit.length);
+  }
   const bool in_gpu = call.tier == Tier::kGpu;
   const Bytes allowed = in_gpu ? tiers_.context.config.gpu : tiers_.ram.capacity() / 2;
   const Bytes limit = call.max_size == Bytes(0) ? allowed : std::min(allowed, call.max_size);
@@ -61,7 +68,12 @@ absl::StatusOr<std::vector<TransferItem>> Loads::ItemsToView(const ViewCall& cal
     if (next->segment->slot != lease.space.SlotOf(group, call.shard)) continue;
     total += Padded(next->segment->size());
     const bool is_first = items.empty() || next->position == items.front().ref.position;
-    const bool missing = in_gpu && next->segment->gpu != GpuState::kPresent;
+    if (in_gpu && !pool && next->segment->gpus != 0) {
+      pool = call.preferred_pool && GpuSpace::Serves(*call.preferred_pool, *next->segment)
+                 ? *call.preferred_pool
+                 : std::countr_zero(next->segment->gpus);
+    }
+    const bool missing = in_gpu && !(pool && GpuSpace::Serves(*pool, *next->segment));
     if (is_first && missing)
       return Error(Code::kFailedPrecondition, "position {} is not in the GPU tier; load it instead",
                    next->position);
@@ -74,13 +86,18 @@ absl::StatusOr<std::vector<TransferItem>> Loads::ItemsToView(const ViewCall& cal
   return items;
 }
 
+absl::StatusOr<ViewReady> Loads::PlanView(const ViewCall& call, const Lease& lease) const {
+  ViewReady plan{.lease_length = lease.hit.length};
+  KVTIER_ASSIGN_OR_RETURN(const std::vector<TransferItem> items,
+                          ItemsToView(call, lease, plan.pool));
+  for (const TransferItem& item : items) plan.segments.push_back({item.ref});
+  plan.end_position = plan.result.valid_length = items.back().ref.position + 1;
+  return plan;
+}
+
 absl::Status Loads::StartView(const ViewCall& call, std::shared_ptr<Lease> lease) {
-  KVTIER_RETURN_IF_ERROR(CheckShard(lease->space.shape(), call.shard));
-  if (call.first_position >= lease->hit.length) {
-    return Error(Code::kOutOfRange, "first_position is {}, but the lease ends at {}",
-                 call.first_position, lease->hit.length);
-  }
-  KVTIER_ASSIGN_OR_RETURN(std::vector<TransferItem> items, ItemsToView(call, *lease));
+  std::optional<GpuPoolId> pool;
+  KVTIER_ASSIGN_OR_RETURN(std::vector<TransferItem> items, ItemsToView(call, *lease, pool));
   if (views_by_worker_[call.worker] >= kMaxTransfersPerWorker) {
     return Error(Code::kResourceExhausted,
                  "this worker has {} views open, which is the limit; close some",
@@ -92,7 +109,7 @@ absl::Status Loads::StartView(const ViewCall& call, std::shared_ptr<Lease> lease
          .worker = call.worker,
          .lease_id = call.lease,
          .lease = std::move(lease),
-         .site = call.tier == Tier::kGpu ? Site::kDeviceWithPool : Site::kHost,
+         .site = {pool.has_value(), pool},
          .is_view = true,
          .copied_by_driver = call.copied_by_driver,
          .items = std::move(items)});
@@ -123,8 +140,10 @@ void Loads::Advance(Load& load) {
   short_of_ram_.erase(load.id);
   if (load.is_view) return OpenView(load);
   const LoadFinished result = Conclude(load);
-  if (load.site == Site::kDeviceWithPool && result.shortfall == Shortfall::kNone)
-    promotions_.Add(load.lease, std::move(load.items));
+  // A worker that stages its transfers loads a lease in several parts.
+  if (result.shortfall == Shortfall::kNone) reads_.ReadAhead(load.lease, result.valid_length);
+  if (load.site.pool && result.shortfall == Shortfall::kNone)
+    promotions_[*load.site.pool].Add(load.lease, std::move(load.items));
   tiers_.context.Notify(load.id, result);
   Remove(load);
 }
@@ -143,8 +162,7 @@ bool Loads::Fetch(Load& load) {
       CutShort(load, load.fetched, Shortfall::kDamaged);
       break;
     }
-    if (load.site == Site::kDeviceWithPool && segment.gpu == GpuState::kPresent)
-      item.tier = Tier::kGpu;
+    if (load.site.pool && GpuSpace::Serves(*load.site.pool, segment)) item.tier = Tier::kGpu;
     const bool at_hand = item.tier == Tier::kGpu || segment.ram == RamState::kPresent;
     if (!at_hand && !tiers_.health.serves()) {
       CutShort(load, load.fetched, Shortfall::kReadError);
@@ -164,10 +182,14 @@ bool Loads::Fetch(Load& load) {
       break;
     }
     SetPromised(item, false);
-    ++(item.tier == Tier::kGpu ? segment.gpu_locks : segment.locks);
+    if (item.tier == Tier::kGpu) {
+      tiers_.gpu.Lock(*load.site.pool, segment);
+    } else {
+      ++segment.locks;
+    }
     tiers_.inventory.Settle(segment);
     load.window += Padded(item.ref.size);
-    load.patience.lacking_since.reset();
+    load.patience.lacking_since = load.patience.waiting_since = std::nullopt;
   }
   return load.fetched > before;
 }
@@ -177,8 +199,9 @@ bool Loads::IsReady(const Load& load, size_t item) {
                                  load.items[item].segment->ram == RamState::kPresent);
 }
 
-const ExtentList& Loads::ExtentsOf(const TransferItem& item) const {
-  return item.tier == Tier::kGpu ? tiers_.gpu.ExtentsOf(*item.segment) : item.segment->ram_extents;
+const ExtentList& Loads::ExtentsOf(const Load& load, const TransferItem& item) const {
+  return item.tier == Tier::kGpu ? tiers_.gpu.ExtentsOf(*load.site.pool, *item.segment)
+                                 : item.segment->ram_extents;
 }
 
 bool Loads::Deliver(Load& load) {
@@ -198,7 +221,7 @@ bool Loads::Deliver(Load& load) {
     for (Bytes size; (load.in_one_batch || size < window.batch()) && IsReady(load, load.delivered);
          ++load.delivered) {
       const TransferItem& item = load.items[load.delivered];
-      order.items.push_back({item.request_index, item.ref.size, ExtentsOf(item), item.tier});
+      order.items.push_back({item.request_index, item.ref.size, ExtentsOf(load, item), item.tier});
       size += item.ref.size;
       load.copying += item.ref.size;
     }
@@ -222,7 +245,11 @@ void Loads::CutShort(Load& load, size_t end, Shortfall why) {
 void Loads::Unlock(Load& load, size_t from, size_t to) {
   for (size_t i = from; i < to; ++i) {
     Segment& segment = *load.items[i].segment;
-    --(load.items[i].tier == Tier::kGpu ? segment.gpu_locks : segment.locks);
+    if (load.items[i].tier == Tier::kGpu) {
+      tiers_.gpu.Unlock(*load.site.pool, segment);
+    } else {
+      --segment.locks;
+    }
     tiers_.inventory.Settle(segment);
   }
 }
@@ -269,11 +296,14 @@ void Loads::OpenView(Load& view) {
   }
   view.is_open = true;
   view.opened = tiers_.context.now;
-  ViewReady ready{.lease_length = view.lease->hit.length, .result = Conclude(view)};
+  if (!view.site.pool && view.end > 0) tiers_.ram.ViewOpened();
+  ViewReady ready{
+      .lease_length = view.lease->hit.length, .result = Conclude(view), .pool = view.site.pool};
   ready.end_position = ready.result.valid_length;
   for (size_t i = 0; i < view.end; ++i)
-    ready.segments.push_back({view.items[i].ref, ExtentsOf(view.items[i])});
+    ready.segments.push_back({view.items[i].ref, ExtentsOf(view, view.items[i])});
   if (view.shortfall == Shortfall::kNone) reads_.ReadAhead(view.lease, ready.end_position);
+  if (view.site.pool && view.end > 0) promotions_[*view.site.pool].Add(view.lease, view.items);
   tiers_.context.Notify(view.id, std::move(ready));
 }
 
@@ -326,7 +356,7 @@ bool Loads::CopyDone(TransferId id, size_t batch, bool succeeded) {
     Segment& segment = *load.items[i].segment;
     // Other ranks load a replicated segment too, and a promotion copies from RAM afterwards.
     segment.delivered = tiers_.policy->RecyclesRestores() && load.items[i].from_ssd &&
-                        segment.leases == 1 && load.site != Site::kDeviceWithPool &&
+                        segment.leases == 1 && !load.site.pool &&
                         !load.lease->space.shape().groups[load.items[i].ref.group].replicated;
   }
   TimeBatch(load, batch, end, false);
@@ -352,6 +382,7 @@ bool Loads::Cancel(TransferId id) {
       ViewClosed closed{load.items.front().tier, load.end, {}, load.opened, load.copied_by_driver};
       for (size_t i = 0; i < load.end; ++i) closed.size += load.items[i].ref.size;
       tiers_.context.orders.emplace_back(closed);
+      if (!load.site.pool) tiers_.ram.ViewClosed();
     }
     CutShort(load, 0, Shortfall::kCancelled);
     if (!load.is_open) OpenView(load);

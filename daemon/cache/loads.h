@@ -17,11 +17,13 @@ namespace kvtier::daemon {
 // keeps its segments locked until it is closed.
 class Loads {
  public:
-  Loads(Tiers& tiers, Reads& reads, Promotions& promotions)
+  Loads(Tiers& tiers, Reads& reads, std::deque<Promotions>& promotions)
       : tiers_(tiers), reads_(reads), promotions_(promotions) {}
 
   absl::Status StartLoad(const LoadCall& call, std::shared_ptr<Lease> lease);
   absl::Status StartView(const ViewCall& call, std::shared_ptr<Lease> lease);
+  // The segments that StartView would bring, without their extents.
+  absl::StatusOr<ViewReady> PlanView(const ViewCall& call, const Lease& lease) const;
 
   void ReadDone(Segment& segment, const absl::Status& status, const Timings& timings);
   // Cuts every load short where it would wait for the SSD.
@@ -50,7 +52,7 @@ class Loads {
     WorkerId worker{};
     LeaseId lease_id{};
     std::shared_ptr<Lease> lease;
-    Site site = Site::kHost;
+    Site site;
     bool in_one_batch = false;
     bool is_view = false;
     bool copied_by_driver = false;
@@ -76,9 +78,10 @@ class Loads {
   bool Fetch(Load& load);
   bool Deliver(Load& load);
   static bool IsReady(const Load& load, size_t item);
-  const ExtentList& ExtentsOf(const TransferItem& item) const;
-  absl::StatusOr<std::vector<TransferItem>> ItemsToView(const ViewCall& call,
-                                                        const Lease& lease) const;
+  const ExtentList& ExtentsOf(const Load& load, const TransferItem& item) const;
+  // Sets `pool` for a view of the GPU tier.
+  absl::StatusOr<std::vector<TransferItem>> ItemsToView(const ViewCall& call, const Lease& lease,
+                                                        std::optional<GpuPoolId>& pool) const;
   void CutShort(Load& load, size_t end, Shortfall why);
   void Unlock(Load& load, size_t from, size_t to);
   void SetPromised(TransferItem& item, bool promised);
@@ -90,7 +93,7 @@ class Loads {
 
   Tiers& tiers_;
   Reads& reads_;
-  Promotions& promotions_;
+  std::deque<Promotions>& promotions_;  // By pool.
   std::map<TransferId, Load> loads_;
   absl::btree_set<std::pair<LeaseId, TransferId>> views_;
   absl::flat_hash_map<WorkerId, size_t> views_by_worker_;

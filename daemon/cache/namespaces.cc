@@ -1,5 +1,6 @@
 #include "daemon/cache/namespaces.h"
 
+#include <algorithm>
 #include <set>
 
 #include "base/errors.h"
@@ -30,19 +31,20 @@ absl::Status Invalidated() {
       "the model has been invalidated; once the new weights are loaded, open the namespace anew");
 }
 
-absl::Status Namespaces::Open(WorkerId worker, NamespaceRecord record) {
+absl::Status Namespaces::Open(WorkerId worker, NamespaceRecord record,
+                              absl::FunctionRef<void(const Namespace&)> evict) {
   const Digest digest = record.digest;
   auto& opened = opened_[worker];
   if (opened.size() >= kMaxNamespacesPerWorker && !opened.contains(digest)) {
     return Error(Code::kResourceExhausted,
-                 "this worker has opened {} namespaces, which is the limit",
+                 "this worker has {} namespaces open, which is the limit; close some",
                  kMaxNamespacesPerWorker);
   }
   if (!spaces_.contains(digest)) {
-    if (spaces_.size() >= kMaxNamespaces) Sweep();
+    if (spaces_.size() >= kMaxNamespaces) MakeRoom(evict);
     if (spaces_.size() >= kMaxNamespaces) {
-      return Error(Code::kResourceExhausted, "{} namespaces are open or stored, which is the limit",
-                   kMaxNamespaces);
+      return Error(Code::kResourceExhausted,
+                   "{} namespaces are open, pinned or in use, which is the limit", kMaxNamespaces);
     }
     spaces_[digest] = std::make_unique<Namespace>(std::move(record), costs_);
   }
@@ -51,10 +53,38 @@ absl::Status Namespaces::Open(WorkerId worker, NamespaceRecord record) {
   return absl::OkStatus();
 }
 
-void Namespaces::ForgetWorker(WorkerId worker) {
-  for (const auto& [digest, space] : opened_[worker]) {
-    if (space != nullptr) --space->openers;
+void Namespaces::MakeRoom(absl::FunctionRef<void(const Namespace&)> evict) {
+  // Some room beyond one, so that the search is shared among many calls.
+  constexpr size_t kWanted = kMaxNamespaces - kMaxNamespaces / 64;
+  Sweep();
+  std::vector<Namespace*> unused;
+  for (const auto& [digest, space] : spaces_) {
+    if (space->openers == 0) unused.push_back(space.get());
   }
+  std::ranges::sort(unused, {}, &Namespace::closed_at);
+  for (Namespace* space : unused) {
+    if (spaces_.size() <= kWanted) return;
+    evict(*space);
+    if (space->empty()) {
+      spaces_.erase(Digest(space->record.digest));
+    } else {
+      space->closed_at = ++closings_;
+    }
+  }
+}
+
+void Namespaces::Leave(Namespace* space) {
+  if (space == nullptr) return;
+  space->closed_at = ++closings_;
+  if (--space->openers == 0 && space->empty()) spaces_.erase(Digest(space->record.digest));
+}
+
+void Namespaces::Close(WorkerId worker, const Digest& digest) {
+  if (const auto closed = opened_[worker].extract(digest)) Leave(closed.mapped());
+}
+
+void Namespaces::ForgetWorker(WorkerId worker) {
+  for (const auto& [digest, space] : opened_[worker]) Leave(space);
   opened_.erase(worker);
   Sweep();
 }
@@ -113,8 +143,9 @@ std::vector<std::string> Namespaces::Models() const {
 
 void Namespaces::Recover(const NamespaceRecord& record) {
   if (spaces_.contains(record.digest)) return;
-  recovered_[record.row] =
-      (spaces_[record.digest] = std::make_unique<Namespace>(record, costs_)).get();
+  const auto& space = spaces_[record.digest] = std::make_unique<Namespace>(record, costs_);
+  space->closed_at = ++closings_;
+  recovered_[record.row] = space.get();
 }
 
 Namespace* Namespaces::RecoveredAs(NamespaceRow row) const {

@@ -12,12 +12,15 @@ namespace kvtier::daemon {
 absl::Status Invalidated();
 
 // The namespaces, and which worker has opened which. One is forgotten when it is empty and no
-// worker has it open.
+// worker has it open. When the table is full, the one that has been closed longest makes room.
 class Namespaces {
  public:
   explicit Namespaces(Costs& costs) : costs_(costs) {}
 
-  absl::Status Open(WorkerId worker, NamespaceRecord record);
+  // `evict` removes a namespace's segments, unless some are pinned or in use.
+  absl::Status Open(WorkerId worker, NamespaceRecord record,
+                    absl::FunctionRef<void(const Namespace&)> evict);
+  void Close(WorkerId worker, const Digest& digest);
   void ForgetWorker(WorkerId worker);
 
   // Checks the chain's keys, and that the worker has opened its namespace.
@@ -38,8 +41,11 @@ class Namespaces {
   size_t size() const { return spaces_.size(); }
 
  private:
-  Costs& costs_;
+  void MakeRoom(absl::FunctionRef<void(const Namespace&)> evict);
+  void Leave(Namespace* space);
 
+  Costs& costs_;
+  uint64_t closings_ = 0;
   absl::flat_hash_map<Digest, std::unique_ptr<Namespace>> spaces_;
   std::vector<std::unique_ptr<Namespace>> outdated_;
   // Null for one that was invalidated after the worker opened it.

@@ -73,6 +73,7 @@ struct PromoteSegment {
   SegmentId segment;
   Bytes size;
   ExtentList ram;
+  GpuPoolId pool;
   ExtentList gpu;
 };
 
@@ -124,6 +125,7 @@ struct ViewReady {
   uint32_t end_position;
   uint32_t lease_length;
   LoadFinished result;
+  std::optional<GpuPoolId> pool;  // For a view of the GPU tier.
 };
 
 // Answered by Cache::Confirm or Cache::Cancel.

@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "daemon/cache/idle_claims.h"
+
 namespace kvtier::daemon {
 
 bool RamSpace::Admits(const SegmentFacts& offered) {
@@ -42,9 +44,11 @@ std::variant<ExtentList, RamSpace::Lack> RamSpace::Claim(Bytes size, Purpose pur
     if (victim->ssd != SsdState::kPresent) {
       if (purpose == Purpose::kReadAhead) return Lack::kForNow;
       const Time since = patience.waiting_since.value_or(context_.now);
-      if (context_.now - since < context_.config.patience && writes_.Demote(*victim)) {
+      const bool waits =
+          purpose == Purpose::kPublish || context_.now - since < context_.config.patience;
+      if (waits && writes_.Demote(*victim)) {
         patience.waiting_since = since;
-        return Lack::kForNow;
+        return Lack::kForWrite;
       }
     }
     Evict(*victim,
@@ -56,8 +60,11 @@ RamSpace::Lack RamSpace::LackFor(Purpose purpose, Patience& patience) {
   if (purpose == Purpose::kReadAhead || purpose == Purpose::kSample) return Lack::kForNow;
   const bool is_news = !std::exchange(patience.asked_for_idle_claims, true);
   if (is_news || !starved_) starved_ = {patience.worker, is_news};
-  return is_news || running_ > health_.stuck_reads() || writes_.working() ? Lack::kForNow
-                                                                          : Lack::kForGood;
+  const bool views_will_close = purpose == Purpose::kLoad && open_views_ > 0 &&
+                                context_.now - last_view_opened_ <= kIdleClaimTime;
+  return is_news || views_will_close || running_ > health_.stuck_reads() || writes_.working()
+             ? Lack::kForNow
+             : Lack::kForGood;
 }
 
 void RamSpace::Unclaim(const ExtentList& extents) {

@@ -20,8 +20,9 @@ class RamSpace {
 
   // Why there is no room.
   enum class Lack {
-    kForNow,   // Running transfers will free some; ask again after each completion.
-    kForGood,  // All of it is leased, viewed, or the head of a chain that is being published.
+    kForNow,    // Running transfers will free some; ask again after each completion.
+    kForWrite,  // The same, and what it waits for is the write of RAM's next victim.
+    kForGood,   // All of it is leased, viewed, or the head of a chain that is being published.
   };
 
   // Remembers since when one transfer has had to wait for other chains' writes.
@@ -69,6 +70,13 @@ class RamSpace {
   void BeginWork() { ++running_; }
   void EndWork() { --running_; }
 
+  // A view is usually closed within moments, so a load waits for those that have not lain idle.
+  void ViewOpened() {
+    ++open_views_;
+    last_view_opened_ = context_.now;
+  }
+  void ViewClosed() { --open_views_; }
+
   Bytes used() const { return allocator_.used(); }
   Bytes capacity() const { return allocator_.capacity(); }
 
@@ -82,6 +90,8 @@ class RamSpace {
   const SsdHealth& health_;
   ExtentAllocator allocator_;
   size_t running_ = 0;
+  size_t open_views_ = 0;
+  Time last_view_opened_;
   std::optional<Starved> starved_;
 };
 

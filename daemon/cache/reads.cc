@@ -17,7 +17,7 @@ void Reads::ReadAhead(const std::shared_ptr<Lease>& lease, uint32_t position) {
   Bytes window;
   for (auto next = lease->From(position); next != lease->segments.end(); ++next) {
     Segment& segment = *next->segment;
-    if (segment.gpu == GpuState::kPresent) continue;
+    if (lease->reach.FastestTier(segment) == Tier::kGpu) continue;
     if (segment.ram != RamState::kAbsent && segment.ram != RamState::kReading) continue;
     if (window >= tiers_.context.config.io_window || reading_ >= tiers_.ram.capacity() / 2) return;
     window += Padded(segment.size());

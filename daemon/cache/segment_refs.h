@@ -31,7 +31,7 @@ class CopyWindow {
  public:
   CopyWindow() = default;
   CopyWindow(const CacheConfig& config, Site site)
-      : size_(site == Site::kHost ? config.copy_window : config.device_copy_window) {}
+      : size_(site.on_device ? config.device_copy_window : config.copy_window) {}
 
   // Copies are ordered in batches, which spreads a completion's cost over many small segments.
   Bytes batch() const { return size_ / 4; }

@@ -1,5 +1,8 @@
 #include "daemon/cache/sweeper.h"
 
+#include <algorithm>
+#include <bit>
+
 namespace kvtier::daemon {
 namespace {
 
@@ -67,21 +70,21 @@ void Sweeper::Visit(Segment& segment, Sweep& sweep) {
   }
 }
 
-void Sweeper::Remove(Segment& segment, Sweep& sweep) {
+void Sweeper::Remove(Segment& segment, Sweep& sweep, Tally why) {
   if (IsInUse(segment) || (segment.pinned && sweep.chore == Chore::kRemoveIdle))
     return Spare(segment, sweep);
   Count(segment, sweep);
   const Bytes size = Padded(segment.size());
   const bool in_ram = segment.ram == RamState::kPresent;
-  if (segment.gpu == GpuState::kPresent) sweep.freed[Tier::kGpu] += size;
+  sweep.freed[Tier::kGpu] += size * std::popcount(segment.gpus);
   if (segment.ssd == SsdState::kQueued) tiers_.writes.Dequeue(segment, Tally::kRefusedRemoved);
   if (segment.ssd == SsdState::kPresent) {
     sweep.freed[Tier::kSsd] += TotalSize(segment.ssd_extents);
-    tiers_.ssd.Drop(segment, Tally::kEvictedByOperator);
+    tiers_.ssd.Drop(segment, why);
   }
   if (!in_ram) return;
   sweep.freed[Tier::kRam] += size;
-  tiers_.context.counters.Count(Tier::kRam, Tally::kEvictedByOperator);
+  tiers_.context.counters.Count(Tier::kRam, why);
   tiers_.ram.Vacate(segment);
 }
 
@@ -103,6 +106,16 @@ bool Sweeper::EvictDown(Sweep& sweep) {
     sweep.freed[tier] = sweep.bytes;
   }
   return true;
+}
+
+void Sweeper::Evict(const Namespace& space) {
+  const std::vector<Segment*> segments = space.Segments();
+  if (std::ranges::any_of(segments, [](const Segment* segment) {
+        return IsInUse(*segment) || segment->pinned || !segment->stored();
+      }))
+    return;
+  Sweep sweep;
+  for (Segment* segment : segments) Remove(*segment, sweep, Tally::kEvictedEntryLimit);
 }
 
 void Sweeper::Tick() {

@@ -17,10 +17,12 @@ class Sweeper {
   bool Continue(Sweep& sweep);
   // Removes outdated segments that had to be spared, once they are out of use.
   void Tick();
+  // Removes all of its segments at once, or none if any is pinned or in use.
+  void Evict(const Namespace& space);
 
  private:
   void Visit(Segment& segment, Sweep& sweep);
-  void Remove(Segment& segment, Sweep& sweep);
+  void Remove(Segment& segment, Sweep& sweep, Tally why = Tally::kEvictedByOperator);
   bool EvictDown(Sweep& sweep);
   void VisitChains(Sweep& sweep);
 

@@ -36,7 +36,7 @@ struct Tiers {
   CoreContext context;
   const std::unique_ptr<Policy> policy =
       MakePolicy(context.config.policy, context.config.max_entries, context.costs);
-  Inventory inventory{*policy, [this](Segment& segment) { gpu.Free(segment); }};
+  Inventory inventory{*policy, [this](Segment& segment) { gpu.Settle(segment); }};
   SsdHealth health{context};
   SsdSpace ssd{context, inventory};
   SsdSizer sizer{context, ssd, health, [this] { return ShrinkSsd(); }};

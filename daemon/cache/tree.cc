@@ -8,6 +8,7 @@
 namespace kvtier::daemon {
 
 static_assert(kMaxGroups * kMaxShards <= UINT16_MAX && kMaxSegmentBytes.count() <= UINT32_MAX);
+static_assert(kMaxGpuPools <= 8 * sizeof(GpuSet));
 
 namespace {
 
@@ -51,6 +52,16 @@ size_t Namespace::SlotOf(size_t group, uint32_t shard) const {
 Node* Namespace::Find(std::string_view key) const {
   const auto found = nodes_.find(key);
   return found == nodes_.end() ? nullptr : found->get();
+}
+
+std::vector<Segment*> Namespace::Segments() const {
+  std::vector<Segment*> segments;
+  for (const OwnedNode& node : nodes_) {
+    for (Segment* segment : node->slots) {
+      if (segment != nullptr) segments.push_back(segment);
+    }
+  }
+  return segments;
 }
 
 // Goes from child to parent, because checking a parent's key is cheaper than hashing it. Each such

@@ -27,12 +27,8 @@ enum class RamState : uint8_t {
 
 enum class SsdState : uint8_t { kAbsent, kQueued, kWriting, kPresent };
 
-enum class GpuState : uint8_t {
-  kAbsent,
-  kFilling,
-  kPresent,
-  kLeaving,  // Unusable, and freed when its last lock goes.
-};
+// One bit for each of the GPU tier's pools.
+using GpuSet = uint16_t;
 
 // Counts from any moment, and wraps around; only differences mean anything.
 inline uint32_t WholeSeconds(Time time) {
@@ -51,13 +47,13 @@ struct Segment {
   SegmentRow row{};  // Also its place in the queue for the SSD.
   SegmentId id{};
   uint32_t byte_count = 0;
-  uint32_t leases = 0;  // Each keeps the segment in some tier.
-  uint32_t locks = 0;   // Each keeps it where it is in RAM, for a transfer or a view.
-  uint32_t gpu_locks = 0;
-  uint32_t last_use = 0;  // In WholeSeconds.
+  uint32_t leases = 0;     // Each keeps the segment in some tier.
+  uint32_t locks = 0;      // Each keeps it where it is in RAM, for a transfer or a view.
+  uint32_t gpu_locks = 0;  // On all of its GPU copies together.
+  uint32_t last_use = 0;   // In WholeSeconds.
   uint16_t slot = 0;
+  GpuSet gpus = 0;  // The pools that have a usable copy. Set by GpuSpace.
   RamState ram : 2 = RamState::kAbsent;
-  GpuState gpu : 2 = GpuState::kAbsent;
   SsdState ssd : 2 = SsdState::kAbsent;  // Set through Inventory::SetSsdState.
   uint8_t failed_reads : 2 = 0;          // In a row.
   uint8_t pools : kPoolCount = 0;        // One bit for each Pool that it is in.
@@ -118,10 +114,12 @@ class Namespace {
   Node& Insert(std::string_view key);
   void Erase(Node& node);
   bool empty() const { return nodes_.empty(); }
+  std::vector<Segment*> Segments() const;
 
   NamespaceRecord record;
   uint64_t indexed_segments = 0;  // The record is in the index while there are any.
   uint32_t openers = 0;
+  uint64_t closed_at = 0;    // Orders the namespaces by when a worker last had them open.
   bool outdated = false;     // Its generation has been raised, so no lookup reaches it.
   bool invalidated = false;  // Nor do its leases serve.
 

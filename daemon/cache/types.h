@@ -18,11 +18,15 @@ enum class WorkerId : uint64_t {};
 enum class LeaseId : uint64_t {};
 enum class TransferId : uint64_t {};
 
+// Numbers the GPU tier's pools, of which each GPU has one at most.
+using GpuPoolId = uint8_t;
+
 struct CacheConfig {
   // Settings that suit tiers of these sizes. Zero for `ssd` means no SSD tier.
   static CacheConfig For(Bytes ram, Bytes ssd, Bytes index);
 
-  Bytes gpu;
+  Bytes gpu;  // Of each pool.
+  size_t gpu_pools = 1;
   Bytes ram;
   Bytes ssd;
   // What the index's records may cost; see IndexCost.
@@ -35,7 +39,8 @@ struct CacheConfig {
   Bytes copy_window = MiB(16);
   // The same for device memory, where the bus is faster and an order takes longer to arrive.
   Bytes device_copy_window = MiB(64);
-  // How long a transfer waits for other chains' writes before it drops them from RAM unwritten.
+  // How long a load waits for one segment's room before it drops others from RAM unwritten. A
+  // publish waits until its deadline instead.
   Duration patience = std::chrono::milliseconds(200);
   // How long the SSD may finish nothing before it is taken out of service.
   Duration ssd_timeout = std::chrono::seconds(20);
@@ -58,6 +63,10 @@ struct ChainRef {
   std::optional<uint64_t> generation;  // As OpenNamespace gave it.
 };
 
+// For each shard, the pool on the GPU that will load it, if that has one. A single entry stands for
+// every shard, and none for workers without a pool.
+using LoaderPools = std::vector<std::optional<GpuPoolId>>;
+
 struct AcquireCall {
   WorkerId worker{};
   ChainRef chain;
@@ -65,6 +74,7 @@ struct AcquireCall {
   std::string_view request_id;
   Duration lease_time{};
   LeaseId fresh_id{};  // For the lease, unless an earlier one is repeated.
+  LoaderPools pools;
 };
 
 struct Acquired {
@@ -82,7 +92,10 @@ struct SegmentRef {
 };
 
 // Where a transfer's regions are.
-enum class Site : uint8_t { kHost, kDevice, kDeviceWithPool };
+struct Site {
+  bool on_device = false;
+  std::optional<GpuPoolId> pool;  // That of the same GPU.
+};
 
 struct LoadCall {
   TransferId transfer{};
@@ -90,7 +103,7 @@ struct LoadCall {
   LeaseId lease{};
   uint32_t shard = 0;
   std::vector<SegmentRef> segments;
-  Site site = Site::kHost;
+  Site site;
   // Copy all segments in one order if RAM allows, so that the driver can go layer by layer.
   bool in_one_batch = false;
 };
@@ -104,6 +117,7 @@ struct ViewCall {
   Bytes max_size;  // Zero for as large as allowed.
   Tier tier = Tier::kRam;
   bool copied_by_driver = false;
+  std::optional<GpuPoolId> preferred_pool;
 };
 
 struct PublishCall {
@@ -115,7 +129,7 @@ struct PublishCall {
   Time deadline;
   // The request's name for `segments`, for error messages.
   std::string_view field = "placements";
-  Site site = Site::kHost;
+  Site site;
 };
 
 }  // namespace kvtier::daemon

@@ -11,8 +11,9 @@
 namespace kvtier::daemon {
 
 // Writes segments from RAM to the SSD, oldest first and ancestors before descendants. Only a
-// window of bytes is in flight and locked. The rest wait in RAM, where they stay evictable, so a
-// slow disk costs stored segments and never blocks the cache. A segment for which no room can be
+// window of bytes is in flight and locked. The rest wait in RAM. A publish that needs their room
+// waits for their writes; only a load that has run out of patience, or a failing disk, makes them
+// leave unwritten. A segment for which no room can be
 // made is skipped, and tried again at its next use.
 class WriteBehind {
  public:

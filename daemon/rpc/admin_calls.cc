@@ -62,6 +62,13 @@ absl::Status ServeStatus(Driver& driver, const DaemonFacts& facts, v1::StatusRep
   reply.set_arena_pinned_bytes(snapshot.gpus.pinned.count());
   for (const GpuSnapshot::Device& device : snapshot.gpus.devices)
     DescribeDevice(device, *reply.add_devices());
+  for (const GpuSnapshot::Path& path : snapshot.gpus.paths) {
+    v1::GpuPath& added = *reply.add_gpu_paths();
+    added.set_worker(path.worker);
+    added.set_device(path.device);
+    added.set_path(path.name);
+    added.set_reason(path.reason);
+  }
   reply.set_pinned_bytes(cache.pinned.count());
   driver.Run([&](Cache& core) {
     for (const std::string& model : core.Models()) reply.add_models(model);

@@ -1,7 +1,10 @@
 #include "daemon/rpc/calls.h"
 
+#include <atomic>
+
 #include "base/errors.h"
 #include "base/limits.h"
+#include "gpu/flags.h"
 #include "proto/convert.h"
 
 namespace kvtier::daemon {
@@ -10,7 +13,8 @@ namespace {
 // gRPC's synchronous API has no way to wait for a cancellation.
 constexpr std::chrono::milliseconds kCancellationPoll{50};
 
-constexpr std::chrono::microseconds kEventPoll{20};
+constexpr std::chrono::microseconds kShortestFlagPoll{20};
+constexpr std::chrono::milliseconds kLongestFlagPoll{2};
 
 absl::Status CheckStillWanted(const Call& call) {
   if (Clock::now() >= call.deadline) return absl::DeadlineExceededError("the deadline has passed");
@@ -34,7 +38,15 @@ absl::Status AddPlacement(const Worker& worker, const v1::Placement& placement,
 }  // namespace
 
 absl::Status ArenaViewIsOff() {
-  return absl::PermissionDeniedError("the daemon runs with --arena-view off; use Load or Read");
+  return absl::PermissionDeniedError("the daemon runs without --arena-view; use Load or Read");
+}
+
+absl::Status GpuPoolIsNotShared() {
+  return absl::PermissionDeniedError("the daemon runs without --share-gpu-pool; use Load");
+}
+
+absl::Status EventsAreRefused() {
+  return Invalid("after_event: CUDA IPC events are not taken; upgrade the client, or use a Flag");
 }
 
 absl::StatusOr<Digest> NamespaceIdOf(const std::string& id) {
@@ -80,21 +92,30 @@ absl::StatusOr<Transfer::Message> Await(const Call& call, Transfer& transfer) {
   }
 }
 
-absl::Status AwaitEvent(const Call& call, const Worker& worker, const ResolvedPlacements& resolved,
-                        const std::string& handle) {
-  if (handle.empty() || resolved.placements.empty()) return absl::OkStatus();
-  const absl::StatusOr<gpu::Event> event = resolved.placements.front().region->EventOf(handle);
-  if (!event.ok()) return Within("after_event", event.status());
-  for (const Time start = Clock::now();;) {
-    const absl::StatusOr<bool> done = event->IsDone();
-    if (!done.ok()) return Error(Code::kAborted, "after_event: {}", Message(done.status()));
-    if (*done) return absl::OkStatus();
-    KVTIER_RETURN_IF_ERROR(CheckStillWanted(call));
-    KVTIER_RETURN_IF_ERROR(call.driver.FindWorker(worker.token).status());
+absl::Status AwaitFlag(const Call& call, const Worker& worker, const ResolvedPlacements& resolved,
+                       const v1::Flag& flag, absl::FunctionRef<void()> meanwhile) {
+  if (resolved.placements.empty()) return absl::OkStatus();
+  const Mapping& flags = resolved.placements.front().region->flags;
+  const uint64_t words = flags.size().count() / sizeof(uint32_t);
+  if (flag.word() >= words) {
+    return Error(Code::kOutOfRange, "after.word is {}, but the region's flags_memfd has {} words",
+                 flag.word(), words);
+  }
+  const std::atomic_ref word(reinterpret_cast<uint32_t*>(flags.data())[flag.word()]);
+  const Time start = Clock::now();
+  for (Time next_look = start; !gpu::HasReached(word, flag.value());) {
+    const Time now = Clock::now();
+    if (now >= next_look) {
+      next_look = now + kLongestFlagPoll;
+      KVTIER_RETURN_IF_ERROR(CheckStillWanted(call));
+      KVTIER_RETURN_IF_ERROR(call.driver.FindWorker(worker.token).status());
+      meanwhile();
+    }
     // Adds at most a twentieth to the wait.
     std::this_thread::sleep_for(
-        std::clamp<Duration>((Clock::now() - start) / 20, kEventPoll, kCancellationPoll));
+        std::clamp<Duration>((now - start) / 20, kShortestFlagPoll, kLongestFlagPoll));
   }
+  return absl::OkStatus();
 }
 
 }  // namespace kvtier::daemon

@@ -28,6 +28,8 @@ absl::Status ServeAttach(const Call& call, bool arena_view, Reader<v1::AttachReq
                          Writer<v1::AttachReply> write);
 absl::Status Serve(Driver& driver, const v1::OpenNamespaceRequest& request,
                    v1::OpenNamespaceReply& reply);
+absl::Status Serve(Driver& driver, const v1::CloseNamespaceRequest& request,
+                   v1::CloseNamespaceReply& reply);
 absl::Status Serve(Driver& driver, const v1::RegisterRequest& request, v1::RegisterReply& reply);
 absl::Status Serve(Driver& driver, const v1::UnregisterRequest& request,
                    v1::UnregisterReply& reply);
@@ -56,6 +58,8 @@ absl::Status ServeWrite(const Call& call, Reader<v1::WriteRequest> read, v1::Pub
 // ---- Shared by the handlers, in calls.cc ----
 
 absl::Status ArenaViewIsOff();
+absl::Status GpuPoolIsNotShared();
+absl::Status EventsAreRefused();
 
 absl::StatusOr<Digest> NamespaceIdOf(const std::string& id);
 // Points into `chain`.
@@ -74,10 +78,11 @@ struct ResolvedPlacements {
 absl::StatusOr<ResolvedPlacements> Resolve(
     const Worker& worker, const google::protobuf::RepeatedPtrField<v1::Placement>& placements);
 
-// Waits for the worker's `after_event`, if it gave one. It waits here and not on a stream, where an
-// event that a stalled or dead worker never reaches would hold up every other worker's copies.
-absl::Status AwaitEvent(const Call& call, const Worker& worker, const ResolvedPlacements& resolved,
-                        const std::string& handle);
+// Waits for the worker's flag, and calls `meanwhile` every few milliseconds. It waits here and not
+// on a stream, where a flag that a stalled or dead worker never raises would hold up every other
+// worker's copies.
+absl::Status AwaitFlag(const Call& call, const Worker& worker, const ResolvedPlacements& resolved,
+                       const v1::Flag& flag, absl::FunctionRef<void()> meanwhile);
 
 // Fails once the caller has given up.
 absl::StatusOr<Transfer::Message> Await(const Call& call, Transfer& transfer);

@@ -61,6 +61,7 @@ class CacheService final : public v1::Cache::Service {
     return ToGrpc(Serve(driver_, *request, *reply));                                               \
   }
   KVTIER_UNARY(OpenNamespace)
+  KVTIER_UNARY(CloseNamespace)
   KVTIER_UNARY(Register)
   KVTIER_UNARY(Unregister)
   KVTIER_UNARY(Probe)

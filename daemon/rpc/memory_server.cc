@@ -22,6 +22,7 @@ constexpr std::chrono::seconds kRequestTime{5};
 constexpr std::chrono::milliseconds kPauseWithoutDescriptors{10};
 
 constexpr int kPollMilliseconds = 250;
+constexpr int kPeerPidfd = 77;  // SO_PEERPIDFD, which Debian 12's headers lack.
 
 int OpenProcess(pid_t pid) { return static_cast<int>(syscall(SYS_pidfd_open, pid, 0)); }
 
@@ -108,13 +109,17 @@ void MemoryServer::Run() {
   }
 }
 
-// A process in a PID namespace that is hidden from this one cannot be watched.
+// Before Linux 6.5, a process in a PID namespace that is hidden from this one cannot be watched.
 void MemoryServer::WatchPeer(int connection, const std::shared_ptr<Worker>& worker) {
   if (std::ranges::any_of(workers_,
                           [&](const Watched& known) { return known.worker.lock() == worker; }))
     return;
+  int process = -1;
+  socklen_t size = sizeof process;
+  if (getsockopt(connection, SOL_SOCKET, kPeerPidfd, &process, &size) == 0)
+    return workers_.push_back({UniqueFd(process), worker});
   ucred peer{};
-  socklen_t size = sizeof peer;
+  size = sizeof peer;
   if (getsockopt(connection, SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0 || peer.pid <= 0) return;
   workers_.push_back({UniqueFd(OpenProcess(peer.pid)), worker});
 }
@@ -146,6 +151,12 @@ absl::StatusOr<MemoryServer::Answer> MemoryServer::AnswerTo(int connection) {
       return Answer{.fd = driver_.arena().fd()};
     case v1::MEMORY_ACTION_GET_EXIT_SIGNAL:
       return Answer{.fd = ExitSignal()};
+    case v1::MEMORY_ACTION_GET_GPU_POOL: {
+      if (!driver_.gpus().shares_pools()) return GpuPoolIsNotShared();
+      const GpuPort* port = driver_.gpus().FindPool(request.device());
+      if (port == nullptr) return absl::NotFoundError("device names no GPU that has a pool");
+      return Answer{.fd = port->shared_pool.get()};
+    }
     default:
       return Invalid("action {} is unknown", static_cast<int>(request.action()));
   }

@@ -29,10 +29,11 @@ void Confirm(const Call& call, const Transfer& transfer) {
   call.driver.Run([&](Cache& cache) { cache.Confirm(transfer.id()); });
 }
 
-void Describe(const PublishFinished& finished, const Transfer& transfer,
-              v1::PublishResult& result) {
+void Describe(const Call& call, Worker& worker, const PublishFinished& finished,
+              const Transfer& transfer, v1::PublishResult& result) {
   for (const Outcome outcome : finished.outcomes) result.add_outcomes(ToProto(outcome));
   ToProto(transfer.timings(), *result.mutable_timings());
+  result.set_dropped_segments(call.driver.TakeDrops(worker));
 }
 
 // The `data` of a Write stream's messages, as one run of bytes that is read front to back.
@@ -124,7 +125,9 @@ absl::Status ServePublish(const Call& call, Reader<v1::PublishRequest> read,
   KVTIER_ASSIGN_OR_RETURN(const auto worker, call.driver.FindWorker(begin.worker_token()));
   KVTIER_ASSIGN_OR_RETURN(const ChainRef chain, ChainOf(begin.chain()));
   KVTIER_ASSIGN_OR_RETURN(ResolvedPlacements resolved, Resolve(*worker, begin.placements()));
-  KVTIER_RETURN_IF_ERROR(AwaitEvent(call, *worker, resolved, begin.after_event()));
+  if (!begin.after_event().empty()) return EventsAreRefused();
+  if (begin.has_after())
+    KVTIER_RETURN_IF_ERROR(AwaitFlag(call, *worker, resolved, begin.after(), [] {}));
   const WorkerStreams::Entry stream(worker->streams, call.interrupt);
   Transfer transfer(call.driver, {.worker = worker,
                                   .name = begin.transfer_id(),
@@ -135,11 +138,11 @@ absl::Status ServePublish(const Call& call, Reader<v1::PublishRequest> read,
                                        .chain = chain,
                                        .shard = begin.shard(),
                                        .segments = std::move(resolved.segments),
-                                       .site = call.driver.gpus().SiteOf(resolved.port)}));
+                                       .site = SiteOf(resolved.port)}));
   while (true) {
     KVTIER_ASSIGN_OR_RETURN(const Transfer::Message message, Await(call, transfer));
     if (const auto* finished = std::get_if<PublishFinished>(&std::get<Event>(message))) {
-      Describe(*finished, transfer, *last.mutable_result());
+      Describe(call, *worker, *finished, transfer, *last.mutable_result());
       return Within("a GPU copy failed", transfer.device_error());
     }
     v1::PublishReply staged;
@@ -177,7 +180,7 @@ absl::Status ServeWrite(const Call& call, Reader<v1::WriteRequest> read, v1::Pub
       call.driver.FinishOwnCopy(transfer, *copy, copied.ok() ? std::optional(busy) : std::nullopt);
       KVTIER_RETURN_IF_ERROR(copied);
     } else if (const auto* finished = std::get_if<PublishFinished>(&std::get<Event>(message))) {
-      Describe(*finished, transfer, reply);
+      Describe(call, *worker, *finished, transfer, reply);
       return absl::OkStatus();
     } else {
       if (std::get<PublishStaged>(std::get<Event>(message)).is_last)

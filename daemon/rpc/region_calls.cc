@@ -54,16 +54,30 @@ absl::Status Serve(Driver& driver, const v1::RegisterRequest& request, v1::Regis
     return Invalid("buffers has {} entries; it must have 1 to {}", request.buffers_size(),
                    kMaxBuffersPerRegion);
   }
-  std::vector<BufferSource> sources;
+  reply.set_region(request.region() == 0 ? RandomId() : request.region());
+  RegionSource source{.layout = FromProto(request.layout())};
+  KVTIER_ASSIGN_OR_RETURN(source.claim, worker->regions.Announce(RegionId{reply.region()}));
   std::vector<DescriptorId> used;
   for (const v1::Buffer& buffer : request.buffers()) {
-    absl::StatusOr<BufferSource> source = SourceOf(*worker, buffer, used);
-    if (!source.ok()) return Within(fmt::format("buffers[{}]", sources.size()), source.status());
-    sources.push_back(*std::move(source));
+    absl::StatusOr<BufferSource> found = SourceOf(*worker, buffer, used);
+    if (!found.ok())
+      return Within(fmt::format("buffers[{}]", source.buffers.size()), found.status());
+    source.buffers.push_back(*std::move(found));
   }
-  KVTIER_ASSIGN_OR_RETURN(const auto region,
-                          driver.mapper().Map(sources, FromProto(request.layout())));
-  reply.set_region(request.region() == 0 ? RandomId() : request.region());
+  if (request.flags_memfd() != 0) {
+    KVTIER_ASSIGN_OR_RETURN(
+        source.flags,
+        worker->regions.FindDescriptor(used.emplace_back(DescriptorId{request.flags_memfd()})));
+  }
+  if (request.has_staging()) {
+    const v1::Staging& staging = request.staging();
+    if (staging.device().size() > kMaxNameBytes || staging.reason().size() > kMaxReasonBytes) {
+      return Invalid("staging: device may have {} bytes, and reason {}", kMaxNameBytes,
+                     kMaxReasonBytes);
+    }
+    source.staging = {.device = staging.device(), .reason = staging.reason()};
+  }
+  KVTIER_ASSIGN_OR_RETURN(const auto region, driver.mapper().Map(std::move(source)));
   return worker->regions.Add(RegionId{reply.region()}, region, used);
 }
 

@@ -1,4 +1,6 @@
 // Load, View and Read: the three ways out of the cache.
+#include <algorithm>
+
 #include "base/errors.h"
 #include "base/limits.h"
 #include "daemon/rpc/calls.h"
@@ -17,25 +19,31 @@ void Describe(const LoadFinished& finished, Timings timings, v1::LoadResult& res
   ToProto(timings, *result.mutable_timings());
 }
 
-absl::StatusOr<std::vector<gpu::Event>> LayerEvents(const v1::LoadRequest& request,
-                                                    const std::vector<Placement>& placements) {
-  std::vector<gpu::Event> events;
-  if (request.layer_events().empty() || placements.empty()) return events;
+absl::Status CheckLayers(uint32_t layers, const std::vector<Placement>& placements) {
+  if (layers == 0 || placements.empty()) return absl::OkStatus();
   const Region& region = *placements.front().region;
   for (const Placement& placement : placements) {
-    if (placement.region.get() != &region || placement.footprint.blocks.empty())
-      return Invalid("layer_events: all placements must name blocks of one region");
+    if (region.port == nullptr || placement.region.get() != &region ||
+        placement.footprint.blocks.empty())
+      return Invalid("layers: all placements must name blocks of one device region");
   }
-  if (region.geometry.plane_count() % request.layer_events_size() != 0) {
-    return Invalid("layer_events: the region's {} planes do not split evenly into {} layers",
-                   region.geometry.plane_count(), request.layer_events_size());
-  }
-  for (const std::string& handle : request.layer_events()) {
-    absl::StatusOr<gpu::Event> event = region.EventOf(handle);
-    if (!event.ok()) return Within(fmt::format("layer_events[{}]", events.size()), event.status());
-    events.push_back(*std::move(event));
-  }
-  return events;
+  if (region.geometry.plane_count() % layers == 0) return absl::OkStatus();
+  return Invalid("layers: the region's {} planes do not split evenly into {} layers",
+                 region.geometry.plane_count(), layers);
+}
+
+// The SSD is kept reading meanwhile. That locks nothing, so a hung stream keeps no RAM from others.
+absl::Status AwaitStream(const Call& call, const Worker& worker, const v1::LoadRequest& request,
+                         const ResolvedPlacements& resolved) {
+  if (!request.has_after()) return absl::OkStatus();
+  const LeaseId lease{request.lease()};
+  absl::Status ready = AwaitFlag(call, worker, resolved, request.after(), [&] {
+    const uint32_t first = std::ranges::min(resolved.segments, {}, &SegmentRef::position).position;
+    call.driver.Run([&](Cache& cache) { cache.ReadAhead(lease, first); });
+  });
+  if (!ready.ok() && !absl::IsOutOfRange(ready))
+    call.driver.Run([&](Cache& cache) { cache.NoteFailedRestore(lease, Shortfall::kCancelled); });
+  return ready;
 }
 
 struct OpenedView {
@@ -53,6 +61,21 @@ absl::StatusOr<OpenedView> OpenView(const Call& call, const std::shared_ptr<Work
   }));
   KVTIER_ASSIGN_OR_RETURN(Transfer::Message message, Await(call, transfer));
   return OpenedView{transfer.id(), std::get<ViewReady>(std::get<Event>(std::move(message)))};
+}
+
+// Lays the segments out back to back.
+absl::StatusOr<OpenedView> PlanView(Driver& driver, const Worker& worker, const ViewCall& wanted) {
+  OpenedView plan{};
+  KVTIER_RETURN_IF_ERROR(driver.RunFor(worker, [&](Cache& cache) -> absl::Status {
+    KVTIER_ASSIGN_OR_RETURN(plan.ready, cache.PlanView(wanted));
+    return absl::OkStatus();
+  }));
+  Bytes offset;
+  for (ViewedSegment& segment : plan.ready.segments) {
+    segment.extents = {{offset, segment.ref.size}};
+    offset += segment.ref.size;
+  }
+  return plan;
 }
 
 bool CloseView(Driver& driver, const Worker& worker, TransferId view) {
@@ -102,22 +125,17 @@ absl::Status ServeLoad(const Call& call, const v1::LoadRequest& request,
                        Writer<v1::LoadReply> write, v1::LoadReply& last) {
   KVTIER_ASSIGN_OR_RETURN(const auto worker, call.driver.FindWorker(request.worker_token()));
   KVTIER_ASSIGN_OR_RETURN(ResolvedPlacements resolved, Resolve(*worker, request.placements()));
-  KVTIER_ASSIGN_OR_RETURN(std::vector<gpu::Event> layer_events,
-                          LayerEvents(request, resolved.placements));
-  if (absl::Status ready = AwaitEvent(call, *worker, resolved, request.after_event());
-      !ready.ok()) {
-    const Shortfall why = absl::IsAborted(ready) ? Shortfall::kDeviceError : Shortfall::kCancelled;
-    call.driver.Run([&](Cache& cache) { cache.NoteFailedRestore(LeaseId{request.lease()}, why); });
-    return ready;
-  }
+  if (!request.after_event().empty()) return EventsAreRefused();
+  KVTIER_RETURN_IF_ERROR(CheckLayers(request.layers(), resolved.placements));
+  KVTIER_RETURN_IF_ERROR(AwaitStream(call, *worker, request, resolved));
   const WorkerStreams::Entry stream(worker->streams, call.interrupt);
-  Transfer transfer(call.driver, {worker, request.transfer_id(), std::move(resolved.placements),
-                                  request.progress(), std::move(layer_events), nullptr,
-                                  SizeOf(resolved.segments)});
+  Transfer transfer(call.driver,
+                    {worker, request.transfer_id(), std::move(resolved.placements),
+                     request.progress(), request.layers(), nullptr, SizeOf(resolved.segments)});
   KVTIER_RETURN_IF_ERROR(call.driver.Start(transfer, [&](Cache& cache, TransferId id) {
     return cache.StartLoad({id, worker->id, LeaseId{request.lease()}, request.shard(),
-                            std::move(resolved.segments), call.driver.gpus().SiteOf(resolved.port),
-                            !request.layer_events().empty()});
+                            std::move(resolved.segments), SiteOf(resolved.port),
+                            request.layers() > 0});
   }));
   v1::LayerProgress layers;
   while (true) {
@@ -140,17 +158,18 @@ absl::Status ServeLoad(const Call& call, const v1::LoadRequest& request,
 absl::Status ServeView(const Call& call, bool arena_view, const v1::ViewRequest& request,
                        v1::ViewReply& reply) {
   const Tier tier = request.gpu() ? Tier::kGpu : Tier::kRam;
-  if (tier == Tier::kRam && !arena_view) return ArenaViewIsOff();
-  if (tier == Tier::kGpu && !call.driver.gpus().shared_pool())
-    return absl::PermissionDeniedError("the daemon runs without --share-gpu-pool; use Load");
+  if (tier == Tier::kRam && !arena_view && !request.sizes_only()) return ArenaViewIsOff();
+  if (tier == Tier::kGpu && !call.driver.gpus().shares_pools()) return GpuPoolIsNotShared();
   KVTIER_ASSIGN_OR_RETURN(const auto worker, call.driver.FindWorker(request.worker_token()));
-  KVTIER_ASSIGN_OR_RETURN(const OpenedView view,
-                          OpenView(call, worker,
-                                   {.lease = LeaseId{request.lease()},
-                                    .shard = request.shard(),
-                                    .first_position = request.first_position(),
-                                    .max_size = Bytes(request.max_bytes()),
-                                    .tier = tier}));
+  const ViewCall wanted{.lease = LeaseId{request.lease()},
+                        .shard = request.shard(),
+                        .first_position = request.first_position(),
+                        .max_size = Bytes(request.max_bytes()),
+                        .tier = tier,
+                        .preferred_pool = SiteOf(worker->regions.OnlyPort()).pool};
+  KVTIER_ASSIGN_OR_RETURN(const OpenedView view, request.sizes_only()
+                                                     ? PlanView(call.driver, *worker, wanted)
+                                                     : OpenView(call, worker, wanted));
 
   for (const ViewedSegment& segment : view.ready.segments) {
     v1::ViewedSegment& added = *reply.add_segments();
@@ -161,6 +180,11 @@ absl::Status ServeView(const Call& call, bool arena_view, const v1::ViewRequest&
       extent.set_offset_bytes(piece.offset.count());
       extent.set_size_bytes(piece.size.count());
     });
+  }
+  if (view.ready.pool) {
+    const GpuPort& port = *call.driver.gpus().pools()[*view.ready.pool];
+    reply.mutable_gpu_pool()->set_device(port.device.uuid());
+    reply.mutable_gpu_pool()->set_size_bytes(port.pool.size.count());
   }
   reply.set_view(static_cast<uint64_t>(view.id));
   reply.set_end_position(view.ready.end_position);

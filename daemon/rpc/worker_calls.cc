@@ -20,6 +20,15 @@ void RecordLookup(Driver& driver, Time start, v1::Timings& timings) {
   timings.set_lookup_seconds(Seconds(time));
 }
 
+LoaderPools PoolsOf(const Gpus& gpus, const Worker& worker,
+                    const google::protobuf::RepeatedPtrField<std::string>& devices) {
+  LoaderPools pools;
+  if (gpus.pools().empty()) return pools;
+  for (const std::string& device : devices) pools.push_back(SiteOf(gpus.FindPool(device)).pool);
+  if (pools.empty()) pools.push_back(SiteOf(worker.regions.OnlyPort()).pool);
+  return pools;
+}
+
 void DescribeLimits(const Driver& driver, v1::Limits& limits) {
   limits.set_max_key_bytes(kMaxKeyBytes);
   limits.set_max_keys_per_call(kMaxKeysPerCall);
@@ -39,7 +48,8 @@ absl::Status ServeAttach(const Call& call, bool arena_view, Reader<v1::AttachReq
   v1::AttachRequest request;
   if (!read(request)) return Invalid("the stream ended before its first message");
   KVTIER_RETURN_IF_ERROR(CheckLength("worker_name", request.worker_name()));
-  KVTIER_ASSIGN_OR_RETURN(const std::shared_ptr<Worker> worker, driver.Attach());
+  KVTIER_ASSIGN_OR_RETURN(const std::shared_ptr<Worker> worker,
+                          driver.Attach(request.worker_name()));
   const WorkerStreams::Entry stream(worker->streams, call.interrupt);
   const std::string name = Quoted(request.worker_name());
   Log(Level::kInfo, "worker {} attached", name);
@@ -49,11 +59,7 @@ absl::Status ServeAttach(const Call& call, bool arena_view, Reader<v1::AttachReq
   reply.set_boot_id(driver.boot_id());
   reply.set_arena_view(arena_view);
   DescribeLimits(driver, *reply.mutable_limits());
-  if (const auto& pool = driver.gpus().shared_pool()) {
-    reply.mutable_gpu_pool()->set_device(pool->device);
-    reply.mutable_gpu_pool()->set_handle(pool->ipc_handle);
-    reply.mutable_gpu_pool()->set_size_bytes(pool->size.count());
-  }
+  reply.set_smallest_direct_piece_bytes(driver.gpus().smallest_direct_piece().count());
   if (write(reply)) {
     while (read(request)) {
     }
@@ -79,12 +85,23 @@ absl::Status Serve(Driver& driver, const v1::OpenNamespaceRequest& request,
   return absl::OkStatus();
 }
 
+absl::Status Serve(Driver& driver, const v1::CloseNamespaceRequest& request,
+                   v1::CloseNamespaceReply& /*reply*/) {
+  KVTIER_ASSIGN_OR_RETURN(const auto worker, driver.FindWorker(request.worker_token()));
+  KVTIER_ASSIGN_OR_RETURN(const Digest space, NamespaceIdOf(request.namespace_id()));
+  return driver.RunFor(*worker, [&](Cache& cache) {
+    cache.CloseNamespace(worker->id, space);
+    return absl::OkStatus();
+  });
+}
+
 absl::Status Serve(Driver& driver, const v1::ProbeRequest& request, v1::ProbeReply& reply) {
   const Time start = Clock::now();
   KVTIER_ASSIGN_OR_RETURN(const auto worker, driver.FindWorker(request.worker_token()));
   KVTIER_ASSIGN_OR_RETURN(const ChainRef chain, ChainOf(request.chain()));
+  const LoaderPools pools = PoolsOf(driver.gpus(), *worker, request.devices());
   KVTIER_RETURN_IF_ERROR(driver.RunFor(*worker, [&](Cache& cache) -> absl::Status {
-    KVTIER_ASSIGN_OR_RETURN(const Hit hit, cache.Probe(worker->id, chain, request.have()));
+    KVTIER_ASSIGN_OR_RETURN(const Hit hit, cache.Probe(worker->id, chain, request.have(), pools));
     ToProto(hit, *reply.mutable_hit());
     return absl::OkStatus();
   }));
@@ -107,7 +124,8 @@ absl::Status Serve(Driver& driver, const v1::AcquireRequest& request, v1::Acquir
                          request.have(),
                          request.request_id(),
                          asked.count() == 0 ? kDefaultLeaseTime : asked,
-                         LeaseId{RandomId()}};
+                         LeaseId{RandomId()},
+                         PoolsOf(driver.gpus(), *worker, request.devices())};
   KVTIER_RETURN_IF_ERROR(driver.RunFor(*worker, [&](Cache& cache) -> absl::Status {
     KVTIER_ASSIGN_OR_RETURN(const Acquired acquired, cache.Acquire(call));
     ToProto(acquired.hit, *reply.mutable_hit());

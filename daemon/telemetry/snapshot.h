@@ -19,7 +19,15 @@ struct GpuSnapshot {
     std::optional<double> utilization;
   };
 
+  struct Path {
+    std::string worker;
+    std::string device;
+    std::string name;
+    std::string reason;
+  };
+
   std::vector<Device> devices;
+  std::vector<Path> paths;
   Bytes pinned;
 };
 

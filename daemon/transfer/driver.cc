@@ -10,6 +10,7 @@ namespace {
 
 constexpr std::chrono::milliseconds kTick{50};
 constexpr std::chrono::seconds kLongestHealthySilence{5};
+constexpr std::chrono::seconds kDropWarningInterval{30};
 constexpr size_t kTokenBytes = 16;
 // A few threads fill the memory bus; more only take cores from the engines.
 constexpr size_t kMostCopyThreads = 8;
@@ -59,10 +60,29 @@ void Driver::Tick() {
   ExecuteOrders();
   meter_.RecordCounters(cache_->counters(), Clock::now());
   last_tick_ = Clock::now();
+  WarnOfDrops();
   if (std::exchange(logged_condition_, cache_->ssd_condition()) == cache_->ssd_condition()) return;
   const absl::Status reason = cache_->Status().ssd_reason;
   Log(reason.ok() ? Level::kInfo : Level::kWarning, "the SSD tier is {}{}{}",
       Name(logged_condition_), reason.ok() ? "" : ": ", Message(reason));
+}
+
+uint64_t Driver::Drops() const {
+  return cache_->counters().tiers[Tier::kSsd].tallies[Tally::kRefusedRamNeeded];
+}
+
+void Driver::WarnOfDrops() {
+  if (Drops() == logged_drops_ || Clock::now() < next_drop_warning_) return;
+  next_drop_warning_ = Clock::now() + kDropWarningInterval;
+  Log(Level::kWarning,
+      "{} stored segments had to leave RAM before the SSD had written them, and are misses now",
+      Drops() - logged_drops_);
+  logged_drops_ = Drops();
+}
+
+uint64_t Driver::TakeDrops(Worker& worker) const {
+  const Lock lock(mutex_);
+  return Drops() - std::exchange(worker.drops_told, Drops());
 }
 
 CacheConfig Driver::SizesFor() const {
@@ -73,7 +93,7 @@ CacheConfig Driver::SizesFor() const {
 }
 
 absl::Status Driver::OpenTiers(const Config& config) {
-  KVTIER_RETURN_IF_ERROR(gpus_->OpenPool());
+  KVTIER_RETURN_IF_ERROR(gpus_->OpenPools());
   const Time start = Clock::now();
   const ThreadUsage before = ThreadUsage::Now();
   if (!config.ssd.directories.empty()) {
@@ -81,6 +101,7 @@ absl::Status Driver::OpenTiers(const Config& config) {
   }
   CacheConfig sizes = SizesFor();
   sizes.gpu = gpus_->pool_size();
+  sizes.gpu_pools = gpus_->pools().size();
   sizes.ssd_timeout = config.ssd_timeout;
   sizes.policy = config.policy;
   sizes.given_policy_clock = config.policy.fixed_costs;
@@ -118,13 +139,15 @@ Driver::~Driver() {
   ssd_.reset();
 }
 
-absl::StatusOr<std::shared_ptr<Worker>> Driver::Attach() {
+absl::StatusOr<std::shared_ptr<Worker>> Driver::Attach(std::string name) {
   const Lock lock(mutex_);
   if (quiescing_) return Stopping();
   if (workers_.size() >= kMaxWorkers)
     return Error(Code::kResourceExhausted, "{} workers are attached, which is the limit",
                  kMaxWorkers);
-  const std::shared_ptr<Worker> worker(new Worker{WorkerId{++last_id_}, RandomBytes(kTokenBytes)});
+  const std::shared_ptr<Worker> worker(
+      new Worker{WorkerId{++last_id_}, RandomBytes(kTokenBytes), std::move(name)});
+  worker->drops_told = Drops();
   workers_.emplace(worker->token, worker);
   return worker;
 }
@@ -262,7 +285,11 @@ Snapshot Driver::TakeSnapshot() {
     overdue_writes.segments = cache_->WritesQueuedBefore(overdue_writes.since);
     meter_.RecordCounters(snapshot.cache.counters, Clock::now());
     snapshot.workers = workers_.size();
-    for (const auto& [token, worker] : workers_) snapshot.regions += worker->regions.size();
+    for (const auto& [token, worker] : workers_) {
+      snapshot.regions += worker->regions.size();
+      for (const auto& [device, name, reason] : worker->regions.Paths())
+        snapshot.gpus.paths.push_back({worker->name, device, name, reason});
+    }
   }
   const Time now = Clock::now();
   snapshot.totals = meter_.Read();
@@ -281,6 +308,7 @@ Snapshot Driver::TakeSnapshot() {
 
 absl::Status Driver::Health() const {
   if (quiescing_) return Stopping();
+  KVTIER_RETURN_IF_ERROR(gpus_->Health());
   const Duration silence = Clock::now() - last_tick_.load();
   return silence < kLongestHealthySilence
              ? absl::OkStatus()

@@ -33,7 +33,7 @@ class Driver {
   // No Transfer may be left. Waits for the I/O in flight, and starts no more.
   ~Driver();
 
-  absl::StatusOr<std::shared_ptr<Worker>> Attach();
+  absl::StatusOr<std::shared_ptr<Worker>> Attach(std::string name);
   void Detach(Worker& worker);
   absl::StatusOr<std::shared_ptr<Worker>> FindWorker(std::string_view token) const;
 
@@ -51,6 +51,9 @@ class Driver {
   // The same, for a call that starts a transfer under the id that it is given.
   absl::Status Start(Transfer& transfer, absl::FunctionRef<absl::Status(Cache&, TransferId)> call);
 
+  // How many segments have left RAM before their write since the worker last asked.
+  uint64_t TakeDrops(Worker& worker) const;
+
   // `busy` is the time that the copy took, or nullopt if it was not made.
   void FinishOwnCopy(Transfer& transfer, const Transfer::OwnCopy& copy,
                      std::optional<Duration> busy);
@@ -67,7 +70,8 @@ class Driver {
 
   Snapshot TakeSnapshot();
   CacheStatus CacheNow() const;
-  // Fails while the daemon stops, or if the core has not been reachable lately. Takes no lock.
+  // Fails while the daemon stops, after a sticky CUDA error, or if the core has not been reachable
+  // lately. It does not wait for the core.
   absl::Status Health() const;
   Meter& meter() { return meter_; }
   Recorder& recorder() { return recorder_; }
@@ -86,6 +90,8 @@ class Driver {
   absl::Status OpenTiers(const Config& config);
   CacheConfig SizesFor() const;
   void Tick();
+  uint64_t Drops() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void WarnOfDrops() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // For what ends with FlushFinished. Gives no value once the caller gives up.
   std::optional<absl::Status> Await(absl::FunctionRef<void(Cache&, TransferId)> start,
                                     absl::FunctionRef<bool()> give_up);
@@ -126,6 +132,8 @@ class Driver {
   // A detached worker stays until its transfers have ended.
   absl::flat_hash_map<std::string, std::shared_ptr<Worker>> workers_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_map<TransferId, Transfer*> transfers_ ABSL_GUARDED_BY(mutex_);
+  uint64_t logged_drops_ ABSL_GUARDED_BY(mutex_) = 0;
+  Time next_drop_warning_ ABSL_GUARDED_BY(mutex_);
   uint64_t last_id_ ABSL_GUARDED_BY(mutex_) = 0;
   size_t open_orders_ ABSL_GUARDED_BY(mutex_) = 0;
   std::atomic<bool> quiescing_ = false;

@@ -47,8 +47,8 @@ Completion CompletionOfCopy(const absl::Status& status, const Timings& timings, 
     busy += timings[phase].value_or(Duration());
   return {status.ok(),
           timings,
-          site == Site::kHost ? Duration() : busy,
-          site == Site::kHost ? busy : Duration(),
+          site.on_device ? busy : Duration(),
+          site.on_device ? Duration() : busy,
           true,
           std::nullopt,
           absl::IsCancelled(status)};
@@ -124,7 +124,7 @@ void Driver::Execute(CopySegments order) {
   const std::vector<Placement>& placements = transfer.options_.placements;
   const Meter::Ticket ticket = meter_.Begin(MovementsOf(order));
   if (placements.empty()) return transfer.Post(Transfer::OwnCopy{std::move(order), ticket});
-  const Site site = gpus_->SiteOf(placements.front().region->port);
+  const Site site = SiteOf(placements.front().region->port);
   auto done = [this, &transfer, site, ticket, batch = order.batch](const absl::Status& status,
                                                                    const Timings& timings) {
     const absl::Status error = absl::IsCancelled(status) ? absl::OkStatus() : status;
@@ -132,19 +132,19 @@ void Driver::Execute(CopySegments order) {
     transfer.NoteCopy(error, timings);
     Complete(ticket, CompletionOfCopy(status, timings, site),
              [&, id = transfer.id()](Cache& cache) {
-               if (!error.ok() && site == Site::kDeviceWithPool) cache.EmptyGpuTier();
+               if (!error.ok() && site.pool) cache.EmptyGpuPool(*site.pool);
                cache.CopyDone(id, batch, status.ok());
              });
   };
-  if (site == Site::kHost) {
+  if (!site.on_device) {
     return CopyOnHost(cpu_, *arena_, placements, std::move(order),
                       [done](const Timings& timings) { done(absl::OkStatus(), timings); });
   }
-  LayerSignals layers;
-  // A layer's signal says that all of the load's segments have that layer.
-  if (!transfer.options_.layer_events.empty() && order.items.size() == placements.size()) {
+  Layers layers;
+  // A layer's message says that all of the load's segments have that layer.
+  if (transfer.options_.layers > 0 && order.items.size() == placements.size()) {
     layers = {
-        transfer.options_.layer_events,
+        transfer.options_.layers,
         [&transfer](uint32_t count) { transfer.Post(Transfer::LayerProgress{.recorded = count}); },
         [&transfer](uint32_t count) { transfer.Post(Transfer::LayerProgress{.complete = count}); }};
   }
@@ -157,12 +157,12 @@ void Driver::Execute(PromoteSegment order) {
   ++open_orders_;
   const Meter::Ticket ticket =
       meter_.Begin({{Tier::kRam, Tier::kGpu, Cause::kPromotion, 1, order.size, Clock::now()}});
-  auto done = [this, ticket, segment = order.segment](const absl::Status& status,
-                                                      const Timings& timings) {
+  auto done = [this, ticket, pool = order.pool, segment = order.segment](const absl::Status& status,
+                                                                         const Timings& timings) {
     LogFault("a copy into the GPU tier failed", status);
-    Complete(ticket, CompletionOfCopy(status, timings, Site::kDeviceWithPool), [&](Cache& cache) {
-      if (!status.ok()) cache.EmptyGpuTier();
-      cache.PromotionDone(segment, status.ok());
+    Complete(ticket, CompletionOfCopy(status, timings, {true, pool}), [&](Cache& cache) {
+      if (!status.ok()) cache.EmptyGpuPool(pool);
+      cache.PromotionDone(pool, segment, status.ok());
     });
   };
   gpus_->Promote(std::move(order), std::move(done));
@@ -175,8 +175,7 @@ void Driver::FinishOwnCopy(Transfer& transfer, const Transfer::OwnCopy& copy,
   transfer.NoteCopy(absl::OkStatus(), timings);
   if (!busy) transfer.given_up_ = true;
   Complete(
-      copy.ticket,
-      CompletionOfCopy(busy ? absl::OkStatus() : absl::CancelledError(), timings, Site::kHost),
+      copy.ticket, CompletionOfCopy(busy ? absl::OkStatus() : absl::CancelledError(), timings, {}),
       [&](Cache& cache) { cache.CopyDone(transfer.id(), copy.order.batch, busy.has_value()); });
 }
 

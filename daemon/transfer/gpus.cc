@@ -1,10 +1,13 @@
 #include "daemon/transfer/gpus.h"
 
+#include <algorithm>
+
 #include "base/errors.h"
 #include "base/limits.h"
 #include "base/size_text.h"
-#include "gpu/calibration.h"
+#include "gpu/export.h"
 #include "gpu/utilization.h"
+#include "gpu/vmm.h"
 
 namespace kvtier::daemon {
 namespace {
@@ -34,30 +37,81 @@ void PlanCopies(const std::vector<Placement>& placements, const CopySegments& or
   }
 }
 
+void LogPinning(const absl::Status& status) {
+  if (status.ok()) return Log(Level::kInfo, "all of the RAM tier is pinned for the GPUs now");
+  Log(Level::kWarning,
+      "cannot pin the RAM tier, so GPU copies are slow; trying again later: {}; check the limit on "
+      "locked memory",
+      Message(status));
+}
+
+absl::Status KeptOffGpus() { return absl::FailedPreconditionError("it runs with --gpu-copy host"); }
+
+absl::StatusOr<std::vector<const gpu::Device*>> PoolDevices(const GpuConfig& config) {
+  std::vector<const gpu::Device*> devices;
+  if (config.pool == Bytes(0)) return devices;
+  if (config.copy == GpuCopy::kHost) return KeptOffGpus();
+  if (config.pool_devices.empty()) {
+    KVTIER_ASSIGN_OR_RETURN(devices, gpu::Device::All());
+  }
+  for (const std::string& uuid : config.pool_devices) {
+    KVTIER_ASSIGN_OR_RETURN(const gpu::Device* device, gpu::Device::Find(uuid));
+    if (std::ranges::find(devices, device) == devices.end()) devices.push_back(device);
+  }
+  if (devices.size() > kMaxGpuPools)
+    return Invalid("at most {} GPUs can have a pool; name them with --gpu-device", kMaxGpuPools);
+  for (const gpu::Device* device : devices) KVTIER_RETURN_IF_ERROR(device->CheckIsShared());
+  return devices;
+}
+
+absl::Status NoPools(const GpuConfig& config, const absl::Status& cause) {
+  if (cause.ok()) return cause;
+  return Error(cause.code(), "--gpu {} cannot be had: {}; without --gpu, RAM and SSD still serve",
+               FormatSize(config.pool), Message(cause));
+}
+
 }  // namespace
 
-absl::Status Gpus::OpenPool() {
-  if (config_.pool == Bytes(0)) return absl::OkStatus();
-  absl::Status status = [&]() -> absl::Status {
-    KVTIER_ASSIGN_OR_RETURN(const std::vector<const gpu::Device*> devices, gpu::Device::All());
-    KVTIER_ASSIGN_OR_RETURN(
-        const gpu::Device* device,
-        config_.pool_device.empty() ? devices.front() : gpu::Device::Find(config_.pool_device));
-    KVTIER_ASSIGN_OR_RETURN(pool_port_, PortOf(*device));
-    KVTIER_ASSIGN_OR_RETURN(pool_,
-                            gpu::Memory::Allocate(*device, RoundDown(config_.pool, kPageSize)));
-    if (!config_.share_pool) return absl::OkStatus();
-    KVTIER_ASSIGN_OR_RETURN(std::string handle, gpu::IpcHandleOf(*device, pool_.address));
-    shared_pool_ = {device->uuid(), std::move(handle), pool_.size};
-    return absl::OkStatus();
-  }();
-  if (status.ok()) return status;
-  return Error(status.code(), "--gpu {} cannot be had: {}; without --gpu, RAM and SSD still serve",
-               FormatSize(config_.pool), Message(status));
+absl::Status Gpus::Check(const GpuConfig& config) {
+  return NoPools(config, PoolDevices(config).status());
+}
+
+absl::Status Gpus::OpenPools() {
+  const auto devices = PoolDevices(config_);
+  absl::Status status = devices.status();
+  for (size_t i = 0; status.ok() && i < devices->size(); ++i) status = OpenPool(*(*devices)[i]);
+  return NoPools(config_, status);
+}
+
+absl::Status Gpus::OpenPool(const gpu::Device& device) {
+  KVTIER_ASSIGN_OR_RETURN(GpuPort * port, PortOf(device));
+  KVTIER_ASSIGN_OR_RETURN(port->pool, config_.share_pool
+                                          ? gpu::AllocateShareable(device, pool_size())
+                                          : gpu::Memory::Allocate(device, pool_size()));
+  if (config_.share_pool) {
+    KVTIER_ASSIGN_OR_RETURN(port->shared_pool,
+                            gpu::ExportChunk(device, {port->pool.address, port->pool.size}));
+  }
+  port->pool_id = pools_.size();
+  pools_.push_back(port);
+  return absl::OkStatus();
+}
+
+const GpuPort* Gpus::FindPool(std::string_view uuid) const {
+  const auto found = std::ranges::find_if(
+      pools_, [&](const GpuPort* port) { return port->device.uuid() == uuid; });
+  return found == pools_.end() ? nullptr : *found;
+}
+
+Bytes Gpus::smallest_direct_piece() const {
+  if (config_.copy == GpuCopy::kStaged) return Bytes(UINT64_MAX);
+  return config_.copy == GpuCopy::kAuto ? gpu::kSmallestPieceForDma : Bytes(0);
 }
 
 absl::StatusOr<GpuPort*> Gpus::PortOf(std::string_view uuid) {
-  const absl::StatusOr<const gpu::Device*> device = gpu::Device::Find(uuid);
+  // Asked first, so that with --gpu-copy host the driver is not even loaded.
+  const absl::Status usable = config_.copy == GpuCopy::kHost ? KeptOffGpus() : Health();
+  const absl::StatusOr<const gpu::Device*> device = usable.ok() ? gpu::Device::Find(uuid) : usable;
   absl::StatusOr<GpuPort*> port = device.ok() ? PortOf(**device) : device.status();
   if (!port.ok())
     return Error(Code::kFailedPrecondition, "the daemon cannot use device memory: {}",
@@ -68,8 +122,12 @@ absl::StatusOr<GpuPort*> Gpus::PortOf(std::string_view uuid) {
 absl::StatusOr<GpuPort*> Gpus::PortOf(const gpu::Device& device) {
   const Lock opening(opening_);
   if (const auto open = ports_.find(&device); open != ports_.end()) return open->second.get();
+  KVTIER_RETURN_IF_ERROR(device.CheckIsShared());
   std::unique_ptr<GpuPort> port(new GpuPort{device});
-  KVTIER_RETURN_IF_ERROR(ChooseEngines(*port));
+  KVTIER_ASSIGN_OR_RETURN(port->idle, gpu::Stream::Create(device));
+  if (config_.copy == GpuCopy::kKernel) {
+    KVTIER_ASSIGN_OR_RETURN(port->kernel, gpu::CopyKernel::Load(device));
+  }
   std::vector<gpu::Stream> streams(3);
   for (gpu::Stream& stream : streams) {
     KVTIER_ASSIGN_OR_RETURN(stream, gpu::Stream::Create(device));
@@ -79,56 +137,48 @@ absl::StatusOr<GpuPort*> Gpus::PortOf(const gpu::Device& device) {
   const Lock lock(mutex_);
   if (!pinned_)
     pinned_ = std::make_unique<gpu::PinnedArena>(
-        device, std::span(arena_.at(Bytes(0)), arena_.size().count()));
+        device, std::span(arena_.at(Bytes(0)), arena_.size().count()), LogPinning);
   for (auto* lane : {&port->loads, &port->publishes, &port->promotions}) {
-    lane->emplace(device, std::move(streams.back()), *pinned_,
-                  gpu::CopyLane::Engines{port->kernel.get(), port->largest_piece_for_kernel});
+    lane->emplace(device, std::move(streams.back()), *pinned_, port->kernel.get());
     streams.pop_back();
   }
   return (ports_[&device] = std::move(port)).get();
 }
 
-absl::Status Gpus::ChooseEngines(GpuPort& port) const {
-  if (config_.copy == GpuCopy::kDma) return absl::OkStatus();
-  auto kernel = gpu::CopyKernel::Load(port.device);
-  if (!kernel.ok()) return Within("--gpu-copy needs the copy kernel", kernel.status());
-  port.kernel = *std::move(kernel);
-  port.largest_piece_for_kernel = kMaxSegmentBytes;
-  if (config_.copy == GpuCopy::kKernel) return absl::OkStatus();
-  KVTIER_ASSIGN_OR_RETURN(const std::vector<gpu::EngineTimes> times,
-                          gpu::TimeEngines(port.device, *port.kernel));
-  for (const gpu::EngineTimes& sample : times) {
-    Log(Level::kInfo, "pieces of {}: {:.3f} ms by DMA, {:.3f} ms by kernel",
-        FormatSize(sample.piece), Seconds(sample.dma) * 1e3, Seconds(sample.kernel) * 1e3);
-  }
-  port.largest_piece_for_kernel = gpu::LargestPieceForKernel(times);
-  return absl::OkStatus();
+void Gpus::CheckContext(const GpuPort& port) {
+  const gpu::Device::Scope scope(port.device);
+  const absl::Status status = KVTIER_CUDA(StreamQuery, port.idle.handle);
+  const Lock lock(mutex_);
+  if (status.ok() || !sticky_error_.ok()) return;
+  sticky_error_ = Error(Code::kUnavailable, "{} is unusable until the daemon restarts: {}",
+                        port.device.uuid(), Message(status));
+  WriteLog(Level::kError, Message(sticky_error_));
 }
 
-Site Gpus::SiteOf(const GpuPort* port) const {
-  if (port == nullptr) return Site::kHost;
-  return port == pool_port_ ? Site::kDeviceWithPool : Site::kDevice;
+absl::Status Gpus::Health() const {
+  const Lock lock(mutex_);
+  return sticky_error_;
 }
 
-void Gpus::Copy(const std::vector<Placement>& placements, CopySegments order, LayerSignals layers,
+void Gpus::Copy(const std::vector<Placement>& placements, CopySegments order, Layers layers,
                 const std::atomic<bool>& abandoned, Done done) {
   GpuPort& port = *placements.front().region->port;
   const bool loading = order.direction == Direction::kToWorker;
-  const size_t stages = std::max<size_t>(layers.events.size(), 1);
-  gpu::CopyJob job{std::move(layers.events),
-                   [&placements, order = std::move(order), pool = pool_.address, stages](
-                       size_t stage, gpu::CopyList& list) {
+  gpu::CopyJob job{layers.count,
+                   [&placements, order = std::move(order), pool = port.pool.address,
+                    stages = layers.count](size_t stage, gpu::CopyList& list) {
                      PlanCopies(placements, order, pool, stage, stages, list);
                    },
-                   std::move(layers.recorded), std::move(layers.completed)};
+                   std::move(layers.queued), std::move(layers.completed)};
   job.abandoned = &abandoned;
   Submit(port, loading ? *port.loads : *port.publishes, std::move(job),
          loading ? Phase::kImport : Phase::kExport, std::move(done));
 }
 
 void Gpus::Promote(PromoteSegment order, Done done) {
+  GpuPort& port = *pools_[order.pool];
   gpu::CopyJob job;
-  job.plan = [order = std::move(order), pool = pool_.address](size_t, gpu::CopyList& list) {
+  job.plan = [order = std::move(order), pool = port.pool.address](size_t, gpu::CopyList& list) {
     ExtentCursor in_pool(order.gpu);
     ExtentCursor(order.ram).Consume(order.size, [&](Extent in_arena) {
       in_pool.Consume(in_arena.size, [&](Extent piece) {
@@ -137,13 +187,14 @@ void Gpus::Promote(PromoteSegment order, Done done) {
       });
     });
   };
-  Submit(*pool_port_, *pool_port_->promotions, std::move(job), Phase::kWrite, std::move(done));
+  Submit(port, *port.promotions, std::move(job), Phase::kWrite, std::move(done));
 }
 
 void Gpus::Submit(GpuPort& port, gpu::CopyLane& lane, gpu::CopyJob job, Phase phase, Done done) {
   job.done = [this, &port, phase, ordered = Clock::now(), done = std::move(done)](
                  const absl::Status& status, Duration busy) mutable {
     if (!absl::IsCancelled(status)) {
+      if (!status.ok()) CheckContext(port);
       const Lock lock(mutex_);
       latest_status_[&port] = status;
     }
@@ -165,7 +216,8 @@ GpuSnapshot Gpus::TakeSnapshot() const {
       const auto latest = latest_status_.find(port.get());
       devices.push_back(device);
       snapshot.devices.push_back(
-          {device->uuid(), device->name(), port.get() == pool_port_, port->largest_piece_for_kernel,
+          {device->uuid(), device->name(), port->pool_id.has_value(),
+           port->kernel ? kMaxSegmentBytes : Bytes(0),
            latest == latest_status_.end() ? absl::OkStatus() : latest->second});
     }
   }

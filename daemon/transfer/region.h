@@ -1,10 +1,10 @@
 #pragma once
 
+#include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
-#include "absl/container/flat_hash_map.h"
-#include "base/mutex.h"
 #include "base/posix.h"
 #include "gpu/handles.h"
 #include "storage/copy/geometry.h"
@@ -14,21 +14,24 @@ namespace kvtier::daemon {
 struct GpuPort;
 
 // A worker's memory, mapped into the daemon: host buffers, or buffers on one GPU.
-class Region {
- public:
-  // The worker's interprocess event. Opening one is slow, so they stay open with the region.
-  absl::StatusOr<gpu::Event> EventOf(const std::string& handle) const;
+struct Region {
+  // How KV reaches a GPU by way of this region; see GpuPath in admin.proto.
+  struct Path {
+    std::string device;
+    std::string name;
+    std::string reason;
 
-  // Expires after the members below, and so once the memory is unmapped.
-  const std::shared_ptr<void> mapped = std::make_shared<char>();
+    auto operator<=>(const Path&) const = default;
+  };
+
+  // From Regions::Announce. It is released after the members below, and so once they are unmapped.
+  std::shared_ptr<void> claim;
   std::vector<Mapping> host_buffers;
   GpuPort* port = nullptr;
   std::vector<gpu::Memory> device_buffers;
+  Mapping flags;  // Empty if the worker gave none.
   Geometry geometry;
-
- private:
-  mutable Mutex mutex_;
-  mutable absl::flat_hash_map<std::string, gpu::Event> events_ ABSL_GUARDED_BY(mutex_);
+  std::optional<Path> path;
 };
 
 // Where one of a transfer's segments lies in the worker's memory.

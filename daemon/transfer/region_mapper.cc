@@ -26,8 +26,12 @@ absl::StatusOr<gpu::Memory> MapDeviceMemory(const gpu::Device& device, const Buf
   absl::StatusOr<gpu::Memory> memory = source.kind == BufferSource::Kind::kCudaIpc
                                            ? gpu::Memory::OpenIpc(device, source.ipc_handle)
                                            : gpu::MapChunks(device, chunks);
-  if (!memory.ok())
-    return Invalid("the device memory cannot be mapped: {}", Message(memory.status()));
+  if (absl::IsInvalidArgument(memory.status())) return memory;
+  if (!memory.ok()) {
+    return Error(Code::kFailedPrecondition, "the daemon cannot map the device memory{}: {}",
+                 chunks.empty() ? " by its IPC handle, which works only for the same user" : "",
+                 Message(memory.status()));
+  }
   const Extent part = source.part;
   if (part.offset > memory->size || part.size > memory->size - part.offset) {
     return Error(Code::kOutOfRange,
@@ -37,21 +41,25 @@ absl::StatusOr<gpu::Memory> MapDeviceMemory(const gpu::Device& device, const Buf
   return gpu::Memory{memory->address + part.offset.count(), part.size, memory->owner};
 }
 
-}  // namespace
-
-absl::StatusOr<gpu::Event> Region::EventOf(const std::string& handle) const {
-  if (port == nullptr) return Invalid("events are for device regions only");
-  const Lock lock(mutex_);
-  if (const auto known = events_.find(handle); known != events_.end()) return known->second;
-  if (events_.size() >= kMaxEventsPerRegion) {
-    return Error(Code::kResourceExhausted,
-                 "this region has seen {} events, which is the limit; reuse them",
-                 kMaxEventsPerRegion);
-  }
-  const absl::StatusOr<gpu::Event> event = gpu::Event::OpenIpc(port->device, handle);
-  if (!event.ok()) return Invalid("the event cannot be opened: {}", Message(event.status()));
-  return events_.emplace(handle, *event).first->second;
+absl::StatusOr<Mapping> MapFlags(int fd) {
+  KVTIER_RETURN_IF_ERROR(CheckShareable(fd));
+  KVTIER_ASSIGN_OR_RETURN(const Bytes size, FileSize(fd));
+  return Mapping::Create(fd, size, Mapping::Access::kRead);
 }
+
+std::optional<Region::Path> PathOf(RegionSource& source, const Region& region) {
+  if (source.staging) {
+    source.staging->name = region.port == nullptr ? "host" : "staged";
+    return std::move(source.staging);
+  }
+  if (region.port == nullptr) return std::nullopt;
+  return Region::Path{region.port->device.uuid(), "direct",
+                      source.buffers.front().kind == BufferSource::Kind::kCudaVmm
+                          ? "the memory is shared by file descriptor"
+                          : "the memory is shared by IPC handle"};
+}
+
+}  // namespace
 
 absl::StatusOr<Bytes> RegionMapper::Add(const BufferSource& source, Region& region) {
   GpuPort* port = nullptr;
@@ -65,20 +73,29 @@ absl::StatusOr<Bytes> RegionMapper::Add(const BufferSource& source, Region& regi
     KVTIER_ASSIGN_OR_RETURN(Mapping mapping, MapMemfd(source.descriptors.front().fd->get()));
     return region.host_buffers.emplace_back(std::move(mapping)).size();
   }
-  KVTIER_ASSIGN_OR_RETURN(gpu::Memory memory, MapDeviceMemory(port->device, source));
-  return region.device_buffers.emplace_back(std::move(memory)).size;
+  absl::StatusOr<gpu::Memory> memory = MapDeviceMemory(port->device, source);
+  if (memory.ok()) return region.device_buffers.emplace_back(*std::move(memory)).size;
+  gpus_.CheckContext(*port);
+  return memory.status();
 }
 
-absl::StatusOr<std::shared_ptr<const Region>> RegionMapper::Map(
-    const std::vector<BufferSource>& buffers, Layout layout) {
+absl::StatusOr<std::shared_ptr<const Region>> RegionMapper::Map(RegionSource source) {
   auto region = std::make_unique<Region>();
+  region->claim = std::move(source.claim);
   std::vector<Bytes> sizes;
-  for (const BufferSource& source : buffers) {
-    const absl::StatusOr<Bytes> size = Add(source, *region);
+  for (const BufferSource& buffer : source.buffers) {
+    const absl::StatusOr<Bytes> size = Add(buffer, *region);
     if (!size.ok()) return Within(fmt::format("buffers[{}]", sizes.size()), size.status());
     sizes.push_back(*size);
   }
-  KVTIER_ASSIGN_OR_RETURN(region->geometry, Geometry::Create(std::move(layout), std::move(sizes)));
+  if (source.flags) {
+    absl::StatusOr<Mapping> flags = MapFlags(source.flags->get());
+    if (!flags.ok()) return Within("flags_memfd", flags.status());
+    region->flags = *std::move(flags);
+  }
+  KVTIER_ASSIGN_OR_RETURN(region->geometry,
+                          Geometry::Create(std::move(source.layout), std::move(sizes)));
+  region->path = PathOf(source, *region);
   return std::shared_ptr<const Region>(region.release(), [this](const Region* unused) {
     unmapper_.Post([unused] { delete unused; });
   });

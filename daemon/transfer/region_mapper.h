@@ -24,6 +24,15 @@ struct BufferSource {
   Extent part;  // Of the mapped device memory.
 };
 
+// A Register call, likewise.
+struct RegionSource {
+  std::shared_ptr<void> claim;
+  std::vector<BufferSource> buffers;
+  Layout layout;
+  std::shared_ptr<const UniqueFd> flags;
+  std::optional<Region::Path> staging;  // Without the path's name.
+};
+
 // Maps regions, and unmaps each on a thread of its own once its last user lets go. That can take
 // long, and for device memory it is what gives a dead worker's memory back.
 //
@@ -32,8 +41,7 @@ class RegionMapper {
  public:
   explicit RegionMapper(Gpus& gpus) : gpus_(gpus) {}
 
-  absl::StatusOr<std::shared_ptr<const Region>> Map(const std::vector<BufferSource>& buffers,
-                                                    Layout layout);
+  absl::StatusOr<std::shared_ptr<const Region>> Map(RegionSource source);
 
  private:
   absl::StatusOr<Bytes> Add(const BufferSource& source, Region& region);

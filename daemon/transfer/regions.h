@@ -2,8 +2,12 @@
 
 #include <deque>
 #include <memory>
+#include <set>
 #include <vector>
 
+#include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
+#include "base/mutex.h"
 #include "daemon/transfer/region.h"
 
 namespace kvtier::daemon {
@@ -20,15 +24,21 @@ class Regions {
   absl::StatusOr<DescriptorId> AddDescriptor(UniqueFd fd);
   absl::StatusOr<std::shared_ptr<const UniqueFd>> FindDescriptor(DescriptorId id) const;
 
+  // Comes before any mapping for that id, so that an Unregister can wait for it. Both this and Add
+  // refuse an id that has been removed, because an Unregister can overtake its Register.
+  absl::StatusOr<std::shared_ptr<void>> Announce(RegionId id);
   // Keeps the region that already has this id, if any. Closes the descriptors that were `used`.
   absl::Status Add(RegionId id, const std::shared_ptr<const Region>& region,
                    const std::vector<DescriptorId>& used);
-  // Gives the region's `mapped`. Until that has expired, the call can be repeated.
+  // Gives the region's claim. Until that has expired, the call can be repeated.
   absl::StatusOr<std::weak_ptr<void>> Remove(RegionId id);
   // For a worker that has gone. Its running transfers keep what they use.
   void Clear();
   absl::StatusOr<std::shared_ptr<const Region>> Find(RegionId id) const;
   size_t size() const;
+  // The GPU that has all of the device regions; null if there is no such one.
+  const GpuPort* OnlyPort() const;
+  std::set<Region::Path> Paths() const;
 
  private:
   mutable Mutex mutex_;
@@ -36,7 +46,10 @@ class Regions {
       ABSL_GUARDED_BY(mutex_);
   std::deque<DescriptorId> latest_descriptors_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_map<RegionId, std::shared_ptr<const Region>> regions_ ABSL_GUARDED_BY(mutex_);
-  absl::flat_hash_map<RegionId, std::weak_ptr<void>> leaving_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_map<RegionId, std::weak_ptr<void>> claims_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_set<RegionId> removed_ ABSL_GUARDED_BY(mutex_);
+  std::deque<RegionId> latest_removed_ ABSL_GUARDED_BY(mutex_);
+  bool cleared_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace kvtier::daemon

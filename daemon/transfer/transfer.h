@@ -26,7 +26,7 @@ class Transfer {
     // One for each segment of the call. Without them, the caller gets the copy orders itself.
     std::vector<Placement> placements;
     bool wants_progress = false;
-    std::vector<gpu::Event> layer_events;
+    uint32_t layers = 0;
     // Called, under the driver's lock, when a publish is abandoned while copy orders are open.
     std::function<void()> interrupt;
     Bytes size;  // Of all its segments.

@@ -65,11 +65,13 @@ class WorkerStreams {
 struct Worker {
   const WorkerId id;
   const std::string token;
+  const std::string name;
   Regions regions;
   WorkerStreams streams;
-  // Both are guarded by the driver's lock.
+  // These are guarded by the driver's lock.
   bool attached = true;
   WorkerTransfers transfers;
+  uint64_t drops_told = 0;  // See Driver::TakeDrops.
 };
 
 }  // namespace kvtier::daemon

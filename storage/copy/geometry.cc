@@ -106,6 +106,13 @@ absl::StatusOr<Geometry> Geometry::Create(Layout layout, std::vector<Bytes> buff
   return geometry;
 }
 
+std::optional<Bytes> Geometry::MeanPiece() const {
+  uint64_t pieces = 0;
+  for (size_t i = 0; i < plane_count(); ++i)
+    pieces += (bytes_before_plane_[i + 1] - bytes_before_plane_[i]) / layout_.planes[i].run;
+  return pieces == 0 ? std::nullopt : std::optional(bytes_before_plane_.back() / pieces);
+}
+
 absl::StatusOr<Bytes> Geometry::Measure(const Footprint& footprint) const {
   if (!footprint.blocks.empty() && !footprint.ranges.empty()) {
     return Invalid("both blocks and ranges are given; use one of them");

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
@@ -19,6 +20,8 @@ class Geometry {
   absl::StatusOr<Bytes> Measure(const Footprint& footprint) const;
 
   size_t plane_count() const { return layout_.planes.size(); }
+  // The mean size of a block's contiguous pieces; no value without a layout.
+  std::optional<Bytes> MeanPiece() const;
   // The bytes that planes `first` up to `end` take in a segment of that many blocks.
   Extent PartOfPlanes(size_t first, size_t end, size_t blocks) const {
     return {bytes_before_plane_[first] * blocks,

@@ -1,7 +1,10 @@
 // The client library against the real daemon.
 #include <algorithm>
+#include <deque>
 #include <future>
+#include <thread>
 
+#include "base/limits.h"
 #include "bench/payload.h"
 #include "tests/support/checks.h"
 #include "tests/support/test_daemon.h"
@@ -68,7 +71,7 @@ TEST_CASE("a segment moves between different layouts and touches nothing else") 
 }
 
 TEST_CASE("a view shows segments in place and says whether its lease held") {
-  TestDaemon daemon({"--ram", "4MiB"});
+  TestDaemon daemon({"--ram", "4MiB", "--arena-view", "on"});
   TestWorker worker(daemon.runtime_dir(), KiB(64), 3);
   const KeyChain keys = ChainNamed(1, 3);
   worker.Publish(keys);
@@ -81,6 +84,96 @@ TEST_CASE("a view shows segments in place and says whether its lease held") {
   const bool ends_first = GENERATE(false, true);
   if (ends_first) CHECK(lease.Release());
   CHECK(view.Close() == !ends_first);
+}
+
+TEST_CASE("by default a view shows a copy of the leased segments, and the arena is never mapped") {
+  TestDaemon daemon({"--ram", "1MiB"});
+  TestWorker worker(daemon.runtime_dir(), KiB(64), 12);
+  const KeyChain keys = ChainNamed(1, 12);
+  worker.Publish(keys);
+  Lease lease = worker.client.Acquire(worker.space, keys, {.have = 1});
+  View view = worker.client.OpenView(lease, 2, KiB(200));
+  CHECK(view.end_position() == 5);
+  CHECK(worker.client.OpenView(lease, 10).end_position() == 12);
+  CHECK(worker.Load(lease, keys, Path::kPrivate).valid_length == 12);
+  CHECK_THAT(ReadFile("/proc/self/maps"), !Catch::Contains("kvtier-arena"));
+
+  CHECK(lease.Release());
+  for (const uint32_t name : {2, 3}) worker.Publish(ChainNamed(name, 12));
+  REQUIRE(view.segments().size() == 3);
+  for (const View::Segment& segment : view.segments())
+    CHECK(bench::IsPayload(KeySpan(keys)[segment.position], 0, segment.pieces.at(0)));
+  CHECK(view.Close());
+}
+
+TEST_CASE("many long restores from the SSD at once are all delivered") {
+  TestDaemon daemon({"--ram", "4MiB", "--ssd", "64MiB", "--arena-view", GENERATE("on", "off")});
+  constexpr uint32_t kUsers = 12;
+  constexpr uint32_t kLength = 8;
+  std::deque<TestWorker> users;
+  for (uint32_t name = 0; name < kUsers; ++name)
+    users.emplace_back(daemon.runtime_dir(), KiB(256), kLength).Publish(ChainNamed(name, kLength));
+  daemon.Flush();
+  const auto restore = [&](uint32_t name) {
+    TestWorker& user = users[name];
+    const Lease lease = user.client.Acquire(user.space, ChainNamed(name, kLength),
+                                            {.timeout = std::chrono::seconds(30)});
+    uint32_t right = 0;
+    for (uint32_t position = 0; position < lease.length();) {
+      View view = user.client.OpenView(lease, position);
+      for (const View::Segment& segment : view.segments()) {
+        std::vector<std::byte> bytes;
+        for (const auto& piece : segment.pieces)
+          bytes.insert(bytes.end(), piece.begin(), piece.end());
+        right += bench::IsPayload(KeySpan(ChainNamed(name, kLength))[segment.position], 0, bytes);
+      }
+      std::this_thread::sleep_for(std::chrono::milliseconds(20));
+      if (!view.Close() || view.result().shortfall != Shortfall::kNone) break;
+      position = view.end_position();
+    }
+    return right;
+  };
+  std::vector<std::future<uint32_t>> restores;
+  for (uint32_t name = 0; name < kUsers; ++name)
+    restores.push_back(std::async(std::launch::async, restore, name));
+  for (auto& right : restores) CHECK(right.get() == kLength);
+}
+
+TEST_CASE(
+    "a namespace is closed when its last handle goes, so a worker can go through any number") {
+  TestDaemon daemon({"--ram", "64MiB"});
+  TestWorker worker(daemon.runtime_dir(), KiB(4), 1);
+  const KeyChain keys = ChainNamed(1, 1);
+  NamespaceSpec spec = TestWorker::Spec();
+  size_t stored = 0;
+  for (size_t update = 0; update < kMaxNamespacesPerWorker + 50; ++update) {
+    spec.weights = std::to_string(update / 2 * 2);  // Each is also opened again as it is closed.
+    if (update % 2 == 1) Must(worker.client.Open(TestWorker::Spec()));
+    for (const char* shade : {"a", "b"}) {
+      spec.quantization = shade;
+      const PublishResult result =
+          worker.client.Publish(Must(worker.client.Open(spec)), keys, worker.Place(0, 1)).Wait();
+      Must(result.status);
+      stored += result.Count(Outcome::kStored);
+    }
+  }
+  CHECK(stored == kMaxNamespacesPerWorker + 50);
+  CHECK(worker.Publish(keys).Count(Outcome::kStored) == 1);
+}
+
+TEST_CASE("a namespace that the daemon has no room for gives misses until it has") {
+  TestDaemon daemon({"--ram", "1MiB"});
+  Client client({.runtime_dir = daemon.runtime_dir()});
+  NamespaceSpec spec = TestWorker::Spec();
+  std::vector<Namespace> spaces;
+  while (spaces.size() <= kMaxNamespacesPerWorker) {
+    spec.weights = std::to_string(spaces.size());
+    spaces.push_back(Must(client.Open(spec)));
+  }
+  const auto probe = [&] { return client.Probe(spaces.back(), ChainNamed(1, 1)).status; };
+  CHECK_THAT(probe(), IsError(Code::kResourceExhausted, "close some"));
+  spaces.front() = nullptr;
+  CHECK(Eventually([&] { return probe().ok(); }));
 }
 
 TEST_CASE("a hit needs every shard and other ranks load by the lease's token") {

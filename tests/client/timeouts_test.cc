@@ -45,6 +45,8 @@ TEST_CASE("without a daemon every call is a miss that does not wait for its dead
 TEST_CASE_METHOD(
     ClientRig,
     "after a restart the client attaches and registers by itself and lets go of the old arena") {
+  daemon.Stop(SIGTERM);
+  daemon.Start({"--ram", "4MiB", "--ssd", "16MiB", "--arena-view", "on"});
   worker.Publish(keys);
   const Lease old = worker.client.Acquire(worker.space, keys);
   worker.Load(old, keys, Path::kPrivate);

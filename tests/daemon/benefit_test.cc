@@ -81,9 +81,9 @@ TEST_CASE("the GPU tier does not give up a segment for one that is worth less") 
   rig.pages_of = [](const std::string& key) { return key == "b" ? 2 : 1; };
   for (const char* chain : {"a", "b"}) {
     rig.Publish(chain);
-    rig.Restore(chain, Site::kDeviceWithPool);
+    rig.Restore(chain, CoreRig::OnGpu(0));
   }
-  CHECK(rig.Probe("a").PositionsIn(Tier::kGpu) == 1);
+  CHECK(rig.Probe("a", 0, {0}).PositionsIn(Tier::kGpu) == 1);
   CHECK(rig.cache().counters().tiers[Tier::kGpu].tallies[Tally::kRefusedByPolicy] == 1);
 }
 

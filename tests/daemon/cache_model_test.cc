@@ -182,8 +182,9 @@ class Churn {
   void Acquire() {
     Held held{RandomChain(random_, 8), 0, {}, AnyWorker()};
     if (random_() % 4 == 0) held.have = Below(held.chain.size());
-    held.acquired = rig_.Acquire(held.chain, held.have,
-                                 random_() % 2 == 0 ? "" : held.chain.substr(0, 2), held.owner);
+    held.acquired =
+        rig_.Acquire(held.chain, held.have, random_() % 2 == 0 ? "" : held.chain.substr(0, 2),
+                     held.owner, {Below(2)});
     if (held.acquired.lease != LeaseId{}) leases_.push_back(held);
   }
 
@@ -192,14 +193,15 @@ class Churn {
     const auto held = leases_.begin() + Below(leases_.size());
     const uint32_t length = held->acquired.hit.length;
     const uint32_t group = Below(shape_.groups.size());
-    const CoreRig::Part part{group == 0 ? held->have : length - 1,
-                             length,
-                             group,
-                             Below(shape_.shards()),
-                             0,
-                             AnyWorker(),
-                             static_cast<Site>(Below(3)),
-                             Below(3) == 0};
+    const CoreRig::Part part{
+        group == 0 ? held->have : length - 1,
+        length,
+        group,
+        Below(shape_.shards()),
+        0,
+        AnyWorker(),
+        std::array{Site(), Site{.on_device = true}, CoreRig::OnGpu(0), CoreRig::OnGpu(1)}[Below(4)],
+        Below(3) == 0};
     const unsigned use = random_() % 5;
     if (use < 2) {
       rig_.cache().Release(held->owner, held->acquired.lease);
@@ -244,7 +246,7 @@ class Churn {
     if (roll == 14) ++(random_() % 2 == 0 ? rig_.writes_to_fail : rig_.commits_to_fail);
     if (roll == 15) started_.push_back(rig_.StartFlush());
     if (roll == 18) ++rig_.copies_to_fail;
-    if (roll == 19 && random_() % 4 == 0) rig_.cache().EmptyGpuTier();
+    if (roll == 19 && random_() % 4 == 0) rig_.cache().EmptyGpuPool(Below(2));
     if (roll == 16) {
       rig_.cache().DetachWorker(kOther);
       rig_.Attach(kOther);
@@ -281,6 +283,7 @@ TEST_CASE("under churn and faults no page is wrong and nothing hangs or leaks") 
   if (seed % 11 == 0) config.max_entries = 24;
   config.copy_window = config.device_copy_window = kPageSize * 8;
   config.gpu = kPageSize * (seed / 2 % 3) * 5;
+  config.gpu_pools = 2;
   Shape shape{.tokens_per_segment = Tokens(1)};
   if (seed % 5 == 0) shape = {Tokens(1), {{.replicated = true}, {HitRule::kSnapshot}}, 2, 1};
   CoreRig rig(config, shape);
@@ -303,6 +306,8 @@ TEST_CASE("under churn and faults no page is wrong and nothing hangs or leaks") 
     return key == "z" ? ram : usual(key);
   };
   const Outcome outcome = rig.Publish("z").front();
+  if (outcome == Outcome::kStored && ssd == 0)
+    CHECK(rig.cache().Status().used[Tier::kGpu] == Bytes(0));
   CHECK((outcome == Outcome::kStored ||
          (outcome == Outcome::kDeclined && config.policy.kind == PolicyKind::kBenefit)));
 }

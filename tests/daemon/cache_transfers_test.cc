@@ -102,25 +102,57 @@ TEST_CASE("a running load outlives its lease and a cancelled one waits for its c
   CHECK(rig.ResultOf<PublishFinished>(publish).value().outcomes == std::vector(2, kStored));
 }
 
-TEST_CASE("a stalled SSD delays neither a warm hit nor publishes beyond the patience") {
+TEST_CASE("a publish waits for a slow SSD, and a warm hit does not") {
   CoreRig rig(CoreRig::Pages(4, 16));
   rig.stall_writes = true;
   for (const char* chain : {"a", "b", "c", "d"}) rig.Publish(chain);
-  CHECK(rig.Restore("d").valid_length == 1);
-
   const TransferId publish = Must(rig.StartPublish("e", {}));
+  rig.Wait(std::chrono::seconds(10));
   rig.Settle();
   CHECK_FALSE(rig.IsFinished(publish));
-  const bool recovers = GENERATE(false, true);
-  rig.stall_writes = !recovers;
-  if (!recovers) rig.Wait(std::chrono::milliseconds(200));
+  CHECK(rig.Restore("d").valid_length == 1);
+
+  rig.stall_writes = false;
   rig.Settle();
   CHECK(rig.ResultOf<PublishFinished>(publish).value().outcomes == std::vector{kStored});
-  CHECK(rig.Probe("b").length == (recovers ? 1 : 0));
+  for (const char* chain : {"a", "b", "c", "d", "e"}) CHECK(rig.Probe(chain).length == 1);
   const CacheCounters& counters = rig.cache().counters();
-  CHECK(counters.blocked == std::chrono::milliseconds(recovers ? 0 : 200));
-  CHECK(counters.tiers[Tier::kSsd]
-            .tallies[recovers ? Tally::kAdmittedDemotion : Tally::kRefusedRamNeeded] == 1);
+  CHECK(counters.blocked == std::chrono::seconds(10));
+  CHECK(counters.tiers[Tier::kSsd].tallies[Tally::kAdmittedDemotion] == 1);
+}
+
+TEST_CASE("a publish that waits for the SSD ends at its deadline, or when the SSD counts as hung") {
+  CacheConfig config = CoreRig::Pages(4, 16);
+  const bool hung = GENERATE(false, true);
+  if (!hung) config.ssd_timeout = std::chrono::hours(1);
+  CoreRig rig(config);
+  rig.stall_writes = true;
+  for (const char* chain : {"a", "b", "c", "d"}) rig.Publish(chain);
+  const TransferId publish = Must(rig.StartPublish("e", {}));
+  for (int second = 0; second < 60; ++second) {
+    rig.Wait(std::chrono::seconds(1));
+    rig.Settle();
+  }
+  CHECK(rig.ResultOf<PublishFinished>(publish).value().outcomes ==
+        std::vector{hung ? kStored : kAbandoned});
+  CHECK(rig.cache().counters().tiers[Tier::kSsd].tallies[Tally::kRefusedRamNeeded] ==
+        (hung ? 1 : 0));
+}
+
+TEST_CASE("a burst that fits on the SSD reaches it, however slow the SSD is") {
+  CoreRig rig(CoreRig::Pages(8, 64));
+  std::vector<TransferId> publishes;
+  for (char name = 'a'; name < 'm'; ++name)
+    publishes.push_back(Must(rig.StartPublish(std::string(4, name), {})));
+  for (bool busy = true; busy; rig.Wait(std::chrono::milliseconds(500))) {
+    rig.stall_writes = true;
+    rig.Settle();
+    rig.stall_writes = false;
+    busy = rig.Step();
+  }
+  for (const TransferId id : publishes)
+    CHECK(rig.ResultOf<PublishFinished>(id).value().outcomes == std::vector(4, kStored));
+  CHECK(rig.Indexed().size() == 48);
 }
 
 TEST_CASE("an ancestor whose write was skipped does not occupy RAM for ever") {
@@ -187,16 +219,84 @@ TEST_CASE("the GPU tier keeps the heads of what its own device has loaded most r
   CoreRig rig(config);
   rig.Publish("abcd");
   rig.Publish("x");
-  rig.Restore("abcd", Site::kHost);
-  rig.Restore("abcd", Site::kDevice);
-  CHECK(rig.Probe("abcd").PositionsIn(Tier::kGpu) == 0);
-  rig.Restore("abcd", Site::kDeviceWithPool);
-  CHECK(rig.Probe("abcd") == Hit{4, {{Tier::kGpu, 3}, {Tier::kRam, 1}}});
-  rig.Restore("x", Site::kDeviceWithPool);
-  CHECK(rig.Probe("abcd") == Hit{4, {{Tier::kGpu, 2}, {Tier::kRam, 2}}});
+  rig.Restore("abcd");
+  rig.Restore("abcd", {.on_device = true});
+  CHECK(rig.Probe("abcd", 0, {0}).PositionsIn(Tier::kGpu) == 0);
+  rig.Restore("abcd", CoreRig::OnGpu(0));
+  CHECK(rig.Probe("abcd", 0, {0}) == Hit{4, {{Tier::kGpu, 3}, {Tier::kRam, 1}}});
+  rig.Restore("x", CoreRig::OnGpu(0));
+  CHECK(rig.Probe("abcd", 0, {0}) == Hit{4, {{Tier::kGpu, 2}, {Tier::kRam, 2}}});
 
   rig.Publish(std::string(16, 'z'));
   CHECK(rig.cache().Status().used[Tier::kGpu] == Bytes(0));
+}
+
+TEST_CASE("each GPU has a pool of its own, and a GPU hit is one only for a worker on that GPU") {
+  CacheConfig config = CoreRig::Pages(8, 32);
+  config.gpu = kPageSize * 2;
+  config.gpu_pools = 2;
+  CoreRig rig(config);
+  rig.Publish("ab");
+  rig.Restore("ab", CoreRig::OnGpu(0));
+  rig.Publish("xy");
+  rig.Restore("xy", CoreRig::OnGpu(1));
+  rig.Publish("zzzzzzzz");
+  const Hit on_gpu{2, {{Tier::kGpu, 2}}};
+  const Hit on_ssd{2, {{Tier::kSsd, 2}}};
+  CHECK(rig.Probe("ab", 0, {0}) == on_gpu);
+  CHECK(rig.Probe("xy", 0, {1}) == on_gpu);
+
+  rig.reads = 0;
+  const LoaderPools elsewhere = GENERATE(LoaderPools{}, LoaderPools{std::nullopt}, LoaderPools{1});
+  CHECK(rig.Acquire("ab", 0, "", CoreRig::kWorker, {0}).hit == on_gpu);
+  rig.Settle();
+  CHECK(rig.reads == 0);
+  CHECK(rig.Acquire("ab", 0, "", CoreRig::kWorker, elsewhere).hit == on_ssd);
+  rig.Settle();
+  CHECK(rig.reads == 2);
+
+  rig.Restore("ab", CoreRig::OnGpu(1));
+  rig.cache().EmptyGpuPool(0);
+  CHECK(rig.Probe("ab", 0, {1}) == on_gpu);
+  CHECK(rig.Probe("ab", 0, {0}).PositionsIn(Tier::kGpu) == 0);
+}
+
+TEST_CASE("a sharded hit is a GPU hit only if each shard's own GPU has it") {
+  CacheConfig config = CoreRig::Pages(8, 0);
+  config.gpu = kPageSize * 2;
+  config.gpu_pools = 2;
+  CoreRig rig(config, {.tokens_per_segment = Tokens(1), .tensor_parallel = 2});
+  for (const uint32_t shard : {0, 1}) rig.Publish("a", {.shard = shard});
+  const LeaseId lease = rig.Acquire("a").lease;
+  for (const GpuPoolId shard : {0, 1})
+    Must(rig.StartLoad("a", lease, {.shard = shard, .site = CoreRig::OnGpu(shard)}));
+  rig.Settle();
+  CHECK(rig.Probe("a", 0, {0, 1}).PositionsIn(Tier::kGpu) == 1);
+  CHECK(rig.Probe("a", 0, {1, 0}).PositionsIn(Tier::kGpu) == 0);
+  CHECK(rig.Probe("a", 0, {0}).PositionsIn(Tier::kGpu) == 0);
+}
+
+TEST_CASE("a view waits for other views that fill RAM, until they have lain idle") {
+  CoreRig rig(CoreRig::Pages(4, 16));
+  for (const char* chain : {"ab", "cd", "ef"}) rig.Publish(chain);
+  const auto view = [&](const char* chain) {
+    const TransferId id = Must(rig.StartView(chain, rig.Acquire(chain).lease, {}));
+    rig.Settle();
+    return id;
+  };
+  const TransferId first = view("ab");
+  view("cd");
+  const TransferId third = view("ef");
+  rig.Wait(std::chrono::seconds(1));
+  REQUIRE_FALSE(rig.IsFinished(third));
+  if (GENERATE(true, false)) {
+    rig.cache().Cancel(first);
+    rig.Settle();
+    CHECK(rig.ResultOf<ViewReady>(third).value().end_position == 2);
+  } else {
+    rig.Wait(std::chrono::seconds(2));
+    CHECK(rig.ResultOf<ViewReady>(third).value().result.shortfall == Shortfall::kNoRoom);
+  }
 }
 
 TEST_CASE("a failed copy ends a load before that batch and stores nothing of a publish") {

@@ -84,5 +84,46 @@ TEST_CASE("leases and namespaces are limited") {
   CHECK_THAT(open(5), IsError(Code::kResourceExhausted, "4096 namespaces"));
 }
 
+TEST_CASE(
+    "a full table of namespaces gives up the unused ones, oldest first, but not a pinned one") {
+  using namespace daemon;
+  Cache cache(CoreRig::Pages(2 * kMaxNamespaces, 0));
+  const KeyChain keys = ChainNamed(1, 1);
+  const auto open = [&](uint32_t name) {
+    NamespaceRecord record{.model = name == 0 ? "pinned" : "policy", .shape = {Tokens(1)}};
+    std::memcpy(record.digest.data(), &name, sizeof name);
+    Must(cache.OpenNamespace(CoreRig::kWorker, record));
+    return ChainRef{record.digest, keys};
+  };
+  const auto store = [&](uint32_t name) {
+    const TransferId id{name + 1};
+    Must(cache.StartPublish({id, CoreRig::kWorker, open(name), 0, {{0, 0, KiB(4)}}, Time::max()}));
+    cache.CopyDone(id, 0, true);
+    cache.Confirm(id);
+    cache.TakeOrders();
+  };
+  const auto close = [&](uint32_t name) {
+    cache.CloseNamespace(CoreRig::kWorker, open(name).space);
+  };
+  const auto has = [&](uint32_t name) {
+    return Must(cache.Probe(CoreRig::kWorker, open(name), 0)).length == 1;
+  };
+  store(0);
+  for (Sweep pin{Chore::kPin}; cache.Continue(pin);) {
+  }
+  close(0);
+  store(1);  // It stays open.
+  constexpr uint32_t kUpdates = 100'000;
+  for (uint32_t name = 2; name < kUpdates; ++name) {
+    store(name);
+    close(name);
+    if (name % 1000 == 0) close(2);  // Used now and then.
+  }
+  CHECK(cache.Status().namespaces <= kMaxNamespaces);
+  CHECK(cache.Status().entries <= kMaxNamespaces);
+  for (const uint32_t kept : {0U, 1U, 2U, kUpdates - 4000, kUpdates - 1}) CHECK(has(kept));
+  CHECK_FALSE(has(kUpdates - 4100));
+}
+
 }  // namespace
 }  // namespace kvtier

@@ -157,6 +157,37 @@ TEST_CASE_METHOD(ProtocolRig,
   Must(raw.Call("Load", LoadOfWrittenSegment(), loaded));
 }
 
+TEST_CASE_METHOD(ProtocolRig, "a Register that its Unregister has overtaken maps nothing") {
+  const SharedMemory late = Must(SharedMemory::Create(KiB(4)));
+  v1::MemoryReply given;
+  Must(raw.AskForMemory(v1::MEMORY_ACTION_GIVE_BUFFER, late.buffer().fd, given).status());
+  v1::UnregisterRequest unregister;
+  unregister.set_region(7);
+  v1::UnregisterReply unregistered;
+  CHECK(absl::IsNotFound(raw.Call("Unregister", unregister, unregistered)));
+
+  v1::RegisterRequest request;
+  request.set_region(7);
+  request.add_buffers()->set_memfd(given.descriptor_id());
+  v1::RegisterReply reply;
+  CHECK_THAT(raw.Call("Register", request, reply), IsError(Code::kInvalidArgument, "unregistered"));
+  CHECK(daemon.Status().regions() == 1);
+}
+
+TEST_CASE_METHOD(ProtocolRig,
+                 "a transfer that names an IPC event or a flag out of range is refused") {
+  v1::LoadRequest load = LoadOfWrittenSegment();
+  load.mutable_after()->set_word(3);
+  CHECK_THAT(raw.Call("Load", load, loaded), IsError(Code::kOutOfRange, "after.word is 3"));
+  load.set_after_event(std::string(64, 'e'));
+  CHECK_THAT(raw.Call("Load", load, loaded), IsError(Code::kInvalidArgument, "after_event"));
+  v1::PublishRequest publish = PublishOf(PlacementAt(Bytes(0), KiB(4)));
+  publish.mutable_begin()->set_after_event(std::string(64, 'e'));
+  v1::PublishReply reply;
+  CHECK_THAT(raw.Exchange("Publish", publish, reply),
+             IsError(Code::kInvalidArgument, "after_event"));
+}
+
 TEST_CASE_METHOD(ProtocolRig, "a bad lookup names its field") {
   v1::AcquireRequest request;
   *request.mutable_chain() = raw.ChainOf(keys);
@@ -232,21 +263,25 @@ TEST_CASE_METHOD(ProtocolRig, "the end of Attach frees all that the worker held"
   CHECK_THAT(raw.Call("Load", load, loaded), IsError(Code::kUnauthenticated, "worker_token"));
 }
 
-TEST_CASE_METHOD(ProtocolRig, "a worker can read the arena but not change it") {
+TEST_CASE_METHOD(ProtocolRig,
+                 "a worker can read the arena only with a grant, and never change it") {
   v1::MemoryReply reply;
-  const UniqueFd arena = Must(raw.AskForMemory(v1::MEMORY_ACTION_GET_ARENA, -1, reply));
+  CHECK_THAT(raw.AskForMemory(v1::MEMORY_ACTION_GET_ARENA, -1, reply).status(),
+             IsError(Code::kPermissionDenied, "--arena-view"));
+  v1::ViewReply viewed;
+  CHECK_THAT(raw.Call("View", v1::ViewRequest(), viewed),
+             IsError(Code::kPermissionDenied, "--arena-view"));
+
+  daemon.Stop(SIGTERM);
+  daemon.Start({"--ram", "1MiB", "--arena-view", "on"});
+  const UniqueFd arena =
+      Must(RawWorker(daemon.runtime_dir()).AskForMemory(v1::MEMORY_ACTION_GET_ARENA, -1, reply));
   const Mapping mapping = Must(Mapping::Create(arena.get(), MiB(1), Mapping::Access::kRead));
   CHECK_FALSE(Mapping::Create(arena.get(), MiB(1), Mapping::Access::kReadWrite).ok());
   CHECK(mprotect(mapping.data(), 4096, PROT_READ | PROT_WRITE) != 0);
   CHECK(write(arena.get(), "x", 1) < 0);
   CHECK(ftruncate(arena.get(), 0) != 0);
   CHECK(fallocate(arena.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, 4096) != 0);
-
-  daemon.Stop(SIGTERM);
-  daemon.Start({"--ram", "1MiB", "--arena-view", "off"});
-  CHECK_THAT(
-      RawWorker(daemon.runtime_dir()).AskForMemory(v1::MEMORY_ACTION_GET_ARENA, -1, reply).status(),
-      IsError(Code::kPermissionDenied, "--arena-view"));
 }
 
 TEST_CASE_METHOD(

@@ -36,6 +36,7 @@ struct FullDaemon {
   FullDaemon() {
     setenv("LD_LIBRARY_PATH", bench::ProgramPath("../test-device").c_str(), 1);
     setenv("TEST_DEVICE_DIR", device_dir.path().c_str(), 1);
+    setenv("CUDA_VISIBLE_DEVICES", "0", 1);
     daemon.emplace(std::vector<std::string>{"--ram", "1MiB", "--ssd", "8MiB", "--gpu", "1MiB",
                                             "--metrics", "127.0.0.1:0"});
     unsetenv("LD_LIBRARY_PATH");

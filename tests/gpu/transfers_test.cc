@@ -3,7 +3,6 @@
 #include <csignal>
 
 #include "bench/device_bytes.h"
-#include "gpu/calibration.h"
 #include "gpu/vmm.h"
 #include "tests/gpu/device_worker.h"
 #include "tests/support/checks.h"
@@ -14,10 +13,7 @@
 namespace kvtier {
 namespace {
 
-std::vector<std::string> Engines() {
-  if (gpu::KernelImage() == nullptr) return {"dma"};
-  return {"dma", "kernel", "auto"};
-}
+std::vector<std::string> Engines() { return {"dma", "kernel", "staged", "host"}; }
 
 // The offsets of a segment's bytes, for planes with at most one repeat.
 std::vector<size_t> OffsetsOf(const Layout& layout, const std::vector<uint32_t>& blocks) {
@@ -95,20 +91,23 @@ TEST_CASE("every layout round-trips into other blocks and touches nothing else")
 }
 
 TEST_CASE("a prefix larger than RAM goes from the device through the SSD and back after a crash") {
-  TestDaemon daemon({"--ram", "80MiB", "--ssd", "256MiB", "--gpu-copy", Engines().back()});
+  TestDaemon daemon(
+      {"--ram", "80MiB", "--ssd", "256MiB", "--gpu-copy", GENERATE("dma", "staged", "host")});
   // Segments of 12 MiB, so that one lies across two of the arena's pinned chunks.
   DeviceWorker worker(daemon.runtime_dir(), MiB(3), 9);
   REQUIRE(worker.Publish(1).Count(Outcome::kStored) == 9);
   daemon.Flush();
   daemon.Stop(SIGKILL);
   daemon.Start();
-  CHECK(worker.Restore(1, {.layers = GENERATE(0U, 2U)}).valid_length == 9);
+  CHECK(worker.Restore(1, {.layers = 2}).valid_length == 9);
   CHECK(worker.last_hit.PositionsIn(Tier::kSsd) == 9);
-  CHECK(Eventually([&] { return daemon.Status().arena_pinned_bytes() == MiB(80).count(); }));
+  CHECK(Eventually([&] {
+    return daemon.Status().arena_pinned_bytes() == MiB(80).count() * daemon.Status().devices_size();
+  }));
 }
 
 TEST_CASE("transfers wait for the worker's stream") {
-  TestDaemon daemon({"--ram", "16MiB"});
+  TestDaemon daemon({"--ram", "16MiB", "--gpu-copy", GENERATE("dma", "staged", "host")});
   DeviceWorker worker(daemon.runtime_dir(), KiB(16), 4);
   worker.Publish(9);  // So that nothing is slow for being first.
   const gpu::Memory late = Must(gpu::Memory::Allocate(Gpu(), worker.memory.size));
@@ -160,8 +159,9 @@ TEST_CASE("each layer of a load can be used as soon as it is signalled") {
 
 TEST_CASE("the GPU tier serves repeated loads and can be viewed only if it is shared") {
   const bool shared = GENERATE(false, true);
-  std::vector<std::string> flags = {"--ram",        "16MiB",      "--gpu",      "1MiB",
-                                    "--gpu-device", Gpu().uuid(), "--gpu-copy", Engines().back()};
+  std::vector<std::string> flags = {
+      "--ram",        "16MiB",      "--gpu",      "1MiB",
+      "--gpu-device", Gpu().uuid(), "--gpu-copy", GENERATE("dma", "staged")};
   if (shared) flags.insert(flags.begin(), "--share-gpu-pool");
   TestDaemon daemon(flags);
   DeviceWorker worker(daemon.runtime_dir(), KiB(64), 6);
@@ -209,6 +209,17 @@ TEST_CASE("several workers on every GPU share segments") {
       CHECK(worker.Restore(name).valid_length == 8);
   }
   CHECK(daemon.Status().devices_size() == std::ssize(workers) / 2);
+  CHECK(TierIn(daemon.Status(), Tier::kGpu).capacity_bytes() == MiB(2).count() * workers.size());
+  for (DeviceWorker& worker : workers) {
+    CHECK(Eventually([&] {
+      return worker.client.Probe(worker.space, worker.Keys(0)).hit.PositionsIn(Tier::kGpu) == 8;
+    }));
+  }
+  TestWorker host(daemon.runtime_dir(), KiB(64), 8);
+  const KeyChain keys = workers[0].Keys(0);
+  CHECK(host.client.Probe(host.space, keys).hit == Hit{8, {{Tier::kRam, 8}}});
+  CHECK(host.client.Probe(host.space, keys, {.devices = {Gpu().uuid()}}).hit ==
+        Hit{8, {{Tier::kGpu, 8}}});
 }
 
 // Run as a process of its own by the next test.
@@ -245,7 +256,7 @@ TEST_CASE("a worker that is killed in mid-load gets its device memory back and s
   CHECK(Eventually([&] { return daemon.Status().regions() == 1 && daemon.Status().loads() == 0; }));
 }
 
-TEST_CASE("device memory that cannot be shared or lies out of bounds is refused with the cause") {
+TEST_CASE("memory that is not on one GPU or lies out of bounds is refused with the cause") {
   TestDaemon daemon({"--ram", "16MiB"});
   DeviceWorker worker(daemon.runtime_dir(), MiB(1), 1);
   const auto registering = [&](const std::vector<Buffer>& buffers) {
@@ -259,8 +270,6 @@ TEST_CASE("device memory that cannot be shared or lies out of bounds is refused 
              IsError(Code::kInvalidArgument, "buffers[0]", "memory"));
   CHECK_THAT(registering({Buffer::Device(gpu::PointerTo(worker.memory.address + 1), MiB(4))}),
              IsError(Code::kOutOfRange, "outside their allocation"));
-  CHECK_THAT(registering({whole(Must(gpu::AllocateChunks(Gpu(), 1, /*shareable=*/false)))}),
-             IsError(Code::kInvalidArgument, "cannot be shared", "POSIX_FILE_DESCRIPTOR"));
   CHECK_THAT(registering({whole(worker.memory), host.buffer()}),
              IsError(Code::kInvalidArgument, "buffers[1]", "one GPU"));
 
@@ -303,16 +312,58 @@ TEST_CASE("a region whose memory has been unmapped is refused") {
       IsError(Code::kFailedPrecondition, "register it again"));
 }
 
-TEST_CASE("the kernel is chosen only up to the piece size at which it clearly wins") {
-  using std::chrono::milliseconds;
-  const auto largest = [](int small, int middle, int large) {
-    return gpu::LargestPieceForKernel({{KiB(1), milliseconds(small), milliseconds(10)},
-                                       {KiB(4), milliseconds(middle), milliseconds(10)},
-                                       {KiB(16), milliseconds(large), milliseconds(10)}});
-  };
-  CHECK(largest(90, 20, 11) == KiB(4));
-  CHECK(largest(90, 10, 20) == KiB(1));
-  CHECK(largest(12, 12, 12) == Bytes(0));
+TEST_CASE("small pieces and memory that cannot be exported are staged, and status says why") {
+  TestDaemon daemon({"--ram", "16MiB"});
+  Client client({.runtime_dir = daemon.runtime_dir(), .worker_name = "engine\n"});
+  const Namespace space = Must(client.Open(TestWorker::Spec()));
+  const auto [piece, shareable, path, reason] =
+      GENERATE(table<Bytes, bool, std::string, std::string>(
+          {{KiB(32), true, "direct", "file descriptor"},
+           {KiB(16), true, "staged", "pieces of 16 KiB"},
+           {KiB(32), false, "staged", "cannot be exported"}}));
+  const gpu::Memory memory = Must(gpu::AllocateChunks(Gpu(), 1, shareable));
+  const Region region = Must(client.Register(
+      {Buffer::Device(gpu::PointerTo(memory.address), memory.size)}, {2, {{0, {}, piece, piece}}}));
+  Upload(memory, Payload("before", memory.size));
+  const KeyChain keys = ChainNamed(1, 1);
+  Must(client.Publish(space, keys, {{0, 0, region, {.blocks = {0}}}}).Wait().status);
+  const Lease lease = client.Acquire(space, keys);
+  CHECK(client.Load(lease, {{0, 0, region, {.blocks = {1}}}}).Wait().valid_length == 1);
+  const std::vector<std::byte> bytes = Download(memory);
+  CHECK(std::equal(bytes.begin(), bytes.begin() + piece.count(), bytes.begin() + piece.count()));
+  CHECK_THAT(client.Load(lease, {{0, 0, region, {.blocks = {2}}}}).Wait().status,
+             IsError(Code::kOutOfRange, "placements[0]", "block 2"));
+
+  const v1::StatusReply status = daemon.Status();
+  REQUIRE(status.gpu_paths_size() == 1);
+  CHECK(status.gpu_paths(0).device() == Gpu().uuid());
+  CHECK_THAT(status.gpu_paths(0).reason(), Catch::Contains(reason));
+  CHECK_THAT(
+      RunProgram({"kvtier", "status", "--runtime-dir", daemon.runtime_dir()}).out,
+      Catch::Contains(R"(Worker "engine\n" on)") && Catch::Contains("the " + path + " path"));
+  Must(client.Unregister(region));
+  CHECK(daemon.Status().regions() == 0);
+}
+
+TEST_CASE("staged transfers of many threads take turns with a few areas") {
+  TestDaemon daemon({"--ram", "256MiB", "--gpu-copy", GENERATE("staged", "host")});
+  // Four batches, one more than there are areas.
+  DeviceWorker worker(daemon.runtime_dir(), KiB(4100), 4);
+  Upload(worker.memory, worker.Content(1));
+  std::vector<PendingPublish> publishes;
+  for (const uint32_t name : {1, 2, 3})
+    publishes.push_back(worker.client.Publish(worker.space, worker.Keys(name), worker.Place(4)));
+  for (const PendingPublish& publish : publishes)
+    CHECK(publish.Wait().Count(Outcome::kStored) == 4);
+  Upload(worker.memory, worker.Content(2));
+  std::vector<PendingLoad> loads;
+  for (const uint32_t name : {1, 2, 3, 1}) {
+    loads.push_back(worker.client.Load(worker.client.Acquire(worker.space, worker.Keys(name)),
+                                       worker.Place(4)));
+  }
+  for (const PendingLoad& load : loads) CHECK(load.Wait().valid_length == 4);
+  CHECK((Download(worker.memory) == worker.Content(1)));
+  CHECK(daemon.Status().regions() <= 6);
 }
 
 }  // namespace

@@ -77,8 +77,8 @@ CoreRig::CoreRig(const CacheConfig& config, Shape shape)
 void CoreRig::Boot() {
   ram_.assign(config_.ram / kPageSize, kGarbage);
   ram_users_.assign(ram_.size(), 0);
-  gpu_.assign(config_.gpu / kPageSize, kGarbage);
-  gpu_users_.assign(gpu_.size(), 0);
+  gpu_.assign(config_.gpu_pools, std::vector(config_.gpu / kPageSize, kGarbage));
+  gpu_users_.assign(config_.gpu_pools, std::vector(config_.gpu / kPageSize, 0));
   ssd_users_.assign(ssd_.size(), 0);
   cache_ = std::make_unique<Cache>(config_);
   Must(cache_->Recover([&](const RecordFilters& filters) {
@@ -132,7 +132,7 @@ std::vector<CoreRig::Page> CoreRig::Content(const Call& call, const SegmentRef& 
 }
 
 CoreRig::Call CoreRig::CallFor(const std::string& chain, Part part) const {
-  Call call{chain, part.shard};
+  Call call{.chain = chain, .shard = part.shard, .pool = part.site.pool.value_or(0)};
   for (uint32_t position = part.from; position < std::min<size_t>(part.to, chain.size());
        ++position) {
     call.segments.push_back(
@@ -184,16 +184,21 @@ TransferId CoreRig::StartResize(const CacheConfig& sizes, bool give_back) {
 }
 
 Acquired CoreRig::Acquire(const std::string& chain, uint32_t have, std::string_view request_id,
-                          WorkerId worker) {
+                          WorkerId worker, const LoaderPools& pools) {
   const KeyChain keys = KeysOf(chain);
-  Acquired acquired = Must(cache_->Acquire(
-      {worker, {{}, keys}, have, request_id, std::chrono::seconds(30), LeaseId{++last_id_}}));
+  Acquired acquired = Must(cache_->Acquire({worker,
+                                            {{}, keys},
+                                            have,
+                                            request_id,
+                                            std::chrono::seconds(30),
+                                            LeaseId{++last_id_},
+                                            pools}));
   Collect();
   return acquired;
 }
 
-Hit CoreRig::Probe(const std::string& chain, uint32_t have) {
-  return Must(cache_->Probe(kWorker, {{}, KeysOf(chain)}, have));
+Hit CoreRig::Probe(const std::string& chain, uint32_t have, const LoaderPools& pools) {
+  return Must(cache_->Probe(kWorker, {{}, KeysOf(chain)}, have, pools));
 }
 
 void CoreRig::Collect() {
@@ -242,11 +247,11 @@ void CoreRig::Occupy(const Order& order, bool begin) {
     Mark(ssd_users_, resize->holes, true, begin);
   } else if (const auto* copy = std::get_if<CopySegments>(&order)) {
     for (const CopyItem& item : copy->items)
-      Mark(item.tier == Tier::kGpu ? gpu_users_ : ram_users_, item.extents,
-           copy->direction == Direction::kFromWorker, begin);
+      Mark(item.tier == Tier::kGpu ? gpu_users_[calls_.at(copy->transfer).pool] : ram_users_,
+           item.extents, copy->direction == Direction::kFromWorker, begin);
   } else if (const auto* promotion = std::get_if<PromoteSegment>(&order)) {
     Mark(ram_users_, promotion->ram, false, begin);
-    Mark(gpu_users_, promotion->gpu, true, begin);
+    Mark(gpu_users_[promotion->pool], promotion->gpu, true, begin);
   }
 }
 
@@ -319,7 +324,7 @@ void CoreRig::Finish(const CopySegments& order) {
     ++copies;
     const std::vector<Page> content = Content(call, call.segments.at(item.request_index));
     if (order.direction == Direction::kFromWorker) Put(ram_, item.extents, content);
-    Expect(Get(item.tier == Tier::kGpu ? gpu_ : ram_, item.extents) == content,
+    Expect(Get(item.tier == Tier::kGpu ? gpu_[call.pool] : ram_, item.extents) == content,
            "a load delivers wrong pages");
     call.copied.insert(item.request_index);
   }
@@ -328,8 +333,8 @@ void CoreRig::Finish(const CopySegments& order) {
 
 void CoreRig::Finish(const PromoteSegment& order) {
   const bool succeeded = !TakeOne(copies_to_fail);
-  if (succeeded) Put(gpu_, order.gpu, Get(ram_, order.ram));
-  cache_->PromotionDone(order.segment, succeeded);
+  if (succeeded) Put(gpu_[order.pool], order.gpu, Get(ram_, order.ram));
+  cache_->PromotionDone(order.pool, order.segment, succeeded);
 }
 
 void CoreRig::Finish(const ProbeSsd& /*order*/) {
@@ -389,7 +394,7 @@ std::vector<Outcome> CoreRig::Publish(const std::string& chain, Part part) {
 }
 
 LoadFinished CoreRig::Restore(const std::string& chain, Site site) {
-  const Acquired acquired = Acquire(chain);
+  const Acquired acquired = Acquire(chain, 0, "", kWorker, {site.pool});
   if (acquired.hit.length == 0) return {};
   const TransferId id =
       Must(StartLoad(chain, acquired.lease, {.to = acquired.hit.length, .site = site}));

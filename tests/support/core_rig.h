@@ -22,6 +22,8 @@ class CoreRig {
  public:
   static constexpr WorkerId kWorker{1};
 
+  static Site OnGpu(GpuPoolId pool) { return {true, pool}; }
+
   // Sizes in pages, with no headroom and a roomy index.
   static CacheConfig Pages(uint64_t ram, uint64_t ssd);
   explicit CoreRig(const CacheConfig& config, Shape shape = {.tokens_per_segment = Tokens(1)});
@@ -40,7 +42,7 @@ class CoreRig {
     uint32_t shard = 0;
     uint32_t chain_from = 0;  // Hides the start of the chain from the daemon.
     WorkerId worker = kWorker;
-    Site site = Site::kHost;
+    Site site;
     bool in_one_batch = false;
   };
   absl::StatusOr<TransferId> StartPublish(const std::string& chain, Part part);
@@ -50,8 +52,8 @@ class CoreRig {
   // Up to the size that the rig was made with.
   TransferId StartResize(const CacheConfig& sizes, bool give_back);
   Acquired Acquire(const std::string& chain, uint32_t have = 0, std::string_view request_id = "",
-                   WorkerId worker = kWorker);
-  Hit Probe(const std::string& chain, uint32_t have = 0);
+                   WorkerId worker = kWorker, const LoaderPools& pools = {});
+  Hit Probe(const std::string& chain, uint32_t have = 0, const LoaderPools& pools = {});
 
   // Completes one waiting transfer, confirmation or commit; false if there is none.
   bool Step(size_t choice = 0);
@@ -70,7 +72,7 @@ class CoreRig {
   // These run to the end, writes included.
   std::vector<Outcome> Publish(const std::string& chain, Part part);
   std::vector<Outcome> Publish(const std::string& chain) { return Publish(chain, {}); }
-  LoadFinished Restore(const std::string& chain, Site site = Site::kHost);
+  LoadFinished Restore(const std::string& chain, Site site = {});
 
   void DamageOnSsd(const std::string& key);
   // Its committed row, to damage before a crash.
@@ -99,6 +101,7 @@ class CoreRig {
     uint32_t shard = 0;
     std::vector<SegmentRef> segments;  // With positions in the whole chain.
     std::set<size_t> copied;
+    GpuPoolId pool = 0;
   };
 
   void Boot();
@@ -126,8 +129,8 @@ class CoreRig {
   std::vector<Page> ssd_;
   std::vector<int> ram_users_;  // Readers, or -1 for a writer.
   std::vector<int> ssd_users_;
-  std::vector<Page> gpu_;
-  std::vector<int> gpu_users_;
+  std::vector<std::vector<Page>> gpu_;  // By pool.
+  std::vector<std::vector<int>> gpu_users_;
   std::set<uint64_t> damaged_pages_;
   std::map<NamespaceRow, NamespaceRecord> namespace_rows_;
   std::map<SegmentRow, SegmentRecord> segment_rows_;

@@ -24,6 +24,7 @@ struct NamespaceState;
 struct RegionState;
 }  // namespace client
 
+// Closed when the last copy goes. What is stored in it stays.
 using Namespace = std::shared_ptr<client::NamespaceState>;
 // Unregistered when the last copy goes.
 using Region = std::shared_ptr<client::RegionState>;
@@ -48,7 +49,8 @@ using Target = SegmentBytes<std::byte>;
 
 struct ClientOptions {
   std::string runtime_dir;  // Empty to find the daemon.
-  std::string worker_name;  // For the daemon's log; empty for the program's name and process id.
+  std::string
+      worker_name;  // For the daemon's log and status; empty for the program's name and process id.
 };
 
 struct LookupOptions {
@@ -56,6 +58,9 @@ struct LookupOptions {
   std::string request_id;  // Acquire calls with one id count as one request, and share a lease.
   Duration lease_time{};   // Zero for 30 seconds.
   Duration timeout = std::chrono::seconds(2);
+  // For a worker that looks up on behalf of others: the UUID of each shard's GPU. Only those GPUs'
+  // pools count as the GPU tier. By default it is the GPU of this worker's own regions.
+  std::vector<std::string> devices;
 };
 
 struct TransferOptions {
@@ -91,8 +96,10 @@ class Client {
   // OK if the daemon is there; otherwise why not.
   absl::Status CheckDaemon(Duration timeout = std::chrono::seconds(2));
 
-  // These fail for bad arguments and for what the daemon refuses, not because it is absent.
+  // Fails only for a bad `spec`. If the daemon cannot open it now, each later call tries again.
   absl::StatusOr<Namespace> Open(const NamespaceSpec& spec);
+  // Fails for bad arguments and for what the daemon refuses, not because it is absent. Device
+  // memory that the daemon cannot map is staged instead; see docs/gpu.md.
   absl::StatusOr<Region> Register(const std::vector<Buffer>& buffers, const Layout& layout = {});
 
   // Returns once the daemon has unmapped the region, whose transfers must have ended. The region
@@ -110,8 +117,9 @@ class Client {
   PendingPublish Publish(const Namespace& space, KeySpan keys, std::vector<Placement> placements,
                          const TransferOptions& options = {});
 
-  // For memory that cannot be shared, or must be free again by the deadline. They copy from a view
-  // or through a staging region, and never touch the caller's memory after returning.
+  // For memory that cannot be shared, or must be free again by the deadline. They copy through a
+  // staging region, or from a view with --arena-view, and never touch the caller's memory after
+  // returning.
   LoadResult Restore(const Lease& lease, std::span<const Target> targets,
                      const TransferOptions& options = {});
   PublishResult Store(const Namespace& space, KeySpan keys, std::span<const Source> sources,
@@ -123,7 +131,8 @@ class Client {
   PublishResult Write(const Namespace& space, KeySpan keys, std::span<const Source> sources,
                       const TransferOptions& options = {});
 
-  // No copy at all. `max_size` asks for a smaller view than the daemon allows.
+  // With --arena-view there is no copy at all; otherwise it shows a copy in staging. `max_size`
+  // asks for a smaller view than the daemon allows.
   View OpenView(const Lease& lease, uint32_t first_position, Bytes max_size = {},
                 const TransferOptions& options = {});
 
@@ -143,7 +152,7 @@ class Client {
                   const TransferOptions& options);
 
   std::shared_ptr<client::Connection> connection_;
-  std::unique_ptr<client::Staging> staging_;
+  std::shared_ptr<client::Staging> staging_;
 };
 
 }  // namespace kvtier

@@ -14,8 +14,8 @@ namespace kvtier {
 struct Buffer {
   // A whole memfd, sealed with F_SEAL_SHRINK. Register keeps its own duplicate of the descriptor.
   static Buffer Memfd(int fd) { return {.fd = fd}; }
-  // Any part of an allocation from cudaMalloc, or of a range mapped from cuMemCreate allocations
-  // that can be exported as file descriptors. Free it only after Client::Unregister.
+  // Any part of an allocation from cudaMalloc, or of a range mapped from cuMemCreate allocations.
+  // Free it only after Client::Unregister.
   static Buffer Device(const void* address, Bytes size) {
     return {.address = address, .size = size};
   }

@@ -85,8 +85,8 @@ class [[nodiscard]] PendingLoad {
   // layer can still fail.
   bool AwaitLayer(uint32_t layer) const;
   // The same, but it returns as soon as it has made the cudaStream_t `stream` wait for the layer,
-  // so that the caller can queue work ahead. That stream then depends on the daemon's copies, and
-  // CUDA does not promise to release it if the daemon dies first.
+  // so that the caller can queue work ahead. The stream goes on when the load ends, however it
+  // ends, so it waits until the load's deadline at most. Check Wait before using what it computed.
   bool AwaitLayer(uint32_t layer, void* stream) const;
 
   // True along with any result that the daemon sent. After a timeout, a cancel or a lost
@@ -106,6 +106,8 @@ struct PublishResult {
   std::vector<Outcome> outcomes;
   absl::Status status;
   Timings timings;
+  // Segments of any worker that have left RAM before the SSD had them, since the previous result.
+  uint64_t dropped_segments = 0;
 
   size_t Count(Outcome outcome) const;
 };
@@ -131,8 +133,8 @@ class [[nodiscard]] PendingPublish {
   std::shared_ptr<client::PublishState> state_;
 };
 
-// Leased segments, read in place from the daemon's RAM. If the lease ends meanwhile, they can be
-// replaced by others, so what was read counts only if Close returns true.
+// Leased segments, read in place from the daemon's RAM or from a copy. If the lease ends meanwhile,
+// they can be replaced by others, so what was read counts only if Close returns true.
 class View {
  public:
   struct Segment {

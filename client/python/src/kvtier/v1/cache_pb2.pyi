@@ -58,20 +58,18 @@ class AcquireRequest(_message.Message):
     def __init__(self, worker_token: _Optional[bytes] = ..., chain: _Optional[_Union[Chain, _Mapping]] = ..., have: _Optional[int] = ..., request_id: _Optional[bytes] = ..., lease_milliseconds: _Optional[int] = ..., devices: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class AttachReply(_message.Message):
-    __slots__ = ["arena_view", "boot_id", "gpu_pool", "limits", "smallest_direct_piece_bytes", "worker_token"]
+    __slots__ = ["arena_view", "boot_id", "limits", "smallest_direct_piece_bytes", "worker_token"]
     ARENA_VIEW_FIELD_NUMBER: _ClassVar[int]
     BOOT_ID_FIELD_NUMBER: _ClassVar[int]
-    GPU_POOL_FIELD_NUMBER: _ClassVar[int]
     LIMITS_FIELD_NUMBER: _ClassVar[int]
     SMALLEST_DIRECT_PIECE_BYTES_FIELD_NUMBER: _ClassVar[int]
     WORKER_TOKEN_FIELD_NUMBER: _ClassVar[int]
     arena_view: bool
     boot_id: bytes
-    gpu_pool: CudaIpc
     limits: Limits
     smallest_direct_piece_bytes: int
     worker_token: bytes
-    def __init__(self, worker_token: _Optional[bytes] = ..., boot_id: _Optional[bytes] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., arena_view: bool = ..., gpu_pool: _Optional[_Union[CudaIpc, _Mapping]] = ..., smallest_direct_piece_bytes: _Optional[int] = ...) -> None: ...
+    def __init__(self, worker_token: _Optional[bytes] = ..., boot_id: _Optional[bytes] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., arena_view: bool = ..., smallest_direct_piece_bytes: _Optional[int] = ...) -> None: ...
 
 class AttachRequest(_message.Message):
     __slots__ = ["worker_name"]
@@ -285,11 +283,10 @@ class LoadReply(_message.Message):
     def __init__(self, copied_length: _Optional[int] = ..., result: _Optional[_Union[LoadResult, _Mapping]] = ..., layers: _Optional[_Union[LayerProgress, _Mapping]] = ...) -> None: ...
 
 class LoadRequest(_message.Message):
-    __slots__ = ["after", "after_event", "layer_events", "layers", "lease", "placements", "progress", "shard", "transfer_id", "worker_token"]
+    __slots__ = ["after", "after_event", "layers", "lease", "placements", "progress", "shard", "transfer_id", "worker_token"]
     AFTER_EVENT_FIELD_NUMBER: _ClassVar[int]
     AFTER_FIELD_NUMBER: _ClassVar[int]
     LAYERS_FIELD_NUMBER: _ClassVar[int]
-    LAYER_EVENTS_FIELD_NUMBER: _ClassVar[int]
     LEASE_FIELD_NUMBER: _ClassVar[int]
     PLACEMENTS_FIELD_NUMBER: _ClassVar[int]
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
@@ -298,7 +295,6 @@ class LoadRequest(_message.Message):
     WORKER_TOKEN_FIELD_NUMBER: _ClassVar[int]
     after: Flag
     after_event: bytes
-    layer_events: _containers.RepeatedScalarFieldContainer[bytes]
     layers: int
     lease: int
     placements: _containers.RepeatedCompositeFieldContainer[Placement]
@@ -306,7 +302,7 @@ class LoadRequest(_message.Message):
     shard: int
     transfer_id: int
     worker_token: bytes
-    def __init__(self, worker_token: _Optional[bytes] = ..., lease: _Optional[int] = ..., shard: _Optional[int] = ..., placements: _Optional[_Iterable[_Union[Placement, _Mapping]]] = ..., transfer_id: _Optional[int] = ..., progress: bool = ..., after_event: _Optional[bytes] = ..., layer_events: _Optional[_Iterable[bytes]] = ..., after: _Optional[_Union[Flag, _Mapping]] = ..., layers: _Optional[int] = ...) -> None: ...
+    def __init__(self, worker_token: _Optional[bytes] = ..., lease: _Optional[int] = ..., shard: _Optional[int] = ..., placements: _Optional[_Iterable[_Union[Placement, _Mapping]]] = ..., transfer_id: _Optional[int] = ..., progress: bool = ..., after_event: _Optional[bytes] = ..., after: _Optional[_Union[Flag, _Mapping]] = ..., layers: _Optional[int] = ...) -> None: ...
 
 class LoadResult(_message.Message):
     __slots__ = ["shortfall", "timings", "valid_length"]

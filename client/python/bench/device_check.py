@@ -19,6 +19,7 @@ try:
     import transformers
 
     import kvtier
+    from kvtier._engines import checksum
     from kvtier.testing import Daemon
     from kvtier.transformers import PrefixCache, Usage
 except ModuleNotFoundError as missing:
@@ -53,6 +54,8 @@ def check_tensors(client: kvtier.Client, device: torch.device) -> None:
         cache[:, :, :8] = content
         sources = [kvtier.Placement(at, region, [at]) for at in range(8)]
         published = client.publish(space, keys, sources).result()
+        if region.route:
+            print(f"The paged cache's path is {region.route.path.value}. {region.route.reason}")
         expect("publish", published.count(kvtier.Outcome.STORED) == 8, published)
 
         lease = client.acquire(space, keys)
@@ -69,13 +72,26 @@ def check_tensors(client: kvtier.Client, device: torch.device) -> None:
         expect("restore", torch.equal(private, content), result)
 
 
-def check_model(client: kvtier.Client, daemon: Daemon, device: torch.device) -> None:
+def check_checksum(device: torch.device) -> None:
+    weights = [torch.randn(1000, 1000, device=device) for _ in range(2)]
+    before = checksum.checksum(weights)
+    weights[1][[0, 1]] = weights[1][[1, 0]]
+    expect("swapping two rows changes the checksum", checksum.checksum(weights) != before, before)
+    if device.type == "cuda":
+        place = weights[0].device
+        expect("the GPU takes that checksum itself", checksum.has_int8_products(place), place)
+
+
+def check_model(
+    client: kvtier.Client, daemon: Daemon, device: torch.device, reproducible: bool
+) -> None:
     sizes = {"vocab_size": 512, "hidden_size": 128, "intermediate_size": 256}
     config = transformers.AutoConfig.for_model(
         "llama", num_hidden_layers=2, num_attention_heads=2, eos_token_id=None, **sizes
     )
     model: Any = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    cache = PrefixCache(model.to(device).eval(), client, tokens_per_segment=64)
+    model = model.to(device).eval()
+    cache = PrefixCache(model, client, tokens_per_segment=64, reproducible=reproducible)
     prompt = torch.randint(512, (1, 256), device=device)
     passes: list[int] = []
     embedding = model.get_input_embeddings()
@@ -89,14 +105,20 @@ def check_model(client: kvtier.Client, daemon: Daemon, device: torch.device) -> 
         return torch.stack(output.logits), usage
 
     cold, usage = generate()
-    expect("a cold run publishes", usage.published_tokens == 256, usage)
+    prefill = [64] * 4 if reproducible else [256]
+    published = usage.published_tokens == 256 and passes == [*prefill, 1, 1, 1, 1]
+    expect(f"a cold run publishes, after passes of {prefill}", published, (usage, passes))
     for tier in (kvtier.Tier.RAM, kvtier.Tier.SSD):
+        if tier == kvtier.Tier.SSD:
+            daemon.command("flush")
+            daemon.start()
         logits, usage = generate()
         hit = usage.hit_tokens_by_tier == {tier: 256} and passes == [1] * 4
         expect(f"a hit in {tier.name} leaves one token", hit, (usage, passes))
         expect("and changes no bit", torch.equal(logits, cold), (logits - cold).abs().max())
-        daemon.command("flush")
-        daemon.start()
+    if device.type == "cuda":
+        paths = daemon.command("status")["gpu_paths"]
+        expect(f"KV went through a device region, by {paths}", bool(paths), "status has no path")
 
 
 def main() -> None:
@@ -116,7 +138,9 @@ def main() -> None:
         kvtier.Client(daemon.runtime_dir) as client,
     ):
         check_tensors(client, arguments.device)
-        check_model(client, daemon, arguments.device)
+        check_checksum(arguments.device)
+        for reproducible in (False, True):
+            check_model(client, daemon, arguments.device, reproducible)
 
 
 if __name__ == "__main__":

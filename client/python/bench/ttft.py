@@ -1,6 +1,7 @@
 """Times a real model's first token: cold, from RAM, and from the SSD after a crash of the daemon.
 
-Exits with 1 if a hit changes one bit of the logits, or comes from another tier than it should.
+It uses a GPU if there is one. Exits with 1 if a hit changes one bit of the logits, comes from
+another tier than it should, or misses the device path that it should take.
 """
 
 import argparse
@@ -12,11 +13,13 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+import stand_in
 import torch
 import transformers
 from timing import ROOT, add_bin_dir, positive, spread
 
 import kvtier
+from kvtier._cuda import driver
 from kvtier.testing import Daemon
 from kvtier.transformers import PrefixCache, UnsupportedError
 
@@ -33,6 +36,8 @@ COLD = "cold, publishing"
 RAM = "from RAM"
 SSD = "from SSD after kill -9"
 
+AnyDaemon = Daemon | stand_in.RemoteDaemon
+
 
 class Bench:
     def __init__(self, model: Any, tokenizer: Any, prompt: torch.Tensor) -> None:
@@ -41,7 +46,7 @@ class Bench:
         self._prompt = prompt
         self.seconds: defaultdict[str, list[float]] = defaultdict(list)
 
-    def round(self, cache: PrefixCache, daemon: Daemon, number: int) -> None:
+    def round(self, cache: PrefixCache, daemon: AnyDaemon, number: int) -> None:
         def cached(name: str, tier: kvtier.Tier | None) -> torch.Tensor:
             with self._row(name) as outputs:
                 output, usage = cache.generate(
@@ -95,12 +100,24 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", metavar="NAME")
     parser.add_argument("--tokens", type=positive, default=8000, help="at most the model's context")
     parser.add_argument("--rounds", type=positive, default=5)
-    parser.add_argument("--device", default="cpu")
+    place = parser.add_mutually_exclusive_group()
+    place.add_argument("--device", type=torch.device, help="by default cuda, or else cpu")
+    place.add_argument(
+        "--stand-in",
+        action="store_true",
+        help="as root: compute on the CPU, but take the device path on a stand-in for the CUDA "
+        "driver, with the daemon and the worker as different users in separate namespaces",
+    )
+    parser.add_argument("--supervised", action="store_true", help=argparse.SUPPRESS)
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--cache", default="1GiB", metavar="SIZE", help="of RAM, and of SSD")
     parser.add_argument("--threads", type=positive, default=torch.get_num_threads())
     add_bin_dir(parser)
-    return parser.parse_args()
+    arguments = parser.parse_args()
+    if arguments.device is None:
+        has_gpu = not arguments.stand_in and torch.cuda.is_available()
+        arguments.device = torch.device("cuda" if has_gpu else "cpu")
+    return arguments
 
 
 def load(arguments: argparse.Namespace) -> tuple[Any, Any, torch.Tensor]:
@@ -126,25 +143,60 @@ def load(arguments: argparse.Namespace) -> tuple[Any, Any, torch.Tensor]:
     return model.to(arguments.device), tokenizer, prompt.to(arguments.device)
 
 
+def print_gpu_paths(daemon: AnyDaemon) -> None:
+    paths = daemon.command("status")["gpu_paths"]
+    if not paths:
+        sys.exit("KV went through host tensors: the daemon's status lists no GPU path.")
+    for each in paths:
+        because = f", because {each['reason']}" if each["reason"] else ""
+        print(f"The restarted daemon's path to {each['device']}: {each['path']}{because}")
+
+
 def main() -> None:
     arguments = parse_arguments()
     torch.set_num_threads(arguments.threads)
-    logging.getLogger("kvtier").setLevel(logging.ERROR)  # It would warn of each intended crash.
-    model, tokenizer, prompt = load(arguments)
-    bench = Bench(model, tokenizer, prompt)
     flags = ("--policy", "lru", "--ram", arguments.cache, "--ssd", arguments.cache)
-    with Daemon(arguments.bin_dir, *flags) as daemon, kvtier.Client(daemon.runtime_dir) as client:
+    if not arguments.stand_in:
+        loaded = load(arguments)
+        with Daemon(arguments.bin_dir, *flags) as daemon:
+            measure(arguments, daemon, *loaded)
+    elif arguments.supervised:
+        driver.LIBRARY = str(stand_in.driver_dir(arguments.bin_dir) / stand_in.DRIVER)
+        with stand_in.RemoteDaemon() as remote:
+            measure(arguments, remote, *load(arguments))
+    elif obstacle := stand_in.obstacle():
+        sys.exit(f"--stand-in cannot run: {obstacle}.")
+    else:
+        load(arguments)  # The worker's user cannot download into our cache.
+        worker = [sys.executable, *sys.argv, "--supervised"]
+        sys.exit(stand_in.supervise(arguments.bin_dir, flags, worker))
+
+
+def measure(
+    arguments: argparse.Namespace,
+    daemon: AnyDaemon,
+    model: Any,
+    tokenizer: Any,
+    prompt: torch.Tensor,
+) -> None:
+    bench = Bench(model, tokenizer, prompt)
+    as_on_a_gpu: dict[str, Any] = {"gpu": 0, "reproducible": False} if arguments.stand_in else {}
+    with kvtier.Client(daemon.runtime_dir) as client:
         try:
-            cache = PrefixCache(model, client, tokens_per_segment=SEGMENT_TOKENS)
+            cache = PrefixCache(model, client, tokens_per_segment=SEGMENT_TOKENS, **as_on_a_gpu)
         except UnsupportedError as error:
             sys.exit(str(error))
+        logging.getLogger("kvtier").setLevel(logging.ERROR)  # It would warn of each crash.
         cache.generate(prompt[:, :SEGMENT_TOKENS], salt="warm-up", max_new_tokens=2)
         print(f"\n{arguments.model} in {model.dtype} on {model.device}, {prompt.shape[1]} tokens")
         for number in range(arguments.rounds):
             print(f"\n{'':<26}{'TTFT':>10}{'evaluated':>11}  continuation")
             bench.round(cache, daemon, number)
+        print()
+        if arguments.stand_in or model.device.type == "cuda":
+            print_gpu_paths(daemon)
 
-    print("\nThe logits after each hit were bit-identical to those of the run that published.")
+    print("The logits after each hit were bit-identical to those of the run that published.")
     cold = list(map(min, bench.seconds[ONE_PASS], bench.seconds[COLD]))
     for name in (RAM, SSD):
         ratios = [warm / base for warm, base in zip(bench.seconds[name], cold, strict=True)]

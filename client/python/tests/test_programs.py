@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from pretrained_worker import MODEL
 from support import BIN_DIR, ROOT
+from tiny_models import save_with_tokenizer
 
 PACKAGE = ROOT / "client/python"
 
@@ -44,7 +45,7 @@ def test_installed_from_a_git_url_it_runs_the_manuals_example_without_torch(daem
 
 def test_the_device_check_passes_on_the_cpu():
     output = run(sys.executable, PACKAGE / "bench/device_check.py", BIN_DIR, "--device", "cpu")
-    assert output.count("ok: ") == 8
+    assert output.count("ok: ") == 14
 
 
 def test_the_restore_benchmark_compares_both_clients():
@@ -63,3 +64,22 @@ def test_the_demo_shows_that_a_hit_evaluates_only_the_tail():
     options = ["--model", MODEL, "--tokens=260", "--rounds=1", "--threads=1", "--cache=64MiB"]
     output = run(sys.executable, PACKAGE / "bench/ttft.py", *options, f"--bin-dir={BIN_DIR}")
     assert re.findall(r"\d s +(\d+) ", output) == ["260", "260", "4", "4"]
+
+
+@pytest.mark.timeout(600)
+def test_the_demo_takes_the_device_path_between_two_users_in_separate_namespaces(tmp_path):
+    save_with_tokenizer(tmp_path)
+    options = ["--model", tmp_path, "--tokens=520", "--rounds=1", "--threads=1", "--cache=64MiB"]
+    command = [sys.executable, PACKAGE / "bench/ttft.py", "--stand-in", f"--bin-dir={BIN_DIR}"]
+    ran = subprocess.run([*command, *options], capture_output=True, text=True)
+    if ran.stderr.startswith("--stand-in cannot run: "):
+        pytest.skip(ran.stderr)
+    assert ran.returncode == 0, ran.stdout + ran.stderr
+    assert re.findall(r"\d s +(\d+) ", ran.stdout) == ["520", "520", "8", "8"]
+    assert re.findall(r"path to GPU-\S+: (\w+)", ran.stdout) == ["direct"]
+    daemon, worker = (
+        set(re.search(f"^{name}: (.*)", ran.stdout, re.MULTILINE)[1].split())
+        for name in ("daemon", "worker")
+    )
+    assert (len(daemon - worker), len(worker - daemon)) == (5, 5)
+    assert "user:[0]" not in daemon | worker

@@ -9,43 +9,18 @@ import pytest
 import torch
 import transformers
 from support import damage
-from tiny_models import GREEDY, forward_passes, prompt, tiny
+from tiny_models import ARCHITECTURES, GREEDY, forward_passes, prompt, run, tiny
 
 import kvtier
 from kvtier._engines import checksum
+from kvtier._open_namespaces import OpenNamespaces
 from kvtier.transformers import PrefixCache, UnsupportedError, _fingerprint, prefix_cache
 
 STEP = 8
-MIXED = ["sliding_attention", "full_attention"]
-MLA = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 8, "qk_nope_head_dim": 4}
-ARCHITECTURES = {
-    "llama": {},
-    "gpt2": {},
-    "mistral": {"sliding_window": 5},
-    "gemma2": {"sliding_window": 16, "layer_types": MIXED},
-    "gemma3_text": {"sliding_window": 17, "layer_types": MIXED},
-    "gemma4_text": {
-        "sliding_window": 6,
-        "num_hidden_layers": 4,
-        "layer_types": MIXED * 2,
-        "num_kv_shared_layers": 2,
-        "global_head_dim": 16,
-        "vocab_size_per_layer_input": 300,
-        "hidden_size_per_layer_input": 4,
-    },
-    "deepseek_v3": {**MLA, "v_head_dim": 6, "num_key_value_heads": 4},
-}
 
 
 def adapter(model, client, **options):
     return PrefixCache(model, client, tokens_per_segment=STEP, **options)
-
-
-def run(cache, model, length, **options):
-    """The logits, the number of prompt tokens that the model evaluated, and the usage."""
-    with forward_passes(model) as sizes:
-        output, usage = cache.generate(prompt(length), **{**GREEDY, **options})
-    return torch.stack(output.logits), sum(sizes) - (len(output.logits) - 1), usage
 
 
 @pytest.fixture
@@ -316,6 +291,18 @@ def test_after_an_invalidation_the_adapter_misses_and_recovers_by_itself(client,
     cache.prefill(prompt(20))
     daemon.command("invalidate", "LlamaForCausalLM", "--yes")
     assert [run(cache, model, 20)[1] for _ in range(3)] == [20, 20, 4]
+
+
+def test_a_refused_namespace_costs_a_prefill_and_is_opened_again(client, monkeypatch):
+    model = tiny()
+    cache = adapter(model, client)
+    refusal = kvtier.CacheError(kvtier.Code.RESOURCE_EXHAUSTED, "no room for a namespace")
+    with monkeypatch.context() as patch:
+        patch.setattr(OpenNamespaces, "_send_open", mock.Mock(side_effect=refusal))
+        logits, evaluated, usage = run(cache, model, 20)
+    assert (evaluated, usage.reasons) == (20, ["no room for a namespace"])
+    assert [run(cache, model, 20)[1] for _ in range(2)] == [20, 4]
+    assert torch.equal(run(cache, model, 20)[0], logits)
 
 
 def test_the_requests_timings_reach_the_daemons_metrics(start_daemon):

@@ -2,6 +2,7 @@
 
 import contextlib
 
+import tokenizers
 import torch
 import transformers
 
@@ -20,6 +21,25 @@ SIZES = {
     "eos_token_id": None,
     "pad_token_id": 0,
 }
+MIXED = ["sliding_attention", "full_attention"]
+MLA = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 8, "qk_nope_head_dim": 4}
+ARCHITECTURES = {
+    "llama": {},
+    "gpt2": {},
+    "mistral": {"sliding_window": 5},
+    "gemma2": {"sliding_window": 16, "layer_types": MIXED},
+    "gemma3_text": {"sliding_window": 17, "layer_types": MIXED},
+    "gemma4_text": {
+        "sliding_window": 6,
+        "num_hidden_layers": 4,
+        "layer_types": MIXED * 2,
+        "num_kv_shared_layers": 2,
+        "global_head_dim": 16,
+        "vocab_size_per_layer_input": 300,
+        "hidden_size_per_layer_input": 4,
+    },
+    "deepseek_v3": {**MLA, "v_head_dim": 6, "num_key_value_heads": 4},
+}
 GREEDY = {
     "max_new_tokens": 4,
     "do_sample": False,
@@ -34,6 +54,16 @@ def tiny(model_type="llama", **settings):
     return transformers.AutoModelForCausalLM.from_config(config).eval()
 
 
+def save_with_tokenizer(directory):
+    """A folder for `from_pretrained`, whose tokens are bytes."""
+    tiny().save_pretrained(directory)
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    vocabulary = {letter: number for number, letter in enumerate(alphabet)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(directory)
+
+
 def prompt(length):
     return torch.randint(1, 300, (1, 200), generator=torch.Generator().manual_seed(1))[:, :length]
 
@@ -45,3 +75,10 @@ def forward_passes(model):
     embedding = model.get_input_embeddings()
     with embedding.register_forward_pre_hook(lambda _, inputs: sizes.append(inputs[0].shape[1])):
         yield sizes
+
+
+def run(cache, model, length, **options):
+    """The logits, the number of prompt tokens that the model evaluated, and the usage."""
+    with forward_passes(model) as sizes:
+        output, usage = cache.generate(prompt(length), **{**GREEDY, **options})
+    return torch.stack(output.logits), sum(sizes) - (len(output.logits) - 1), usage

@@ -28,10 +28,7 @@ class GroupKv(NamedTuple):
     first: int
     tensors: list[torch.Tensor]
     """In the order of a segment's bytes, each as [positions, heads, tokens, head size]."""
-
-    @property
-    def segment_bytes(self) -> int:
-        return sum(tensor[0].nbytes for tensor in self.tensors)
+    segment_bytes: int
 
 
 class _Layer(NamedTuple):
@@ -91,6 +88,10 @@ class ModelKv:
             index: _Layer(windows.index(window_of[index]), (keys[:, :, :0], values[:, :, :0]))
             for index, (keys, values) in sorted(added.items())
         }
+        self.segment_bytes = [0] * len(self.groups)
+        for index, layer in self.layers.items():
+            token_bytes = sum(states[:, :, 0].nbytes for states in added[index])
+            self.segment_bytes[layer.group] += token_bytes * self._step
 
     def new_cache(self) -> DynamicCache:
         cache = DynamicCache(config=self._model.config)
@@ -149,7 +150,10 @@ class ModelKv:
         for index, layer in self.layers.items():
             for tensor in states[index]:
                 groups[layer.group].append(tensor[0].unflatten(1, (-1, self._step)).transpose(0, 1))
-        return [GroupKv(length - len(tensors[0]), tensors) for tensors in groups]
+        return [
+            GroupKv(length - len(tensors[0]), tensors, size)
+            for tensors, size in zip(groups, self.segment_bytes, strict=True)
+        ]
 
     def adopt(self, states: States, end: int, tokens: int) -> DynamicCache:
         """A cache of the first `tokens` tokens, over states that end at token `end`. No copy."""

@@ -48,22 +48,15 @@ class Request:
     def publishing(self) -> bool:
         return self.space is not None and self._publishing
 
-    def finds_daemon(self) -> bool:
-        if error := self._client.check_daemon():
-            self.give_up(error)
-        return error is None
-
     def open(self, spec: NamespaceSpec, earlier: Namespace | None) -> None:
         if earlier and earlier.spec is spec:
             self.space = earlier
             return
-        try:
-            space = self._client.open(spec, timeout=LOOKUP_SECONDS)
-        except CacheError as error:
-            self.give_up(error)
-            return
+        space = self._client.open(spec, timeout=LOOKUP_SECONDS)
         if space.generation is None:
-            self.give_up(self._client.check_daemon() or "the daemon did not answer in time")
+            self.give_up(
+                space.error or self._client.check_daemon() or "the daemon did not answer in time"
+            )
         else:
             self.space = space
 

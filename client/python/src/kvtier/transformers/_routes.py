@@ -42,7 +42,7 @@ class HostRoute:
 def _segments(groups: Sequence[GroupKv]) -> list[Segment]:
     segments = [
         Segment(position, parts, group)
-        for group, (first, tensors) in enumerate(groups)
+        for group, (first, tensors, _) in enumerate(groups)
         for position, parts in enumerate(zip(*tensors, strict=True), first)
     ]
     return sorted(segments, key=lambda segment: segment.position)

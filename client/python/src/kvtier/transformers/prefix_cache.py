@@ -9,6 +9,7 @@ are left to `generate`, so that a repeated prompt ends with the same pass as it 
 from __future__ import annotations
 
 import itertools
+import logging
 import time
 from typing import Any, NamedTuple
 
@@ -16,8 +17,10 @@ import torch
 from transformers import DynamicCache, StoppingCriteria, StoppingCriteriaList
 
 from kvtier.client import TRANSFER_SECONDS, Client
+from kvtier.errors import CacheError
 from kvtier.keys import hash_tokens
 from kvtier.namespace import Namespace
+from kvtier.transformers._device_route import DeviceRoute
 from kvtier.transformers._identity import Identifier, Identity
 from kvtier.transformers._kv import ModelKv, finish_work, snapshot
 from kvtier.transformers._request import Request, Usage
@@ -28,6 +31,8 @@ _MOST_DECODE_EVENTS = 65536
 # So much is computed and then published at a time. It bounds the KV that waits to be published, and
 # the attention mask that a pass needs when the cache is not empty.
 _RUN_TOKENS = 4096
+
+_log = logging.getLogger("kvtier")
 
 
 class Prefill(NamedTuple):
@@ -58,26 +63,31 @@ class PrefixCache:
         weights: str = "",
         timeout: float = TRANSFER_SECONDS,
         reproducible: bool | None = None,
+        gpu: int | None = None,
     ) -> None:
         """`weights` vouches for every tensor, adapters' included, so that none is ever read.
 
         `timeout` is for each transfer. `reproducible` prefills one segment to a pass, which is the
-        default unless the model is on a GPU.
+        default unless the model is on a GPU. `gpu` is the index of the GPU that holds the device
+        region, by default the model's.
         """
         if tokens_per_segment < 1:
             raise ValueError(f"tokens_per_segment is {tokens_per_segment}; it must be at least 1")
         self._model = model
         self._step = tokens_per_segment
+        self._timeout = timeout
+        self._gpu = gpu
         self._reproducible = model.device.type != "cuda" if reproducible is None else reproducible
         self._identifier = Identifier(
             model, tokens_per_segment, tenant, weights, self._reproducible
         )
         with torch.no_grad():
-            self._identifier.current()
+            kv = self._identifier.current().kv
         self._owns_client = client is None
         self._client = client or Client()
-        self._route: Route = HostRoute(self._client, timeout)
         self._space: Namespace | None = None
+        self._route: tuple[object, Route] | None = None
+        self._route_for(kv)  # Now, before torch's allocator has taken the GPU's free memory.
 
     def __enter__(self) -> PrefixCache:
         return self
@@ -86,6 +96,7 @@ class PrefixCache:
         self.close()
 
     def close(self) -> None:
+        self._space = self._route = None
         if self._owns_client:
             self._client.close()
 
@@ -139,10 +150,12 @@ class PrefixCache:
     ) -> tuple[Prefill, Request, ModelKv]:
         keys = hash_tokens(input_ids[0].cpu(), self._step, salt=salt)
         usage = Usage(input_ids.shape[1])
-        request = Request(self._client, self._route, keys, usage)
-        has_daemon = request.finds_daemon()
-        spec, kv = identity = self._identifier.current(read_weights=has_daemon and bool(keys))
-        if has_daemon:
+        absence = self._client.check_daemon()
+        spec, kv = identity = self._identifier.current(read_weights=bool(keys) and not absence)
+        request = Request(self._client, self._route_for(kv), keys, usage)
+        if absence:
+            request.give_up(absence)
+        else:
             request.open(spec, self._space)
         cache, length = request.restore(kv)
 
@@ -164,6 +177,23 @@ class PrefixCache:
         )
         self._space = request.space
         return Prefill(cache, usage), request, kv
+
+    def _route_for(self, kv: ModelKv) -> Route:
+        """The same one until the model moves or its segments change size."""
+        device, position_bytes = self._model.device, sum(kv.segment_bytes)
+        needs = (device, position_bytes)
+        if self._route and self._route[0] == needs:
+            return self._route[1]
+        route: Route = HostRoute(self._client, self._timeout)
+        on_gpu = device.type == "cuda"
+        if on_gpu or self._gpu is not None:
+            gpu = device.index if self._gpu is None else self._gpu
+            try:
+                route = DeviceRoute(self._client, self._timeout, gpu, position_bytes, on_gpu)
+            except CacheError as error:
+                _log.warning("kvtier copies KV through host tensors, which is slower: %s", error)
+        self._route = (needs, route)
+        return route
 
     def _compute(
         self,

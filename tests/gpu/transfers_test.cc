@@ -237,7 +237,7 @@ TEST_CASE("load for ever", "[.]") {
 
 TEST_CASE("a worker that is killed in mid-load gets its device memory back and stalls nobody") {
   TestDaemon daemon({"--ram", "640MiB"});
-  DeviceWorker survivor(daemon.runtime_dir(), KiB(16), 4);
+  DeviceWorker survivor(daemon.runtime_dir(), KiB(32), 4);
   survivor.Publish(2);
   REQUIRE(Eventually([&] { return daemon.Status().arena_pinned_bytes() == MiB(640).count(); }));
   const Bytes free_before = Must(bench::FreeDeviceMemory(Gpu()));

@@ -1,4 +1,4 @@
-"""Names the weights that an engine has loaded, by their files: neither engine shows us its model.
+"""Names the weights that an engine has loaded, by their files.
 
 Reading a large checkpoint again would delay every start by minutes, so large files count by size
 and change times. The kernel sets the change time on every write, so that errs only towards a miss.
@@ -43,9 +43,11 @@ def locate(name: str, revision: str | None = None, cache_dir: str | None = None)
 
 
 def last_change_ns(path: Path) -> int:
-    """Also moves on when a file is added or removed, or a link to the folder is repointed."""
+    """Also moves on when a file is added or removed, or a link on the way to it is repointed."""
     entries = [path, *_files(path)]
-    return max(status.st_ctime_ns for each in entries for status in (each.stat(), each.lstat()))
+    links = [parent.lstat() for parent in path.absolute().parents if parent.is_symlink()]
+    statuses = [*links, *(status for each in entries for status in (each.stat(), each.lstat()))]
+    return max(status.st_ctime_ns for status in statuses)
 
 
 def digest_files(path: Path) -> bytes:

@@ -13,7 +13,11 @@ class FaultLog:
 
     def note(self, action: str, reason: object) -> None:
         """`reason` must hold no key, token or other trace of a prompt."""
+        self.warn(f"a {action} failed, which costs only time", reason)
+
+    def warn(self, effect: str, reason: object) -> None:
+        """Each `effect` has a quiet time of its own, so it must be one of a few fixed texts."""
         now = time.monotonic()
-        if now >= self._quiet_until.get(action, now):
-            self._quiet_until[action] = now + _QUIET_SECONDS
-            self._log.warning("kvtier: a %s failed, which costs only time: %s", action, reason)
+        if now >= self._quiet_until.get(effect, now):
+            self._quiet_until[effect] = now + _QUIET_SECONDS
+            self._log.warning("kvtier: %s: %s", effect, reason)

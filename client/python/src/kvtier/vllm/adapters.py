@@ -1,52 +1,90 @@
 """Tells LoRA adapters apart by content. vLLM's hashes know only their names and paths."""
 
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
 from vllm.lora.request import LoRARequest
 
 from kvtier._engines.checkpoint import digest_files, last_change_ns, locate
-from kvtier.vllm.startup import log
+from kvtier._engines.faults import FaultLog
+
+
+@dataclass
+class _Files:
+    path: Path
+    inode: int
+    digest: bytes = b""
+    objection: str = ""
 
 
 class Adapters:
-    """vLLM loads and reloads an adapter without telling a connector. So the files say what it has
-    only if they are older than the engine, and other adapters go past the cache.
+    """vLLM loads an adapter whenever it needs it, and keeps it under a number that the caller
+    chooses. So the files say what vLLM has only if they are older than the engine, and the number
+    has stood for nothing else. Other adapters go past the cache.
 
-    Thread-safe.
+    Training makes adapters without end, so only those older than the engine take memory here.
+    `identify` is for any thread, and the rest for the scheduler's.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, faults: FaultLog) -> None:
+        self._faults = faults
         self._started_ns = time.time_ns()
-        self._known: dict[str, tuple[Path, bytes]] = {}
-        self._bypassed: set[str] = set()
+        self._old: dict[str, _Files] = {}
+        self._old_by_number: dict[int, _Files] = {}
+        self._numbers_of_new = range(0)
+        self._objection = ""
+
+    def note_use(self, lora: LoRARequest | None) -> None:
+        """Must come before vLLM can load the adapter."""
+        if lora is None:
+            return
+        number, others = lora.lora_int_id, self._numbers_of_new
+        files = self._old.get(lora.lora_path) or self._find_old(lora.lora_path)
+        earlier = self._old_by_number.get(number)
+        is_reused = earlier is not files if earlier else number in others
+        if is_reused:
+            for each in filter(None, (files, earlier)):
+                each.objection = f"the adapter number {number} may have stood for another path"
+        if files is None:
+            ends = (number, others[0], others[-1]) if others else (number,)
+            self._numbers_of_new = range(min(ends), max(ends) + 1)
+            return
+        self._old_by_number[number] = files
+        if type(lora) is not LoRARequest:
+            files.objection = f"a {type(lora).__name__} may bring weights of its own"
+
+    def distrust_all(self) -> None:
+        self._objection = "a call to the workers may have changed it"
 
     def identify(self, lora: LoRARequest | None) -> bytes | None:
         """Empty for the base model, and None for an adapter that must not use the cache."""
         if lora is None:
             return b""
-        name = lora.lora_path
-        if name not in self._known and name not in self._bypassed:
+        if files := self._old.get(lora.lora_path):
             try:
-                path = locate(name)
-                self._known[name] = path, digest_files(path)
-            except (OSError, RuntimeError, ValueError) as error:
-                self._bypass(name, error)
-        return self._known[name][1] if self.is_unchanged(lora) else None
+                files.digest = files.digest or digest_files(files.path)
+                if files.path.stat().st_ino != files.inode or self._is_new(files.path):
+                    files.objection = "its files have changed since the engine started"
+            except OSError as error:
+                files.objection = str(error)
+            if not (objection := files.objection or self._objection):
+                return files.digest
+        else:
+            objection = "its files are missing, or newer than the engine"
+        self._faults.warn(
+            "an adapter is not cached until a restart", f"{lora.lora_path!r}: {objection}"
+        )
+        return None
 
-    def is_unchanged(self, lora: LoRARequest | None) -> bool:
-        """For an adapter that `identify` has seen."""
-        if lora is None:
-            return True
-        name = lora.lora_path
+    def _find_old(self, name: str) -> _Files | None:
         try:
-            if name in self._bypassed or last_change_ns(self._known[name][0]) >= self._started_ns:
-                self._bypass(name, "its files have changed since the engine started")
-        except OSError as error:
-            self._bypass(name, error)
-        return name not in self._bypassed
+            path = locate(name)
+            if not self._is_new(path):
+                self._old[name] = _Files(path, path.stat().st_ino)
+        except (OSError, RuntimeError, ValueError):
+            return None
+        return self._old.get(name)
 
-    def _bypass(self, name: str, reason: object) -> None:
-        if name not in self._bypassed:
-            self._bypassed.add(name)
-            log.warning("kvtier: the adapter %s is not cached until a restart: %s", name, reason)
+    def _is_new(self, path: Path) -> bool:
+        return last_change_ns(path) >= self._started_ns

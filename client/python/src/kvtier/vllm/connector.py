@@ -15,15 +15,17 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     SupportsHMA,
 )
 from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.engine.core import EngineCore
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
 from kvtier import Tier
+from kvtier._engines.hooks import calling
 from kvtier.vllm.geometry import Geometry
 from kvtier.vllm.messages import EndedJobs, RankCache, StepJobs
-from kvtier.vllm.paged_cache import PagedCache, SharedAllocation
+from kvtier.vllm.paged_cache import PagedCache, SharedAllocation, device_access
 from kvtier.vllm.scheduler import SchedulerSide
 from kvtier.vllm.startup import VllmSettings, refuse_unsupported, warn_of_spoiled_hits
 from kvtier.vllm.worker import WorkerSide
@@ -48,7 +50,11 @@ class KvtierConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc, un
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: KVTransferConfig) -> KVCacheAccess:
-        return KVCacheAccess.LEGACY_IPC
+        return device_access()
+
+    @classmethod
+    def supports_lookahead_block_hashes(cls, kv_transfer_config: KVTransferConfig) -> bool:
+        return True
 
     @classmethod
     def only_restores_canonical_kv(cls, kv_transfer_config: KVTransferConfig) -> bool:
@@ -74,15 +80,22 @@ class KvtierConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc, un
     ) -> None:
         if self._scheduler_side:  # It comes again, unchanged, after each sleep.
             return
-        config, manager = self._vllm_config, self._kv_cache_manager
-        assert manager is not None
+        if (core := calling(EngineCore)) is None:
+            raise ValueError(
+                "kvtier cannot see updates of the weights outside vLLM's own engine core; run this "
+                "engine without kvtier"
+            )
+        config = self._vllm_config
         ranks = {}
         for (stage, tensor_rank), rank in metadata.items():
-            assert isinstance(rank, RankCache)
+            if not isinstance(rank, RankCache):
+                raise ValueError(
+                    "MultiConnector of vLLM 0.34 passes on only one connector's handshake, and "
+                    f"kvtier got a {type(rank).__name__}; use vLLM 0.35 or later for this pair"
+                )
             ranks[stage * config.parallel_config.tensor_parallel_size + tensor_rank] = rank
         role = self._kv_transfer_config.kv_role
-        side = SchedulerSide(config, self._settings, self._geometry, manager, ranks, role)
-        self._scheduler_side = side
+        self._scheduler_side = SchedulerSide(core, self._settings, self._geometry, ranks, role)
 
     def may_load_async(self, request: Request) -> bool:
         return bool(request.num_tokens > self._geometry.tokens_per_segment)
@@ -121,7 +134,7 @@ class KvtierConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc, un
         return self.request_finished(request, block_ids)
 
     def has_pending_block_frees(self) -> bool:
-        return self._scheduler.reserved.has_saves()
+        return bool(self._scheduler.reserved.saves())
 
     def has_pending_push_work(self) -> bool:
         return bool(self._scheduler.reserved)

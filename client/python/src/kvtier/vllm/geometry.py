@@ -10,9 +10,10 @@ from vllm.v1.core.single_type_kv_cache_manager import (
     MambaManager,
     SlidingWindowManager,
 )
-from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroup, KVCacheSpec
+from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from kvtier import Group, HitRule
+from kvtier.vllm.cache_groups import CacheGroup, groups_of
 
 _USUAL_TOKENS_PER_SEGMENT = 256
 
@@ -20,6 +21,7 @@ _USUAL_TOKENS_PER_SEGMENT = 256
 @dataclass(frozen=True)
 class GroupGeometry:
     group: Group
+    """Without `replicated`, which only the ranks know."""
     tokens_per_block: int
     blocks_per_position: int
     blocks_per_segment: int
@@ -42,14 +44,15 @@ class Geometry:
     def __init__(self, cache: KVCacheConfig, wanted_tokens: int | None) -> None:
         if not cache.kv_cache_groups or not cache.hash_block_size:
             raise ValueError("this model has no KV cache; run it without kvtier")
-        self.tokens_per_segment = _tokens_per_segment(cache.kv_cache_groups, wanted_tokens)
+        groups = groups_of(cache)
+        self.tokens_per_segment = _tokens_per_segment(groups, wanted_tokens)
         self.hashes_per_segment: int = self.tokens_per_segment // cache.hash_block_size
-        self.groups = [_map_group(each, self.tokens_per_segment) for each in cache.kv_cache_groups]
+        self.groups = [_map_group(each, self.tokens_per_segment) for each in groups]
 
 
-def _tokens_per_segment(groups: Sequence[KVCacheGroup], wanted: int | None) -> int:
+def _tokens_per_segment(groups: Sequence[CacheGroup], wanted: int | None) -> int:
     unit = math.lcm(*(group.block_size for group in groups))
-    is_recurrent = any(group.manager_cls is MambaManager for group in groups)
+    is_recurrent = any(group.manager is MambaManager for group in groups)
     if wanted is None:
         return unit if is_recurrent else unit * math.ceil(_USUAL_TOKENS_PER_SEGMENT / unit)
     if is_recurrent and wanted != unit:
@@ -62,39 +65,30 @@ def _tokens_per_segment(groups: Sequence[KVCacheGroup], wanted: int | None) -> i
     return wanted
 
 
-def _map_group(group: KVCacheGroup, tokens_per_segment: int) -> GroupGeometry:
-    # Subclasses keep other blocks than their parents do, so the class must match exactly.
-    manager, params = group.manager_cls, group.manager_config.params
-    replicated = all(map(_is_replicated, group.distinct_specs))
+def _map_group(group: CacheGroup, tokens_per_segment: int) -> GroupGeometry:
     blocks = tokens_per_segment // group.block_size
 
     def window(tokens: int) -> GroupGeometry:
         needed = max(1, math.ceil(tokens / group.block_size))
-        rule = Group(HitRule.TRAILING_WINDOW, math.ceil(needed / blocks), replicated)
+        rule = Group(HitRule.TRAILING_WINDOW, math.ceil(needed / blocks))
         return GroupGeometry(rule, group.block_size, blocks, min(needed, blocks))
 
-    if group.prefix_cacheable and group.enable_kv_transfer and not group.host_resident:
-        if manager is FullAttentionManager:
-            return GroupGeometry(Group(replicated=replicated), group.block_size, blocks, blocks)
-        if manager is SlidingWindowManager:
-            return window(group.sliding_window_reach)
-        if isinstance(params, ChunkedLocalAttentionManager.Params):
-            return window(params.attention_chunk_size)
-        if manager is MambaManager and isinstance(params, MambaManager.Params):
-            if not params.enable_prefix_caching:
+    # Subclasses keep other blocks than their parents do, so the class must match exactly.
+    if group.is_transferable:
+        if group.manager is FullAttentionManager:
+            return GroupGeometry(Group(), group.block_size, blocks, blocks)
+        if group.manager is SlidingWindowManager:
+            return window(group.window_tokens)
+        if group.manager is ChunkedLocalAttentionManager:
+            return window(group.policy.attention_chunk_size)
+        if group.manager is MambaManager:
+            if not group.keeps_snapshots:
                 raise ValueError(
                     "vLLM keeps no recurrent state for kvtier to save without prefix caching; "
                     "pass --enable-prefix-caching"
                 )
-            return GroupGeometry(
-                Group(HitRule.SNAPSHOT, 0, replicated), group.block_size, blocks, 1
-            )
+            return GroupGeometry(Group(HitRule.SNAPSHOT), group.block_size, blocks, 1)
     raise ValueError(
-        f"kvtier cannot restore the cache of {manager.__name__} with {params} exactly; "
+        f"kvtier cannot restore the cache of {group.manager.__name__} with {group.policy} exactly; "
         "run this model without kvtier"
     )
-
-
-def _is_replicated(spec: KVCacheSpec) -> bool:
-    """Attention and recurrent specs each have one of the two fields."""
-    return getattr(spec, "max_tp_shards", None) == 1 or getattr(spec, "tp_replicated", False)

@@ -1,6 +1,7 @@
 """The namespace: all that changes the KV and that vLLM's block hashes leave out."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import vllm
 from vllm.config import ModelConfig, VllmConfig
@@ -76,7 +77,10 @@ def describe_namespace(
         ),
         tenant=settings.tenant,
         extras=extras,
-        groups=[each.group for each in geometry.groups],
+        groups=[
+            replace(each.group, replicated=all(rank.replicated[index] for rank in ranks.values()))
+            for index, each in enumerate(geometry.groups)
+        ],
         tensor_parallel=parallel.tensor_parallel_size,
         pipeline_parallel=parallel.pipeline_parallel_size,
     )

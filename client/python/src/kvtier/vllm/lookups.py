@@ -1,16 +1,13 @@
 """Asks the daemon from other threads, so that a slow one never holds up the scheduler's loop."""
 
-import hashlib
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 
-from vllm.lora.request import LoRARequest
-
 from kvtier import Client, Lease, Namespace
 from kvtier._engines.faults import FaultLog
-from kvtier.vllm.adapters import Adapters
+from kvtier.vllm.keys import RequestKeys
 from kvtier.vllm.startup import VllmSettings
 
 _THREADS = 4
@@ -20,7 +17,6 @@ _RENEW_AFTER_SECONDS = 10
 
 @dataclass(frozen=True)
 class Answer:
-    adapter: bytes
     lease: Lease | None
     stored: int
     """How many positions from the prompt's start need no saving."""
@@ -39,31 +35,21 @@ class Lookup:
         return self.future.done() and (have < self.have or age > _RENEW_AFTER_SECONDS)
 
 
-def keys_of(hashes: Sequence[bytes], adapter: bytes) -> list[bytes]:
-    if not adapter:
-        return list(hashes)
-    return [hashlib.sha256(adapter + each).digest() for each in hashes]
-
-
 class Lookups:
     def __init__(
-        self, client: Client, settings: VllmSettings, adapters: Adapters, faults: FaultLog
+        self, client: Client, settings: VllmSettings, gpus: Sequence[str], faults: FaultLog
     ) -> None:
+        """`gpus` has each shard's, since a GPU tier is of use only to the rank on that GPU."""
         self._client = client
         self._settings = settings
-        self._adapters = adapters
+        self._gpus = gpus
         self._faults = faults
         self._threads = ThreadPoolExecutor(_THREADS, "kvtier-lookup")
 
     def start(
-        self,
-        space: Namespace,
-        request_id: bytes,
-        hashes: Sequence[bytes],
-        have: int,
-        lora: LoRARequest | None,
+        self, space: Namespace, request_id: bytes, keys: RequestKeys, length: int, have: int
     ) -> Lookup:
-        future = self._threads.submit(self._ask, space, request_id, hashes, have, lora)
+        future = self._threads.submit(self._ask, space, request_id, keys, length, have)
         lookup = Lookup(have, time.monotonic(), future)
         wait([future], _BRIEF_WAIT_SECONDS)
         return lookup
@@ -80,24 +66,20 @@ class Lookups:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
     def _ask(
-        self,
-        space: Namespace,
-        request_id: bytes,
-        hashes: Sequence[bytes],
-        have: int,
-        lora: LoRARequest | None,
+        self, space: Namespace, request_id: bytes, source: RequestKeys, length: int, have: int
     ) -> Answer | None:
-        if (adapter := self._adapters.identify(lora)) is None:
-            return None
-        keys, timeout = keys_of(hashes, adapter), self._settings.lookup_timeout
+        source.read_inputs()
+        keys, timeout = source.first(length), self._settings.lookup_timeout
+        have = min(have, len(keys))
         if not keys:
-            return Answer(adapter, None, 0)
+            return Answer(None, 0)
         lease = self._client.acquire(
             space,
             keys,
             have=have,
             request_id=request_id,
             lease_seconds=2 * _RENEW_AFTER_SECONDS + self._settings.transfer_timeout,
+            devices=self._gpus,
             timeout=timeout,
         )
         if lease.error:
@@ -105,4 +87,4 @@ class Lookups:
             return None
         # vLLM's own cache can hold a head that the daemon has lost or never had.
         head = self._client.probe(space, keys[:have], timeout=timeout).length if have else 0
-        return Answer(adapter, lease, lease.length if head == have else head)
+        return Answer(lease, lease.length if head == have else head)

@@ -30,6 +30,9 @@ class RankCache(KVConnectorHandshakeMetadata):  # type: ignore[misc, unused-igno
     layout: str
     dtypes: set[str]
     layer_count: int
+    replicated: list[bool]
+    gpu: str
+    """Its UUID, or empty for a cache in host memory."""
 
 
 @dataclass

@@ -8,12 +8,30 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from vllm.config import VllmConfig
+from vllm.config import VllmConfig, get_current_vllm_config_or_none
+from vllm.config.kv_transfer import KVCacheAccess
+from vllm.utils import vmm_driver
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheSpec
 
 from kvtier import shared_tensor
+from kvtier.vllm.cache_groups import groups_of
 
 _PADDING_FIELDS = ("block_stride_alignment", "page_size_padded")
+
+
+def device_access() -> KVCacheAccess:
+    """Asks for a cache that the daemon can map, but only of a rank that is allocating one.
+
+    vLLM asks twice. First it decides whether to use its extensible cache, and there any wish
+    either turns that cache off or stops an engine that cannot have it. Then each rank allocates,
+    with the settled configuration as the current one.
+    """
+    config = get_current_vllm_config_or_none()
+    if config is None or not config.cache_config.enable_extensible_kv_cache:
+        return KVCacheAccess.IN_PROCESS
+    if vmm_driver.vmm_unavailable_reason(vmm_driver.MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR):
+        return KVCacheAccess.IN_PROCESS
+    return KVCacheAccess.EXPORTS_FD
 
 
 class SharedAllocation(TorchFunctionMode):
@@ -47,15 +65,18 @@ class PagedCache:
         self.groups: list[list[torch.Tensor]] = []
         """Each layer with the block axis first, and the other axes in their order in memory."""
         self.dtypes = {str(tensors[name].dtype) for name in owners}
+        self.replicated: list[bool] = []
+        """For each group, whether all tensor ranks have the same bytes."""
         described = []
-        for index, group in enumerate(cache.kv_cache_groups):
-            names = sorted(owners.intersection(group.layer_names))
+        for index, group in enumerate(groups_of(cache)):
+            names = sorted(owners.intersection(group.specs))
             if not names:
                 raise ValueError(
                     f"a pipeline stage has no layer of KV cache group {index}, which kvtier does "
                     "not support; use fewer stages or another VLLM_PP_LAYER_PARTITION"
                 )
             self.groups.append([])
+            self.replicated.append(all(map(_is_replicated, group.specs.values())))
             for name in names:
                 blocks = _by_block(name, tensors[name], cache.num_blocks)
                 order = sorted(
@@ -70,7 +91,7 @@ class PagedCache:
                         "axes": [(axis, n) for axis in order if (n := blocks.shape[axis]) > 1],
                         # Backends give the bytes inside equal shapes different meanings.
                         "backend": layer.get_attn_backend().get_name(),
-                        "spec": _describe(group.kv_cache_specs[name]),
+                        "spec": _describe(group.specs[name]),
                     }
                 )
         self.layout = json.dumps([described, os.environ.get("VLLM_SSM_CONV_STATE_LAYOUT")])
@@ -94,6 +115,11 @@ def _by_block(name: str, tensor: torch.Tensor, block_count: int) -> torch.Tensor
             "the vLLM versions that it supports"
         )
     return torch.unflatten(tensor, 0, (block_count, -1))
+
+
+def _is_replicated(spec: KVCacheSpec) -> bool:
+    """Attention and recurrent specs each have one of the two fields."""
+    return getattr(spec, "max_tp_shards", None) == 1 or getattr(spec, "tp_replicated", False)
 
 
 def _describe(spec: KVCacheSpec) -> dict[str, str]:

@@ -1,68 +1,94 @@
 """The connector's half in the scheduler: it looks up, and turns hits and new KV into jobs."""
 
+import contextlib
 import secrets
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
-from vllm.config import VllmConfig
+from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiConnector
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.engine.core import EngineCore
 from vllm.v1.request import Request
 
 from kvtier import Client, Lease, Namespace, Tier
 from kvtier._engines.faults import FaultLog
-from kvtier.vllm.adapters import Adapters
+from kvtier._engines.hooks import wrapped
+from kvtier.vllm.engine_watch import EngineWatch
 from kvtier.vllm.geometry import Geometry
+from kvtier.vllm.held_saves import VLLM_KEEPS_FAILED_BLOCKS, HeldSaves
 from kvtier.vllm.identity import describe_namespace
-from kvtier.vllm.lookups import Lookup, Lookups, keys_of
+from kvtier.vllm.keys import RequestKeys
+from kvtier.vllm.lookups import Lookup, Lookups
+from kvtier.vllm.media import Media
 from kvtier.vllm.messages import LoadJob, RankCache, SaveJob, StepJobs
 from kvtier.vllm.plans import UNWANTED, plan_attention_save, plan_load, plan_snapshot_save
 from kvtier.vllm.reserved_blocks import ReservedBlocks
-from kvtier.vllm.startup import VllmSettings, log
+from kvtier.vllm.startup import VllmSettings, log, refuse_failing_loads
 from kvtier.vllm.timings import Timings
+from kvtier.vllm.worker import end_saves_in_rank
 
 
 @dataclass
 class _Progress:
     request: Request
+    keys: RequestKeys
     daemon_id: bytes = field(default_factory=lambda: secrets.token_bytes(16))
     bypasses_cache: bool = False
     lookup: Lookup | None = None
     """Until the request loads or runs."""
     lease: Lease | None = None
     local_tokens: int = 0
-    adapter: bytes = b""
     saved: int = 0
     has_tried_load: bool = False
     """Until it runs. A request that comes back from a failed load must not try the same again."""
     is_running: bool = False
 
+    def bypass_cache(self) -> None:
+        self.bypasses_cache, self.lookup, self.lease = True, None, None
+
 
 class SchedulerSide:
     def __init__(
         self,
-        config: VllmConfig,
+        core: EngineCore,
         settings: VllmSettings,
         geometry: Geometry,
-        manager: KVCacheManager,
         ranks: Mapping[int, RankCache],
         role: str | None,
     ) -> None:
+        config = core.vllm_config
+        scheduler: Any = core.scheduler
+        refuse_failing_loads(config)
+        spec = describe_namespace(config, settings, geometry, ranks)
         self._geometry = geometry
-        self._manager = manager
+        self._manager: KVCacheManager = scheduler.kv_cache_manager
         self._loads, self._saves = role != "kv_producer", role != "kv_consumer"
         self._shards = {rank.worker: shard for shard, rank in ranks.items()}
-        spec = describe_namespace(config, settings, geometry, ranks)
-        self._client = Client(settings.runtime_dir)
-        self._space = self._client.open(spec)
-        self._adapters = Adapters()
         self._faults = FaultLog(log)
-        self._lookups = Lookups(self._client, settings, self._adapters, self._faults)
+        self._cleanup = contextlib.ExitStack()
+        self._client = self._cleanup.enter_context(Client(settings.runtime_dir))
+        self._base_space = self._space = self._client.open(spec)
+        """For the weights that the engine started with, and for those that it has now."""
+        self._watch = EngineWatch(core, self._reset_prefix_cache, self._faults)
+        pool = self._manager.block_pool
+        self._media = Media(config, pool.num_gpu_blocks, self._watch.encoder_cache, self._faults)
+        gpus = [ranks[shard].gpu for shard in sorted(ranks)]
+        self._lookups = Lookups(self._client, settings, gpus, self._faults)
         self._timings = Timings(self._client)
-        self.reserved = ReservedBlocks(manager.block_pool, len(ranks))
+        for part in (self._watch, self._lookups, self._timings):
+            self._cleanup.callback(part.close)
+        self.reserved = ReservedBlocks(pool, len(ranks))
         self._requests: dict[str, _Progress] = {}
         self._jobs = StepJobs()
+        self._held = HeldSaves(self._discard)
+        self._has_siblings = isinstance(scheduler.connector, MultiConnector)
+        self._holds_saves = self._has_siblings or config.parallel_config.enable_fault_tolerance
+        if self._holds_saves:
+            hook = wrapped(scheduler, "update_from_output", self._held.around_update)
+            self._cleanup.enter_context(hook)
         if error := self._client.check_daemon():
             log.warning("kvtier: every lookup misses until kvtierd is there: %s", error)
         log.info(
@@ -71,18 +97,21 @@ class SchedulerSide:
 
     def look_up(self, request: Request, local_tokens: int) -> int | None:
         """The tokens that a load would add, or None while the daemon has not answered."""
-        state = self._requests.setdefault(request.request_id, _Progress(request))
-        state.is_running = False
+        self._check_weights()
+        state = self._progress(request)
+        state.is_running, state.local_tokens = False, local_tokens
+        self._avoid_stale_blocks(state, local_tokens)
         if state.bypasses_cache or state.has_tried_load:
             return 0
         size = self._geometry.tokens_per_segment
         loads = self._loads and not request.skip_reading_external_kv
         # One token is left to compute, for its logits.
-        hashes = self._hashes(request, (request.num_tokens - 1) // size if loads else 0)
-        have = min(local_tokens // size, len(hashes))
+        length = min((request.num_tokens - 1) // size, self._hashed(request)) if loads else 0
+        have = min(local_tokens // size, length)
         if state.lookup is None or state.lookup.is_outdated(have):
-            lora = request.lora_request
-            state.lookup = self._lookups.start(self._space, state.daemon_id, hashes, have, lora)
+            state.lookup = self._lookups.start(
+                self._space, state.daemon_id, state.keys, length, have
+            )
         if state.lookup.future.done():
             answer = state.lookup.future.result()
         elif self._lookups.has_timed_out(state.lookup):
@@ -90,16 +119,16 @@ class SchedulerSide:
         else:
             return None
         if answer is None:
-            state.bypasses_cache, state.lookup, state.lease = True, None, None
+            state.bypass_cache()
             return 0
         if have < state.lookup.have:
             return None  # The answer came just now, for a longer local hit.
-        state.adapter, state.saved, state.lease = answer.adapter, answer.stored, answer.lease
-        state.local_tokens = local_tokens
+        state.saved, state.lease = answer.stored, answer.lease
         return max(0, answer.lease.length * size - local_tokens) if answer.lease else 0
 
     def note_allocation(self, request: Request, external_tokens: int) -> None:
-        state = self._requests[request.request_id]
+        state = self._progress(request)
+        self._watch.prefix_cache.is_empty = False
         lease, state.lookup = state.lease, None
         if lease is None or not external_tokens:
             state.lease = None
@@ -133,13 +162,23 @@ class SchedulerSide:
 
     def take_jobs(self, step: SchedulerOutput) -> StepJobs:
         self._timings.note_first_tokens()
+        if self._held.has_lost_step:
+            self._recover_from_lost_step()
+        if step.num_scheduled_tokens and self._watch.weights.is_suspect:
+            self._check_weights()
         for request_id in step.num_scheduled_tokens:
             state = self._requests[request_id]
             if not state.is_running:
                 self._start_running(state)
+            if state.request.mm_features:
+                self._watch.encoder_cache.is_empty = False
+                state.keys.read_media()
             if self._saves and not state.bypasses_cache:
                 self._save(state, step)
+        self._watch.weights.note_step()
         jobs, self._jobs = self._jobs, StepJobs()
+        if self._holds_saves:
+            jobs.saves = self._held.exchange(step, jobs.saves)
         if jobs.loads or jobs.saves:
             jobs.spec, jobs.shards = self._space.spec, self._shards
             jobs.generation = self._space.generation
@@ -155,31 +194,91 @@ class SchedulerSide:
         self._timings.note_end(request, self._space)
 
     def reset(self) -> None:
-        """vLLM's only sign of new weights. Nobody else has them, so the namespace is private."""
-        spec = replace(self._space.spec, weights=f"reset {secrets.token_hex(16)}")
-        self._space = Namespace(spec)
-        for state in self._requests.values():
-            state.bypasses_cache, state.lookup, state.lease = True, None, None
-        log.warning(
-            "kvtier: the cache was reset, so until it restarts this engine hits only what it "
-            "stores from now on. If the weights stay the same, pass reset_connector=False"
+        """Moves to a private namespace: other engines' entries are not this one's to delete."""
+        spec = replace(self._base_space.spec, weights=f"reset {secrets.token_hex(16)}")
+        self._base_space = Namespace(spec)
+        self._change_namespace()
+        self._faults.warn(
+            "the connector was reset, so this engine hits only what it stores from now on",
+            "pass reset_connector=False to go on sharing, even across an update of the weights",
         )
 
     def close(self) -> None:
-        self._lookups.close()
-        self._timings.close()
-        self._client.close()
+        self._cleanup.close()
 
-    def _hashes(self, request: Request, length: int) -> list[bytes]:
-        """Fewer than `length` if vLLM has not hashed that far."""
-        step = self._geometry.hashes_per_segment
-        return list(request.block_hashes[step - 1 : length * step : step])
+    def _progress(self, request: Request) -> _Progress:
+        if request.request_id not in self._requests:
+            self._watch.adapters.note_use(request.lora_request)
+            keys = RequestKeys(request, self._geometry, self._watch.adapters, self._media)
+            self._requests[request.request_id] = _Progress(request, keys)
+        return self._requests[request.request_id]
+
+    def _hashed(self, request: Request) -> int:
+        return len(request.block_hashes) // self._geometry.hashes_per_segment
+
+    def _check_weights(self) -> None:
+        if self._watch.have_weights_changed():
+            self._change_namespace()
+            log.info("kvtier: the weights have changed, and are now: %s", self._space.spec.weights)
+
+    def _change_namespace(self) -> None:
+        """The requests in progress have KV, or a lease, from the old one."""
+        self._space, spec = self._base_space, self._base_space.spec
+        if version := self._watch.weights.version:
+            self._space = Namespace(replace(spec, weights=f"{spec.weights} updated {version}"))
+        self._held.discard_all()
+        for state in self._requests.values():
+            state.bypass_cache()
+
+    def _avoid_stale_blocks(self, state: _Progress, reused_tokens: int) -> None:
+        if reused_tokens and self._watch.prefix_cache.is_stale:
+            state.bypass_cache()
+            self._faults.warn(
+                "requests that reuse vLLM's own KV go past kvtier",
+                "it may be from earlier weights or a failed step; call reset_prefix_cache",
+            )
+
+    def _discard(self, saves: list[SaveJob]) -> None:
+        """For saves that no rank has been told of. Their requests offer those segments again."""
+        if saves:
+            self.reserved.release(job.id for job in saves)
+            for state in self._requests.values():
+                state.saved = 0
+
+    def _reset_prefix_cache(self, reset: Callable[[], bool]) -> bool:
+        """vLLM's own reset fails while a transfer has blocks, and leaves the old KV in place."""
+        self._end_saves()
+        if not self.reserved or not self.reserved.are_the_only_ones_in_use():
+            return reset()
+        # A stalled daemon may still write into these, so they stay reserved.
+        self._manager.evict_blocks(set(range(1, self._manager.block_pool.num_gpu_blocks)))
+        return True
+
+    def _end_saves(self) -> None:
+        self._held.discard_all()
+        if saves := self.reserved.saves():
+            arguments = list(self._shards), self.reserved.next_id
+            self._watch.call_ranks(end_saves_in_rank, args=arguments)
+            self.reserved.release(saves)
+
+    def _recover_from_lost_step(self) -> None:
+        self._held.has_lost_step = False
+        self._end_saves()
+        if VLLM_KEEPS_FAILED_BLOCKS:
+            self._watch.prefix_cache.is_stale = True
+            for state in self._requests.values():
+                self._avoid_stale_blocks(state, state.local_tokens)
 
     def _start_running(self, state: _Progress) -> None:
+        tokens = state.request.num_computed_tokens
+        if not state.has_tried_load:
+            if self._has_siblings and self._watch.weights.version and tokens > state.local_tokens:
+                # Another connector has loaded it, and may not know of the update.
+                self._watch.prefix_cache.is_stale = True
+            self._avoid_stale_blocks(state, tokens)
         state.is_running, state.has_tried_load = True, False
         # What a failed load left out is saved again, which fills a hole.
-        computed = state.request.num_computed_tokens // self._geometry.tokens_per_segment
-        state.saved = min(state.saved, computed)
+        state.saved = min(state.saved, tokens // self._geometry.tokens_per_segment)
         if not state.bypasses_cache:
             self._timings.note_start(state.request)
 
@@ -189,13 +288,13 @@ class SchedulerSide:
         request_id = request.request_id
         # Draft tokens and placeholders lie beyond `num_tokens`, and have no hash.
         tokens = request.num_computed_tokens + step.num_scheduled_tokens[request_id]
-        hashed = len(request.block_hashes) // self._geometry.hashes_per_segment
-        positions = range(state.saved, min(tokens // size, hashed))
-        if not positions:
+        length = min(tokens // size, self._hashed(request))
+        if length <= state.saved:
             return
-        state.saved = positions.stop
-        if not self._adapters.is_unchanged(request.lora_request):
-            state.bypasses_cache = True
+        self._check_weights()
+        keys = [] if state.bypasses_cache else state.keys.first(length)
+        positions, state.saved = range(state.saved, len(keys)), length
+        if not positions:
             return
         tables = self._manager.get_blocks(request_id).blocks
         segments = plan_attention_save(self._geometry, tables, positions)
@@ -207,5 +306,4 @@ class SchedulerSide:
             )
             segments += plan_snapshot_save(self._geometry, offers, in_prompt)
         if segments:
-            keys = keys_of(self._hashes(request, positions.stop), state.adapter)
             self._jobs.saves.append(SaveJob(self.reserved.reserve(segments), keys, segments))

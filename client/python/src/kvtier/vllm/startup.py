@@ -23,26 +23,25 @@ class VllmSettings(Settings):
             raise ValueError(f"kvtier's tokens_per_segment is {tokens!r}; pass a count above 0")
 
 
-def refuse_unsupported(config: VllmConfig) -> None:
-    """Raises ValueError for a set-up in which a hit could be wrong or a fault fail a request."""
-    model, parallel, transfer = (
-        config.model_config,
-        config.parallel_config,
-        config.kv_transfer_config,
-    )
+def refuse_failing_loads(engine_config: VllmConfig) -> None:
+    """Takes the engine's configuration. MultiConnector gives a child one that nothing reads."""
+    transfer = engine_config.kv_transfer_config
     if transfer and transfer.kv_load_failure_policy != "recompute":
         raise ValueError(
             f"kv_load_failure_policy is {transfer.kv_load_failure_policy!r}, so a cache fault "
-            'would fail the request; add "kv_load_failure_policy": "recompute"'
+            'would fail the request; add "kv_load_failure_policy": "recompute" beside '
+            f'"kv_connector": "{transfer.kv_connector}"'
         )
+
+
+def refuse_unsupported(config: VllmConfig) -> None:
+    """Raises ValueError for a set-up in which a hit could be wrong."""
+    model, parallel = config.model_config, config.parallel_config
     unsupported = {
         "--decode-context-parallel-size above 1": parallel.decode_context_parallel_size > 1,
         "--prefill-context-parallel-size above 1": parallel.prefill_context_parallel_size > 1,
         "the external_launcher executor, whose schedulers could disagree on a hit": (
             parallel.distributed_executor_backend == "external_launcher"
-        ),
-        "--weight-transfer-config, which changes the weights unannounced": (
-            config.weight_transfer_config is not None
         ),
         f"{model.architecture}, whose KV depends on later tokens or is not reusable": (
             model.attn_type not in ("decoder", "hybrid", "attention_free")
@@ -53,18 +52,15 @@ def refuse_unsupported(config: VllmConfig) -> None:
     for feature, is_used in unsupported.items():
         if is_used:
             raise ValueError(f"kvtier does not support {feature}; run without one of the two")
-    if config.cache_config.enable_prefix_caching:
-        return
     # vLLM's CPU backend also turns both off, for MLA, which is causal.
-    if not config.scheduler_config.enable_chunked_prefill and not model.use_mla:
+    if not (
+        config.cache_config.enable_prefix_caching
+        or config.scheduler_config.enable_chunked_prefill
+        or model.use_mla
+    ):
         raise ValueError(
             "prefix caching and chunked prefill are both off, which is how vLLM marks a model "
             "whose KV depends on later tokens; turn either on, or run without kvtier"
-        )
-    if model.multimodal_config and model.multimodal_config.mm_processor_cache_gb == 0:
-        raise ValueError(
-            "with --mm-processor-cache-gb 0 and no prefix caching, vLLM names media by a counter, "
-            "so one image would get another's KV from kvtier; turn either cache on"
         )
 
 

@@ -1,10 +1,11 @@
 """The connector's half in each rank: it starts the scheduler's jobs and reports their ends.
 
-While the engine serves, nothing here waits for the daemon.
+During a step, nothing here waits for the daemon.
 """
 
 import secrets
 import socket
+import weakref
 from collections import Counter
 from collections.abc import Iterable
 from concurrent.futures import Future, wait
@@ -13,7 +14,6 @@ from typing import Any
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
 
 from kvtier import (
-    CacheError,
     Client,
     HitRule,
     Namespace,
@@ -30,6 +30,15 @@ from kvtier.vllm.startup import VllmSettings, log
 
 _CLOSING_SECONDS = 2
 
+_sides: "weakref.WeakValueDictionary[str, WorkerSide]" = weakref.WeakValueDictionary()
+
+
+def end_saves_in_rank(_worker: object, names: Iterable[str], next_job_id: int) -> None:
+    """For the scheduler to call in each rank, between steps. `names` are `RankCache.worker`."""
+    for name in names:
+        if side := _sides.get(name):
+            side.end_saves(next_job_id)
+
 
 class WorkerSide:
     def __init__(self, settings: VllmSettings, cache: PagedCache, geometry: Geometry) -> None:
@@ -38,9 +47,6 @@ class WorkerSide:
         self._resumes_anywhere = rules == [HitRule.EVERY_SEGMENT]
         self._timeout = settings.transfer_timeout
         self._cache = cache
-        layers = sum(map(len, cache.groups))
-        name = secrets.token_hex(8)
-        self.handshake = RankCache(name, socket.gethostname(), cache.layout, cache.dtypes, layers)
         self._client = Client(settings.runtime_dir)
         self._faults = FaultLog(log)
         self._space: Namespace | None = None
@@ -49,18 +55,23 @@ class WorkerSide:
         self._saves: dict[int, PendingPublish] = {}
         self._blocks_in_use: dict[int, Future[Any]] = {}
         self._invalid_blocks: set[int] = set()
+        self._first_wanted_save = 0
         self.register()
+        self.handshake = RankCache(
+            worker=secrets.token_hex(8),
+            host=socket.gethostname(),
+            layout=cache.layout,
+            dtypes=cache.dtypes,
+            layer_count=sum(map(len, cache.groups)),
+            replicated=cache.replicated,
+            gpu=self._regions[0].gpu or "",
+        )
+        _sides[self.handshake.worker] = self
 
     def register(self) -> None:
-        try:
-            self._regions = self._regions or [
-                self._client.register_paged(layers) for layers in self._cache.groups
-            ]
-        except CacheError as error:
-            raise ValueError(
-                f"kvtierd cannot map vLLM's KV cache: {error}. Let it see this GPU, and try "
-                "without --enable-sleep-mode and expandable_segments"
-            ) from None
+        self._regions = self._regions or [
+            self._client.register_paged(layers) for layers in self._cache.groups
+        ]
 
     def unregister(self, timeout: float | None = None) -> None:
         regions, self._regions = self._regions, []
@@ -89,6 +100,8 @@ class WorkerSide:
         shard, groups = jobs.shards[self.handshake.worker], jobs.spec.groups
         saves_replicas = shard % jobs.spec.tensor_parallel == 0
         for job in jobs.saves:
+            if job.id < self._first_wanted_save:
+                continue
             own = (s for s in job.segments if saves_replicas or not groups[s.group].replicated)
             self._saves[job.id] = self._client.publish(
                 self._space, job.keys, self._placements(own), shard=shard, timeout=self._timeout
@@ -127,11 +140,16 @@ class WorkerSide:
                 self._faults.note("save", error)
         return EndedJobs(Counter(ended)) if ended else None
 
+    def end_saves(self, next_job_id: int = 0) -> None:
+        """Afterwards no save before that id reads its blocks or is reported, even a late one."""
+        self._first_wanted_save = next_job_id
+        wait(self._saves.values(), _CLOSING_SECONDS)
+        while self._saves:
+            self._saves.popitem()[1].abandon()
+
     def close(self) -> None:
         """Lets the last saves finish, so that a short-lived engine still leaves its KV behind."""
-        wait(self._saves.values(), _CLOSING_SECONDS)
-        for save in self._saves.values():
-            save.abandon()
+        self.end_saves()
         self.unregister(_CLOSING_SECONDS)
         self._client.close()
 

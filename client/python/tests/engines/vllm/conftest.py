@@ -49,7 +49,9 @@ def start_engine(daemon, model_dir):
     with contextlib.ExitStack() as stack:
 
         def start(settings=None, model=model_dir, **options):
-            settings = {"runtime_dir": str(daemon.runtime_dir), "weights": "v1", **(settings or {})}
+            # On a loaded machine, the default timeout would turn a hit into a miss.
+            usual = {"runtime_dir": str(daemon.runtime_dir), "weights": "v1", "lookup_timeout": 20}
+            settings = usual | (settings or {})
             return stack.enter_context(contextlib.closing(Engine(model, settings, **options)))
 
         yield start

@@ -3,19 +3,24 @@
 vLLM's own code allocates the cache, builds the connectors and calls them around each forward pass.
 """
 
+import inspect
 import pickle
+import zlib
 from concurrent.futures import Future
 from types import SimpleNamespace
 from unittest import mock
 
 import checking_model
 import torch
+from layers import spec_of
+from vllm.config import set_current_vllm_config
 from vllm.distributed.kv_transfer import kv_transfer_state
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
 from vllm.v1.executor import Executor
 from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.serial_utils import run_method
 from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
 from vllm.v1.worker.utils import allocate_kv_cache
 
@@ -27,6 +32,8 @@ def over_the_wire(value):
 
 
 class Rank:
+    """Also stands for vLLM's worker, in calls from the executor."""
+
     def __init__(self, engine, stage, tensor_rank):
         self.engine, self.place = engine, (stage, tensor_rank)
         self.config = engine.config
@@ -37,6 +44,14 @@ class Rank:
             layer = SimpleNamespace(get_attn_backend=lambda: CPUAttentionBackend)
             self.config.compilation_config.static_forward_context[name] = layer
         self.connector = None
+        self.model = torch.nn.Linear(4, 4, bias=False).requires_grad_(False)
+        self.reload_weights(engine.weights)
+
+    def get_model(self):
+        return self.model
+
+    def reload_weights(self, name):
+        self.model.weight.data.fill_(zlib.crc32(str(name).encode()) % 2**20)
 
     def initialize(self, cache):
         self.cache = cache
@@ -44,8 +59,15 @@ class Rank:
         self.connector = KVConnectorFactory.create_connector(self.config, role, cache)
         layout = self.config.cache_config.get_resolved_kv_cache_layout()
         self.tensors = self.allocate(layout, [self.engine.kernel_block] * 32)
+        arguments = {
+            "vllm_config": self.config,
+            "kv_cache_config": self.cache,
+            "kv_caches_dict": self.registered(),
+            "output_copy_stream": None,
+        }
+        wanted = inspect.signature(ActiveKVConnector).parameters
         with mock.patch.object(kv_transfer_state, "_KV_CONNECTOR_AGENT", self.connector):
-            self.hooks = ActiveKVConnector(self.config, self.registered())
+            self.hooks = ActiveKVConnector(*(arguments[name] for name in wanted))
 
     def registered(self):
         return self.engine.alter_tensors(dict(self.tensors))
@@ -60,6 +82,14 @@ class Rank:
         next(iter(tensors.values())).untyped_storage().fill_(UNTOUCHED)
         return tensors
 
+    def sleep(self, level=1):
+        self.connector.unregister_kv_caches()
+        if level == 2:
+            self.model.weight.data.zero_()
+
+    def wake_up(self, tags=None):
+        self.connector.restore_kv_caches()
+
     def pages(self, name):
         return self.tensors[name].view(torch.uint8).unflatten(0, (self.cache.num_blocks, -1))
 
@@ -71,7 +101,7 @@ class Rank:
         self.hooks.pre_forward(step)
         self.forward(work)
         output = ModelRunnerOutput(req_ids=[])
-        take_results = self.hooks.transfer_results_taker()
+        take_results = getattr(self.hooks, "transfer_results_taker", lambda: None)()
         output.kv_connector_output = self.hooks.post_forward(step.finished_req_ids)
         if take_results:
             take_results(output)
@@ -80,11 +110,12 @@ class Rank:
     def forward(self, work):
         for sequence, start, end, tables in work:
             for group, table in zip(self.cache.kv_cache_groups, tables, strict=True):
-                for name, spec in group.kv_cache_specs.items():
-                    is_replica = getattr(spec, "max_tp_shards", None) == 1
+                for name in group.layer_names:
+                    layer = self.layers[name]
+                    is_replica = getattr(spec_of(layer), "max_tp_shards", None) == 1
                     owner = f"{name} of rank {0 if is_replica else self.place[1]}"
                     checking_model.forward(
-                        *(sequence, start, end, owner, group),
+                        *(sequence, start, end, owner, layer),
                         *(self.tensors[name], table, self.cache.num_blocks),
                     )
 
@@ -102,15 +133,18 @@ class RanksInProcess(Executor):
             for tensor_rank in range(parallel.tensor_parallel_size)
         ]
 
-    def collective_rpc(self, method, *_, **__):
-        """For the calls that concern only a real model."""
-        return []
+    def collective_rpc(self, method, timeout=None, args=(), kwargs=None):
+        """Leaves out the calls that concern only a real model."""
+        ranks = [rank for rank in self.ranks if callable(method) or hasattr(rank, method)]
+        return [run_method(rank, method, args, kwargs or {}) for rank in ranks]
 
     def check_health(self):
         pass
 
     def get_kv_cache_layer_configs(self):
         return [dict(rank.layers) for rank in self.ranks]
+
+    get_kv_cache_specs = get_kv_cache_layer_configs  # Its name in vLLM 0.34.
 
     def get_supported_kv_cache_layouts(self):
         return [[self.engine.layout]]
@@ -120,7 +154,8 @@ class RanksInProcess(Executor):
 
     def initialize_from_config(self, caches):
         for rank, cache in zip(self.ranks, caches, strict=True):
-            rank.initialize(cache)
+            with set_current_vllm_config(self.vllm_config):
+                rank.initialize(cache)
 
     def get_kv_connector_handshake_metadata(self):
         return over_the_wire([{r.place: r.connector.get_handshake_metadata()} for r in self.ranks])
@@ -147,14 +182,12 @@ class RanksInProcess(Executor):
     def sample_tokens(self, grammar_output, non_block=False):
         return self.result
 
-    def sleep(self, level=1):
-        for rank in self.ranks:
-            rank.connector.unregister_kv_caches()
-
-    def wake_up(self, tags=None):
-        for rank in self.ranks:
-            rank.connector.restore_kv_caches()
-
     def shutdown(self):
         for rank in self.ranks:
             rank.shutdown()
+
+
+class SealedRanks(RanksInProcess):
+    """Passes for one of vLLM's own executors, whose models only a call can reach."""
+
+    __module__ = "vllm.test"

@@ -5,8 +5,9 @@ import random
 import time
 from unittest import mock
 
-from checking_model import BLOCK, Sequence, full
-from ranks import Rank, RanksInProcess
+from checking_model import Sequence
+from layers import BLOCK, full
+from ranks import Rank, SealedRanks
 from vllm import EngineArgs, SamplingParams
 from vllm.config import KVTransferConfig
 from vllm.v1.engine import core
@@ -18,6 +19,12 @@ SEGMENT = 64
 def prompt(length, seed=0):
     generator = random.Random(seed)
     return [generator.randrange(1000) for _ in range(length)]
+
+
+class RequestWithoutEncoder(Request):
+    """The checking model reads media by itself."""
+
+    has_encoder_inputs = False
 
 
 class Engine:
@@ -35,6 +42,8 @@ class Engine:
         alter_config=lambda config: None,
         alter_tensors=lambda tensors: tensors,
         rank_class=Rank,
+        executor=SealedRanks,
+        nest=lambda connector: connector,
         **arguments,
     ):
         self.layers, self.layout, self.kernel_block = layers or [full()] * 4, layout, kernel_block
@@ -54,17 +63,19 @@ class Engine:
             enforce_eager=True,
             max_num_seqs=8,
             num_gpu_blocks_override=blocks,
-            kv_transfer_config=KVTransferConfig(**{**connector, **(transfer or {})}),
+            kv_transfer_config=KVTransferConfig(**nest({**connector, **(transfer or {})})),
             **{**defaults, **arguments},
         ).create_engine_config()
         self.config.scheduler_config.async_scheduling = overlap  # The CPU platform turns it off.
+        if getattr(self.layers[-1], "mamba_cache_mode", None) == "align":
+            self.config.cache_config.mamba_cache_mode = "align"  # vLLM 0.34 sets it by the model.
         alter_config(self.config)
         # These act on the whole process, which here has many engines, and take a second each.
         with (
             mock.patch.object(core, "freeze_gc_heap"),
             mock.patch.object(core, "enable_envs_cache"),
         ):
-            self.core = core.EngineCore(self.config, lambda _: RanksInProcess(self), True)
+            self.core = core.EngineCore(self.config, lambda _: executor(self), True)
         self.scheduler = self.core.scheduler
         self.sequences = {}
         self._ids = itertools.count()
@@ -73,8 +84,13 @@ class Engine:
         self.core.model_executor.shutdown()
         self.scheduler.shutdown()
 
+    def update_weights(self, name):
+        """Requests from now on expect KV of these weights, and fail on any other."""
+        self.weights = name
+        self.core.collective_rpc("reload_weights", args=(name,))
+
     def submit(self, tokens, new_tokens=1, sampling=None, **fields):
-        request = Request(
+        request = RequestWithoutEncoder(
             str(next(self._ids)),
             list(tokens),
             SamplingParams(max_tokens=new_tokens, ignore_eos=True, **(sampling or {})),

@@ -4,7 +4,7 @@ import random
 import time
 
 import pytest
-from checking_model import BLOCK, full, mamba, sliding
+from layers import BLOCK, full, mamba, sliding
 from rig import SEGMENT, prompt
 from support import damage, eventually
 from vllm.v1.request import RequestStatus
@@ -119,6 +119,19 @@ def test_a_stalled_load_is_recomputed_in_other_blocks(start_engine, daemon, reco
     getattr(daemon, recover)()
     engine.drain()
     assert all(engine.evaluated(other) >= 349 for other in others)
+
+
+def test_a_stalled_load_does_not_make_a_reset_fail(start_engine, daemon):
+    start_engine().run(PROMPT)
+    engine = start_engine(IMPATIENT)
+    request = start_load_after(daemon.freeze, engine)
+    assert not engine.core.reset_prefix_cache()
+    engine.run_until(request.is_finished)
+    engine.update_weights("v2")
+    assert engine.core.reset_prefix_cache(reset_running_requests=True)
+    assert engine.blocks_in_use() == 256 // BLOCK
+    daemon.thaw()
+    assert engine.run(PROMPT) == 300
 
 
 @pytest.mark.parametrize("fault", ["freeze", "kill"])

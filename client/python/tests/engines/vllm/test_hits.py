@@ -3,7 +3,7 @@
 from unittest import mock
 
 import pytest
-from checking_model import BLOCK, chunked, full, mamba, mla, sliding
+from layers import BLOCK, chunked, full, mamba, mla, sliding
 from ranks import UNTOUCHED
 from rig import SEGMENT, prompt
 from support import eventually

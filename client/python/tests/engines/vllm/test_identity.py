@@ -1,14 +1,15 @@
 """Whatever changes the KV gives a miss, even at an equal size in bytes."""
 
+import gc
 import shutil
 import time
+import tracemalloc
 
 import pytest
 import torch
-from checking_model import full
+from layers import full
 from rig import prompt
 from vllm.lora.request import LoRARequest
-from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 
 from kvtier._engines import checkpoint
 
@@ -58,29 +59,6 @@ def test_local_weights_are_known_by_their_files(
     monkeypatch.setattr(checkpoint, "_LARGEST_READ_BYTES", 2)
     assert [run("one"), run("two")] == [COLD, COLD]
     assert start_engine({"weights": ""}, model=model).run(PROMPT) == HIT
-
-
-def test_nothing_old_hits_after_a_reset_and_nothing_new_leaks_out(start_engine):
-    engine = start_engine()
-    engine.run(PROMPT)
-    assert engine.core.reset_prefix_cache(reset_connector=True)
-    engine.weights = "updated in place"
-    assert engine.run(PROMPT) == COLD
-    assert engine.run(prompt(300, seed=1)) == COLD
-    assert engine.core.reset_prefix_cache()
-    assert engine.run(PROMPT) == HIT
-    assert start_engine().run(prompt(300, seed=1)) == COLD
-    assert start_engine().run(PROMPT) == HIT
-
-
-def test_a_request_that_runs_across_a_reset_saves_nothing_more(start_engine):
-    engine = start_engine(enable_prefix_caching=False, max_num_batched_tokens=32)
-    request = engine.submit(PROMPT)
-    engine.run_until(lambda: request.num_computed_tokens)
-    engine.scheduler.reset_connector_cache()
-    engine.drain()
-    engine.weights = "updated in place"
-    assert engine.run(PROMPT) == COLD
 
 
 def test_an_engine_that_an_invalidate_has_outdated_saves_nothing(start_engine, daemon, model_dir):
@@ -140,16 +118,56 @@ def test_salts_and_adapter_names_keep_prompts_apart(start_engine, tmp_path):
     assert runs == [COLD, HIT, COLD, COLD]
 
 
-def test_media_count_by_their_whole_identifier_and_their_offset(start_engine):
-    def run(identifier, offset):
-        engine = start_engine()
-        place = PlaceholderRange(offset, 10)
-        image = MultiModalFeatureSpec(None, "image", identifier, place)
-        request = engine.submit([7] * 300, mm_features=[image])
-        request.mm_features = []  # It is hashed by now, and this model has no encoder to schedule.
-        engine.drain()
-        return engine.evaluated(request)
+@pytest.mark.parametrize("loaded_by", ["request", "add_lora"])
+def test_an_adapter_under_the_number_of_another_is_not_cached(start_engine, tmp_path, loaded_by):
+    """vLLM goes by the number, so it computes the second request with the first adapter."""
+    first, second = write_adapter(tmp_path / "a"), write_adapter(tmp_path / "b", "two")
+    engine = start_engine()
+    if loaded_by == "request":
+        engine.run(prompt(10), lora_request=first)
+    else:
+        engine.core.add_lora(first)
+    engine.run(PROMPT, lora_request=second)
+    assert [start_engine().run(PROMPT, lora_request=second) for _ in range(2)] == [COLD, HIT]
 
-    name = "0123456789abcdef" * 4
-    assert [run(name, 70), run(name, 70)] == [COLD, HIT]
-    assert [run(name[:-1] + "0", 70), run("f" + name[1:], 70), run(name, 71)] == [300 - 64] * 3
+
+def test_an_adapter_behind_a_link_that_has_moved_is_not_cached(start_engine, tmp_path):
+    for version in ("one", "two"):
+        (tmp_path / version).mkdir()
+        write_adapter(tmp_path / version / "adapter", version)
+    (link := tmp_path / "current").symlink_to("one")
+    lora = LoRARequest("chat", 1, str(link / "adapter"))
+    engine = start_engine()
+    engine.core.add_lora(lora)
+    link.unlink()
+    link.symlink_to("two")
+    engine.run(PROMPT, lora_request=lora)
+    assert [start_engine().run(PROMPT, lora_request=lora) for _ in range(2)] == [COLD, HIT]
+
+
+def test_adapters_are_not_cached_after_a_call_that_could_change_them(start_engine, tmp_path):
+    lora = write_adapter(tmp_path / "adapter")
+    engine = start_engine(enable_prefix_caching=False)
+    engine.run(PROMPT, lora_request=lora)
+    engine.core.sleep(reset_connector=False)
+    engine.core.wake_up()
+    assert engine.run(PROMPT, lora_request=lora) == HIT
+    engine.core.collective_rpc(lambda worker: None)
+    assert engine.run(PROMPT, lora_request=lora) == COLD
+
+
+def test_new_adapters_take_no_memory(start_engine, tmp_path):
+    engine = start_engine()
+
+    def add(numbers):
+        for number in numbers:
+            engine.core.add_lora(LoRARequest("chat", number, str(tmp_path / f"step-{number}")))
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0]
+
+    tracemalloc.start()
+    try:
+        before = add(range(1, 200))
+        assert add(range(200, 1200)) - before < 20_000
+    finally:
+        tracemalloc.stop()

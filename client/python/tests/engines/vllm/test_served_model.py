@@ -47,6 +47,7 @@ def serve(model, *flags):
             "PYTHONPATH": str(Path(__file__).parent),
             "EVALUATED_TOKENS_FILE": str(counts),
             "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+            "VLLM_SERVER_DEV_MODE": "1",
         }
         command = [Path(sys.executable).with_name("vllm"), "serve", model, "--uds", socket]
         server = subprocess.Popen([*command, *FLAGS, *flags], env=env, start_new_session=True)
@@ -57,7 +58,10 @@ def serve(model, *flags):
             with contextlib.suppress(httpx.TransportError):
                 return http.get("http://localhost/health").is_success
 
-        def complete(tokens):
+        def complete(tokens, after_call=None):
+            if after_call:
+                body = {"method": after_call}
+                http.post("http://localhost/collective_rpc", json=body).raise_for_status()
             counts.write_text("")
             body = {"prompt": tokens, "max_tokens": 1 + DECODED, "temperature": 0, "logprobs": 20}
             reply = http.post("http://localhost/v1/completions", json={**body, "ignore_eos": True})
@@ -108,10 +112,16 @@ def test_logits_are_identical_to_a_run_without_kvtier(daemon):
 
 
 @pytest.mark.parametrize("split", ["--tensor-parallel-size", "--pipeline-parallel-size"])
-def test_two_ranks_in_their_own_processes_restore_their_shards(daemon, split):
+def test_two_ranks_restore_their_shards_until_the_weights_change(daemon, split):
     with serve(GPT2, split, "2", *manual_flag(daemon)) as complete:
         expected, evaluated = complete(PROMPT)
         assert evaluated == 600
         await_segments(daemon, 4)
         complete(prompt(1000, seed=2))  # Overwrites the blocks, so that a load must fill them.
         assert complete(PROMPT) == (expected, 600 - 512)
+        assert complete(PROMPT, after_call="get_model_inspection") == (expected, 600 - 512)
+
+        updated, evaluated = complete(PROMPT, after_call="edit_weights")
+        assert (updated != expected, evaluated) == (True, 600)
+        await_segments(daemon, 4 + 6 + 4)
+        assert complete(PROMPT) == (updated, 600 - 512)

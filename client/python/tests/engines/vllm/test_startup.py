@@ -1,17 +1,14 @@
 """What could give a wrong byte is refused by name, and what would spoil hits is warned of."""
 
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
-from checking_model import attention_spec, full, mamba, sliding
+from layers import full, mamba, replayed, sliding, with_gaps
 from rig import prompt
-from vllm.config import MultiModalConfig
-from vllm.v1.core.single_type_kv_cache_manager import RSWAManager, SlidingWindowManager
 
 
 def setting(section, name, value):
-    return {"alter_config": lambda config: setattr(getattr(config, section, config), name, value)}
+    return {"alter_config": lambda config: setattr(getattr(config, section), name, value)}
 
 
 def tensors(change):
@@ -22,9 +19,6 @@ def split_into_k_and_v(caches):
     return {name: t.unflatten(3, (2, -1)).movedim(3, 0) for name, t in caches.items()}
 
 
-REPLAYED = SlidingWindowManager.layer_config(
-    attention_spec(), sliding_window=32, bounded_replay=True
-)
 REFUSALS = {
     "kv_load_failure_policy is 'fail'": {"transfer": {"kv_load_failure_policy": "fail"}},
     "no setting 'runtime-dir'": {"settings": {"runtime-dir": "/run"}},
@@ -39,8 +33,8 @@ REFUSALS = {
         "enable_prefix_caching": False,
         "settings": {"tokens_per_segment": None},
     },
-    "RSWAManager": {"layers": [RSWAManager.layer_config(attention_spec(), rswa_window=32)]},
-    "bounded_replay=True": {"layers": [full(), REPLAYED]},
+    "RSWAManager": {"layers": [with_gaps(32)]},
+    "bounded_replay=True": {"layers": [full(), replayed(32)]},
     "a pipeline stage has no layer": {"layers": [full(), sliding(32)], "pipeline_parallel_size": 2},
     "--load-format dummy": {"settings": {"weights": ""}, "load_format": "dummy"},
     "--prefill-context-parallel-size": setting(
@@ -50,16 +44,11 @@ REFUSALS = {
     "external_launcher": setting(
         "parallel_config", "distributed_executor_backend", "external_launcher"
     ),
-    "--weight-transfer-config": setting("", "weight_transfer_config", SimpleNamespace()),
     "whose KV depends on later tokens or": setting("attention_config", "use_non_causal", True),
     "both off": {
         "enable_prefix_caching": False,
         "enable_chunked_prefill": False,
         "max_num_batched_tokens": 512,
-    },
-    "names media by a counter": {
-        "enable_prefix_caching": False,
-        **setting("model_config", "multimodal_config", MultiModalConfig(mm_processor_cache_gb=0)),
     },
     r"has the shape \(2, 128, 2, 16, 8\)": tensors(split_into_k_and_v),
     "registered no cache for model.layers.0": tensors(lambda all: dict(list(all.items())[1:])),

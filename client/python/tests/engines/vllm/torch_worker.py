@@ -41,6 +41,12 @@ torch.ops._C.gelu_new = None  # Looked up, but not called while custom ops are o
 
 
 class TorchWorker(CPUWorker):
+    def edit_weights(self):
+        """In the last rank only, and through `data`, which torch does not count as a write."""
+        if self.rank == self.parallel_config.world_size - 1:
+            for parameter in self.get_model().parameters():
+                parameter.data.mul_(1.01)
+
     def execute_model(self, scheduler_output):
         if self.rank == 0 and (count := scheduler_output.total_num_scheduled_tokens):
             with open(os.environ["EVALUATED_TOKENS_FILE"], "a") as file:

@@ -4,10 +4,8 @@ Start-up may raise. The calls from SGLang's storage threads never do: an excepti
 thread for good, and leave the other ranks waiting for it.
 """
 
-import secrets
 from collections.abc import Callable
-from dataclasses import replace
-from typing import Any, ClassVar, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 from sglang.srt.mem_cache.hicache_storage import (
@@ -19,23 +17,23 @@ from sglang.srt.mem_cache.hicache_storage import (
     PoolTransferResult,
 )
 
-from kvtier import Client, Namespace
+from kvtier import Client
 from kvtier._engines.faults import FaultLog
 from kvtier.sglang.host_pages import HostPages
-from kvtier.sglang.identity import count_weight_updates, describe_model, describe_pool
+from kvtier.sglang.identity import describe_model, describe_pool
 from kvtier.sglang.pool_store import PoolStore
+from kvtier.sglang.server_watch import server_watch
 from kvtier.sglang.startup import check_host_pool, log, read_settings
 
 Answer = TypeVar("Answer")
 ExtraInfo: TypeAlias = HiCacheStorageExtraInfo | None
+Stores: TypeAlias = dict[str, PoolStore]
 
 _KV = "kv"
 
 
 class KvtierStorage(HiCacheStorage):  # type: ignore[misc, unused-ignore]
     rank_keyed_mha_drafts = True
-    _was_cleared: ClassVar[bool] = False
-    """Outlasts a detach, because the weights may no longer be those of the files."""
 
     def __init__(self, config: HiCacheStorageConfig, _: object = None) -> None:
         self._config = config
@@ -43,12 +41,22 @@ class KvtierStorage(HiCacheStorage):  # type: ignore[misc, unused-ignore]
         self._model = describe_model(config, self._settings)
         self._client = Client(self._settings.runtime_dir)
         self._faults = FaultLog(log)
-        self._stores: dict[str, PoolStore] = {}
-        self._weight_updates = 0
-        if self._was_cleared or count_weight_updates():
-            self.clear()
+        self._stores: Stores = {}
+        self._versions: dict[str, Stores] = {}
+        self._watch = server_watch()
+        if self._watch.has_missed_requests and not self._settings.weights:
+            log.warning(
+                "kvtier: the weights may have been updated before the backend was attached, so "
+                'this server shares nothing; to share, name its weights in the setting "weights"'
+            )
+            self._watch.note_update()
         if error := self._client.check_daemon():
             log.warning("kvtier: every lookup misses until kvtierd is there: %s", error)
+
+    @property
+    def requires_rank_local_backup(self) -> bool:
+        """With MLA, one rank stores for all, but no rank sees another's private namespace."""
+        return self._watch.version != ""
 
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:
         self.register_mem_host_pool_v2(mem_pool_host, _KV)
@@ -60,26 +68,21 @@ class KvtierStorage(HiCacheStorage):  # type: ignore[misc, unused-ignore]
         spec = describe_pool(self._model, self._config, name, host_pool, pages.runs)
         space = self._client.open(spec, timeout=self._settings.lookup_timeout)
         self._stores[name] = PoolStore(self._client, space, pages, self._settings, self._faults)
+        self._versions = {}
 
     def clear(self) -> None:
         """Moves to a private namespace: other servers' entries are not this one's to delete."""
-        KvtierStorage._was_cleared = True
-        self.requires_rank_local_backup = True  # With MLA, no rank sees another's pages any more.
-        self._model = replace(self._model, weights=f"cleared {secrets.token_hex(16)}")
-        for store in self._stores.values():
-            store.space = Namespace(replace(store.space.spec, weights=self._model.weights))
-        self._weight_updates = count_weight_updates()
-        log.warning("kvtier: until it restarts, this server hits only what it stores from now on")
+        self._watch.stop_sharing()
 
     def close(self) -> None:
         self._client.close()
 
     def exists(self, key: str) -> bool:
-        return self._or_miss("lookup", False, lambda: self._stores[_KV].probe([key]) == 1)
+        return self._or_miss("lookup", False, lambda stores: stores[_KV].probe([key]) == 1)
 
     def batch_exists(self, keys: list[str], extra_info: ExtraInfo = None) -> int:
         return self._or_miss(
-            "lookup", 0, lambda: self._stores[_KV].look_up(keys, _parent(extra_info))
+            "lookup", 0, lambda stores: stores[_KV].look_up(keys, _parent(extra_info))
         )
 
     def batch_get_v1(
@@ -101,7 +104,7 @@ class KvtierStorage(HiCacheStorage):  # type: ignore[misc, unused-ignore]
         return self._or_miss(
             "lookup",
             PoolTransferResult(0, {}),
-            lambda: self._look_up_in_all(keys, pool_transfers or [], extra_info),
+            lambda stores: _look_up_in_all(stores, keys, pool_transfers or [], extra_info),
         )
 
     def batch_get_v2(
@@ -123,28 +126,11 @@ class KvtierStorage(HiCacheStorage):  # type: ignore[misc, unused-ignore]
 
     get = batch_get = set = batch_set = _copying_interface
 
-    def _look_up_in_all(
-        self, keys: list[str], transfers: list[PoolTransfer], extra_info: ExtraInfo
-    ) -> PoolTransferResult:
-        length = self._stores[_KV].look_up(keys, _parent(extra_info))
-        # Block groups are an optional second form of the KV, which SGLang can do without.
-        names = [str(t.name) for t in transfers if t.hit_policy != PoolHitPolicy.BLOCK_GROUPS]
-        hits = {_KV: length}
-        # A window or a state is of use only where it ends, so a cut by one pool can void another.
-        checked = None
-        while length != checked:
-            checked = length
-            for name in names:
-                length = length and self._stores[name].probe(keys[:length])
-                hits.setdefault(name, length)
-        is_dense = all(self._stores[name].needs_every_page for name in names)
-        restorable = list(range(1, length + 1))
-        return PoolTransferResult(length, hits, restorable if is_dense else restorable[-1:])
-
     def _get(self, pool: str, keys: list[str], indices: Any) -> list[bool]:
         if not keys:
             return []
-        done = self._or_miss("load", 0, lambda: self._stores[pool].restore(keys, indices))
+        self._watch.note_pages()
+        done = self._or_miss("load", 0, lambda stores: stores[pool].restore(keys, indices))
         return [at < done for at in range(len(keys))]
 
     def _set(self, pool: str, keys: list[str], indices: Any, extra_info: ExtraInfo) -> list[bool]:
@@ -153,19 +139,53 @@ class KvtierStorage(HiCacheStorage):  # type: ignore[misc, unused-ignore]
         return self._or_miss(
             "save",
             [False] * len(keys),
-            lambda: self._stores[pool].store(keys, indices, _parent(extra_info)),
+            lambda stores: stores[pool].store(keys, indices, _parent(extra_info)),
         )
 
-    def _or_miss(self, action: str, miss: Answer, call: Callable[[], Answer]) -> Answer:
+    def _or_miss(self, action: str, miss: Answer, call: Callable[[Stores], Answer]) -> Answer:
+        if (version := self._watch.version) is None:
+            self._faults.warn(
+                "the storage backend is idle until SGLang's cache is flushed",
+                "the weights may have changed, and that cache may have pages of the earlier ones",
+            )
+            return miss
         try:
-            if count_weight_updates() == self._weight_updates:
-                return call()
-            # Pages of the old weights may still be on their way here.
-            reason = "the weights have changed; flush the cache, then clear the storage backend"
+            return call(self._stores_of(version))
         except Exception as error:
-            reason = f"{type(error).__name__}: {error}"
-        self._faults.note(action, reason)
-        return miss
+            self._faults.note(action, f"{type(error).__name__}: {error}")
+            return miss
+
+    def _stores_of(self, version: str) -> Stores:
+        """A call keeps the stores that it began with, so no page crosses into a later version."""
+        if not version:
+            return self._stores
+        if (stores := self._versions.get(version)) is None:
+            stores = {name: store.for_weights(version) for name, store in self._stores.items()}
+            self._versions = {version: stores}
+            self._faults.warn(
+                "this server hits only what it has stored itself",
+                "its weights may have changed, or its storage backend was cleared",
+            )
+        return stores
+
+
+def _look_up_in_all(
+    stores: Stores, keys: list[str], transfers: list[PoolTransfer], extra_info: ExtraInfo
+) -> PoolTransferResult:
+    length = stores[_KV].look_up(keys, _parent(extra_info))
+    # Block groups are an optional second form of the KV, which SGLang can do without.
+    names = [str(t.name) for t in transfers if t.hit_policy != PoolHitPolicy.BLOCK_GROUPS]
+    hits = {_KV: length}
+    # A window or a state is of use only where it ends, so a cut by one pool can void another.
+    checked = None
+    while length != checked:
+        checked = length
+        for name in names:
+            length = length and stores[name].probe(keys[:length])
+            hits.setdefault(name, length)
+    is_dense = all(stores[name].needs_every_page for name in names)
+    restorable = list(range(1, length + 1))
+    return PoolTransferResult(length, hits, restorable if is_dense else restorable[-1:])
 
 
 def _parent(extra_info: ExtraInfo) -> list[str]:

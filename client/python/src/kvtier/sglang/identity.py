@@ -32,12 +32,6 @@ _ARGUMENTS = (
     "speculative_num_steps",
     "weight_version",
 )
-_WEIGHT_UPDATE_FIELDS = {"model_path", "weight_version"}
-
-
-def count_weight_updates() -> int:
-    """SGLang does not tell a backend of new weights, but notes their path or version."""
-    return sum(bool(_WEIGHT_UPDATE_FIELDS & set(new)) for _, new in get_context().overrides_log())
 
 
 def describe_model(config: HiCacheStorageConfig, settings: Settings) -> NamespaceSpec:

@@ -8,6 +8,7 @@ import collections
 import hashlib
 import secrets
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
@@ -39,6 +40,10 @@ class PoolStore:
         self._lookups: collections.deque[tuple[frozenset[str], bytes]] = collections.deque(
             maxlen=_REMEMBERED_LOOKUPS
         )
+
+    def for_weights(self, weights: str) -> "PoolStore":
+        space = Namespace(replace(self.space.spec, weights=weights))
+        return PoolStore(self._client, space, self._pages, self._settings, self._faults)
 
     @property
     def needs_every_page(self) -> bool:

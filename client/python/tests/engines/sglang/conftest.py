@@ -19,7 +19,7 @@ from engine_logs import logged_text
 from hicache_rig import Server
 from sglang.srt.mem_cache.pool_host import common
 
-from kvtier.sglang import KvtierStorage
+from kvtier.sglang.server_watch import server_watch
 
 TINY_LLAMA = {
     "architectures": ["LlamaForCausalLM"],
@@ -57,7 +57,7 @@ def start_server(daemon, model_dir, monkeypatch):
     with contextlib.ExitStack() as stack:
 
         def start(*flags, settings=None, **options):
-            KvtierStorage._was_cleared = False  # As in a new process.
+            server_watch().__init__(has_served=False)  # As in a new process.
             settings = {"runtime_dir": str(daemon.runtime_dir), "weights": "v1", **(settings or {})}
             server = Server(model_dir, flags, settings, **options)
             return stack.enter_context(contextlib.closing(server))

@@ -1,7 +1,8 @@
 """usage: cpu_engine.py ANSWER_FD SERVER_FLAG...
 
 SGLang's own engine on the CPU, from the PyPI wheel, which has only CUDA's compiled kernels. It
-answers each line of token ids on its input. SGLang's processes import this file again.
+answers each line of token ids on its input, and changes a weight for the line "update".
+SGLang's processes import this file again.
 """
 
 import argparse
@@ -10,6 +11,7 @@ import os
 import sys
 
 import sglang
+import torch
 from sglang.srt.layers.rotary_embedding import base as rotary
 from sglang.srt.mem_cache.pool_host import common, mha
 from sglang.srt.models.llama import LlamaModel
@@ -36,12 +38,24 @@ rotary._is_cpu = True  # Selects SGLang's own rotary embedding in torch.
 LlamaModel.forward = counted_forward
 
 
+def update_weights(engine):
+    """Names no version, and does not flush."""
+    tensors = [("model.layers.0.input_layernorm.weight", torch.ones(576))]
+    engine.begin_weight_update()
+    success, message = engine.update_weights_from_tensor(tensors, flush_cache=False)
+    assert success, message
+    engine.end_weight_update()
+
+
 def main(answer_fd, *flags):
     parser = argparse.ArgumentParser()
     ServerArgs.add_cli_args(parser)
     engine = sglang.Engine(server_args=ServerArgs.from_cli_args(parser.parse_args(flags)))
     with open(int(answer_fd), "w") as answers:
         for line in sys.stdin:
+            if line.strip() == '"update"':
+                update_weights(engine)
+                continue
             # Empties SGLang's own two caches, so that only kvtier can give a hit.
             eventually(lambda: engine.flush_cache().success)
             reply = engine.generate(

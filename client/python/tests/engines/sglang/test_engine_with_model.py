@@ -51,7 +51,9 @@ def run_engine(*flags):
         )
         os.close(write_end)
 
-        def complete(tokens):
+        def complete(tokens, update_first=False):
+            if update_first:
+                print('"update"', file=engine.stdin)
             counts.write_text("")
             print(json.dumps(tokens), file=engine.stdin, flush=True)
             answer = json.loads(answers.readline())
@@ -84,6 +86,11 @@ def test_logprobs_are_identical_to_a_run_without_kvtier(daemon):
         assert complete(PROMPT) == (expected, 400 - 384)
         assert complete(FORKED) == (forked, 350 - 320)
 
+        updated, evaluated = complete(PROMPT, update_first=True)
+        assert (updated != expected, evaluated) == (True, 400)
+        await_segments(daemon, 12)
+        assert complete(PROMPT) == (updated, 400 - 384)
+
     daemon.command("flush")
     daemon.start()
     with run_engine(*flags) as complete:
@@ -94,6 +101,6 @@ def test_logprobs_are_identical_to_a_run_without_kvtier(daemon):
 
         damage_every_segment(daemon)
         daemon.start()
-        await_segments(daemon, 6, tier="ssd")
+        await_segments(daemon, 12, tier="ssd")
         assert complete(PROMPT) == (expected, 400)
         assert daemon.command("status")["requests"] > 0

@@ -11,7 +11,6 @@ import pytest
 import torch
 from hicache_rig import mha, mla, prompt
 from sglang.srt.mem_cache.memory_pool_host import LogicalHostPool
-from sglang.srt.runtime_context import get_context
 
 from kvtier._engines import checkpoint
 
@@ -78,19 +77,6 @@ def test_weights_and_adapters_are_known_by_their_files(
 
     monkeypatch.setattr(checkpoint, "process_start_ns", time.time_ns)
     assert [hit("a", "a"), hit("a", "a"), hit("b", "a"), hit("a", "b")] == [0, 10, 0, 0]
-
-
-@pytest.mark.parametrize("update", [{"model_path": "other"}, {"weight_version": "2"}])
-def test_nothing_crosses_an_update_of_the_weights(start_server, update, log):
-    server, later = start_server(), prompt(10, seed=1)
-    server.write(PROMPT)
-    get_context().override("weight update", **update)
-    assert (server.prefetch(PROMPT), server.write(later)) == (0, 0)
-    assert "the weights have changed" in log.text
-    assert server.controller.clear_storage_backend()
-    assert (server.prefetch(PROMPT), server.write(later), server.prefetch(later)) == (0, 10, 10)
-    original = start_server()
-    assert (original.prefetch(PROMPT), original.prefetch(later)) == (10, 0)
 
 
 def test_a_clear_outlasts_a_detach(start_server, model_dir):

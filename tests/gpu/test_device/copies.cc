@@ -32,6 +32,7 @@ void RunKernel(Moment queued, Address list, unsigned count, unsigned threads) {
   const auto* listed =
       reinterpret_cast<const Piece*>(view.Resolve(list, count * sizeof(Piece), Use::kRead));
   if (listed == nullptr) return;
+  if (count > 0 && IsOn("lossy")) --count;
   std::vector<Piece> pieces(listed, listed + count);
   for (Piece& piece : pieces) {
     piece.to = reinterpret_cast<uint64_t>(view.Resolve(piece.to, piece.size, Use::kWrite));
@@ -54,6 +55,7 @@ TEST_DEVICE_CALL cuMemcpyBatchAsync_v2(const Address* to, const Address* from, c
   if (IsDefault(stream) || attribute_count == 0 || attribute_count > count ||
       first_pieces[0] != 0 || attributes->source_access == 0)
     return kInvalidValue;
+  if (IsOn("lossy")) --count;
   std::vector<Piece> pieces(count);
   for (size_t i = 0; i < count; ++i) pieces[i] = {to[i], from[i], sizes[i]};
   return EnqueueCopies(stream, std::move(pieces), /*takes_host_addresses=*/false);
@@ -64,7 +66,7 @@ TEST_DEVICE_CALL cuModuleLoadData(cuda::Module* module, const void* image) {
   const std::string_view text = static_cast<const char*>(image);
   for (const std::string& needed : {std::string(".version "), std::string(".target "),
                                     ".entry " + std::string(kCopyKernelName)}) {
-    if (text.find(needed) == text.npos && !text.starts_with("\x50\xed\x55\xba")) return kInvalidPtx;
+    if (text.find(needed) == text.npos) return kInvalidPtx;
   }
   *module = static_cast<cuda::Module>(CurrentModule());
   return cuda::kSuccess;

@@ -8,6 +8,7 @@
 //    to a read-only mapping, or finds its memory unmapped. The error is sticky: from then on the
 //    process gets it from every call but those that list GPUs and push or pop a context.
 //  - A classic IPC handle opens only for the exporter's user. An exported fd works for anyone.
+//    There are no interprocess events.
 //  - There are two GPUs of 4 GiB. CUDA_VISIBLE_DEVICES selects and orders them, by index or UUID.
 //
 // Processes that share the directory $TEST_DEVICE_DIR share a machine, whatever their users and
@@ -19,6 +20,7 @@
 // lists it:
 //   stall       Streams start no more work.
 //   fail        The next work on any stream faults.
+//   lossy       Each batch copy and each kernel silently leaves out one piece.
 //   unpinnable  Host registration fails.
 //   full        Device allocations fail for lack of memory.
 //   wsl2        Device memory can be neither exported nor imported, by handle or by fd.

@@ -1,8 +1,6 @@
 // Streams, and the calls that order them: events and operations on words of memory.
 #include "tests/gpu/test_device/streams.h"
 
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <atomic>
 #include <condition_variable>
@@ -110,19 +108,10 @@ struct Counters {
 
 struct Event {
   std::shared_ptr<Counters> counters;
-  std::shared_ptr<MemoryFile> file;
   int gpu = CurrentGpu();
 };
 
 Event& EventOf(cuda::Event handle) { return *reinterpret_cast<Event*>(handle); }
-
-Result NewEvent(cuda::Event* handle, const std::shared_ptr<MemoryFile>& file) {
-  if (!file) return kInvalidHandle;
-  void* mapped = mmap(nullptr, sizeof(Counters), PROT_READ | PROT_WRITE, MAP_SHARED, file->fd, 0);
-  const auto unmap = [](Counters* counters) { munmap(counters, sizeof(Counters)); };
-  *handle = reinterpret_cast<cuda::Event>(new Event{{static_cast<Counters*>(mapped), unmap}, file});
-  return cuda::kSuccess;
-}
 
 uint32_t* WordAt(const WorkView& view, Address address, Use use) {
   return reinterpret_cast<uint32_t*>(view.Resolve(address, sizeof(uint32_t), use));
@@ -209,7 +198,7 @@ TEST_DEVICE_CALL cuStreamWaitValue32_v2(cuda::Stream stream, Address address, ui
 
 TEST_DEVICE_CALL cuEventCreate(cuda::Event* handle, unsigned flags) {
   TEST_DEVICE_CHECK(CheckContext());
-  if ((flags & 4) != 0) return NewEvent(handle, MemoryFile::Create(CurrentGpu(), sizeof(Counters)));
+  if ((flags & ~(cuda::kEventBlockingSync | cuda::kEventDisableTiming)) != 0) return kNotSupported;
   *handle = reinterpret_cast<cuda::Event>(new Event{std::make_shared<Counters>()});
   return cuda::kSuccess;
 }
@@ -217,17 +206,6 @@ TEST_DEVICE_CALL cuEventCreate(cuda::Event* handle, unsigned flags) {
 TEST_DEVICE_CALL cuEventDestroy_v2(cuda::Event handle) {
   delete &EventOf(handle);
   return StickyError();
-}
-
-TEST_DEVICE_CALL cuIpcGetEventHandle(cuda::IpcHandle* out, cuda::Event handle) {
-  if (!EventOf(handle).file) return kInvalidHandle;
-  *out = EventOf(handle).file->name;
-  return cuda::kSuccess;
-}
-
-TEST_DEVICE_CALL cuIpcOpenEventHandle(cuda::Event* handle, cuda::IpcHandle name) {
-  TEST_DEVICE_CHECK(CheckContext());
-  return NewEvent(handle, MemoryFile::Open(name));
 }
 
 TEST_DEVICE_CALL cuEventRecord(cuda::Event handle, cuda::Stream stream) {

@@ -13,10 +13,12 @@ kvtier_library(kvtier_simulator
 
 add_subdirectory(gate)
 
-file(GLOB speed_sources CONFIGURE_DEPENDS speed*.cc direct_*.cc)
+file(GLOB speed_sources CONFIGURE_DEPENDS speed*.cc direct_*.cc gpu/*.cc)
 add_executable(kvtier-bench
   crowded_daemon.cc demo.cc main.cc replay.cc replay_worker.cc reports.cc scale.cc
   trace_flags.cc simulate/command.cc simulate/results.cc ${speed_sources})
 target_link_libraries(kvtier-bench PRIVATE kvtier_simulator kvtier_client kvtier_command_line kvtier_meter
                       kvtier_gate nlohmann_json::nlohmann_json PkgConfig::uring)
+# For the kernel's PTX, which gpu/ puts there as a string.
+set_source_files_properties(gpu/decoder.cc PROPERTIES INCLUDE_DIRECTORIES ${PROJECT_BINARY_DIR})
 add_dependencies(kvtier-bench kvtierd)

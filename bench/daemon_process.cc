@@ -8,8 +8,10 @@ namespace kvtier::bench {
 
 absl::StatusOr<DaemonProcess> DaemonProcess::Start(const std::string& runtime_dir,
                                                    const std::vector<std::string>& flags,
-                                                   const std::string& binary) {
-  std::vector<std::string> arguments = {binary, "--runtime-dir", runtime_dir, "--metrics", "off"};
+                                                   const std::string& binary,
+                                                   const std::vector<std::string>& launcher) {
+  std::vector<std::string> arguments = launcher;
+  arguments.insert(arguments.end(), {binary, "--runtime-dir", runtime_dir, "--metrics", "off"});
   arguments.insert(arguments.end(), flags.begin(), flags.end());
   KVTIER_ASSIGN_OR_RETURN(Process process, Process::Start(arguments));
   for (const Time deadline = Clock::now() + std::chrono::minutes(1);

@@ -4,6 +4,7 @@
 #include "base/runtime_dir.h"
 #include "bench/demo.h"
 #include "bench/gate/command.h"
+#include "bench/gpu/command.h"
 #include "bench/reports.h"
 #include "bench/scale.h"
 #include "bench/simulate/command.h"
@@ -57,7 +58,7 @@ struct SpeedCommand {
     command.Option("--only", options.only,
                    "host, gpu, or one host ratio by name (default: all that can run)");
     command.Option("--weights", options.weights,
-                   "What the GPU neighbour streams in one decode step");
+                   "The most that the GPU neighbour streams in one decode step");
     command.Option("--steps", options.steps, 1, 100000,
                    "The fewest decode steps, warm hits or probes for one figure");
     command.Option("--pairs", options.pairs, 1, 1000, "Pairs of runs for each ratio");
@@ -80,6 +81,7 @@ int Main(int argc, char** argv) {
   ReplayCommand replay(program);
   SimulateCommand simulate(program);
   SpeedCommand speed(program);
+  GpuCommand gpu(program);
   gate::GateCommand gate(program);
   ScaleOptions sizes;
   Command scale = program.Subcommand(
@@ -94,6 +96,7 @@ int Main(int argc, char** argv) {
 
   if (replay.command.chosen()) return program.Finish(replay.Run());
   if (simulate.chosen()) return simulate.Run();
+  if (gpu.chosen()) return gpu.Run();
   DeferInterrupts();
   if (gate.chosen()) return gate.Run();
   if (scale.chosen()) return program.Finish(MeasureScale(sizes));

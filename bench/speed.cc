@@ -64,7 +64,7 @@ absl::StatusOr<SpeedReport> MeasureSpeed(const SpeedOptions& options) {
     report.not_measured = fmt::format("the GPU ratios: {}", Message(found));
     return report;
   }
-  KVTIER_RETURN_IF_ERROR(MeasureGpuSpeed(dir / "run", options, report));
+  KVTIER_RETURN_IF_ERROR(MeasureGpuSpeed(dir, options, report));
   return report;
 }
 

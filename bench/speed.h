@@ -28,7 +28,7 @@ struct SpeedOptions {
   Bytes prefix = GiB(1);
   uint64_t pairs = 9;
   std::string only;  // "host", "gpu", a host ratio, or empty for all that can run.
-  // What the neighbour streams in each of its decode steps.
+  // The most that the neighbour streams in each of its decode steps.
   Bytes weights = GiB(4);
   uint64_t steps = 300;  // The fewest decode steps, warm hits or probes that give one figure.
 };
@@ -55,7 +55,6 @@ absl::Status MeasureHostSpeed(const TempDir& parent, const SpeedOptions& options
                               SpeedReport& report);
 absl::Status MeasureProbeSpeed(const TempDir& parent, const SpeedOptions& options,
                                SpeedReport& report);
-absl::Status MeasureGpuSpeed(const std::string& runtime_dir, const SpeedOptions& options,
-                             SpeedReport& report);
+absl::Status MeasureGpuSpeed(const TempDir& dir, const SpeedOptions& options, SpeedReport& report);
 
 }  // namespace kvtier::bench

@@ -45,9 +45,7 @@ absl::Status SpeedWorker::Restart(Bytes ram, std::vector<std::string> flags) {
   for (const Time deadline = Clock::now() + kMostWarmUp; Clock::now() < deadline;
        std::this_thread::sleep_for(std::chrono::milliseconds(20))) {
     KVTIER_ASSIGN_OR_RETURN(const v1::StatusReply status, daemon_->admin.Status());
-    if ((status.devices().empty() ? status.arena_touched_bytes() : status.arena_pinned_bytes()) ==
-        ram.count())
-      break;
+    if (status.arena_touched_bytes() == ram.count()) break;
   }
   return absl::OkStatus();
 }

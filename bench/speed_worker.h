@@ -17,7 +17,7 @@ class SpeedWorker {
   SpeedWorker(std::string runtime_dir, std::vector<Buffer> buffers, Layout layout,
               size_t blocks_per_segment);
 
-  // Returns once the daemon is idle: its arena is touched, and pinned if the region needs that.
+  // Returns once the daemon is idle: its arena is touched.
   absl::Status Restart(Bytes ram, std::vector<std::string> flags);
 
   void UseFreshKeys();

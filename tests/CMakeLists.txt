@@ -47,8 +47,10 @@ add_dependencies(kvtier-device-tests kvtier-bench kvtier_test_device kvtierd)
 add_test(NAME "device regions on a real GPU" COMMAND kvtier-device-tests)
 add_test(NAME "device regions on the test device" COMMAND kvtier-device-tests)
 add_test(NAME "device faults on the test device" COMMAND kvtier-device-tests [faults])
+add_test(NAME "kvtier-bench gpu on the test device" COMMAND kvtier-device-tests [bench])
 set_tests_properties("device regions on a real GPU" PROPERTIES SKIP_RETURN_CODE 77 RUN_SERIAL ON)
-set_tests_properties("device regions on the test device" "device faults on the test device" PROPERTIES
+set_tests_properties("device regions on the test device" "device faults on the test device"
+  "kvtier-bench gpu on the test device" PROPERTIES
   ENVIRONMENT "LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/test-device;CUDA_VISIBLE_DEVICES=0,1")
 
 # The fuzz preset links these. Listing them here puts them in the compile database, for the linter.

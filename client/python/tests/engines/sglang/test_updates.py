@@ -90,7 +90,9 @@ def test_flushes_and_requests_that_only_read_keep_the_sharing(start_server):
         assert server.prefetch(PROMPT) == 10, name
 
 
-def test_a_backend_attached_to_a_running_server_shares_only_named_weights(start_server, log):
+def test_a_backend_attached_to_a_running_server_shares_only_named_weights(
+    start_server, model_dir, log
+):
     def attach_late(settings):
         server = start_server(settings=settings)
         server.write(PROMPT)
@@ -99,7 +101,7 @@ def test_a_backend_attached_to_a_running_server_shares_only_named_weights(start_
         with mock.patch("kvtier.sglang.server_watch.wrap"):
             watch = send("FlushCache", handler=inspect.unwrap(server_watch))
         with mock.patch("kvtier.sglang.backend.server_watch", return_value=watch):
-            arguments = "dynamic", 256, config.model_name, config.extra_config
+            arguments = "dynamic", 256, str(model_dir), config.extra_config
             server.controller.attach_storage_backend(*arguments)
         return server.prefetch(PROMPT)
 

@@ -19,6 +19,8 @@ std::string ReasonToStage(const RegionState& region, Bytes smallest_direct_piece
   for (const gpu::Export& buffer : region.device_buffers) {
     if (!buffer.obstacle.ok()) return std::string(Message(buffer.obstacle));
   }
+  // Such a daemon would ignore `after`, and copy while the stream still uses the blocks.
+  if (smallest_direct_piece == Bytes(0)) return "the daemon is too old to know flags";
   if (smallest_direct_piece == Bytes(UINT64_MAX)) return "the daemon runs with --gpu-copy staged";
   const std::optional<Bytes> piece = region.geometry.MeanPiece();
   if (!piece || *piece >= smallest_direct_piece) return "";

@@ -105,7 +105,7 @@ const GpuPort* Gpus::FindPool(std::string_view uuid) const {
 
 Bytes Gpus::smallest_direct_piece() const {
   if (config_.copy == GpuCopy::kStaged) return Bytes(UINT64_MAX);
-  return config_.copy == GpuCopy::kAuto ? gpu::kSmallestPieceForDma : Bytes(0);
+  return config_.copy == GpuCopy::kAuto ? gpu::kSmallestPieceForDma : Bytes(1);
 }
 
 absl::StatusOr<GpuPort*> Gpus::PortOf(std::string_view uuid) {

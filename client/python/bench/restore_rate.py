@@ -5,6 +5,7 @@ lookup until the bytes are in a pre-touched region, whose blocks lie in random o
 """
 
 import argparse
+import itertools
 import json
 import statistics
 import subprocess
@@ -43,21 +44,20 @@ def measure_cpp(bin_dir: Path, mibs: int) -> Rates:
 def measure_python(bin_dir: Path, mibs: int) -> Rates:
     content = np.random.default_rng().integers(1 << 63, size=mibs * MIB // 8)
     rates: Rates = {}
-    for segment in SEGMENT_MIBS:
-        with (
-            Daemon(bin_dir, "--policy", "lru", "--ram", f"{2 * mibs}MiB") as daemon,
-            kvtier.Client(daemon.runtime_dir) as client,
-        ):
+    for segment, view in itertools.product(SEGMENT_MIBS, ("off", "on")):
+        flags = ("--policy", "lru", "--ram", f"{2 * mibs}MiB", "--arena-view", view)
+        with Daemon(bin_dir, *flags) as daemon, kvtier.Client(daemon.runtime_dir) as client:
             while daemon.command("status")["arena_touched_bytes"] < 2 * mibs * MIB:
                 time.sleep(0.1)
-            for call, seconds in time_restores(
-                client, content.reshape(mibs // segment, -1)
-            ).items():
+            rows = content.reshape(mibs // segment, -1)
+            for call, seconds in time_restores(client, rows, arena_view=view == "on").items():
                 rates[call, segment] = content.nbytes / statistics.median(seconds[1:]) / 1e9
     return rates
 
 
-def time_restores(client: kvtier.Client, content: npt.NDArray[np.int64]) -> dict[str, list[float]]:
+def time_restores(
+    client: kvtier.Client, content: npt.NDArray[np.int64], arena_view: bool
+) -> dict[str, list[float]]:
     """The first time of each call is a warm-up."""
     space = client.open(kvtier.NamespaceSpec(model="speed", tokens_per_segment=256))
     keys = kvtier.hash_tokens(range(len(content)), 1)
@@ -73,6 +73,8 @@ def time_restores(client: kvtier.Client, content: npt.NDArray[np.int64]) -> dict
         "Python load": lambda lease: client.load(lease, places).result(),
         "Python restore": lambda lease: client.restore(lease, targets),
     }
+    if arena_view:
+        calls = {"Python restore, --arena-view": calls["Python restore"]}
     seconds = defaultdict(list)
     for name, call in calls.items():
         for _ in range(1 + REPEATS):
@@ -103,12 +105,12 @@ def main() -> None:
         rounds.append(rates)
 
     print(f"A prefix of {arguments.mib} MiB; medians and ranges of {arguments.rounds} rounds.\n")
-    print(f"{'':<16}{'segment':>8}  {'GB/s':<24}against C++ Load")
+    print(f"{'':<30}{'segment':>8}  {'GB/s':<24}against C++ Load")
     for call, segment in sorted(rounds[0], key=lambda key: key[::-1]):
         found = [rates[call, segment] for rates in rounds]
         ratios = [rates[call, segment] / rates["C++ Load", segment] for rates in rounds]
         against = spread(ratios) if call != "C++ Load" else ""
-        print(f"{call:<16}{segment:>4} MiB  {spread(found):<24}{against}")
+        print(f"{call:<30}{segment:>4} MiB  {spread(found):<24}{against}")
 
 
 if __name__ == "__main__":

@@ -1,13 +1,13 @@
-"""Measures what one batch of a staged GPU transfer costs the worker's Python thread.
+"""Measures how fast the host alone could drive a staged GPU transfer.
 
-The GPU is not timed, so the stand-in for the driver will do. A batch's bytes over that cost is the
-rate at which the host alone would limit the pipeline.
+Every size is divided by 256 and the copy kernel is not launched. The client and the daemon then
+make the same calls and plan as many pieces as at full size, but hardly copy. So the stand-in for
+the driver will do, and the rate is a ceiling that no GPU has confirmed.
 """
 
 import argparse
 import statistics
 import sys
-import threading
 import time
 from collections.abc import Callable
 from functools import partial
@@ -18,63 +18,62 @@ import numpy as np
 from timing import add_bin_dir, positive
 
 import kvtier
+from kvtier._cuda.kernel import LARGEST_PIECE
 from kvtier._pipelines import BATCH_BYTES
 from kvtier.testing import Daemon
 
-LAYERS = 64
-PIECES = (4 << 10, 32 << 10, 512 << 10)
-BATCHES = 8
+SCALE = 256
+PLANES = 160  # K and V of a 70B model's layers.
+PIECES = (4 << 10, 32 << 10, 128 << 10)
+BATCHES = 32
 
 
-def cpu_seconds(transfer: Callable[[], Any]) -> float:
-    """Of the threads that hold the GIL: not gRPC's own, nor those of a stand-in for the GPU."""
-    spent: list[float] = []
-    run = threading.Thread.run
-
-    def timed(thread: threading.Thread) -> None:
-        run(thread)
-        spent.append(time.thread_time())
-
-    before, started = set(threading.enumerate()), time.thread_time()
-    with mock.patch.object(threading.Thread, "run", timed):
-        result = transfer().result()
-        for thread in set(threading.enumerate()) - before:
-            thread.join()
-    if result.error:
-        sys.exit(f"the transfer failed: {result.error}")
-    return sum(spent) + time.thread_time() - started
+def timed(transfer: Callable[[], Any]) -> tuple[float, float]:
+    """Seconds, and the worker's CPU seconds."""
+    started = time.perf_counter(), time.process_time()
+    if error := transfer().result().error:
+        sys.exit(f"the transfer failed: {error}")
+    return time.perf_counter() - started[0], time.process_time() - started[1]
 
 
-def measure(client: kvtier.Client, piece: int, rounds: int) -> dict[str, float]:
-    """Median seconds for each batch. A segment is one block of each layer."""
-    count = BATCHES * BATCH_BYTES // (LAYERS * piece)
-    planes = [kvtier.Plane(0, layer * count * piece, piece, piece) for layer in range(LAYERS)]
-    memory = kvtier.DeviceMemory(BATCHES * BATCH_BYTES)
+def measure(client: kvtier.Client, full_piece: int, rounds: int) -> None:
+    """A segment is one block of each plane."""
+    piece, count = full_piece // SCALE, BATCHES * (BATCH_BYTES // (PLANES * full_piece))
+    planes = [kvtier.Plane(0, plane * count * piece, piece, piece) for plane in range(PLANES)]
+    memory = kvtier.DeviceMemory(PLANES * count * piece)
     space = client.open(kvtier.NamespaceSpec(model="cost", tokens_per_segment=16))
-    seconds: dict[str, list[float]] = {"load": [], "publish": []}
+    times: dict[str, list[tuple[float, float]]] = {"load": [], "publish": []}
     with client.register([memory], kvtier.Layout(count, planes)) as region:
         blocks = np.random.default_rng(0).permutation(count).tolist()
         places = [kvtier.Placement(at, region, [block]) for at, block in enumerate(blocks)]
         for number in range(1 + rounds):
             keys = kvtier.hash_tokens(range(count), 1, salt=f"{piece}/{number}")
-            seconds["publish"].append(cpu_seconds(partial(client.publish, space, keys, places)))
+            times["publish"].append(timed(partial(client.publish, space, keys, places)))
             with client.acquire(space, keys) as lease:
-                seconds["load"].append(cpu_seconds(partial(client.load, lease, places)))
-    return {call: statistics.median(found[1:]) / BATCHES for call, found in seconds.items()}
+                times["load"].append(timed(partial(client.load, lease, places)))
+    for call, found in times.items():
+        seconds, cpu = (statistics.median(column) for column in zip(*found[1:], strict=True))
+        ceiling = SCALE * memory.size / seconds / 1e9
+        per_batch = f"{seconds / BATCHES * 1e3:>12.2f}{cpu / BATCHES * 1e3:>16.2f}"
+        print(f"{call:<8}{full_piece >> 10:>4} KiB{per_batch}{ceiling:>15.0f}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=positive, default=5)
+    parser.add_argument("--rounds", type=positive, default=15)
     add_bin_dir(parser)
     arguments = parser.parse_args()
-    flags = ("--policy", "lru", "--ram", "512MiB", "--gpu-copy", "staged")
-    print(f"{'':<8}{'piece':>9}{'CPU ms a batch':>16}{'ceiling, GB/s':>15}")
-    with Daemon(arguments.bin_dir, *flags) as daemon, kvtier.Client(daemon.runtime_dir) as client:
+    flags = ("--policy", "lru", "--ram", "256MiB", "--gpu-copy", "staged")
+    print(f"{'':<8}{'piece':>8}{'ms a batch':>12}{'worker CPU ms':>16}{'ceiling, GB/s':>15}")
+    with (
+        mock.patch("kvtier._cuda.kernel.CopyKernel.launch", lambda *_: None),
+        mock.patch("kvtier._cuda.kernel.LARGEST_PIECE", LARGEST_PIECE // SCALE),
+        mock.patch("kvtier._gpu_staging.BATCH_BYTES", BATCH_BYTES // SCALE),
+        Daemon(arguments.bin_dir, *flags) as daemon,
+        kvtier.Client(daemon.runtime_dir) as client,
+    ):
         for piece in PIECES:
-            for call, cost in measure(client, piece, arguments.rounds).items():
-                ceiling = BATCH_BYTES / cost / 1e9
-                print(f"{call:<8}{piece >> 10:>5} KiB{cost * 1e3:>16.2f}{ceiling:>15.0f}")
+            measure(client, piece, arguments.rounds)
 
 
 if __name__ == "__main__":

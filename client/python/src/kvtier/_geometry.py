@@ -37,10 +37,8 @@ class DeviceSegment(NamedTuple):
     blocks: list[int]
     ranges: list[tuple[int, int]]
     """Addresses and sizes."""
-
-    @property
-    def runs(self) -> int:
-        return len(self.blocks) * self.geometry.runs_per_block + len(self.ranges)
+    runs: int
+    """How many contiguous parts it has."""
 
 
 class _Pattern(NamedTuple):
@@ -67,7 +65,7 @@ class Geometry:
                 f"both or neither, and at most {_MOST_PLANES} planes"
             )
         self._planes = [self._checked(plane, index) for index, plane in enumerate(layout.planes)]
-        self.runs_per_block = sum(map(_count_runs, self._planes))
+        self._runs_per_block = sum(map(_count_runs, self._planes))
         self._block_bytes = sum(plane.run * _count_runs(plane) for plane in self._planes)
         self._patterns: dict[tuple[int, int], _Pattern] = {}
         self._sparse = None if all(each.is_whole for each in buffers) else SparseMemory(buffers)
@@ -75,31 +73,31 @@ class Geometry:
     @property
     def mean_piece(self) -> int:
         if self._planes:
-            return self._block_bytes // self.runs_per_block
+            return self._block_bytes // self._runs_per_block
         return sum(size for _, size in self._spans) // len(self._spans)
 
     def segment(self, place: pb.Placement) -> DeviceSegment:
-        blocks = list(place.blocks)
-        if blocks and place.ranges:
+        blocks, parts = place.blocks[:], place.ranges[:]  # Far faster than iterating.
+        if blocks and parts:
             raise _invalid("both blocks and ranges are given; use one of them")
         if blocks and max(blocks) >= self._block_count:
             message = f"block {max(blocks)} is outside the region's {self._block_count} blocks"
             raise CacheError(Code.OUT_OF_RANGE, message)
         size, ranges = len(blocks) * self._block_bytes, []
-        for part in place.ranges:
+        for part in parts:
             start = self._address(part.buffer, part.offset_bytes + part.size_bytes, "a range")
             if part.size_bytes:
                 ranges.append((start + part.offset_bytes, part.size_bytes))
                 size += part.size_bytes
         if not 0 < size <= _LARGEST_SEGMENT:
             raise _invalid(f"the segment has {size} bytes; it must have 1 byte to 1 GiB")
-        segment = DeviceSegment(place.position, place.group, size, self, blocks, ranges)
-        if segment.runs > _MOST_RUNS:
+        runs = len(blocks) * self._runs_per_block + len(ranges)
+        if runs > _MOST_RUNS:
             raise _invalid(
-                f"the segment lies in {segment.runs} separate pieces and the limit is "
+                f"the segment lies in {runs} separate pieces and the limit is "
                 f"{_MOST_RUNS}; permute the axes into their order in memory"
             )
-        return segment
+        return DeviceSegment(place.position, place.group, size, self, blocks, ranges, runs)
 
     def pieces(self, segments: Sequence[DeviceSegment], largest: int) -> tuple[Numbers, Numbers]:
         """The addresses and sizes of segments that all have the same number of blocks."""
@@ -166,7 +164,9 @@ class Geometry:
 def pieces_of(segments: Sequence[DeviceSegment], largest: int) -> tuple[Numbers, Numbers]:
     """Addresses and sizes, in the order of the segments' bytes. No size is above `largest`."""
     alike = itertools.groupby(segments, lambda segment: (segment.geometry, len(segment.blocks)))
-    parts = [geometry.pieces(list(members), largest) for (geometry, _), members in alike]
+    parts: list[tuple[Numbers, Numbers]] = [
+        geometry.pieces(list(members), largest) for (geometry, _), members in alike
+    ]
     if len(parts) == 1:
         return parts[0]
     addresses, sizes = zip(*parts, strict=True)

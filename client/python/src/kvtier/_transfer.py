@@ -56,7 +56,8 @@ class Fence:
 
     def pass_on(self, after: pb.Flag, scope: Scope) -> None:
         """Fills a request's `after`, or else waits here."""
-        if self._flag:
+        # A daemon that predates flags sends no such size, and would ignore the flag.
+        if self._flag and scope.session.attached.smallest_direct_piece_bytes:
             after.word, after.value = self._flag.word, self._flag.value(1)
         else:
             scope.wait_until(self.event.is_done)

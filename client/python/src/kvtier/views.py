@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kvtier import _background
-from kvtier._arrays import Array
+from kvtier._arrays import Array, Bytes
 from kvtier._deadline import Deadline, clean_up
 from kvtier._host_staging import through_staging
 from kvtier._scope import Scope
@@ -109,20 +109,20 @@ class View:
         except MemoryError:
             message = f"cannot allocate {size} bytes for the view; lower max_bytes"
             raise CacheError(Code.RESOURCE_EXHAUSTED, message) from None
-        wanted = []
+        wanted: list[tuple[int, Bytes, int]] = []
         for segment in reply.segments:
             (extent,) = segment.extents
             piece = flat[extent.offset_bytes : extent.offset_bytes + extent.size_bytes]
-            wanted.append(Segment(segment.position, piece, segment.group))
+            wanted.append((segment.position, piece, segment.group))
         self.result, self.end_position = load_result_of(reply.result), reply.end_position
         if wanted:
-            targets = [Payload(segment, writing=True) for segment in wanted]
+            targets = [Payload(Segment(*each), writing=True) for each in wanted]
             self.result = through_staging(scope, self._lease, targets, request.shard)
         if not self.result.complete:
             self.end_position = self.result.valid_length
         for position, piece, group in wanted:
             if position < self.end_position:
-                np.asarray(piece).flags.writeable = False
+                piece.flags.writeable = False
                 self.segments.append(ViewedSegment(position, group, [piece]))
         self._is_copy = True
 

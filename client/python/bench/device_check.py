@@ -21,7 +21,7 @@ try:
     import kvtier
     from kvtier._engines import checksum
     from kvtier.testing import Daemon
-    from kvtier.transformers import PrefixCache, Usage
+    from kvtier.transformers import PrefixCache, Usage, only_observes
 except ModuleNotFoundError as missing:
     print(f"Skipped: {sys.executable} has no {missing.name}.")
     sys.exit(SKIPPED)
@@ -95,7 +95,9 @@ def check_model(
     prompt = torch.randint(512, (1, 256), device=device)
     passes: list[int] = []
     embedding = model.get_input_embeddings()
-    embedding.register_forward_pre_hook(lambda _, inputs: passes.append(inputs[0].shape[1]))
+    embedding.register_forward_pre_hook(
+        only_observes(lambda _, inputs: passes.append(inputs[0].shape[1]))
+    )
 
     def generate() -> tuple[torch.Tensor, Usage]:
         passes.clear()

@@ -21,7 +21,7 @@ from timing import ROOT, add_bin_dir, positive, spread
 import kvtier
 from kvtier._cuda import driver
 from kvtier.testing import Daemon
-from kvtier.transformers import PrefixCache, UnsupportedError
+from kvtier.transformers import PrefixCache, UnsupportedError, only_observes
 
 SEGMENT_TOKENS = 256
 NEW_TOKENS = 8
@@ -83,8 +83,10 @@ class Bench:
 
         embedding = self._model.get_input_embeddings()
         with (
-            embedding.register_forward_pre_hook(lambda _, inputs: sizes.append(inputs[0].shape[1])),
-            self._model.register_forward_hook(note_end),
+            embedding.register_forward_pre_hook(
+                only_observes(lambda _, inputs: sizes.append(inputs[0].shape[1]))
+            ),
+            self._model.register_forward_hook(only_observes(note_end)),
         ):
             started = time.perf_counter()
             yield outputs

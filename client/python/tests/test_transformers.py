@@ -1,5 +1,6 @@
 """The adapter's rules, on tiny models. test_pretrained.py has the proof on a real one."""
 
+import functools
 import time
 import urllib.request
 from unittest import mock
@@ -14,7 +15,13 @@ from tiny_models import ARCHITECTURES, GREEDY, forward_passes, prompt, run, tiny
 import kvtier
 from kvtier._engines import checksum
 from kvtier._open_namespaces import OpenNamespaces
-from kvtier.transformers import PrefixCache, UnsupportedError, _fingerprint, prefix_cache
+from kvtier.transformers import (
+    PrefixCache,
+    UnsupportedError,
+    _fingerprint,
+    only_observes,
+    prefix_cache,
+)
 
 STEP = 8
 
@@ -55,6 +62,36 @@ def test_long_passes_take_a_miss_at_once_and_a_repeat_changes_no_bit(model_type,
         assert torch.equal(again, logits)
         one_shot = model.generate(prompt(length), **GREEDY)
         torch.testing.assert_close(logits, torch.stack(one_shot.logits), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["hook", "global hook", "patched module", "patched class"])
+def test_a_model_that_the_users_code_steers_neither_restores_nor_publishes(client, kind, request):
+    model = tiny()
+    cache, mlp = adapter(model, client), model.model.layers[0].mlp
+    assert cache.prefill(prompt(17)).usage.published_tokens == 16
+
+    def steer(module, inputs, output):
+        return output + 1 if module is mlp else None
+
+    def steered(forward):
+        return functools.wraps(forward)(lambda *inputs: forward(*inputs) + 1)
+
+    if kind == "hook":
+        undo = mlp.register_forward_hook(steer).remove
+    elif kind == "global hook":
+        undo = torch.nn.modules.module.register_module_forward_hook(steer).remove
+    else:
+        owner = mlp if kind == "patched module" else type(mlp)
+        patch = mock.patch.object(owner, "forward", steered(owner.forward))
+        patch.start()
+        undo = patch.stop
+    request.addfinalizer(undo)
+    usage = cache.prefill(prompt(25)).usage
+    assert (usage.restored_tokens, usage.published_tokens) == (0, 0)
+    assert "only_observes" in usage.reasons[0]
+    assert adapter(model, client, weights="steered").prefill(prompt(25)).usage.published_tokens
+    undo()
+    assert cache.prefill(prompt(25)).usage.restored_tokens == 16
 
 
 def test_kv_of_long_passes_never_reaches_a_reproducible_cache(client):
@@ -176,7 +213,7 @@ def test_kv_of_weights_that_changed_during_the_prefill_is_not_published(client):
         if len(passes) == 2:
             swap_rows_in_place(model)
 
-    with model.register_forward_pre_hook(edit_before_second_pass):
+    with model.register_forward_pre_hook(only_observes(edit_before_second_pass)):
         usage = cache.prefill(prompt(20)).usage
     assert (usage.published_tokens, usage.reasons) == (0, ["the model changed during the prefill"])
     for weights in (tiny(), model):

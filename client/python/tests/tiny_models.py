@@ -6,6 +6,8 @@ import tokenizers
 import torch
 import transformers
 
+from kvtier.transformers import only_observes
+
 torch.set_num_threads(1)  # At these sizes more threads only wait for each other.
 
 SIZES = {
@@ -73,7 +75,9 @@ def forward_passes(model):
     """Yields a list that gets each pass's number of tokens, counted at the embedding."""
     sizes = []
     embedding = model.get_input_embeddings()
-    with embedding.register_forward_pre_hook(lambda _, inputs: sizes.append(inputs[0].shape[1])):
+    with embedding.register_forward_pre_hook(
+        only_observes(lambda _, inputs: sizes.append(inputs[0].shape[1]))
+    ):
         yield sizes
 
 

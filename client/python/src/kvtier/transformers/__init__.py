@@ -1,7 +1,8 @@
 """The adapter for Hugging Face transformers; docs/transformers.md is its manual."""
 
+from kvtier.transformers._foreign_code import only_observes
 from kvtier.transformers._request import Usage
 from kvtier.transformers._support import UnsupportedError
 from kvtier.transformers.prefix_cache import Generation, Prefill, PrefixCache
 
-__all__ = ["Generation", "Prefill", "PrefixCache", "UnsupportedError", "Usage"]
+__all__ = ["Generation", "Prefill", "PrefixCache", "UnsupportedError", "Usage", "only_observes"]

@@ -21,6 +21,7 @@ from kvtier.errors import CacheError
 from kvtier.keys import hash_tokens
 from kvtier.namespace import Namespace
 from kvtier.transformers._device_route import DeviceRoute
+from kvtier.transformers._foreign_code import find_foreign_code
 from kvtier.transformers._identity import Identifier, Identity
 from kvtier.transformers._kv import ModelKv, finish_work, snapshot
 from kvtier.transformers._request import Request, Usage
@@ -65,7 +66,7 @@ class PrefixCache:
         reproducible: bool | None = None,
         gpu: int | None = None,
     ) -> None:
-        """`weights` vouches for every tensor, adapters' included, so that none is ever read.
+        """`weights` vouches for every tensor, adapters' included, and for any hooks.
 
         `timeout` is for each transfer. `reproducible` prefills one segment to a pass, which is the
         default unless the model is on a GPU. `gpu` is the index of the GPU that holds the device
@@ -77,6 +78,7 @@ class PrefixCache:
         self._step = tokens_per_segment
         self._timeout = timeout
         self._gpu = gpu
+        self._vouched_for = bool(weights)
         self._reproducible = model.device.type != "cuda" if reproducible is None else reproducible
         self._identifier = Identifier(
             model, tokens_per_segment, tenant, weights, self._reproducible
@@ -150,11 +152,11 @@ class PrefixCache:
     ) -> tuple[Prefill, Request, ModelKv]:
         keys = hash_tokens(input_ids[0].cpu(), self._step, salt=salt)
         usage = Usage(input_ids.shape[1])
-        absence = self._client.check_daemon()
-        spec, kv = identity = self._identifier.current(read_weights=bool(keys) and not absence)
+        obstacle = self._client.check_daemon() or self._foreign_code()
+        spec, kv = identity = self._identifier.current(read_weights=bool(keys) and not obstacle)
         request = Request(self._client, self._route_for(kv), keys, usage)
-        if absence:
-            request.give_up(absence)
+        if obstacle:
+            request.give_up(obstacle)
         else:
             request.open(spec, self._space)
         cache, length = request.restore(kv)
@@ -177,6 +179,13 @@ class PrefixCache:
         )
         self._space = request.space
         return Prefill(cache, usage), request, kv
+
+    def _foreign_code(self) -> str | None:
+        found = None if self._vouched_for else find_foreign_code(self._model)
+        return found and (
+            f"{found} may change what the model computes; mark it with "
+            "kvtier.transformers.only_observes, or name this variant with weights="
+        )
 
     def _route_for(self, kv: ModelKv) -> Route:
         """The same one until the model moves or its segments change size."""

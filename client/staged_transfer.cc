@@ -130,6 +130,10 @@ absl::StatusOr<PublishResult> StagedTransfer::Publish(const v1::PublishBegin& be
   // Before any area is taken, so that a stream that is far behind keeps none from other publishes.
   KVTIER_RETURN_IF_ERROR(order_.Await(deadline_, canceller_));
   PublishResult all{std::vector(placements_.size(), Outcome::kAbandoned)};
+  // Two calls at a time keep the daemon copying. In a small RAM tier, the second could take the
+  // room of the first, and leave a gap. No segment may be larger than that tier.
+  const Bytes batch_size = std::max(kStagingBatch, std::ranges::max(sizes_));
+  const size_t most_calls = batch_size * 8 <= Bytes(session_.limits().max_segment_bytes()) ? 2 : 1;
   // The first `sent` batches have been gathered, and are with the daemon.
   for (size_t sent = 0;;) {
     KVTIER_ASSIGN_OR_RETURN(Batch * added, AddBatch(DeviceStaging::Use::kPublish));
@@ -138,7 +142,7 @@ absl::StatusOr<PublishResult> StagedTransfer::Publish(const v1::PublishBegin& be
       continue;
     }
     if (batches_.empty()) return all;
-    if (sent < std::min(batches_.size(), DeviceStaging::kAreasPerUse - 1)) {
+    if (sent < std::min(batches_.size(), most_calls)) {
       Batch& batch = batches_[sent++];
       KVTIER_RETURN_IF_ERROR(AwaitEvent(*batch.copied, deadline_, canceller_));
       v1::PublishBegin part = begin;

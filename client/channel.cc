@@ -1,12 +1,12 @@
-// This makes the calls that gRPC's generated stubs make, once for all methods.
+// One generic stub serves all methods. It has only asynchronous calls, so each call here waits on a
+// completion queue of its own.
 #include "client/channel.h"
 
 #include <grpcpp/channel.h>
 #include <grpcpp/client_context.h>
 #include <grpcpp/create_channel_posix.h>
-#include <grpcpp/impl/codegen/client_unary_call.h>
+#include <grpcpp/generic/generic_stub.h>
 #include <grpcpp/impl/codegen/proto_utils.h>
-#include <grpcpp/support/sync_stream.h>
 #include <sys/socket.h>
 
 #include "base/descriptor_socket.h"
@@ -48,39 +48,59 @@ class CallContext {
 
 namespace {
 
-using grpc::internal::RpcMethod;
+using Stub = grpc::TemplatedGenericStub<Proto, Proto>;
+
+// Waits for the one operation that is under way, and says whether it succeeded.
+bool Await(grpc::CompletionQueue& queue) {
+  void* tag = nullptr;
+  bool succeeded = false;
+  return queue.Next(&tag, &succeeded) && succeeded;
+}
 
 // On the wire every kind of call is a two-way stream, so one implementation serves them all.
 class GrpcStream final : public Stream {
  public:
-  GrpcStream(grpc::Channel& channel, const char* method, Time deadline, Canceller* closer,
-             Canceller* canceller)
+  GrpcStream(Stub stub, const char* method, Time deadline, Canceller* closer, Canceller* canceller)
       : context_(deadline, closer, canceller) {
-    context_.get()->set_initial_metadata_corked(true);  // Sent along with the first message.
-    stream_.reset(grpc::internal::ClientReaderWriterFactory<Proto, Proto>::Create(
-        &channel, RpcMethod(method, RpcMethod::BIDI_STREAMING), context_.get()));
+    // The metadata then goes with the first message, and StartCall has nothing to wait for.
+    context_.get()->set_initial_metadata_corked(true);
+    stream_ = stub.PrepareCall(context_.get(), method, &queue_);
+    stream_->StartCall(this);
   }
 
   ~GrpcStream() override {
     if (finished_) return;
     context_.get()->TryCancel();
-    stream_->Finish();
+    GrpcStream::Finish().IgnoreError();
   }
 
-  bool Write(const Proto& message) override { return stream_->Write(message); }
-  bool WriteLast(const Proto& message) override {
-    return stream_->Write(message, grpc::WriteOptions().set_last_message());
+  bool Write(const Proto& message) override {
+    stream_->Write(message, this);
+    return Await(queue_);
   }
-  bool Read(Proto& message) override { return stream_->Read(&message); }
+
+  bool WriteLast(const Proto& message) override {
+    stream_->WriteLast(message, {}, this);
+    return Await(queue_);
+  }
+
+  bool Read(Proto& message) override {
+    stream_->Read(&message, this);
+    return Await(queue_);
+  }
 
   absl::Status Finish() override {
     finished_ = true;
-    return FromGrpc(stream_->Finish());
+    grpc::Status status;
+    stream_->Finish(&status, this);
+    Await(queue_);
+    return FromGrpc(status);
   }
 
  private:
+  grpc::CompletionQueue queue_;
   CallContext context_;
-  std::unique_ptr<grpc::ClientReaderWriter<Proto, Proto>> stream_;
+  std::unique_ptr<grpc::ClientAsyncReaderWriter<Proto, Proto>> stream_;
   bool finished_ = false;
 };
 
@@ -115,14 +135,19 @@ absl::StatusOr<Channel> Channel::Connect(const std::string& socket_path,
 
 absl::Status Channel::Call(const char* method, const Proto& request, Proto& reply,
                            Time deadline) const {
+  grpc::CompletionQueue queue;
   CallContext context(deadline, closer_.get(), nullptr);
-  return FromGrpc(grpc::internal::BlockingUnaryCall(
-      channel_.get(), RpcMethod(method, RpcMethod::NORMAL_RPC), context.get(), request, &reply));
+  const auto call = Stub(channel_).PrepareUnaryCall(context.get(), method, request, &queue);
+  call->StartCall();
+  grpc::Status status;
+  call->Finish(&reply, &status, &status);
+  Await(queue);
+  return FromGrpc(status);
 }
 
 std::unique_ptr<Stream> Channel::Open(const char* method, Time deadline,
                                       Canceller* canceller) const {
-  return std::make_unique<GrpcStream>(*channel_, method, deadline, closer_.get(), canceller);
+  return std::make_unique<GrpcStream>(Stub(channel_), method, deadline, closer_.get(), canceller);
 }
 
 Time DeadlineAfter(Duration timeout) {

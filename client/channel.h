@@ -35,7 +35,7 @@ class Canceller {
   absl::flat_hash_set<grpc::ClientContext*> calls_ ABSL_GUARDED_BY(mutex_);
 };
 
-// A call of any kind but unary. Destroying it before Finish cancels it.
+// A call of any kind but unary, for one thread at a time. Destroying it before Finish cancels it.
 class Stream {
  public:
   virtual ~Stream() = default;

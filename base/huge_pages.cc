@@ -3,10 +3,21 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <cerrno>
 
 #include "base/posix.h"
 
 namespace kvtier {
+namespace {
+
+// Shared memory has no zero page, so a read allocates too. No machine has smaller pages than these.
+void ReadEachPage(const volatile std::byte* start, size_t size) {
+  for (size_t at = 0; at < size; at += KiB(4).count()) {
+    [[maybe_unused]] const std::byte touched = start[at];
+  }
+}
+
+}  // namespace
 
 bool PopulateWithHugePages(std::byte* start, Bytes size) {
   // MADV_COLLAPSE of Linux 6.1, which Debian 12's C library does not name yet.
@@ -17,7 +28,9 @@ bool PopulateWithHugePages(std::byte* start, Bytes size) {
     // Collapsing needs one page to start from, and may fail.
     madvise(page, 1, MADV_POPULATE_WRITE);
     madvise(page, step, kCollapse);
-    if (madvise(page, step, MADV_POPULATE_WRITE) != 0) return false;
+    if (madvise(page, step, MADV_POPULATE_WRITE) == 0) continue;
+    if (errno != EINVAL) return false;
+    ReadEachPage(page, step);  // Linux before 5.14 does not know that advice.
   }
   return true;
 }

@@ -8,8 +8,8 @@ namespace kvtier {
 
 // Allocates the pages of a writable Mapping from `start`, a multiple of 2 MiB into it, as huge
 // pages where the kernel allows. Those make copies and direct I/O cheaper. It changes no byte, so
-// it is safe beside running transfers. False before Linux 5.14: pages are then allocated on first
-// use.
+// it is safe beside running transfers. False if the kernel has no memory to give now; pages are
+// then allocated on first use.
 bool PopulateWithHugePages(std::byte* start, Bytes size);
 
 }  // namespace kvtier

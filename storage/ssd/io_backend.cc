@@ -1,6 +1,7 @@
 #include "storage/ssd/io_backend.h"
 
 #include <fcntl.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "base/errors.h"
@@ -57,6 +58,21 @@ absl::Status IoBackend::Punch(int fd, Extent range) {
 
 absl::Status IoBackend::Sync(int fd) {
   return fdatasync(fd) == 0 ? absl::OkStatus() : SystemError(errno, "cannot sync the data file");
+}
+
+// A hole beyond the file's end changes nothing.
+bool IoBackend::CanPunch(int fd) {
+  return fallocate(fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, lseek(fd, 0, SEEK_END), 1) ==
+             0 ||
+         (errno != EOPNOTSUPP && errno != ENOSYS && errno != EPERM && errno != EINVAL);
+}
+
+std::optional<Bytes> IoBackend::DirectAlignment(int fd) {
+  struct statx info {};
+  if (statx(fd, "", AT_EMPTY_PATH, STATX_DIOALIGN, &info) != 0 ||
+      (info.stx_mask & STATX_DIOALIGN) == 0)
+    return std::nullopt;
+  return Bytes(std::max(info.stx_dio_offset_align, info.stx_dio_mem_align));
 }
 
 std::unique_ptr<IoBackend> MakePlainBackend() { return std::make_unique<PlainBackend>(); }

@@ -4,6 +4,7 @@
 #include <sys/uio.h>
 
 #include <memory>
+#include <optional>
 
 #include "absl/container/inlined_vector.h"
 #include "absl/functional/any_invocable.h"
@@ -24,6 +25,8 @@ struct IoCall {
   absl::InlinedVector<iovec, 1> memory;
   // Gets the bytes transferred, or minus errno. Runs on a thread of the backend.
   absl::AnyInvocable<void(int64_t)> done;
+  // An earlier try gave EAGAIN, so this one must be made in a way that can wait.
+  bool must_block = false;
 };
 
 // Thread-safe. The destructor waits for the calls in flight.
@@ -40,6 +43,10 @@ class IoBackend {
   virtual absl::Status Punch(int fd, Extent range);
   virtual absl::Status Allocate(int fd, Extent range);
   virtual absl::Status Sync(int fd);
+  virtual bool CanPunch(int fd);
+  // What O_DIRECT needs of offsets and addresses: zero if the file has no direct I/O, and no value
+  // if the kernel does not say, as before Linux 6.1.
+  virtual std::optional<Bytes> DirectAlignment(int fd);
 };
 
 // Fails where io_uring is refused, as in many containers.

@@ -9,6 +9,8 @@ namespace {
 // Not zero, so that a steady stream of reads cannot starve the write-behind.
 constexpr size_t kWriteDepthBesideReads = 2;
 static_assert(kReadDepth + kWriteDepth <= kIoDepth);
+// EAGAIN says nothing against the disk, unless even blocking calls keep giving it.
+constexpr int kMostRefusals = 8;
 
 absl::Status FailureOf(IoOp op, int64_t result) {
   if (result > 0 || result == -EINTR) return absl::OkStatus();
@@ -57,6 +59,7 @@ IoCall IoScheduler::TakeCall(IoOp op) {
     if (!follows || size > kMaxIoSize) break;
     if (next.transfer->result.started == Time()) next.transfer->result.started = now;
     call.memory.push_back({next.piece.memory.data(), next.piece.memory.size()});
+    call.must_block = call.must_block || next.refusals > 0;
     merged.push_back(std::move(next));
   }
   call.done = [this, op, merged = std::move(merged)](int64_t result) mutable {
@@ -82,7 +85,8 @@ void IoScheduler::Complete(IoOp op, std::vector<Queued> merged, int64_t result) 
       IoPiece& piece = queued.piece;
       const size_t covered = std::min(transferred, piece.memory.size());
       transferred -= covered;
-      if (failure.ok() && covered < piece.memory.size()) {
+      const bool try_again = result == -EAGAIN && ++queued.refusals < kMostRefusals;
+      if (try_again || (failure.ok() && covered < piece.memory.size())) {
         piece = {piece.fd, piece.offset + Bytes(covered), piece.memory.subspan(covered)};
         lane.waiting.insert(lane.waiting.begin() + requeued++, std::move(queued));
         continue;

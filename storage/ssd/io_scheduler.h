@@ -31,7 +31,7 @@ struct IoResult {
 };
 
 // Keeps the device's queue full but short. Pieces that follow each other in a file become one
-// call, short transfers are continued, and writes all but stop while any read waits.
+// call, short and refused transfers are continued, and writes all but stop while any read waits.
 //
 // Thread-safe. Must outlive its transfers.
 class IoScheduler {
@@ -56,6 +56,7 @@ class IoScheduler {
   struct Queued {
     IoPiece piece;
     std::shared_ptr<Transfer> transfer;
+    int refusals = 0;  // With EAGAIN.
   };
   struct Lane {
     std::deque<Queued> waiting;

@@ -41,6 +41,7 @@ class UringBackend final : public IoBackend {
   }
 
   void Start(IoCall call) override {
+    if (call.must_block) return blocking_->Start(std::move(call));
     auto owned = std::make_unique<IoCall>(std::move(call));
     if (std::this_thread::get_id() == thread_.get_id()) return Prepare(std::move(owned));
     const Lock lock(mutex_);
@@ -49,6 +50,7 @@ class UringBackend final : public IoBackend {
   }
 
   void AfterStarts(absl::AnyInvocable<void()> task) override {
+    if (std::this_thread::get_id() != thread_.get_id()) return task();
     after_starts_.push_back(std::move(task));
   }
 
@@ -115,6 +117,8 @@ class UringBackend final : public IoBackend {
   size_t in_flight_ = 0;
   std::vector<absl::AnyInvocable<void()>> after_starts_;
   std::thread thread_;
+  // Some kernels answer a large direct transfer with EAGAIN however often it is submitted.
+  const std::unique_ptr<IoBackend> blocking_ = MakePlainBackend();
 };
 
 }  // namespace

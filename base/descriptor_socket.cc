@@ -53,10 +53,10 @@ absl::StatusOr<UniqueFd> ConnectToDaemon(const std::string& path, int type) {
   return SystemError(errno, "cannot connect to {}", path);
 }
 
-absl::StatusOr<UniqueFd> ListenForPackets(const std::string& path) {
+absl::StatusOr<UniqueFd> Listen(const std::string& path, int type) {
   KVTIER_ASSIGN_OR_RETURN(const sockaddr_un address, AddressOf(path));
   unlink(path.c_str());
-  UniqueFd fd(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+  UniqueFd fd(socket(AF_UNIX, type | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
   if (!fd.valid() ||
       bind(fd.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) != 0 ||
       listen(fd.get(), SOMAXCONN) != 0) {

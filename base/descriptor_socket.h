@@ -19,7 +19,7 @@ absl::Status CheckSocketPath(const std::string& path);
 absl::StatusOr<UniqueFd> ConnectToDaemon(const std::string& path, int type);
 
 // Replaces whatever is at `path`.
-absl::StatusOr<UniqueFd> ListenForPackets(const std::string& path);
+absl::StatusOr<UniqueFd> Listen(const std::string& path, int type);
 
 struct Packet {
   std::string bytes;

@@ -30,13 +30,6 @@ bool IsAbsent(const std::string& path) {
          (errno == ENOENT || errno == ECONNREFUSED);
 }
 
-// Anyone can make a directory in /tmp, and so pose as another user's daemon.
-bool IsTrusted(const std::string& dir) {
-  struct stat info {};
-  return stat(dir.c_str(), &info) == 0 &&
-         (geteuid() == 0 || info.st_uid == geteuid() || info.st_uid == 0);
-}
-
 absl::Status NotRunning(std::string_view where) {
   return Error(Code::kUnavailable,
                "no daemon is running at {}; start kvtierd, as a service with sudo systemctl start "
@@ -56,10 +49,19 @@ std::string DefaultRuntimeDir() { return Variable("KVTIER_RUNTIME_DIR"); }
 absl::StatusOr<std::string> FindDaemon(const std::string& named) {
   if (!named.empty()) return named;
   std::string own = OwnRuntimeDir();
-  if (IsTrusted(own) && !IsAbsent(SocketPath(own, kCacheSocket))) return own;
+  // Anyone can make a directory in /tmp, and so pose as another user's daemon.
+  if (access(own.c_str(), F_OK) == 0 && !BelongsToAnotherUser(own) &&
+      !IsAbsent(SocketPath(own, kCacheSocket)))
+    return own;
   std::string system = SystemRuntimeDir();
   if (!IsAbsent(SocketPath(system, kCacheSocket))) return system;
   return NotRunning(own == system ? own : fmt::format("{} or {}", own, system));
+}
+
+bool BelongsToAnotherUser(const std::string& dir) {
+  struct stat info {};
+  return stat(dir.c_str(), &info) == 0 && geteuid() != 0 && info.st_uid != geteuid() &&
+         info.st_uid != 0;
 }
 
 absl::Status WithAdvice(const absl::Status& failure, const std::string& path) {

@@ -23,6 +23,9 @@ std::string DefaultRuntimeDir();
 // the system daemon's: /run/kvtier, or $KVTIER_SYSTEM_RUNTIME_DIR. Fails if neither is running.
 absl::StatusOr<std::string> FindDaemon(const std::string& named);
 
+// Whether the directory exists and its owner is neither this user nor root. Root trusts any.
+bool BelongsToAnotherUser(const std::string& dir);
+
 // Words a failure to connect to the socket at `path` as what its user can do about it.
 absl::Status WithAdvice(const absl::Status& failure, const std::string& path);
 

@@ -3,6 +3,7 @@ kvtier_library(kvtier_cache
           cache/hit_rules.cc cache/holds.cc cache/inventory.cc cache/leases.cc
           cache/loads.cc cache/namespaces.cc cache/ram_space.cc cache/reads.cc
           cache/segment_refs.cc cache/ssd_space.cc cache/tiers.cc cache/tree.cc
+          cache/ssd_attachment.cc
           cache/ssd_health.cc cache/ssd_sizer.cc cache/sweeper.cc cache/write_behind.cc
   PUBLIC kvtier_extents kvtier_policy)
 
@@ -11,15 +12,16 @@ kvtier_library(kvtier_meter
   PUBLIC kvtier_cache)
 
 kvtier_library(kvtier_daemon
-  SOURCES config.cc daemon.cc log.cc machine.cc reload.cc settings.cc supervisor.cc
-          rpc/admin_calls.cc rpc/calls.cc rpc/grpc_servers.cc rpc/memory_server.cc
+  SOURCES config.cc config_sources.cc daemon.cc ledger.cc log.cc machine.cc path_spelling.cc
+          preflight.cc reload.cc runtime_home.cc settings.cc supervisor.cc
+          rpc/admin_calls.cc rpc/calls.cc rpc/grpc_servers.cc rpc/listener.cc rpc/memory_server.cc
           rpc/publish_calls.cc rpc/region_calls.cc rpc/restore_calls.cc rpc/worker_calls.cc
           rpc/policy_calls.cc rpc/report_call.cc rpc/upkeep_calls.cc
           telemetry/metric_list.cc telemetry/metrics.cc
           telemetry/metrics_server.cc telemetry/recorder.cc
           transfer/driver.cc transfer/driver_orders.cc transfer/host_copies.cc transfer/regions.cc
           transfer/gpus.cc transfer/region_mapper.cc transfer/transfer.cc transfer/upkeep.cc
-          transfer/worker.cc
+          transfer/ssd_keeper.cc transfer/worker.cc
   PUBLIC kvtier_meter kvtier_gpu kvtier_host_copy kvtier_storage
   PRIVATE ${GRPC_REFLECTION_LIBRARY} kvtier_services absl::strings absl::synchronization spdlog::spdlog
           PkgConfig::prometheus civetweb::civetweb-cpp PkgConfig::systemd PkgConfig::toml)

@@ -26,16 +26,22 @@ struct GpuConfig {
 
 // A setting's values as they were written, and where.
 struct Given {
+  enum From : uint8_t { kDefault, kFile, kEnvironment, kFlag };
+
+  bool chosen() const { return from != kDefault; }
+
   std::vector<std::string> values;
   std::string source;  // To begin an error with: "kvtier.toml:3: ram", "--ram".
   std::string origin;  // For --check-config: "kvtier.toml:3", "flag --ram".
-  bool chosen = true;  // False for a default.
+  From from = kDefault;
+  bool refused = false;  // What was written is wrong, so nothing is concluded from it.
 };
 
 using GivenByName = std::map<std::string_view, Given>;
 
 struct Config {
   std::string runtime_dir;
+  std::string state_dir;
   Bytes ram;
   SsdConfig ssd;  // No SSD tier without directories.
   GpuConfig gpu;
@@ -49,8 +55,8 @@ struct Config {
   Duration ssd_timeout{};
   Criteria criteria;
   Level log_level = Level::kInfo;
-  GivenByName given;    // Of every setting.
-  std::string warning;  // About a default that this machine has no room for.
+  GivenByName given;  // Of every setting.
+  std::vector<std::string> warnings;
 };
 
 // "min-free" is the flag --min-free, the variable KVTIER_MIN_FREE and the TOML key min_free.
@@ -73,9 +79,17 @@ struct Setting {
 
 std::span<const Setting> Settings();
 
+using Problems = std::vector<absl::Status>;
+// One status with a line for each. It is kInvalidArgument if any is.
+absl::Status Combined(const Problems& problems);
+
 // Each setting comes from its flag, else the environment, else the file, else its default.
 // `flags` holds the values given for each of Settings(), and may be shorter; `file` may be empty.
-// An error names where the value came from. Sizes are fitted to the machine, which is only read.
+// Each problem names where its value came from, and leaves that setting at its default. Sizes are
+// fitted to the machine, which is only read.
+Config ReadConfig(const std::vector<std::vector<std::string>>& flags, const std::string& file,
+                  Problems& problems);
+// The same, with the problems combined.
 absl::StatusOr<Config> LoadConfig(const std::vector<std::vector<std::string>>& flags,
                                   const std::string& file);
 

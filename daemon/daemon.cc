@@ -1,49 +1,28 @@
 #include "daemon/daemon.h"
 
-#include <fcntl.h>
-#include <sys/file.h>
-#include <sys/stat.h>
-#include <unistd.h>
-
-#include <filesystem>
 #include <future>
 
 #include "base/errors.h"
 #include "base/runtime_dir.h"
 #include "base/size_text.h"
 #include "base/text.h"
+#include "daemon/ledger.h"
+#include "daemon/preflight.h"
 #include "daemon/reload.h"
 #include "daemon/rpc/admin_calls.h"
 #include "daemon/rpc/grpc_servers.h"
 #include "daemon/rpc/memory_server.h"
+#include "daemon/runtime_home.h"
 #include "daemon/telemetry/metrics_server.h"
+#include "daemon/transfer/ssd_keeper.h"
+#include "daemon/waiting.h"
 
 namespace kvtier::daemon {
 namespace {
 
 constexpr std::chrono::seconds kTimeForRunningTransfers{5};
-
-absl::StatusOr<UniqueFd> LockRuntimeDir(const std::string& dir) {
-  namespace fs = std::filesystem;
-  std::error_code error;
-  if (fs::create_directories(dir, error)) fs::permissions(dir, fs::perms{0750}, error);
-  if (error) return SystemError(error.value(), "cannot create --runtime-dir {}", dir);
-  if (struct stat info{}; stat(dir.c_str(), &info) == 0 && geteuid() != 0 && info.st_uid != 0 &&
-                          info.st_uid != geteuid()) {
-    return Error(
-        Code::kPermissionDenied,
-        "--runtime-dir {} belongs to another user, who could replace the sockets; choose another",
-        dir);
-  }
-  UniqueFd lock(
-      open((dir + "/kvtierd.lock").c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600));
-  if (lock.valid() && flock(lock.get(), LOCK_EX | LOCK_NB) == 0) return lock;
-  if (errno != EWOULDBLOCK) return SystemError(errno, "cannot lock --runtime-dir {}", dir);
-  return Error(
-      Code::kFailedPrecondition,
-      "--runtime-dir {} is held by another kvtierd; stop that daemon or choose another directory",
-      dir);
-}
+// The start goes on without the SSD once opening it has stood still for this long.
+constexpr std::chrono::seconds kLongestWaitForSsd{10};
 
 }  // namespace
 
@@ -54,24 +33,29 @@ Daemon::~Daemon() { StopServers(); }
 absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const Config& config) {
   std::unique_ptr<Daemon> daemon(new Daemon());
   daemon->facts_ = std::make_unique<DaemonFacts>(DaemonFacts{config, Clock::now()});
-  KVTIER_ASSIGN_OR_RETURN(daemon->runtime_lock_, LockRuntimeDir(config.runtime_dir));
+  KVTIER_ASSIGN_OR_RETURN(daemon->home_, RuntimeHome::Claim(config.runtime_dir));
   // Opening the tiers can shrink the store, so whatever else may be refused comes first.
   KVTIER_RETURN_IF_ERROR(daemon->StartMetrics());
+  KVTIER_RETURN_IF_ERROR(Combined(SsdRefusals(config.ssd, /*mind_locks=*/true)));
   KVTIER_ASSIGN_OR_RETURN(daemon->driver_, Driver::Open(config));
+  for (const std::string& warning : config.warnings) WriteLog(Level::kWarning, warning);
+  if (daemon->driver_->ssd() != nullptr) {
+    daemon->ssd_keeper_ = std::make_unique<SsdKeeper>(*daemon->driver_, kLongestWaitForSsd);
+  }
   daemon->upkeep_ = std::make_unique<Upkeep>(*daemon->driver_);
   daemon->reloader_ = std::make_unique<Reloader>(config, *daemon->driver_, *daemon->upkeep_);
-  KVTIER_ASSIGN_OR_RETURN(daemon->memory_,
-                          MemoryServer::Start(SocketPath(config.runtime_dir, kMemorySocket),
-                                              *daemon->driver_, config.arena_view));
+  RuntimeHome& home = *daemon->home_;
+  KVTIER_RETURN_IF_ERROR(home.Listen());
+  daemon->memory_ =
+      std::make_unique<MemoryServer>(home.memory(), *daemon->driver_, config.arena_view);
   KVTIER_ASSIGN_OR_RETURN(daemon->grpc_,
-                          GrpcServers::Start(*daemon->driver_, *daemon->upkeep_, *daemon->facts_));
-
-  if (Driver* driver = daemon->driver_.get(); daemon->metrics_) {
-    daemon->metrics_->Serve([driver] { return driver->TakeSnapshot(); },
-                            [driver] { return driver->Health(); });
+                          GrpcServers::Start(home.cache(), home.admin(), *daemon->driver_,
+                                             *daemon->upkeep_, *daemon->facts_));
+  if (Daemon* self = daemon.get(); daemon->metrics_) {
+    daemon->metrics_->Serve([self] { return self->driver_->TakeSnapshot(); },
+                            [self] { return self->Health(); });
   }
 
-  if (!config.warning.empty()) WriteLog(Level::kWarning, config.warning);
   const CacheStatus cache = daemon->driver_->CacheNow();
   const std::string ssd =
       config.ssd.directories.empty()
@@ -112,6 +96,26 @@ absl::Status Daemon::CheckAlive(Time deadline) {
   return driver_->Health();
 }
 
+absl::StatusOr<std::string> Daemon::Health() const {
+  KVTIER_RETURN_IF_ERROR(driver_->Health());
+  KVTIER_RETURN_IF_ERROR(home_->health());
+  std::string text;
+  for (const std::string& trouble : Troubles(driver_->CacheNow()))
+    text += fmt::format("degraded: {}\n", OneLine(trouble));
+  return text.empty() ? "ok\n" : text;
+}
+
+std::vector<std::string> Daemon::Troubles(const CacheStatus& cache) const {
+  std::vector<std::string> troubles;
+  if (cache.ssd_condition != SsdCondition::kInService) {
+    troubles.push_back(fmt::format("the SSD tier is {}: {}", Name(cache.ssd_condition),
+                                   Message(cache.ssd_reason)));
+  }
+  if (const absl::Status saved = driver_->ledger().health(); !saved.ok())
+    troubles.push_back(fmt::format("invalidations are not saved: {}", Message(saved)));
+  return troubles;
+}
+
 absl::Status Daemon::CheckGpus() const { return driver_->gpus().Health(); }
 
 std::string Daemon::Summary() const {
@@ -128,19 +132,14 @@ std::string Daemon::Summary() const {
     text += fmt::format(", {} of their tokens restored",
                         Percent(cache.counters.restored_tokens.count(), requested.count()));
   }
-  if (cache.ssd_condition == SsdCondition::kInService) return text;
-  return fmt::format("{}; the SSD tier is {}: {}", text, Name(cache.ssd_condition),
-                     Message(cache.ssd_reason));
+  for (const std::string& trouble : Troubles(cache)) text += "; " + trouble;
+  return text;
 }
 
 void Daemon::StopServers() {
-  const bool listening = memory_ != nullptr;
   grpc_.reset();
   memory_.reset();
-  if (!listening) return;
-  for (const std::string_view socket : {kCacheSocket, kAdminSocket, kMemorySocket}) {
-    unlink(SocketPath(facts_->config.runtime_dir, socket).c_str());
-  }
+  if (home_) home_->StopListening();
 }
 
 absl::Status Daemon::Drain() {
@@ -149,6 +148,9 @@ absl::Status Daemon::Drain() {
   grpc_->ReportStopping();
   driver_->Quiesce(Clock::now() + std::min<Duration>(time / 2, kTimeForRunningTransfers));
   StopServers();
+  if (!ssd_keeper_) return absl::OkStatus();
+  // Nothing waits for a store that is not open.
+  if (!driver_->CacheNow().ssd_attached) return ssd_keeper_->Stop(Clock::now() + kTimeToLookAtDisk);
   return driver_->Flush([deadline] { return Clock::now() >= deadline; });
 }
 

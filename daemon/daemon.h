@@ -2,8 +2,8 @@
 
 #include <memory>
 #include <string>
+#include <vector>
 
-#include "base/posix.h"
 #include "daemon/config.h"
 
 namespace kvtier::daemon {
@@ -13,7 +13,10 @@ class GrpcServers;
 class MemoryServer;
 class MetricsServer;
 class Reloader;
+class RuntimeHome;
+class SsdKeeper;
 class Upkeep;
+struct CacheStatus;
 struct DaemonFacts;
 
 // A running daemon: the tiers and the servers in front of them.
@@ -33,6 +36,9 @@ class Daemon {
   absl::Status CheckAlive(Time deadline);
   // Fails once only a new process can use a GPU again. Thread-safe.
   absl::Status CheckGpus() const;
+  // The page /healthz. What a restart would not mend is a "degraded" line, not a failure.
+  // Thread-safe.
+  absl::StatusOr<std::string> Health() const;
   // One line on the tiers and the hits. Thread-safe.
   std::string Summary() const;
 
@@ -42,11 +48,13 @@ class Daemon {
  private:
   Daemon();
   absl::Status StartMetrics();
+  std::vector<std::string> Troubles(const CacheStatus& cache) const;
   void StopServers();
 
-  UniqueFd runtime_lock_;
+  std::unique_ptr<RuntimeHome> home_;
   std::unique_ptr<DaemonFacts> facts_;
   std::unique_ptr<Driver> driver_;
+  std::unique_ptr<SsdKeeper> ssd_keeper_;
   std::unique_ptr<Upkeep> upkeep_;
   std::unique_ptr<Reloader> reloader_;
   std::unique_ptr<MetricsServer> metrics_;

@@ -1,6 +1,8 @@
 #include "daemon/machine.h"
 
+#include <linux/magic.h>
 #include <sys/stat.h>
+#include <sys/statfs.h>
 #include <sys/statvfs.h>
 #include <unistd.h>
 
@@ -10,7 +12,9 @@
 #include "base/errors.h"
 #include "base/size_text.h"
 #include "daemon/cache/types.h"
+#include "daemon/waiting.h"
 #include "storage/extent.h"
+#include "storage/small_file.h"
 #include "storage/ssd/budget.h"
 #include "storage/ssd/directories.h"
 
@@ -21,6 +25,14 @@ namespace fs = std::filesystem;
 
 // What the daemon takes beside its RAM tier while it holds no segments.
 constexpr Bytes kOverhead = MiB(64);
+// For each segment that it holds, and each that the policy remembers.
+constexpr Bytes kMetadataPerSegment{300};
+// An allowance for a CUDA context's host memory.
+constexpr Bytes kPerGpu = MiB(200);
+// A page table has 8 bytes for each page.
+constexpr uint64_t kRamPerPageTableByte = kPageSize.count() / 8;
+// The default of --max-segments is not lowered so far that RAM could not be filled with these.
+constexpr Bytes kSmallUsualSegment = KiB(64);
 
 // /proc/self/cgroup names a hierarchy by its controllers, of which v2 lists none.
 std::optional<fs::path> OwnCgroup(const fs::path& root, const std::string& controller) {
@@ -56,42 +68,57 @@ struct Disk {
   Bytes free;
   Bytes stored;
   Bytes data;  // The part of that in data files.
-  bool may_hold_store = false;
+  bool is_memory = false;
 };
 
-// A directory that does not exist yet lies on the disk of its nearest ancestor that does.
-absl::Status AddToItsDisk(const std::string& directory, std::map<dev_t, Disk>& disks) {
-  std::error_code error;
-  fs::path existing = fs::absolute(directory, error);
+using Disks = std::map<dev_t, Disk>;
+
+// A directory that does not exist yet lies on the disk of its nearest ancestor that does. A disk
+// that cannot be used now gives kUnavailable.
+absl::Status AddToItsDisk(const std::string& directory, Disks& disks) {
+  KVTIER_RETURN_IF_ERROR(CheckMounted(directory));
+  const fs::path existing = NearestExisting(directory);
   struct stat info {};
-  while (stat(existing.c_str(), &info) != 0 && existing.has_relative_path())
-    existing = existing.parent_path();
-  if (!S_ISDIR(info.st_mode))
+  struct statfs space {};
+  const bool seen = stat(existing.c_str(), &info) == 0 && statfs(existing.c_str(), &space) == 0;
+  if (seen && !S_ISDIR(info.st_mode))
     return Error(Code::kFailedPrecondition, "{} is not a directory", existing.string());
-  struct statvfs space {};
-  if (statvfs(existing.c_str(), &space) != 0)
-    return SystemError(errno, "cannot read the free space in {}", existing.string());
-  if ((space.f_flag & ST_RDONLY) != 0) {
-    return Error(Code::kFailedPrecondition,
+  if (seen && (space.f_flags & ST_RDONLY) != 0) {
+    return Error(Code::kUnavailable,
                  "{0} is read-only; for the service, create it and add ReadWritePaths={0} with "
                  "systemctl edit kvtier",
                  directory);
   }
+  if (!seen || access(existing.c_str(), W_OK | X_OK) != 0)
+    return absl::UnavailableError(
+        SystemError(errno, "cannot write in {}", existing.string()).message());
   Disk& disk = disks[info.st_dev];
   disk.directory = directory;
   ++disk.directories;
   disk.size = Bytes(space.f_frsize) * space.f_blocks;
   disk.free = Bytes(space.f_frsize) * space.f_bavail;
-  for (const fs::directory_entry& entry : fs::directory_iterator(directory, error)) {
-    if (!entry.path().filename().string().starts_with("kvtier.")) continue;
-    const Bytes allocated = AllocatedSize(entry.path());
+  disk.is_memory = space.f_type == TMPFS_MAGIC;
+  std::error_code error;
+  for (fs::directory_iterator next(directory, error); next != fs::directory_iterator();
+       next.increment(error)) {
+    if (!next->path().filename().string().starts_with("kvtier.")) continue;
+    const Bytes allocated = AllocatedSize(next->path());
     disk.stored += allocated;
-    if (std::error_code gone; entry.path().filename() == kDataFileName)
-      disk.data += std::min(allocated, Bytes(entry.file_size(gone)));
-    disk.may_hold_store = true;
+    if (std::error_code gone; next->path().filename() == kDataFileName)
+      disk.data += std::min(allocated, Bytes(next->file_size(gone)));
   }
-  if (error == std::errc::permission_denied) disk.may_hold_store = true;
   return absl::OkStatus();
+}
+
+absl::StatusOr<Disks> DisksOf(const std::vector<std::string>& directories) {
+  const auto look = [directories]() -> absl::StatusOr<Disks> {
+    Disks disks;
+    for (const std::string& directory : directories)
+      KVTIER_RETURN_IF_ERROR(AddToItsDisk(directory, disks));
+    return disks;
+  };
+  return UnlessHung(kTimeToLookAtDisk, look)
+      .value_or(absl::UnavailableError("its disk does not answer"));
 }
 
 // The least budget from which no stored segment is evicted to make room for the index's share.
@@ -104,7 +131,7 @@ Bytes BudgetThatKeeps(Bytes stored, Bytes data, size_t directories) {
 
 // Half of the room, in which the store's own files count as free, so that it is the same after a
 // restart. It is never less than what is stored: only a chosen budget may cut a store down.
-absl::Status FitDefaultBudget(const std::map<dev_t, Disk>& disks, Config& config) {
+absl::Status FitDefaultBudget(const Disks& disks, Config& config) {
   SsdConfig& ssd = config.ssd;
   Bytes budget = ssd.budget;
   Bytes stored;
@@ -118,18 +145,18 @@ absl::Status FitDefaultBudget(const std::map<dev_t, Disk>& disks, Config& config
   const Bytes keeps = BudgetThatKeeps(stored, data, ssd.directories.size());
   // As after "kvtier limits". Refusing would keep a service down after its next restart.
   if (stored > ssd.budget) {
-    config.warning = fmt::format(
+    config.warnings.push_back(fmt::format(
         "{} holds {}, more than the default --ssd of {}, and keeps that size; set --ssd to choose "
         "one",
-        ssd.directories.front(), FormatSize(stored), FormatSize(ssd.budget));
+        ssd.directories.front(), FormatSize(stored), FormatSize(ssd.budget)));
     Adjust(config.given.at("ssd"), ssd.budget, keeps, "raised to keep what is stored");
     return absl::OkStatus();
   }
   if (budget == ssd.budget) return absl::OkStatus();
   budget = std::min(ssd.budget, std::max(RoundDown(budget, MiB(1)), keeps));
   if (!SsdBudget::Divide(budget, ssd.directories.size()).ok()) {
-    config.warning = fmt::format("no SSD tier: {} has no room above --min-free {}",
-                                 ssd.directories.front(), FormatSize(ssd.min_free));
+    config.warnings.push_back(fmt::format("no SSD tier: {} has no room above --min-free {}",
+                                          ssd.directories.front(), FormatSize(ssd.min_free)));
     ssd.directories.clear();
     budget = Bytes(0);
   }
@@ -137,7 +164,40 @@ absl::Status FitDefaultBudget(const std::map<dev_t, Disk>& disks, Config& config
   return absl::OkStatus();
 }
 
+// Keeps the segments' metadata within `room`.
+absl::Status FitSegments(Bytes room, const MemoryLimit& cgroup, Config& config) {
+  const Bytes each = kMetadataPerSegment * (config.policy.kind == PolicyKind::kLru ? 1 : 2);
+  Given& given = config.given.at("max-segments");
+  if (config.max_segments <= room / each) return absl::OkStatus();
+  if (!given.chosen()) {
+    config.max_segments = room / each;
+    given.values = {std::to_string(config.max_segments)};
+    given.origin =
+        fmt::format("default, lowered for the {} of {}", FormatSize(cgroup.size), cgroup.file);
+    return absl::OkStatus();
+  }
+  const Bytes index = config.ssd.directories.empty()
+                          ? Bytes(0)
+                          : SsdBudget::Divide(config.ssd.budget, 1).value_or(SsdBudget()).index;
+  if (CacheConfig::For(config.ram, {}, index).max_entries <= room / each) return absl::OkStatus();
+  return Invalid(
+      "{} {} can take {}, and the cgroup's limit of {} in {} leaves {}; lower it to {}, or lower "
+      "--ram",
+      given.source, config.max_segments, FormatSize(each * config.max_segments),
+      FormatSize(cgroup.size), cgroup.file, FormatSize(room), room / each);
+}
+
 }  // namespace
+
+size_t VisibleGpus() {
+  size_t count = 0;
+  std::error_code ignored;
+  for (const fs::directory_entry& entry : fs::directory_iterator("/dev", ignored)) {
+    const std::string name = entry.path().filename();
+    count += name.starts_with("nvidia") && std::isdigit(name[6]) != 0 ? 1 : 0;
+  }
+  return count;
+}
 
 std::optional<MemoryLimit> CgroupMemoryLimit(const fs::path& root) {
   std::optional<MemoryLimit> limit;
@@ -160,20 +220,20 @@ std::optional<MemoryLimit> CgroupMemoryLimit(const fs::path& root) {
   return limit;
 }
 
-absl::Status FitRam(const std::optional<MemoryLimit>& cgroup, Config& config) {
+absl::Status FitRam(const std::optional<MemoryLimit>& cgroup, size_t gpus, Config& config) {
   Given& given = config.given.at("ram");
   const Bytes installed = Bytes(sysconf(_SC_PAGESIZE)) * sysconf(_SC_PHYS_PAGES);
   const bool confined = cgroup && cgroup->size < installed;
   const Bytes limit = confined ? cgroup->size : installed;
   // The codec's buffers hold one window of writes.
-  const Bytes overhead =
-      kOverhead + (config.ssd.codec == SsdCodec::kNone
-                       ? Bytes(0)
-                       : CacheConfig::For(std::min(config.ram, limit), {}, {}).io_window);
+  const Bytes overhead = kOverhead + kPerGpu * (config.gpu.copy == GpuCopy::kHost ? 0 : gpus) +
+                         (config.ssd.codec == SsdCodec::kNone
+                              ? Bytes(0)
+                              : CacheConfig::For(std::min(config.ram, limit), {}, {}).io_window);
   const Bytes room = limit - std::min(limit, overhead);
   // The other half is for the segments' metadata and the running calls.
   const Bytes share = std::max(RoundDown(room / 2, MiB(1)), MiB(1));
-  if (!given.chosen && share < config.ram) {
+  if (!given.chosen() && share < config.ram) {
     Adjust(given, config.ram, share,
            fmt::format("lowered for the {} of {}", FormatSize(limit),
                        confined ? cgroup->file : "this machine"));
@@ -182,36 +242,50 @@ absl::Status FitRam(const std::optional<MemoryLimit>& cgroup, Config& config) {
     return Invalid("{} {} is more than this machine's {} of memory; lower it", given.source,
                    FormatSize(config.ram), FormatSize(installed));
   }
-  if (!confined || config.ram <= room) return absl::OkStatus();
+  if (!confined) return absl::OkStatus();
+  const Bytes beside = overhead + config.ram / kRamPerPageTableByte;
+  const Bytes least_metadata =
+      kMetadataPerSegment * 2 *
+      std::min<uint64_t>(config.max_segments, 16 + config.ram / kSmallUsualSegment);
+  if (config.ram + beside + least_metadata <= limit)
+    return FitSegments(limit - config.ram - beside, *cgroup, config);
   return Invalid(
       "{} {} and the daemon's own {} are more than the cgroup's limit of {} in {}; lower the one "
       "or raise the other",
-      given.source, FormatSize(config.ram), FormatSize(overhead), FormatSize(limit), cgroup->file);
+      given.source, FormatSize(config.ram), FormatSize(beside + least_metadata), FormatSize(limit),
+      cgroup->file);
 }
 
 absl::Status FitSsd(Config& config) {
   const SsdConfig& ssd = config.ssd;
   if (ssd.directories.empty()) return absl::OkStatus();
-  std::map<dev_t, Disk> disks;
-  for (const std::string& directory : ssd.directories) {
-    KVTIER_RETURN_IF_ERROR(
-        Within(config.given.at("ssd-dir").source, AddToItsDisk(directory, disks)));
-  }
   const Given& given = config.given.at("ssd");
-  if (!given.chosen) return FitDefaultBudget(disks, config);
   KVTIER_RETURN_IF_ERROR(
       Within(given.source, SsdBudget::Divide(ssd.budget, ssd.directories.size()).status()));
-  for (const auto& [device, disk] : disks) {
-    const Bytes needed = ssd.budget / ssd.directories.size() * disk.directories;
-    // A disk that others have filled since must not stop a restart.
-    if (disk.may_hold_store ? needed <= disk.size : needed + ssd.min_free <= disk.free) continue;
-    return Error(Code::kFailedPrecondition,
-                 "{} {} is more than the {} free in {}, less --min-free {}; lower it or choose "
-                 "another --ssd-dir",
-                 given.source, FormatSize(ssd.budget), FormatSize(disk.free + disk.stored),
-                 disk.directory, FormatSize(ssd.min_free));
+  const absl::StatusOr<Disks> disks = DisksOf(ssd.directories);
+  if (absl::IsUnavailable(disks.status())) {
+    config.warnings.push_back(
+        fmt::format("the SSD tier cannot be used now: {}", Message(disks.status())));
+    return absl::OkStatus();
   }
-  return absl::OkStatus();
+  KVTIER_RETURN_IF_ERROR(Within(config.given.at("ssd-dir").source, disks.status()));
+  for (const auto& [device, disk] : *disks) {
+    if (disk.is_memory) {
+      config.warnings.push_back(fmt::format(
+          "{} is on a tmpfs, so the SSD tier takes memory and ends with a reboot", disk.directory));
+    }
+    const Bytes needed = ssd.budget / ssd.directories.size() * disk.directories;
+    if (!given.chosen() || needed + ssd.min_free <= disk.free + disk.stored) continue;
+    const std::string lack =
+        fmt::format("{} {} is more than the {} free in {}, less --min-free {}", given.source,
+                    FormatSize(ssd.budget), FormatSize(disk.free + disk.stored), disk.directory,
+                    FormatSize(ssd.min_free));
+    // A disk that others have filled must not stop a start.
+    if (needed > disk.size)
+      return Error(Code::kFailedPrecondition, "{}; lower it or choose another --ssd-dir", lack);
+    config.warnings.push_back(lack + "; the SSD tier turns read-only when it gets there");
+  }
+  return given.chosen() ? absl::OkStatus() : FitDefaultBudget(*disks, config);
 }
 
 }  // namespace kvtier::daemon

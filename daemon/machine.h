@@ -18,9 +18,13 @@ struct MemoryLimit {
 // included) or v1. /proc and /sys are looked for in `root`.
 std::optional<MemoryLimit> CgroupMemoryLimit(const std::filesystem::path& root = "/");
 
-// Each lowers a default size that is too large, and refuses a chosen one that cannot be had.
-absl::Status FitRam(const std::optional<MemoryLimit>& cgroup, Config& config);
-// A disk's state gives kFailedPrecondition, since it may change.
+// The NVIDIA devices in /dev, on each of which the daemon may come to have a context.
+size_t VisibleGpus();
+
+// Each lowers a default that is too large, and refuses a chosen size that cannot be had. FitRam
+// makes room for all that the daemon keeps beside the RAM tier, and so fits --max-segments too.
+absl::Status FitRam(const std::optional<MemoryLimit>& cgroup, size_t gpus, Config& config);
+// A disk that is full, read-only, missing or hung gives only a warning.
 absl::Status FitSsd(Config& config);
 
 }  // namespace kvtier::daemon

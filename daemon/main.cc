@@ -7,10 +7,13 @@
 #include <cstdlib>
 #include <thread>
 
+#include "absl/strings/str_replace.h"
+#include "absl/strings/str_split.h"
 #include "base/command_line.h"
 #include "base/errors.h"
 #include "base/thread_pool.h"
 #include "daemon/daemon.h"
+#include "daemon/preflight.h"
 #include "daemon/reload.h"
 #include "daemon/supervisor.h"
 
@@ -32,7 +35,7 @@ void Declare(Command& command, Arguments& arguments) {
   if (const char* file = std::getenv("KVTIER_CONFIG")) arguments.file = file;
   command.Option("--config", arguments.file, "A TOML file of settings, read again on SIGHUP");
   command.Flag("--check-config", arguments.check,
-               "Print each setting and where it came from, and exit; fail if one is bad");
+               "Print each setting and where it came from, or all that a start would refuse");
   command.Flag("--quiet", arguments.quiet, "With --check-config, print only what is wrong");
   for (size_t i = 0; i < Settings().size(); ++i) {
     const Setting& setting = Settings()[i];
@@ -64,9 +67,20 @@ sigset_t PrepareProcess() {
   return awaited;
 }
 
-void ReportFailure(const Command& command, const absl::Status& status) {
-  if (LogIsJournal()) return WriteLog(Level::kError, Message(status));
-  command.Finish(status);
+// See Combined.
+std::string InOneLine(const absl::Status& problems) {
+  return absl::StrReplaceAll(problems.message(), {{"\n", "; "}});
+}
+
+void ReportFailure(const Command& command, const absl::Status& problems) {
+  for (const absl::string_view line : absl::StrSplit(problems.message(), '\n')) {
+    const absl::Status problem(problems.code(), line);
+    if (LogIsJournal()) {
+      WriteLog(Level::kError, Message(problem));
+    } else {
+      command.Finish(problem);
+    }
+  }
 }
 
 ExitCode ExitCodeOfBad(const absl::Status& config) {
@@ -74,16 +88,21 @@ ExitCode ExitCodeOfBad(const absl::Status& config) {
 }
 
 ExitCode CheckConfig(const Command& command, const Arguments& arguments) {
-  const absl::StatusOr<Config> config = arguments.Load();
-  if (!config.ok()) {
-    ReportFailure(command, config.status());
-    return ExitCodeOfBad(config.status());
+  Problems problems;
+  Config config = ReadConfig(arguments.flags, arguments.file, problems);
+  std::ranges::move(StartRefusals(config), std::back_inserter(problems));
+  const absl::Status refused = Combined(problems);
+  for (const std::string& warning : config.warnings)
+    fmt::print(refused.ok() && !arguments.quiet ? stdout : stderr, "# Warning: {}\n",
+               OneLine(warning));
+  if (!refused.ok()) {
+    ReportFailure(command, refused);
+    return ExitCodeOfBad(refused);
   }
   if (arguments.quiet) return kExitSuccess;
   if (arguments.file.empty())
     fmt::print("# No file was read. The service's is --config /etc/kvtier/kvtier.toml\n");
-  if (!config->warning.empty()) fmt::print("# Warning: {}\n", config->warning);
-  fmt::print("{}", DescribeConfig(*config));
+  fmt::print("{}", DescribeConfig(config));
   return kExitSuccess;
 }
 
@@ -92,8 +111,11 @@ std::string Reload(const Arguments& arguments, Reloader& reloader) {
   const absl::StatusOr<Config> next = arguments.Load();
   const absl::StatusOr<Reloaded> done = next.ok() ? reloader.Apply(*next) : next.status();
   std::string note;
+  if (next.ok()) {
+    for (const std::string& warning : next->warnings) WriteLog(Level::kWarning, warning);
+  }
   if (!done.ok()) {
-    note = fmt::format("reload failed, the old settings stay: {}", Message(done.status()));
+    note = fmt::format("reload failed, the old settings stay: {}", InOneLine(done.status()));
     WriteLog(Level::kError, note);
     return note;
   }
@@ -132,7 +154,7 @@ ExitCode Serve(const Command& command, const Arguments& arguments) {
   if (config.ok()) SetLogLevel(config->log_level);
   auto started = config.ok() ? Daemon::Start(*config) : config.status();
   if (!started.ok()) {
-    supervisor.Failed(Message(started.status()));
+    supervisor.Failed(InOneLine(started.status()));
     ReportFailure(command, started.status());
     return config.ok() ? kExitFailure : ExitCodeOfBad(config.status());
   }

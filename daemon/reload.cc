@@ -11,7 +11,7 @@ namespace kvtier::daemon {
 bool Reloader::Differs(const Setting& setting, const Config& next) const {
   const Given& before = in_force_.at(setting.name);
   const Given& after = next.given.at(setting.name);
-  return (before.chosen || after.chosen) &&
+  return (before.chosen() || after.chosen()) &&
          setting.Spell(before.values) != setting.Spell(after.values);
 }
 

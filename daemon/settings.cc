@@ -1,4 +1,4 @@
-// What each setting means. config.cc finds their values.
+// What each setting means. config.cc and config_sources.cc find their values.
 #include <fmt/format.h>
 
 #include <array>
@@ -19,13 +19,10 @@ absl::Status Store(Target& target, const absl::StatusOr<Value>& value) {
   return value.status();
 }
 
-absl::StatusOr<std::string> ParsePath(const std::string& text) {
-  if (text.empty()) return Invalid("the path is empty");
-  if (text.find('\0') != std::string::npos) return Invalid("{} holds a zero byte", Quoted(text));
-  if (text.starts_with('~'))
-    return Invalid("{} starts with ~, which only a shell expands; write the full path",
-                   Quoted(text));
-  return text;
+// CheckPathSpelling has seen it, and knows where it was written.
+absl::Status StorePath(std::string& target, const std::string& text) {
+  target = text;
+  return absl::OkStatus();
 }
 
 absl::StatusOr<bool> ParseSwitch(const std::string& text) {
@@ -91,12 +88,15 @@ using Text = const std::string&;
 
 constexpr std::array kSettings = {
     Setting{"runtime-dir", "DIR", "", "Where the sockets go (default: $XDG_RUNTIME_DIR/kvtier)",
-            [](Text text, Config& config) { return Store(config.runtime_dir, ParsePath(text)); }},
+            [](Text text, Config& config) { return StorePath(config.runtime_dir, text); }},
+    Setting{"state-dir", "DIR", "",
+            "Where invalidations and clears are recorded (default: ~/.local/state/kvtier)",
+            [](Text text, Config& config) { return StorePath(config.state_dir, text); }},
     Setting{"ram", "SIZE", "1GiB", "Size of the RAM tier; a tight cgroup limit lowers the default",
             [](Text text, Config& config) { return Store(config.ram, ParseRam(text)); }},
     Setting{"ssd-dir", "DIR", "", "Turns the SSD tier on; repeat it to stripe over several disks",
             [](Text text, Config& config) {
-              return Store(config.ssd.directories.emplace_back(), ParsePath(text));
+              return StorePath(config.ssd.directories.emplace_back(), text);
             },
             Setting::kNeedsRestart, /*is_list=*/true},
     Setting{"ssd", "SIZE", "8GiB",

@@ -7,7 +7,7 @@
 
 namespace kvtier {
 
-// Every tier is allocated in multiples of this, which O_DIRECT accepts on any device.
+// Every tier is allocated in multiples of this, which O_DIRECT accepts on nearly every device.
 inline constexpr Bytes kPageSize = KiB(4);
 
 constexpr Bytes Padded(Bytes size) { return RoundUp(size, kPageSize); }

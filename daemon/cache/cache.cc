@@ -6,6 +6,7 @@
 #include "daemon/cache/holds.h"
 #include "daemon/cache/loads.h"
 #include "daemon/cache/namespaces.h"
+#include "daemon/cache/ssd_attachment.h"
 #include "daemon/cache/sweeper.h"
 
 namespace kvtier::daemon {
@@ -93,22 +94,24 @@ struct Cache::Parts {
   Loads loads{tiers, reads, promotions};
   Holds holds{tiers};
   Sweeper sweeper{tiers, spaces};
+  SsdAttachment attachment{tiers, spaces};
 };
 
 Cache::Cache(const CacheConfig& config) : parts_(std::make_unique<Parts>(config)) {}
 
 Cache::~Cache() = default;
 
+void Cache::DetachSsd(absl::Status why) { parts_->attachment.Detach(std::move(why)); }
+
+bool Cache::SsdIsIdle() const { return parts_->tiers.health.idle(); }
+
+bool Cache::ForgetSsd() { return parts_->attachment.Forget(); }
+
 absl::Status Cache::Recover(absl::FunctionRef<absl::Status(const RecordFilters&)> scan,
-                            Bytes addresses) {
-  parts_->tiers.ssd.Extend(addresses);
-  Namespaces& spaces = parts_->spaces;
-  absl::Status status = scan({[&](const NamespaceRecord& record) { spaces.Recover(record); },
-                              [&](const SegmentRecord& record) {
-                                Namespace* space = spaces.RecoveredAs(record.space);
-                                return space != nullptr && parts_->tiers.Recover(*space, record);
-                              }});
-  spaces.EndRecovery();
+                            Bytes addresses, bool can_punch) {
+  absl::Status status = scan(parts_->attachment.BeginRecovery(addresses, can_punch));
+  parts_->attachment.EndRecovery();
+  if (status.ok()) parts_->attachment.Attach();
   return status;
 }
 
@@ -254,6 +257,7 @@ void Cache::SetSsdReserve(const absl::Status& status) { parts_->tiers.health.Set
 
 void Cache::Outdate(absl::FunctionRef<uint64_t(std::string_view)> generation_of) {
   parts_->spaces.Outdate(generation_of);
+  parts_->attachment.Outdate(generation_of);
   parts_->holds.CancelOutdated();
 }
 
@@ -320,6 +324,7 @@ CacheStatus Cache::Status() const {
                      .write_error = tiers.writes.last_error(),
                      .ssd_condition = tiers.health.condition(),
                      .ssd_reason = tiers.health.reason(),
+                     .ssd_attached = tiers.health.attached(),
                      .ssd_excess = tiers.ssd.excess(),
                      .pinned = tiers.inventory.pinned_bytes(),
                      .pin_limit = tiers.PinLimit(),

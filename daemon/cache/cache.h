@@ -21,6 +21,7 @@ struct CacheStatus {
   absl::Status write_error;
   SsdCondition ssd_condition = SsdCondition::kInService;
   absl::Status ssd_reason;
+  bool ssd_attached = true;
   Bytes ssd_excess;  // Beyond a lowered size, and still in use.
   Bytes pinned;
   Bytes pin_limit;
@@ -42,10 +43,16 @@ class Cache {
   explicit Cache(const CacheConfig& config);
   ~Cache();
 
-  // After AdvanceTo at most. `scan` passes the index's records to the filters. The data files may
-  // reach beyond the SSD's size, up to `addresses`; StartSsdResize then shrinks them.
+  // To change the SSD's store: detach it, wait until it is idle, and call ForgetSsd until that
+  // returns false. See SsdAttachment.
+  void DetachSsd(absl::Status why);
+  bool SsdIsIdle() const;
+  bool ForgetSsd();
+  // Attaches a store to a new cache, or to one that has forgotten the last. `scan` passes the
+  // index's records to the filters, and may let other calls in between. The data files may reach
+  // beyond the SSD's size, up to `addresses`; StartSsdResize then shrinks them.
   absl::Status Recover(absl::FunctionRef<absl::Status(const RecordFilters&)> scan,
-                       Bytes addresses = {});
+                       Bytes addresses = {}, bool can_punch = true);
 
   // Sets the time, which never goes back, and ends the leases and holds that have expired. Call it
   // regularly: retries and patience also depend on it.

@@ -141,21 +141,11 @@ std::vector<std::string> Namespaces::Models() const {
   return {names.begin(), names.end()};
 }
 
-void Namespaces::Recover(const NamespaceRecord& record) {
-  if (spaces_.contains(record.digest)) return;
-  const auto& space = spaces_[record.digest] = std::make_unique<Namespace>(record, costs_);
+Namespace& Namespaces::Recover(const NamespaceRecord& record) {
+  std::unique_ptr<Namespace>& space = spaces_[record.digest];
+  if (!space) space = std::make_unique<Namespace>(record, costs_);
   space->closed_at = ++closings_;
-  recovered_[record.row] = space.get();
-}
-
-Namespace* Namespaces::RecoveredAs(NamespaceRow row) const {
-  const auto found = recovered_.find(row);
-  return found == recovered_.end() ? nullptr : found->second;
-}
-
-void Namespaces::EndRecovery() {
-  recovered_ = {};
-  Sweep();
+  return *space;
 }
 
 void Namespaces::Sweep() {

@@ -34,9 +34,8 @@ class Namespaces {
   std::vector<const Namespace*> OfModel(std::string_view model) const;
   std::vector<std::string> Models() const;
 
-  void Recover(const NamespaceRecord& record);
-  Namespace* RecoveredAs(NamespaceRow row) const;
-  void EndRecovery();
+  // Finds it, or creates it unopened. The record must be of its model's generation.
+  Namespace& Recover(const NamespaceRecord& record);
 
   size_t size() const { return spaces_.size(); }
 
@@ -50,7 +49,6 @@ class Namespaces {
   std::vector<std::unique_ptr<Namespace>> outdated_;
   // Null for one that was invalidated after the worker opened it.
   absl::flat_hash_map<WorkerId, absl::flat_hash_map<Digest, Namespace*>> opened_;
-  absl::flat_hash_map<NamespaceRow, Namespace*> recovered_;
 };
 
 }  // namespace kvtier::daemon

@@ -102,6 +102,8 @@ struct ResizeSsd {
   ExtentList holes;
   Bytes solid_below;     // Space beyond this may be out of use, so it is not allocated ahead.
   bool compact = false;  // The index gives back its free pages too.
+  // If there are any, the order is to make these copies and nothing else.
+  std::vector<SsdMove> moves;
 };
 
 struct LoadProgress {

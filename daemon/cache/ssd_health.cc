@@ -54,6 +54,7 @@ void SsdHealth::Tick(Duration passed, bool awaits_commit) {
   if (context_.now >= no_space_until_) no_space_ = absl::OkStatus();
   if (serves() || busy || context_.now < next_probe_) return;
   next_probe_ = Time::max();
+  probing_ = true;
   context_.orders.emplace_back(ProbeSsd{});
 }
 
@@ -70,7 +71,21 @@ void SsdHealth::ScheduleProbe() {
   next_probe_ = context_.now + wait_;
 }
 
+void SsdHealth::Detach(absl::Status why) {
+  attached_ = false;
+  outage_ = std::move(why);
+  context_.costs.ssd_serves = false;
+  next_probe_ = Time::max();
+}
+
+void SsdHealth::Attach() {
+  attached_ = true;
+  ProbeDone(absl::OkStatus());
+}
+
 void SsdHealth::ProbeDone(const absl::Status& status) {
+  probing_ = false;
+  if (!attached_) return;
   outage_ = status;
   context_.costs.ssd_serves = status.ok();
   lanes_ = {};

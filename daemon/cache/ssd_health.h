@@ -7,7 +7,7 @@ namespace kvtier::daemon {
 // Decides whether the SSD is used. It is read-only while its file system is short of space. It is
 // out of service once one kind of operation has failed three times running, or has stopped
 // finishing, and comes back when a probe succeeds. The wait before a probe doubles while the fault
-// keeps returning.
+// keeps returning. It is also out of service, and not probed, while it is detached.
 class SsdHealth {
  public:
   enum class Op : uint8_t { kRead, kWrite, kCommit };
@@ -20,6 +20,15 @@ class SsdHealth {
   void Tick(Duration passed, bool awaits_commit);
   void ProbeDone(const absl::Status& status);
   void SetReserve(absl::Status status) { reserve_ = std::move(status); }
+
+  // See SsdAttachment.
+  void Detach(absl::Status why);
+  void Attach();
+  bool attached() const { return attached_; }
+  // Whether no read, write, resize or probe is unanswered.
+  bool idle() const {
+    return !probing_ && lanes_[Op::kRead].running + lanes_[Op::kWrite].running == 0;
+  }
 
   bool serves() const { return outage_.ok(); }
   bool takes_writes() const { return serves() && reserve_.ok(); }
@@ -48,6 +57,8 @@ class SsdHealth {
   absl::Status no_space_;  // From the latest write or commit.
   Time no_space_until_;
   absl::Status outage_;
+  bool attached_ = true;
+  bool probing_ = false;
   Op culprit_ = Op::kRead;
   Duration wait_{};
   Time next_probe_;

@@ -21,6 +21,7 @@ void SsdSizer::Pump() {
     if (next_.empty() && context_.now < retry_) return;
     waiting_ = std::exchange(next_, {});
     last_eviction_ = space_.changes();
+    next_to_move_ = 0;
     space_.BeginResize();
     step_ = Step::kEvicting;
   }
@@ -31,10 +32,19 @@ void SsdSizer::Pump() {
   if (space_.committed() >= last_eviction_) {
     size_t evicted = 0;
     while (evicted < kEvictionsAtOnce && space_.IsOverfull() && evict_()) ++evicted;
-    if (evicted == 0) return Punch();
+    if (evicted == 0) return MoveOrPunch();
     last_eviction_ = space_.changes();
   }
   space_.HurryCommit();
+}
+
+void SsdSizer::MoveOrPunch() {
+  space_.RetireExcess();
+  std::vector<SsdMove> moves = space_.BeginMoves(next_to_move_);
+  if (moves.empty()) return Punch();
+  step_ = Step::kMoving;
+  health_.Begin(SsdHealth::Op::kWrite);
+  context_.orders.emplace_back(ResizeSsd{.moves = std::move(moves)});
 }
 
 void SsdSizer::Punch() {
@@ -48,8 +58,14 @@ void SsdSizer::Punch() {
 }
 
 void SsdSizer::Done(const absl::Status& status) {
-  // Only a hang counts against the disk: a file system may just not punch holes.
-  health_.End(SsdHealth::Op::kWrite, absl::OkStatus());
+  // Only a hang or a lack of space counts against a disk, which may take writes and yet not resize.
+  health_.End(SsdHealth::Op::kWrite, absl::IsResourceExhausted(status) ? status : absl::OkStatus());
+  if (step_ == Step::kMoving) {
+    space_.EndMoves(status.ok());
+    last_eviction_ = space_.changes();
+    step_ = Step::kEvicting;
+    return;
+  }
   space_.Return(std::exchange(borrowed_, {}));
   commit_error_.Update(status);
   Finish(std::exchange(commit_error_, absl::OkStatus()));

@@ -8,9 +8,10 @@
 
 namespace kvtier::daemon {
 
-// Changes the SSD tier's size under traffic, without moving a segment. To shrink, it evicts in the
-// policy's order, takes that much free space out of use, and has holes punched there. No write
-// starts meanwhile. What is in use is spared, and goes once it is released.
+// Changes the SSD tier's size under traffic. To shrink, it evicts in the policy's order, takes that
+// much free space out of use, and has holes punched there. Where the file system cannot do that, it
+// moves segments down from the files' ends, which are then cut off. No write starts meanwhile. What
+// is in use is spared, and goes once it is released.
 class SsdSizer {
  public:
   // `evict` frees one segment's space, or returns false.
@@ -26,8 +27,9 @@ class SsdSizer {
   void CommitFailed(const absl::Status& status);
 
  private:
-  enum class Step { kIdle, kEvicting, kPunching };
+  enum class Step { kIdle, kEvicting, kMoving, kPunching };
 
+  void MoveOrPunch();
   void Punch();
   void Finish(const absl::Status& status);
 
@@ -39,7 +41,8 @@ class SsdSizer {
   std::vector<TransferId> next_;  // They came while a run was under way.
   std::vector<TransferId> waiting_;
   bool give_back_ = false;
-  uint64_t last_eviction_ = 0;  // The change whose commit it waits for.
+  uint64_t last_eviction_ = 0;  // The change, or move, whose commit it waits for.
+  size_t next_to_move_ = 0;
   ExtentList borrowed_;
   absl::Status commit_error_;
   Time retry_ = Time::max();

@@ -6,8 +6,31 @@
 namespace kvtier::daemon {
 namespace {
 
+// Between two commits.
+constexpr Bytes kMostBytesMovedAtOnce = MiB(64);
+constexpr size_t kMostMovesAtOnce = 2048;
+
+// The part of `extent` below the address, and the rest. Either may be empty.
+std::pair<Extent, Extent> SplitAt(Extent extent, Bytes address) {
+  const Bytes at = std::clamp(address, extent.offset, extent.end());
+  return {{extent.offset, at - extent.offset}, {at, extent.end() - at}};
+}
+
 Bytes RowCost(const Segment& segment) {
   return IndexCost(segment.node->key_size, segment.ssd_extents.size());
+}
+
+SegmentRecord RecordOf(const Segment& segment) {
+  const Node& node = *segment.node;
+  return {.row = segment.row,
+          .space = node.space->record.row,
+          .key = std::string(node.key()),
+          .parent = std::string(node.parent == nullptr ? "" : node.parent->key()),
+          .slot = segment.slot,
+          .size = segment.size(),
+          .checksum = segment.checksum,
+          .extents = segment.ssd_extents,
+          .pinned = segment.pinned};
 }
 
 // A namespace's first segment also pays for the namespace's record.
@@ -59,10 +82,7 @@ void SsdSpace::LeaveNamespace(Namespace& space) {
 }
 
 void SsdSpace::List(Segment& segment) {
-  const Node& node = *segment.node;
-  Order(SegmentRecord{segment.row, node.space->record.row, std::string(node.key()),
-                      std::string(node.parent == nullptr ? "" : node.parent->key()), segment.slot,
-                      segment.size(), segment.checksum, segment.ssd_extents, segment.pinned});
+  Order(RecordOf(segment));
   ++context_.counters.tiers[Tier::kSsd].segments;
 }
 
@@ -128,6 +148,7 @@ bool SsdSpace::HasSpare(Bytes data, uint64_t rows) const {
 }
 
 void SsdSpace::Order(IndexChange change) {
+  if (!orders_changes_) return;
   ++changes_;
   context_.orders.emplace_back(ChangeIndex{std::move(change)});
 }
@@ -140,7 +161,7 @@ void SsdSpace::Erase(IndexChange row, ExtentList extents, Bytes index_cost) {
 }
 
 void SsdSpace::HurryCommit() {
-  if (std::exchange(hurried_, changes_) < changes_ && committed_ < changes_)
+  if (orders_changes_ && std::exchange(hurried_, changes_) < changes_ && committed_ < changes_)
     context_.orders.emplace_back(CommitIndex{});
 }
 
@@ -164,10 +185,11 @@ void SsdSpace::BeginResize() {
   resizing_ = true;
   const Bytes wanted = context_.config.ssd;
   allocator_.Extend(wanted);
-  while (allocator_.capacity() - retired_bytes_ < wanted) {
+  while (!retired_.empty()) {
     Extent& lowest = retired_.back();
-    const Extent back{lowest.offset,
-                      std::min(lowest.size, wanted - (allocator_.capacity() - retired_bytes_))};
+    const Bytes have = can_punch_ ? allocator_.capacity() - retired_bytes_ : lowest.offset;
+    if (have >= wanted) return;
+    const Extent back{lowest.offset, std::min(lowest.size, wanted - have)};
     allocator_.Free({back});
     retired_bytes_ -= back.size;
     lowest = {back.end(), lowest.size - back.size};
@@ -176,9 +198,12 @@ void SsdSpace::BeginResize() {
 }
 
 ExtentList SsdSpace::RetireExcess() {
-  const ExtentList taken = allocator_.AllocateHighest(std::min(excess(), allocator_.free()));
-  retired_bytes_ += TotalSize(taken);
-  retired_.insert(retired_.end(), taken.begin(), taken.end());
+  for (const Extent& taken : allocator_.AllocateHighest(std::min(excess(), allocator_.free()))) {
+    const auto [kept, retired] = SplitAt(taken, can_punch_ ? Bytes(0) : context_.config.ssd);
+    if (kept.size > Bytes(0)) allocator_.Free({kept});
+    if (retired.size > Bytes(0)) retired_.push_back(retired);
+    retired_bytes_ += retired.size;
+  }
   std::ranges::sort(retired_, std::greater(), &Extent::offset);
   return retired_;
 }
@@ -196,6 +221,80 @@ ExtentList SsdSpace::BorrowFreeSpace() {
 void SsdSpace::Return(const ExtentList& borrowed) {
   allocator_.Free(borrowed);
   borrowed_bytes_ = {};
+}
+
+std::vector<SsdMove> SsdSpace::BeginMoves(size_t& next) {
+  std::vector<SsdMove> batch;
+  if (can_punch_ || excess() == Bytes(0)) return batch;
+  for (Bytes total; next < inventory_.id_count() && total < kMostBytesMovedAtOnce &&
+                    batch.size() < kMostMovesAtOnce;
+       ++next) {
+    const Segment& segment = inventory_[static_cast<SegmentId>(next)];
+    if (segment.node == nullptr || segment.ssd != SsdState::kPresent) continue;
+    ExtentList beyond;
+    for (const Extent& extent : segment.ssd_extents) {
+      if (extent.end() > context_.config.ssd)
+        beyond.push_back(SplitAt(extent, context_.config.ssd).second);
+    }
+    if (beyond.empty() || TotalSize(beyond) > allocator_.free()) continue;
+    total += TotalSize(beyond);
+    batch.push_back({beyond, *allocator_.Allocate(TotalSize(beyond))});
+    moves_.push_back({segment.id, segment.row, batch.back()});
+  }
+  return batch;
+}
+
+void SsdSpace::EndMoves(bool copied) {
+  for (const Move& move : std::exchange(moves_, {})) {
+    Segment& segment = inventory_[move.segment];
+    // It may have been evicted meanwhile, and a read needs it where it is.
+    const bool movable = segment.node != nullptr && segment.row == move.row &&
+                         segment.ssd == SsdState::kPresent && segment.ram != RamState::kReading;
+    if (movable && copied) {
+      Relocate(segment, move.extents);
+      continue;
+    }
+    allocator_.Free(move.extents.to);
+    if (movable && !segment.pinned) Drop(segment, Tally::kEvictedByOperator);
+  }
+}
+
+// The row keeps its id, and its old place is reused only once the new row is committed.
+void SsdSpace::Relocate(Segment& segment, const SsdMove& move) {
+  index_used_ -= RowCost(segment);
+  const auto* from = move.from.begin();
+  ExtentCursor to(move.to);
+  for (Extent extent : std::exchange(segment.ssd_extents, {})) {
+    const bool moved = from != move.from.end() && from->end() == extent.end();
+    const Bytes tail = moved ? (from++)->size : Bytes(0);
+    extent.size -= tail;
+    if (extent.size > Bytes(0)) segment.ssd_extents.push_back(extent);
+    to.Consume(tail, [&](Extent piece) { segment.ssd_extents.push_back(piece); });
+  }
+  index_used_ += RowCost(segment);
+  Erase(RecordOf(segment), move.from, Bytes(0));
+}
+
+void SsdSpace::Forget(Segment& segment) {
+  segment.ssd_extents = {};
+  --segment.node->space->indexed_segments;
+  --context_.counters.tiers[Tier::kSsd].segments;
+  inventory_.SetSsdState(segment, SsdState::kAbsent);
+  inventory_.Settle(segment);
+}
+
+void SsdSpace::Reset() {
+  allocator_ = ExtentAllocator(context_.config.ssd);
+  retired_.clear();
+  erasures_.clear();
+  index_used_ = retired_bytes_ = erasing_data_ = erasing_index_ = {};
+  changes_ = hurried_ = committed_ = 0;
+}
+
+void SsdSpace::BeginRecovery(Bytes addresses, bool can_punch) {
+  allocator_.Extend(addresses);
+  can_punch_ = can_punch;
+  orders_changes_ = true;
 }
 
 bool SsdSpace::Recover(const SegmentRecord& record, Namespace& space) {

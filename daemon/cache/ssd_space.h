@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <vector>
 
 #include "daemon/cache/inventory.h"
 #include "daemon/cache/orders.h"
@@ -41,23 +42,42 @@ class SsdSpace {
   void HurryCommit();
   void Committed(uint64_t changes);
 
-  // For SsdSizer. Addresses beyond the configured size are `excess` until that many free ones have
-  // been retired, which takes them out of use. BeginResize brings retired ones back if the size has
-  // grown.
-  void Extend(Bytes addresses) { allocator_.Extend(addresses); }
+  // The rest is for SsdSizer and SsdAttachment.
+  //
+  // After the size is lowered, the data files have more addresses than it allows. That many free
+  // addresses are then "retired": taken out of use, so that their disk space can go back. Until
+  // then, the surplus is the "excess". A larger size brings retired addresses back.
   void BeginResize();
   void EndResize() { resizing_ = false; }
   bool resizing() const { return resizing_; }
+  // Whether segments must be evicted before the excess can be retired.
   bool IsOverfull() const { return !WillHave({}, {}); }
   Bytes excess() const;
-  // Gives all that are retired now.
+  // Retires what it can, and returns all retired addresses. Where holes cannot be punched, those
+  // are only the ones beyond the size, since only a file's end can go back.
   ExtentList RetireExcess();
+  // No address below this one is retired.
   Bytes solid_below() const;
+  // Keeps all free space from being allocated until it is returned.
   ExtentList BorrowFreeSpace();
   void Return(const ExtentList& borrowed);
 
-  // Takes the space of a row found at start-up; false if it does not fit or overlaps another.
+  // Where holes cannot be punched: finds lower places for a batch of the segments that lie beyond
+  // the size. The search goes on from the segment id `next`. Call RetireExcess first.
+  std::vector<SsdMove> BeginMoves(size_t& next);
+  // Lists the segments at their new places or, if they were not `copied`, drops them.
+  void EndMoves(bool copied);
+
+  // The store's files reach up to `addresses`.
+  void BeginRecovery(Bytes addresses, bool can_punch);
+  // Takes the space of a row that the index holds; false if it does not fit or overlaps another.
   [[nodiscard]] bool Recover(const SegmentRecord& record, Namespace& space);
+  // Orders no more changes until BeginRecovery.
+  void StopChanges() { orders_changes_ = false; }
+  // Removes a segment's SSD copy but leaves its row and its space alone. May free the segment.
+  void Forget(Segment& segment);
+  // Once all copies are forgotten: frees all space, and numbers the changes anew.
+  void Reset();
   SegmentRow NextRow() { return SegmentRow{++last_row_}; }
 
   bool awaits_commit() const { return !erasures_.empty(); }
@@ -76,6 +96,13 @@ class SsdSpace {
     Bytes index_cost;
   };
 
+  struct Move {
+    SegmentId segment;
+    SegmentRow row;
+    SsdMove extents;
+  };
+
+  void Relocate(Segment& segment, const SsdMove& move);
   void LeaveNamespace(Namespace& space);
   void Order(IndexChange change);
   void Erase(IndexChange row, ExtentList extents, Bytes index_cost);
@@ -90,6 +117,9 @@ class SsdSpace {
   Bytes retired_bytes_;
   Bytes borrowed_bytes_;
   bool resizing_ = false;
+  bool can_punch_ = true;
+  bool orders_changes_ = true;
+  std::vector<Move> moves_;
   std::deque<Erasure> erasures_;
   Bytes erasing_data_;
   Bytes erasing_index_;

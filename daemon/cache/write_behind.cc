@@ -26,7 +26,8 @@ std::optional<bool> WriteBehind::IsFree(Bytes size) const {
 }
 
 void WriteBehind::Offer(Segment& segment, Occasion occasion) {
-  if (segment.ssd != SsdState::kAbsent || context_.config.ssd == Bytes(0)) return;
+  if (segment.ssd != SsdState::kAbsent || context_.config.ssd == Bytes(0) || !health_.attached())
+    return;
   const SegmentFacts facts = FactsOf(segment);
   const Judgement judgement =
       segment.pinned ? Judgement{true, Reason::kAlways}
@@ -55,6 +56,7 @@ void WriteBehind::Queue(Segment& segment, bool demoting) {
 }
 
 void WriteBehind::QueueStranded() {
+  if (!health_.attached()) return;
   while (Segment* segment = inventory_.Victim(Pool::kStrandedRam)) Queue(*segment, false);
 }
 
@@ -204,6 +206,7 @@ void WriteBehind::FailFlush(TransferId flush, const absl::Status& cause) {
 }
 
 void WriteBehind::Flush(TransferId flush, bool end_probation) {
+  if (!health_.attached()) return FailFlush(flush, health_.reason());
   if (end_probation) EndProbation(Bytes(0));
   paused_until_ = Time::min();
   flushes_.push_back({flush, space_.NextRow()});
@@ -218,7 +221,7 @@ void WriteBehind::FinishFlushes() {
     space_.HurryCommit();
   }
   std::erase_if(flushes_, [this](const PendingFlush& flush) {
-    const bool durable = flush.change && *flush.change <= space_.committed();
+    const bool durable = health_.attached() && flush.change && *flush.change <= space_.committed();
     const bool blocked = flush.change
                              ? !health_.serves()
                              : !health_.takes_writes() && (writing_.empty() || !health_.serves());

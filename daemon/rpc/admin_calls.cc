@@ -28,7 +28,7 @@ void DescribeDevice(const GpuSnapshot::Device& device, v1::DeviceStatus& out) {
 
 void DescribeSsd(const Snapshot& snapshot, const SsdConfig& config, const SsdStore& store,
                  v1::SsdStatus& out) {
-  const SsdStore::Mode& mode = store.mode();
+  const SsdStore::Mode mode = store.mode();
   const CacheStatus& cache = snapshot.cache;
   out.set_index_written_bytes(
       snapshot.totals.io[Tier::kSsd][TierOp::kWrite][Cause::kMaintenance].bytes.count());

@@ -6,19 +6,20 @@
 #include <grpcpp/create_channel_posix.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/health_check_service_interface.h>
-#include <grpcpp/security/server_credentials.h>
+#include <grpcpp/resource_quota.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
+#include <grpcpp/server_posix.h>
+#include <poll.h>
+#include <sys/eventfd.h>
 #include <sys/socket.h>
-#include <sys/stat.h>
 
-#include "absl/strings/str_replace.h"
 #include "absl/synchronization/mutex.h"
 #include "base/descriptor_socket.h"
 #include "base/errors.h"
 #include "base/limits.h"
-#include "base/runtime_dir.h"
 #include "daemon/rpc/admin_calls.h"
+#include "daemon/rpc/listener.h"
 #include "kvtier/v1/admin.grpc.pb.h"
 #include "kvtier/v1/cache.grpc.pb.h"
 #include "proto/grpc_glue.h"
@@ -30,6 +31,11 @@ using Context = grpc::ServerContext;
 
 // Idle threads beyond this many exit, and must be created again for later calls.
 constexpr int kIdleThreads = 16;
+// A call beyond these gets RESOURCE_EXHAUSTED at once. Each attached worker keeps one thread.
+constexpr int kMostCacheThreads = 4 * kMaxWorkers;
+constexpr int kMostAdminThreads = 128;
+constexpr int kHealthMilliseconds = 250;
+constexpr std::chrono::milliseconds kPauseWithoutDescriptors{10};
 
 Call CallOf(Driver& driver, Context* context) {
   const auto left = context->deadline() - std::chrono::system_clock::now();
@@ -172,49 +178,86 @@ class AdminService final : public v1::Admin::Service {
 class Servers final : public GrpcServers {
  public:
   Servers(Driver& driver, Upkeep& upkeep, const DaemonFacts& facts)
-      : cache_(driver, facts.config.arena_view), admin_(driver, upkeep, facts) {}
+      : driver_(driver), cache_(driver, facts.config.arena_view), admin_(driver, upkeep, facts) {}
 
   ~Servers() override {
-    for (const auto& server : servers_) server->Shutdown(std::chrono::system_clock::now());
+    eventfd_write(stop_.get(), 1);
+    acceptor_ = {};
+    for (const Port& port : ports_) port.server->Shutdown(std::chrono::system_clock::now());
   }
 
-  absl::Status Listen(const std::string& runtime_dir) {
-    KVTIER_RETURN_IF_ERROR(Listen(cache_, v1::Cache::service_full_name(),
-                                  SocketPath(runtime_dir, kCacheSocket), 0660));
-    return Listen(admin_, v1::Admin::service_full_name(), SocketPath(runtime_dir, kAdminSocket),
-                  0600);
+  absl::Status Start(Listener& cache, Listener& admin) {
+    KVTIER_RETURN_IF_ERROR(Add(cache_, v1::Cache::service_full_name(), cache, kMostCacheThreads));
+    KVTIER_RETURN_IF_ERROR(Add(admin_, v1::Admin::service_full_name(), admin, kMostAdminThreads));
+    acceptor_ = std::jthread([this] { Accept(); });
+    return absl::OkStatus();
   }
 
   void ReportStopping() override {
-    for (const auto& server : servers_) server->GetHealthCheckService()->Shutdown();
+    for (const Port& port : ports_) port.server->GetHealthCheckService()->Shutdown();
   }
 
  private:
-  absl::Status Listen(grpc::Service& service, const char* name, const std::string& path,
-                      mode_t mode) {
+  struct Port {
+    Listener& listener;
+    std::unique_ptr<grpc::Server> server;
+  };
+
+  absl::Status Add(grpc::Service& service, const char* name, Listener& listener, int most_threads) {
     grpc::ServerBuilder builder;
-    builder.AddListeningPort("unix:" + absl::StrReplaceAll(path, {{"%", "%25"}}),
-                             grpc::InsecureServerCredentials());
     builder.RegisterService(&service);
     builder.SetMaxReceiveMessageSize(static_cast<int>(kMaxMessageBytes.count()));
     builder.SetSyncServerOption(grpc::ServerBuilder::MAX_POLLERS, kIdleThreads);
+    builder.SetResourceQuota(grpc::ResourceQuota(name).SetMaxThreads(most_threads));
     builder.AddChannelArgument(GRPC_ARG_ENABLE_CHANNELZ, 0);
+    // By default, pings less than five minutes apart end an idle connection, and its worker with
+    // it.
+    builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0);
     std::unique_ptr<grpc::Server> server = builder.BuildAndStart();
-    if (!server) return Error(Code::kUnavailable, "cannot listen on {}", path);
+    if (!server) return Error(Code::kUnavailable, "cannot start the service {}", name);
     server->GetHealthCheckService()->SetServingStatus(name, true);
-    servers_.push_back(std::move(server));
-    return chmod(path.c_str(), mode) == 0 ? absl::OkStatus()
-                                          : SystemError(errno, "cannot set the mode of {}", path);
+    ports_.push_back({listener, std::move(server)});
+    return absl::OkStatus();
   }
 
+  // gRPC could listen by itself, but could not bind a socket again once it has been deleted.
+  void Accept() {
+    NameThisThread("kvtier-accept");
+    std::vector<pollfd> watched;
+    for (const Port& port : ports_) watched.push_back({port.listener.fd(), POLLIN});
+    watched.push_back({stop_.get(), POLLIN});
+    while (watched.back().revents == 0) {
+      if (poll(watched.data(), watched.size(), kHealthMilliseconds) < 0) continue;
+      ReportHealth(driver_.Health().ok());
+      for (size_t i = 0; i < ports_.size(); ++i) {
+        if (watched[i].revents == 0) continue;
+        if (UniqueFd connection = ports_[i].listener.Accept(); connection.valid()) {
+          grpc::AddInsecureChannelFromFd(ports_[i].server.get(), connection.Release());
+        } else {
+          std::this_thread::sleep_for(kPauseWithoutDescriptors);
+        }
+      }
+    }
+  }
+
+  void ReportHealth(bool healthy) {
+    if (std::exchange(healthy_, healthy) == healthy) return;
+    for (const Port& port : ports_) port.server->GetHealthCheckService()->SetServingStatus(healthy);
+  }
+
+  Driver& driver_;
+  bool healthy_ = true;
   CacheService cache_;
   AdminService admin_;
-  std::vector<std::unique_ptr<grpc::Server>> servers_;
+  std::vector<Port> ports_;
+  const UniqueFd stop_{eventfd(0, EFD_CLOEXEC)};
+  std::jthread acceptor_;
 };
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<GrpcServers>> GrpcServers::Start(Driver& driver, Upkeep& upkeep,
+absl::StatusOr<std::unique_ptr<GrpcServers>> GrpcServers::Start(Listener& cache, Listener& admin,
+                                                                Driver& driver, Upkeep& upkeep,
                                                                 const DaemonFacts& facts) {
   // Debian's Abseil otherwise updates a lock graph, under one global lock, for each of gRPC's
   // mutexes.
@@ -223,7 +266,7 @@ absl::StatusOr<std::unique_ptr<GrpcServers>> GrpcServers::Start(Driver& driver, 
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   auto servers = std::make_unique<Servers>(driver, upkeep, facts);
-  KVTIER_RETURN_IF_ERROR(servers->Listen(facts.config.runtime_dir));
+  KVTIER_RETURN_IF_ERROR(servers->Start(cache, admin));
   return servers;
 }
 

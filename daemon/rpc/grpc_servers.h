@@ -9,15 +9,18 @@
 namespace kvtier::daemon {
 
 class Driver;
+class Listener;
 class Upkeep;
 struct DaemonFacts;
 
 // Serves Cache on cache.sock and Admin on admin.sock, each with health checking and reflection.
+// The health checks follow Driver::Health.
 // The destructor cancels the running calls and waits for their handlers.
 class GrpcServers {
  public:
-  // `facts` must outlive the servers.
-  static absl::StatusOr<std::unique_ptr<GrpcServers>> Start(Driver& driver, Upkeep& upkeep,
+  // All that it is given must outlive the servers.
+  static absl::StatusOr<std::unique_ptr<GrpcServers>> Start(Listener& cache, Listener& admin,
+                                                            Driver& driver, Upkeep& upkeep,
                                                             const DaemonFacts& facts);
   // Makes a worker's call, which takes the core's lock, over a new connection to the cache.sock at
   // `path`. It leaves no trace in the metrics.

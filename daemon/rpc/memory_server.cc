@@ -4,7 +4,6 @@
 #include <poll.h>
 #include <sys/eventfd.h>
 #include <sys/socket.h>
-#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -44,19 +43,13 @@ struct Connection {
 
 }  // namespace
 
-MemoryServer::MemoryServer(UniqueFd listener, Driver& driver, bool arena_view)
+MemoryServer::MemoryServer(Listener& listener, Driver& driver, bool arena_view)
     : driver_(driver),
       arena_view_(arena_view),
-      listener_(std::move(listener)),
+      listener_(listener),
       stop_(eventfd(0, EFD_CLOEXEC)),
-      thread_([this] { Run(); }) {}
-
-absl::StatusOr<std::unique_ptr<MemoryServer>> MemoryServer::Start(const std::string& path,
-                                                                  Driver& driver, bool arena_view) {
-  KVTIER_ASSIGN_OR_RETURN(UniqueFd listener, ListenForPackets(path));
-  if (chmod(path.c_str(), 0660) != 0) return SystemError(errno, "cannot set the mode of {}", path);
+      thread_([this] { Run(); }) {
   ExitSignal();
-  return std::unique_ptr<MemoryServer>(new MemoryServer(std::move(listener), driver, arena_view));
 }
 
 absl::Status MemoryServer::Ping(const std::string& path, Time deadline) {
@@ -76,7 +69,7 @@ void MemoryServer::Run() {
   NameThisThread("kvtier-memory");
   std::deque<Connection> waiting;
   while (true) {
-    std::vector<pollfd> watched = {{stop_.get(), POLLIN}, {listener_.get(), POLLIN}};
+    std::vector<pollfd> watched = {{stop_.get(), POLLIN}, {listener_.fd(), POLLIN}};
     for (const Connection& connection : waiting) watched.push_back({connection.fd.get(), POLLIN});
     for (const Watched& worker : workers_) watched.push_back({worker.process.get(), POLLIN});
     poll(watched.data(), watched.size(), watched.size() == 2 ? -1 : kPollMilliseconds);
@@ -100,8 +93,7 @@ void MemoryServer::Run() {
 
     if (watched[1].revents == 0) continue;
     if (waiting.size() >= kMaxWorkers) waiting.pop_front();
-    if (UniqueFd fd(accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
-        fd.valid()) {
+    if (UniqueFd fd = listener_.Accept(); fd.valid()) {
       waiting.push_back({std::move(fd), Clock::now() + kRequestTime});
     } else {
       std::this_thread::sleep_for(kPauseWithoutDescriptors);

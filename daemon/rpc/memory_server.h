@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "base/descriptor_socket.h"
+#include "daemon/rpc/listener.h"
 
 namespace kvtier::daemon {
 
@@ -17,8 +18,7 @@ struct Worker;
 // worker.
 class MemoryServer {
  public:
-  static absl::StatusOr<std::unique_ptr<MemoryServer>> Start(const std::string& path,
-                                                             Driver& driver, bool arena_view);
+  MemoryServer(Listener& listener, Driver& driver, bool arena_view);
   // Has the server at `path` answer a request.
   static absl::Status Ping(const std::string& path, Time deadline);
   ~MemoryServer();
@@ -34,7 +34,6 @@ class MemoryServer {
     std::weak_ptr<Worker> worker;
   };
 
-  MemoryServer(UniqueFd listener, Driver& driver, bool arena_view);
   void Run();
   void Serve(int connection);
   void WatchPeer(int connection, const std::shared_ptr<Worker>& worker);
@@ -42,7 +41,7 @@ class MemoryServer {
 
   Driver& driver_;
   const bool arena_view_;
-  const UniqueFd listener_;
+  Listener& listener_;
   const UniqueFd stop_;
   std::vector<Watched> workers_;
   std::thread thread_;

@@ -66,14 +66,11 @@ absl::StatusOr<std::unique_ptr<MetricsServer>> MetricsServer::Listen(const std::
 }
 
 void MetricsServer::Serve(std::function<Snapshot()> take_snapshot,
-                          std::function<absl::Status()> health) {
+                          std::function<absl::StatusOr<std::string>()> health) {
   parts_->metrics.Set([take_snapshot = std::move(take_snapshot)] {
     return prometheus::TextSerializer().Serialize(MetricsOf(take_snapshot()));
   });
-  parts_->health.Set([health = std::move(health)]() -> absl::StatusOr<std::string> {
-    KVTIER_RETURN_IF_ERROR(health());
-    return "ok\n";
-  });
+  parts_->health.Set(std::move(health));
 }
 
 }  // namespace kvtier::daemon

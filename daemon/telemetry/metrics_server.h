@@ -16,7 +16,8 @@ class MetricsServer {
   static absl::StatusOr<std::unique_ptr<MetricsServer>> Listen(const std::string& address);
   ~MetricsServer();
 
-  void Serve(std::function<Snapshot()> take_snapshot, std::function<absl::Status()> health);
+  void Serve(std::function<Snapshot()> take_snapshot,
+             std::function<absl::StatusOr<std::string>()> health);
 
   // With the real port, if 0 was asked for.
   const std::string& address() const { return address_; }

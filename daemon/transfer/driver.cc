@@ -3,6 +3,7 @@
 #include "base/errors.h"
 #include "base/limits.h"
 #include "base/size_text.h"
+#include "daemon/ledger.h"
 #include "storage/ssd/ssd_store.h"
 
 namespace kvtier::daemon {
@@ -28,6 +29,7 @@ Driver::Driver(std::unique_ptr<Arena> arena, const Config& config)
     : boot_id_(RandomBytes(kTokenBytes)),
       arena_(std::move(arena)),
       max_segments_(config.max_segments),
+      ledger_(std::make_unique<Ledger>(config.state_dir, config.runtime_dir)),
       meter_(config.criteria),
       gpus_(std::make_unique<Gpus>(config.gpu, *arena_)),
       mapper_(std::make_unique<RegionMapper>(*gpus_)),
@@ -42,19 +44,10 @@ absl::StatusOr<std::unique_ptr<Driver>> Driver::Open(const Config& config) {
     NameThisThread("kvtier-clock");
     for (; !stop.stop_requested(); std::this_thread::sleep_for(kTick)) self->Tick();
   });
-  // What is left undone is tried again in the background.
-  const Time deadline = Clock::now() + config.ssd_timeout;
-  driver->LogFault("the SSD tier is not within its budget yet",
-                   driver->ApplySsdBudget(false, [deadline] { return Clock::now() >= deadline; }));
   return driver;
 }
 
 void Driver::Tick() {
-  if (ssd_) {
-    ssd_->CheckReserve([this](const absl::Status& room) {
-      Run([&](Cache& cache) { cache.SetSsdReserve(room); });
-    });
-  }
   const Lock lock(mutex_);
   cache_->AdvanceTo(Clock::now());
   ExecuteOrders();
@@ -62,7 +55,12 @@ void Driver::Tick() {
   last_tick_ = Clock::now();
   WarnOfDrops();
   if (std::exchange(logged_condition_, cache_->ssd_condition()) == cache_->ssd_condition()) return;
-  const absl::Status reason = cache_->Status().ssd_reason;
+  const CacheStatus cache = cache_->Status();
+  if (!cache.ssd_attached) {
+    logged_condition_ = SsdCondition::kInService;  // SsdKeeper logs this outage and its end.
+    return;
+  }
+  const absl::Status& reason = cache.ssd_reason;
   Log(reason.ok() ? Level::kInfo : Level::kWarning, "the SSD tier is {}{}{}",
       Name(logged_condition_), reason.ok() ? "" : ": ", Message(reason));
 }
@@ -94,10 +92,14 @@ CacheConfig Driver::SizesFor() const {
 
 absl::Status Driver::OpenTiers(const Config& config) {
   KVTIER_RETURN_IF_ERROR(gpus_->OpenPools());
-  const Time start = Clock::now();
-  const ThreadUsage before = ThreadUsage::Now();
+  const auto report_commit = [this](const CommitResult& commit) {
+    LogFault("an SSD commit failed", commit.status);
+    RecordMaintenance(TierOp::kWrite, commit.status.ok(), commit.time, commit.usage);
+    Run([&](Cache& cache) { cache.IndexCommitted(commit.committed, commit.status); });
+  };
   if (!config.ssd.directories.empty()) {
-    KVTIER_ASSIGN_OR_RETURN(ssd_, SsdStore::Open(config.ssd, arena_->at(Bytes(0)), cpu_));
+    KVTIER_ASSIGN_OR_RETURN(
+        ssd_, SsdStore::Create(config.ssd, arena_->at(Bytes(0)), cpu_, report_commit));
   }
   CacheConfig sizes = SizesFor();
   sizes.gpu = gpus_->pool_size();
@@ -107,23 +109,33 @@ absl::Status Driver::OpenTiers(const Config& config) {
   sizes.given_policy_clock = config.policy.fixed_costs;
   const Lock lock(mutex_);
   cache_ = std::make_unique<Cache>(sizes);
-  if (!ssd_) return absl::OkStatus();
-  generations_ = ssd_->manifest();
-  cache_->AdvanceTo(Clock::now());
-
-  const auto report_commit = [this](const CommitResult& commit) {
-    LogFault("an SSD commit failed", commit.status);
-    RecordMaintenance(TierOp::kWrite, commit.status.ok(), commit.time, commit.usage);
-    Run([&](Cache& cache) { cache.IndexCommitted(commit.committed, commit.status); });
-  };
-  KVTIER_RETURN_IF_ERROR(cache_->Recover(
-      [&](const RecordFilters& filters) { return ssd_->Recover(filters, report_commit); },
-      ssd_->addresses()));
-  RecordMaintenance(TierOp::kRead, true, Clock::now() - start, ThreadUsage::Now() - before);
-  for (const std::string& warning : {ssd_->warning(), ssd_->mode().fallback_reason}) {
-    if (!warning.empty()) Log(Level::kWarning, "{}", warning);
-  }
+  if (ssd_) cache_->DetachSsd(absl::UnavailableError("its store is not open yet"));
   return absl::OkStatus();
+}
+
+absl::Status Driver::RecoverSsd(Time start, const ThreadUsage& before) {
+  // The scan waits for the disk, so it holds the lock only for one record at a time.
+  const auto scan = [this](const RecordFilters& core) ABSL_NO_THREAD_SAFETY_ANALYSIS {
+    mutex_.unlock();
+    absl::Status status =
+        ssd_->Recover({[&](const NamespaceRecord& record) {
+                         const Lock lock(mutex_);
+                         if (record.generation == ledger_->GenerationOf(record.model))
+                           core.offer_namespace(record);
+                       },
+                       [&](const SegmentRecord& record) {
+                         const Lock lock(mutex_);
+                         return core.keep_segment(record);
+                       }});
+    mutex_.lock();
+    return status;
+  };
+  // The core needs the size first, since a damaged index may have taken some of it.
+  ApplySsdBudget(/*give_back=*/false, [] { return true; }).IgnoreError();
+  absl::Status status;
+  Run([&](Cache& cache) { status = cache.Recover(scan, ssd_->addresses(), ssd_->can_punch()); });
+  RecordMaintenance(TierOp::kRead, status.ok(), Clock::now() - start, ThreadUsage::Now() - before);
+  return status;
 }
 
 Driver::~Driver() {
@@ -237,9 +249,14 @@ std::optional<absl::Status> Driver::Await(absl::FunctionRef<void(Cache&, Transfe
 absl::Status Driver::Flush(absl::FunctionRef<bool()> give_up, bool queued_only) {
   const auto status =
       Await([&](Cache& cache, TransferId id) { cache.StartFlush(id, queued_only); }, give_up);
-  return status ? *status
-                : Error(Code::kDeadlineExceeded, "{} still wait for the SSD",
-                        FormatSize(CacheNow().unwritten));
+  if (!status)
+    return Error(Code::kDeadlineExceeded, "{} still wait for the SSD",
+                 FormatSize(CacheNow().unwritten));
+  if (!status->ok() || !ssd_) return *status;
+  // The files may have gone since SsdKeeper last looked.
+  const absl::Status intact = ssd_->CheckIntact();
+  return intact.ok() ? intact
+                     : Error(Code::kUnavailable, "the SSD tier is not safe: {}", Message(intact));
 }
 
 absl::Status Driver::ApplySsdBudget(bool give_back, absl::FunctionRef<bool()> give_up) {
@@ -320,8 +337,8 @@ absl::Status Driver::OpenNamespace(const Worker& worker, NamespaceRecord& record
                                    std::optional<uint64_t> expected) {
   const Lock lock(mutex_);
   if (!worker.attached) return UnknownWorker();
-  record.generation = generations_.GenerationOf(record.model);
-  // A lower generation comes from a store that began anew, which says nothing against the worker.
+  record.generation = ledger_->GenerationOf(record.model);
+  // A lower generation comes from a ledger that was lost, which says nothing against the worker.
   if (expected && *expected < InvalidationsIn(record.generation)) {
     return Error(Code::kFailedPrecondition,
                  "the model has been invalidated: expected_generation is {}, but it is now at {}; "
@@ -331,19 +348,19 @@ absl::Status Driver::OpenNamespace(const Worker& worker, NamespaceRecord& record
   return cache_->OpenNamespace(worker.id, record);
 }
 
-absl::Status Driver::RaiseGeneration(std::string_view model, uint64_t step) {
-  const Lock lock(mutex_);
-  Manifest raised = generations_;
-  KVTIER_RETURN_IF_ERROR(raised.Raise(model, step));
-  generations_ = raised;
-  cache_->Outdate([&](std::string_view name) { return raised.GenerationOf(name); });
-  ExecuteOrders();
-  return absl::OkStatus();
+void Driver::RaiseGeneration(std::string_view model, uint64_t step) {
+  ChangeGenerations([&] { ledger_->Raise(model, step); });
 }
 
-Manifest Driver::generations() const {
-  const Lock lock(mutex_);
-  return generations_;
+void Driver::MergeGenerations(const Generations& other) {
+  ChangeGenerations([&] { ledger_->Merge(other); });
+}
+
+void Driver::ChangeGenerations(absl::FunctionRef<void()> change) {
+  Run([&](Cache& cache) {
+    change();
+    cache.Outdate([&](std::string_view model) { return ledger_->GenerationOf(model); });
+  });
 }
 
 }  // namespace kvtier::daemon

@@ -14,13 +14,15 @@
 #include "daemon/transfer/region_mapper.h"
 #include "daemon/transfer/transfer.h"
 #include "storage/arena.h"
-#include "storage/ssd/manifest.h"
 
 namespace kvtier {
+class Generations;
 class SsdStore;
 }  // namespace kvtier
 
 namespace kvtier::daemon {
+
+class Ledger;
 
 // Drives the cache core with the real tiers. One lock guards the core; no copy and no I/O happens
 // under it. Every order passes Execute, and every completion is metered on its way back.
@@ -28,7 +30,7 @@ namespace kvtier::daemon {
 // Thread-safe.
 class Driver {
  public:
-  // Opens the tiers and recovers what the SSD holds.
+  // Opens the tiers, but leaves the SSD's store to an SsdKeeper.
   static absl::StatusOr<std::unique_ptr<Driver>> Open(const Config& config);
   // No Transfer may be left. Waits for the I/O in flight, and starts no more.
   ~Driver();
@@ -40,9 +42,11 @@ class Driver {
   // Fills in the record's generation, unless the model has been invalidated beyond `expected`.
   absl::Status OpenNamespace(const Worker& worker, NamespaceRecord& record,
                              std::optional<uint64_t> expected);
-  // In memory alone; see Manifest::Raise.
-  absl::Status RaiseGeneration(std::string_view model, uint64_t step);
-  Manifest generations() const;
+  // Each changes the ledger and the core in one step. Ledger::Save then makes that durable.
+  void RaiseGeneration(std::string_view model, uint64_t step);
+  void MergeGenerations(const Generations& other);
+  // Attaches the store, whose opening began at `start` and `before`.
+  absl::Status RecoverSsd(Time start, const ThreadUsage& before);
 
   // Calls into the core and carries out what it orders.
   void Run(absl::FunctionRef<void(Cache&)> call);
@@ -73,6 +77,7 @@ class Driver {
   // Fails while the daemon stops, after a sticky CUDA error, or if the core has not been reachable
   // lately. It does not wait for the core.
   absl::Status Health() const;
+  Ledger& ledger() { return *ledger_; }
   Meter& meter() { return meter_; }
   Recorder& recorder() { return recorder_; }
   ThreadPool& copy_threads() { return cpu_; }
@@ -89,6 +94,7 @@ class Driver {
   Driver(std::unique_ptr<Arena> arena, const Config& config);
   absl::Status OpenTiers(const Config& config);
   CacheConfig SizesFor() const;
+  void ChangeGenerations(absl::FunctionRef<void()> change);
   void Tick();
   uint64_t Drops() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void WarnOfDrops() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -119,6 +125,7 @@ class Driver {
   const std::string boot_id_;
   const std::unique_ptr<Arena> arena_;
   const size_t max_segments_;
+  const std::unique_ptr<Ledger> ledger_;
   Meter meter_;
   Recorder recorder_;
   std::atomic<Time> last_tick_ = Clock::now();
@@ -127,7 +134,6 @@ class Driver {
   mutable Mutex mutex_;
   Condition progress_;  // A transfer or an order has ended.
   std::unique_ptr<Cache> cache_ ABSL_GUARDED_BY(mutex_);
-  Manifest generations_ ABSL_GUARDED_BY(mutex_);
   SsdCondition logged_condition_ ABSL_GUARDED_BY(mutex_) = SsdCondition::kInService;
   // A detached worker stays until its transfers have ended.
   absl::flat_hash_map<std::string, std::shared_ptr<Worker>> workers_ ABSL_GUARDED_BY(mutex_);

@@ -212,11 +212,12 @@ void Driver::Execute(ProbeSsd /*order*/) {
 void Driver::Execute(ResizeSsd order) {
   if (closing_) return;
   ++open_orders_;
-  ssd_->Resize(std::move(order.holes), order.solid_below, order.compact,
-               [this](const absl::Status& status) {
-                 LogFault("the SSD's files could not be resized", status);
-                 Complete([&](Cache& cache) { cache.SsdResizeDone(status); });
-               });
+  const auto answer = [this](const absl::Status& status) {
+    LogFault("the SSD's files could not be resized", status);
+    Complete([&](Cache& cache) { cache.SsdResizeDone(status); });
+  };
+  if (!order.moves.empty()) return ssd_->Move(std::move(order.moves), answer);
+  ssd_->Resize(std::move(order.holes), order.solid_below, order.compact, answer);
 }
 
 void Driver::Execute(Notice notice) {

@@ -2,6 +2,7 @@
 
 #include "base/errors.h"
 #include "base/size_text.h"
+#include "daemon/ledger.h"
 #include "storage/ssd/ssd_store.h"
 
 namespace kvtier::daemon {
@@ -41,18 +42,24 @@ absl::StatusOr<Upkeep::Removal> Upkeep::Prune(Sweep sweep, GiveUp give_up) {
 
 absl::StatusOr<Upkeep::Removal> Upkeep::RaiseGeneration(const std::string& model, uint64_t step,
                                                         GiveUp give_up) {
-  const Bytes before = DiskUsage();
-  KVTIER_RETURN_IF_ERROR(driver_.RaiseGeneration(model, step));
-  absl::Status saved;
-  if (const SsdStore* ssd = driver_.ssd()) {
-    const Lock lock(manifest_mutex_);
-    saved = ssd->SaveGenerations(driver_.generations());
-    if (model.empty()) ssd->RemoveDamagedIndex();
+  driver_.RaiseGeneration(model, step);
+  const absl::Status saved = driver_.ledger().Save(give_up);
+  // The ledger alone makes it hold, so an SSD that is out of service is left alone.
+  const bool ssd_serves =
+      driver_.ssd() != nullptr && driver_.CacheNow().ssd_condition != SsdCondition::kOutOfService;
+  const Bytes before = ssd_serves ? DiskUsage() : Bytes(0);
+  if (ssd_serves) {
+    if (model.empty()) driver_.ssd()->RemoveDamagedIndex();
+    if (const absl::Status copied = driver_.ssd()->SaveGenerations(driver_.ledger().Copy());
+        !copied.ok())
+      Log(Level::kWarning, "{}", Message(copied));
   }
   const Lock lock(mutex_);
-  absl::StatusOr<Removal> removal = Remove({Chore::kRemoveOutdated, model}, before, give_up);
+  const Sweep sweep{Chore::kRemoveOutdated, model};
+  absl::StatusOr<Removal> removal =
+      ssd_serves ? Remove(sweep, before, give_up) : Removal{Complete(sweep)};
   KVTIER_RETURN_IF_ERROR(
-      Within("nothing older is served now, but a restart could bring it back; try again", saved));
+      Within("nothing older is served now, but a restart could bring it back", saved));
   return removal;
 }
 
@@ -115,7 +122,7 @@ absl::StatusOr<Upkeep::Removal> Upkeep::SetLimits(std::optional<Bytes> ssd,
   const Bytes disk_before = DiskUsage();
   KVTIER_RETURN_IF_ERROR(AdoptLimits(ssd, min_free));
   if (ssd) KVTIER_RETURN_IF_ERROR(driver_.ApplySsdBudget(/*give_back=*/false, give_up));
-  const absl::Status room = driver_.ssd()->CheckReserveNow();
+  const absl::Status room = driver_.ssd()->CheckReserve();
   driver_.Run([&](Cache& cache) { cache.SetSsdReserve(room); });
 
   const CacheStatus after = driver_.CacheNow();

@@ -40,7 +40,6 @@ class Upkeep {
 
   Driver& driver_;
   Mutex mutex_;
-  Mutex manifest_mutex_;  // Its own, so that an invalidation does not wait to be saved.
 };
 
 }  // namespace kvtier::daemon

@@ -7,7 +7,6 @@
 #include "base/errors.h"
 #include "base/size_text.h"
 #include "storage/ssd/budget.h"
-#include "storage/ssd/directories.h"
 
 namespace kvtier {
 namespace {
@@ -35,6 +34,8 @@ absl::StatusOr<std::unique_ptr<DataFiles>> DataFiles::Open(const Config& config,
     if (Bytes(info.st_size) != longest)
       KVTIER_RETURN_IF_ERROR(backend.Truncate(file.get(), longest));
     if (Bytes(info.st_blocks) * S_BLKSIZE < longest) files->sparse_ = true;
+    files->states_.push_back({info.st_dev, info.st_ino});
+    files->can_punch_ = files->can_punch_ && backend.CanPunch(file.get());
   }
   files->file_size_ = longest.count();
   files->solid_size_ = files->SolidFileSize(config.capacity);
@@ -47,7 +48,15 @@ absl::StatusOr<UniqueFd> DataFiles::OpenFile(const std::filesystem::path& path) 
   const UniqueFd directory(open(path.parent_path().c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
   if (fsync(directory.get()) != 0)
     return SystemError(errno, "cannot sync {}", path.parent_path().string());
-  if (config_.direct && fcntl(fd.get(), F_SETFL, O_DIRECT) != 0) {
+  if (!config_.direct) return fd;
+  const Bytes alignment = backend_.DirectAlignment(fd.get()).value_or(kPageSize);
+  if (alignment == Bytes(0)) {
+    direct_refusal_ = fmt::format("{} has no direct I/O", path.parent_path().string());
+  } else if (kPageSize % alignment != Bytes(0)) {
+    direct_refusal_ =
+        fmt::format("O_DIRECT in {} needs blocks of {}, and segments lie in {}",
+                    path.parent_path().string(), FormatSize(alignment), FormatSize(kPageSize));
+  } else if (fcntl(fd.get(), F_SETFL, O_DIRECT) != 0) {
     direct_refusal_ =
         Message(SystemError(errno, "O_DIRECT is refused in {}", path.parent_path().string()));
   }
@@ -102,7 +111,7 @@ absl::Status DataFiles::Grow(Bytes needed) {
   const Bytes solid = std::clamp(solid_size_, before, size);
   if (solid < size) sparse_ = true;
   for (const UniqueFd& file : files_) {
-    ++allocations_;
+    ++config_.counts->allocations;
     if (solid > before)
       KVTIER_RETURN_IF_ERROR(backend_.Allocate(file.get(), {before, solid - before}));
     if (solid < size) KVTIER_RETURN_IF_ERROR(backend_.Truncate(file.get(), size));
@@ -127,7 +136,7 @@ absl::Status DataFiles::Resize(ExtentList holes, Bytes solid_below) {
     for (const Extent& hole : holes) {
       const Bytes from = InFile(i, hole.offset);
       const Bytes to = std::min(InFile(i, hole.end()), size);
-      if (from >= to) continue;
+      if (from >= to || !can_punch_) continue;
       sparse_ = true;
       KVTIER_RETURN_IF_ERROR(backend_.Punch(files_[i].get(), {from, to - from}));
     }
@@ -136,8 +145,32 @@ absl::Status DataFiles::Resize(ExtentList holes, Bytes solid_below) {
 }
 
 absl::Status DataFiles::Sync() {
-  syncs_ += files_.size();
-  for (const UniqueFd& file : files_) KVTIER_RETURN_IF_ERROR(backend_.Sync(file.get()));
+  const Lock turn(sync_mutex_);
+  for (const UniqueFd& file : files_) {
+    KVTIER_RETURN_IF_ERROR(sync_failure());
+    ++config_.counts->syncs;
+    const absl::Status status = backend_.Sync(file.get());
+    const Lock lock(failure_mutex_);
+    sync_failure_ = status;
+  }
+  return sync_failure();
+}
+
+absl::Status DataFiles::sync_failure() const {
+  const Lock lock(failure_mutex_);
+  return sync_failure_;
+}
+
+absl::Status DataFiles::CheckStillThere() const {
+  for (size_t i = 0; i < files_.size(); ++i) {
+    FileState expected = states_[i];
+    const auto check = [&] {
+      expected.size = Bytes(file_size_);
+      return expected.CheckStillAt(config_.directories[i] / kDataFileName);
+    };
+    // Resize lowers the size before it cuts the file, so a second look tells it from damage.
+    if (!check().ok()) KVTIER_RETURN_IF_ERROR(check());
+  }
   return absl::OkStatus();
 }
 

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/posix.h"
+#include "storage/ssd/directories.h"
 #include "storage/ssd/io_scheduler.h"
 
 namespace kvtier {
@@ -17,11 +18,17 @@ namespace kvtier {
 // Thread-safe, but Reserve and Resize must not run at once, or twice at once.
 class DataFiles {
  public:
+  struct Counts {
+    std::atomic<uint64_t> syncs = 0;
+    std::atomic<uint64_t> allocations = 0;
+  };
+
   struct Config {
     std::vector<std::filesystem::path> directories;
     Bytes capacity;
     Bytes min_free;
     bool direct = true;
+    Counts* counts = nullptr;  // Must outlive the files.
   };
 
   // The files may reach beyond the capacity until Resize is called.
@@ -37,18 +44,24 @@ class DataFiles {
   absl::Status CheckReserve(Bytes wanted = {}) const;
   Bytes min_free() const { return min_free_; }
   void set_min_free(Bytes size) { min_free_ = size; }
-  // Gives the holes' space back. Files grow ahead of need only up to `solid_below`. Blocks.
+  // Gives the holes' space back; without can_punch(), only of those at the end. Files grow ahead of
+  // need only up to `solid_below`. Blocks.
   absl::Status Resize(ExtentList holes, Bytes solid_below);
   // The addresses that the files reach.
   Bytes addresses() const { return Bytes(file_size_) * files_.size(); }
+  bool can_punch() const { return can_punch_; }
+
+  // After one failure, every later call fails too: the kernel may have thrown the unwritten data
+  // away, and reports that only once.
   absl::Status Sync();
+  absl::Status sync_failure() const;
+  // Fails if a file was deleted, replaced or cut short. Blocks.
+  absl::Status CheckStillThere() const;
 
   // The I/O between `on_disk` and the equally large `in_memory`, which counts from `base`.
   std::vector<IoPiece> Pieces(const ExtentList& on_disk, std::byte* base,
                               const ExtentList& in_memory) const;
 
-  uint64_t syncs() const { return syncs_; }
-  uint64_t allocations() const { return allocations_; }
   // Empty while O_DIRECT is in use, or was not asked for.
   const std::string& direct_refusal() const { return direct_refusal_; }
 
@@ -67,9 +80,12 @@ class DataFiles {
   Bytes solid_size_;
   std::atomic<bool> sparse_ = false;
   std::vector<UniqueFd> files_;
+  std::vector<FileState> states_;
   std::string direct_refusal_;
-  std::atomic<uint64_t> syncs_ = 0;
-  std::atomic<uint64_t> allocations_ = 0;
+  bool can_punch_ = true;
+  Mutex sync_mutex_;  // Of two syncs at once, only one would hear of an error.
+  mutable Mutex failure_mutex_;
+  absl::Status sync_failure_ ABSL_GUARDED_BY(failure_mutex_);
   std::atomic<uint64_t> file_size_ = 0;  // Of each.
 };
 

@@ -84,7 +84,10 @@ absl::Status SsdIndex::SetUp() {
   // A file that was created without it can shrink only after being rebuilt once.
   KVTIER_ASSIGN_OR_RETURN(const uint64_t shrinks, Count("PRAGMA auto_vacuum"));
   if (shrinks == 0) KVTIER_RETURN_IF_ERROR(database_.Execute("VACUUM"));
-  KVTIER_RETURN_IF_ERROR(Checkpoint("TRUNCATE"));
+  // A full disk has no room for a checkpoint, but can be read. The first commit then makes one.
+  frames_ = frame_limit_;
+  if (absl::Status status = Checkpoint("TRUNCATE"); !absl::IsResourceExhausted(status))
+    KVTIER_RETURN_IF_ERROR(status);
   database_.ReportLogLength(&frames_);
 
   KVTIER_ASSIGN_OR_RETURN(insert_namespace_,

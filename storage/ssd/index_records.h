@@ -15,7 +15,7 @@ namespace kvtier {
 enum class NamespaceRow : int64_t {};
 enum class SegmentRow : int64_t {};
 
-// A generation counts the model's invalidations in its low half, and its clears in its high half.
+// A generation's low half rises with the model's invalidations, and its high half with its clears.
 // Workers see only the first, since a clear says nothing against their KV.
 inline constexpr uint64_t kOneInvalidation = 1;
 inline constexpr uint64_t kOneClear = uint64_t{1} << 32;
@@ -60,7 +60,13 @@ struct SetPin {
 using IndexChange =
     std::variant<NamespaceRecord, SegmentRecord, SetParent, SetPin, NamespaceRow, SegmentRow>;
 
-// Receives the index's records at start-up.
+// Bytes of the data files that are copied as they are. Both lists have the same size.
+struct SsdMove {
+  ExtentList from;
+  ExtentList to;
+};
+
+// Receives the index's records when a store is opened.
 struct RecordFilters {
   std::function<void(const NamespaceRecord&)> offer_namespace;
   std::function<bool(const SegmentRecord&)> keep_segment;

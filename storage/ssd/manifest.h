@@ -2,17 +2,18 @@
 
 #include <cstdint>
 #include <filesystem>
-#include <map>
 #include <optional>
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "kvtier/namespace.h"
+#include "storage/generations.h"
 
 namespace kvtier {
 
 inline constexpr uint32_t kFormatVersion = 1;
 inline constexpr size_t kStoreIdBytes = 16;
+// Two copies of a manifest with this many models fit in what the budget keeps for each directory.
+inline constexpr size_t kMostModelsInManifest = 600;
 
 // The small file that marks a directory as part of a store. It lies outside the index, and every
 // segment's checksum depends on it, so neither an old index nor old data can outlive it.
@@ -20,17 +21,14 @@ struct Manifest {
   std::string store_id;
   uint32_t directory_number = 0;
   uint32_t directory_count = 1;
-  // By the SHA-256 of a model's name. Segments of any other generation are outdated.
-  std::map<Digest, uint64_t> generations;
-  uint64_t default_generation = 0;
+  // A copy of the daemon's, in case the store is ever opened without them.
+  Generations generations;
 
-  uint64_t GenerationOf(std::string_view model) const;
-  // An empty `model` stands for all. Fails if too many models would have a generation of their own.
-  absl::Status Raise(std::string_view model, uint64_t step);
   bool operator==(const Manifest&) const = default;
 };
 
-// Gives nullopt if the file is missing or damaged, and an error if it has a newer format.
+// Gives nullopt if the file is missing or damaged, kFailedPrecondition if it has a newer format,
+// and kUnavailable if it cannot be read.
 absl::StatusOr<std::optional<Manifest>> ReadManifest(const std::filesystem::path& directory);
 
 // Atomic, and durable on return.

@@ -37,7 +37,9 @@ struct SegmentIoResult {
 // core's knowledge, not this class's. An index change is committed only after the data that was
 // written before it has been synced.
 //
-// Thread-safe after Recover. No transfer may be running when it is destroyed.
+// The store is closed until Open, and can be closed and opened again. One thread does that, and
+// calls Recover. The rest is thread-safe; the calls from Read to Resize need an open store, and
+// must have been answered before it is closed or destroyed.
 class SsdStore {
  public:
   using Done = absl::AnyInvocable<void(const SegmentIoResult&)>;
@@ -48,13 +50,29 @@ class SsdStore {
     std::string fallback_reason;
   };
 
-  // Transfers count memory offsets from `memory`. Checksums and the codec run on `cpu`.
-  static absl::StatusOr<std::unique_ptr<SsdStore>> Open(const SsdConfig& config, std::byte* memory,
-                                                        ThreadPool& cpu);
+  // Touches no disk. Transfers count memory offsets from `memory`. Checksums and the codec run on
+  // `cpu`. Commits are counted anew from each Open.
+  static absl::StatusOr<std::unique_ptr<SsdStore>> Create(const SsdConfig& config,
+                                                          std::byte* memory, ThreadPool& cpu,
+                                                          Committer::Report report_commits);
   ~SsdStore();
 
-  // Offers the records that are of a current generation and lie within the data files.
-  absl::Status Recover(const RecordFilters& filters, Committer::Report report_commits);
+  // Call Close after a failure too.
+  absl::Status Open();
+  // Offers the records that lie within the data files, and erases those that are not kept.
+  absl::Status Recover(const RecordFilters& filters);
+  // Commits what is left, if it can.
+  void Close();
+  // Fails once a commit no longer makes anything durable, and until the store is opened again: a
+  // file was deleted, replaced or cut short, or a sync has failed. Blocks.
+  absl::Status CheckIntact();
+
+  // These describe the latest Open, for the thread that called it.
+  const Manifest& manifest() const { return directories_->manifest; }
+  Bytes addresses() const { return files_->addresses(); }
+  bool can_punch() const { return files_->can_punch(); }
+  // Why stored data had to be discarded, if it was.
+  const std::string& warning() const { return warning_; }
 
   // A read starts at the next Dispatch, so that neighbours merge.
   void Read(SegmentIo io, uint64_t checksum, Done done);
@@ -66,55 +84,71 @@ class SsdStore {
 
   // These run in turn on a thread of the store, and answer there.
   using Answer = absl::AnyInvocable<void(const absl::Status&)>;
-  // Does nothing while an earlier one is unanswered.
-  void CheckReserve(Answer answer);
   void Probe(Answer answer);
+  void Move(std::vector<SsdMove> moves, Answer answer);
   // Also applies the latest SetLimits to the index.
   void Resize(ExtentList holes, Bytes solid_below, bool compact, Answer answer);
 
-  // These block. A larger budget than before is refused if the disk has no room for it.
+  // These block, but leave the disk alone while the store is closed. A larger budget than before is
+  // refused if the disk has no room for it.
   absl::StatusOr<SsdBudget> PlanBudget(Bytes total, Bytes min_free) const;
-  absl::Status CheckReserveNow() const { return files_->CheckReserve(); }
-  absl::Status SaveGenerations(Manifest manifest) const;
+  absl::Status CheckReserve() const;
+  // Copies the latest of them into the manifest.
+  absl::Status SaveGenerations(const Generations& generations);
   void RemoveDamagedIndex() const;
   Bytes DiskUsage() const;
 
+  // These never wait for the disk.
   void SetLimits(const SsdBudget& budget, Bytes min_free);
-  Bytes min_free() const { return files_->min_free(); }
-  Bytes addresses() const { return files_->addresses(); }
-
-  // Never waits for the disk.
-  SsdActivity activity() const;
   SsdBudget budget() const;
-  const Mode& mode() const { return mode_; }
-  // As it was at start-up.
-  const Manifest& manifest() const { return directories_.manifest; }
-  // Why stored data had to be discarded at start-up, if it was.
-  const std::string& warning() const { return directories_.warning; }
+  Bytes min_free() const;
+  Mode mode() const;
+  SsdActivity activity() const;
 
  private:
-  SsdStore(Directories directories, SsdBudget budget, std::unique_ptr<IoBackend> backend, Mode mode,
-           std::byte* memory, ThreadPool& cpu);
-  absl::Status OpenIndex();
+  SsdStore(const SsdConfig& config, SsdBudget budget, std::byte* memory, ThreadPool& cpu,
+           Committer::Report report_commits);
+  absl::Status CheckSameDisks() const;
+  absl::Status OpenIndex() ABSL_EXCLUSIVE_LOCKS_REQUIRED(index_mutex_);
   absl::Status Commit(std::span<const IndexChange> changes);
-  void MeasureIndex();
+  // Runs `change` unless the index's files have been tampered with, and notes their new sizes.
+  absl::Status WithIndex(absl::FunctionRef<absl::Status(SsdIndex&)> change);
+  absl::Status CheckIndexFiles() ABSL_EXCLUSIVE_LOCKS_REQUIRED(index_mutex_);
+  std::array<std::filesystem::path, 2> IndexPaths() const;
+  // Null while the store is closed.
+  std::shared_ptr<const Directories> OpenDirectories() const;
+  std::shared_ptr<DataFiles> OpenFiles() const;
   // In ssd_transfers.cc.
   absl::Status DecodeAndVerify(const SegmentIo& io, uint64_t checksum, Timings& timings);
   void PrepareAndWrite(SegmentIo io, Time ordered, Done done);
+  // In ssd_upkeep.cc. `memory` is aligned, and as large as `on_disk`.
+  absl::Status TransferAndWait(IoOp op, const ExtentList& on_disk, std::byte* memory);
 
-  Directories directories_;
-  mutable Mutex budget_mutex_;
-  SsdBudget budget_ ABSL_GUARDED_BY(budget_mutex_);
-  Mode mode_;
-  SsdCodec codec_ = SsdCodec::kNone;
+  const SsdConfig config_;
+  const Committer::Report report_commits_;
   std::byte* const memory_;
   ThreadPool& cpu_;
+  Mode backend_mode_;
   std::unique_ptr<IoBackend> backend_;
   IoScheduler scheduler_;
-  std::unique_ptr<DataFiles> files_;
+  DataFiles::Counts counts_;
+  std::vector<dev_t> devices_;  // Of the configured directories, once they have been open.
+  std::string warning_;
+
+  mutable Mutex mutex_;
+  SsdBudget budget_ ABSL_GUARDED_BY(mutex_);
+  Bytes min_free_ ABSL_GUARDED_BY(mutex_);
+  Mode mode_ ABSL_GUARDED_BY(mutex_);
+  // Set under the lock. Whoever knows that the store is open reads them without it.
+  std::shared_ptr<const Directories> directories_;
+  std::shared_ptr<DataFiles> files_;
+
+  Mutex manifest_mutex_;
   Mutex index_mutex_;  // Held while waiting for the disk.
-  std::unique_ptr<SsdIndex> index_;
-  std::atomic<bool> checking_reserve_ = false;
+  std::unique_ptr<SsdIndex> index_ ABSL_GUARDED_BY(index_mutex_);
+  std::array<FileState, 2> index_states_ ABSL_GUARDED_BY(index_mutex_);
+  absl::Status loss_ ABSL_GUARDED_BY(index_mutex_);
+  bool index_outlived_data_ ABSL_GUARDED_BY(index_mutex_) = false;
   std::atomic<uint64_t> unallocated_in_flight_ = 0;
   std::atomic<uint64_t> commits_ = 0;
   std::atomic<uint64_t> committing_ = 0;

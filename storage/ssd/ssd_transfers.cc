@@ -90,7 +90,7 @@ void SsdStore::PrepareAndWrite(SegmentIo io, Time ordered, Done done) {
           SegmentChecksum(manifest().store_id, io.identity, memory_, io.in_memory, pause);
     });
     std::optional<EncodedSegment> encoded;
-    if (codec_ == SsdCodec::kZstd) {
+    if (config_.codec == SsdCodec::kZstd) {
       Pass(cpu_, kPriority, Phase::kEncode, result.timings,
            [&](Pause pause) { encoded = Encode(memory_, io.in_memory, pause); });
     }

@@ -7,53 +7,76 @@
 #include "storage/ssd/ssd_store.h"
 
 namespace kvtier {
+namespace {
 
-void SsdStore::CheckReserve(Answer answer) {
-  if (checking_reserve_.exchange(true)) return;
-  grower_.Post([this, answer = std::move(answer)]() mutable {
-    answer(files_->CheckReserve());
-    checking_reserve_ = false;
-  });
+constexpr Bytes kMoveStep = MiB(4);
+
+struct alignas(kPageSize.count()) Page {
+  std::array<std::byte, kPageSize.count()> bytes;
+};
+
+}  // namespace
+
+absl::Status SsdStore::CheckReserve() const {
+  const std::shared_ptr<DataFiles> files = OpenFiles();
+  return files ? files->CheckReserve() : absl::OkStatus();
+}
+
+absl::Status SsdStore::TransferAndWait(IoOp op, const ExtentList& on_disk, std::byte* memory) {
+  std::promise<absl::Status> promise;
+  std::future<absl::Status> done = promise.get_future();
+  scheduler_.Enqueue(op, files_->Pieces(on_disk, memory, {{Bytes(0), TotalSize(on_disk)}}),
+                     [promise = std::move(promise)](const IoResult& result) mutable {
+                       promise.set_value(result.status);
+                     });
+  scheduler_.Dispatch();
+  return done.get();
 }
 
 void SsdStore::Probe(Answer answer) {
   grower_.Post([this, answer = std::move(answer)]() mutable {
-    alignas(kPageSize.count()) std::array<std::byte, kPageSize.count()>
-        page;  // NOLINT(*-member-init)
+    Page page{};
     const ExtentList first = {{Bytes(0), kPageSize}};
     absl::Status status = files_->Sync();
-    if (status.ok() && files_->Cover(first)) {
-      std::promise<absl::Status> promise;
-      std::future<absl::Status> read = promise.get_future();
-      scheduler_.Enqueue(IoOp::kRead, files_->Pieces(first, page.data(), first),
-                         [promise = std::move(promise)](const IoResult& result) mutable {
-                           promise.set_value(result.status);
-                         });
-      scheduler_.Dispatch();
-      status = read.get();
+    if (status.ok() && files_->Cover(first))
+      status = TransferAndWait(IoOp::kRead, first, page.bytes.data());
+    answer(status);
+  });
+}
+
+void SsdStore::Move(std::vector<SsdMove> moves, Answer answer) {
+  grower_.Post([this, moves = std::move(moves), answer = std::move(answer)]() mutable {
+    std::vector<Page> buffer(kMoveStep / kPageSize);
+    auto* memory = reinterpret_cast<std::byte*>(buffer.data());
+    absl::Status status;
+    for (const SsdMove& move : moves) {
+      const Bytes total = TotalSize(move.from);
+      for (Bytes done; done < total && status.ok(); done += kMoveStep) {
+        const Bytes size = std::min(kMoveStep, total - done);
+        status = TransferAndWait(IoOp::kRead, PartOf(move.from, done, size), memory);
+        if (status.ok())
+          status = TransferAndWait(IoOp::kWrite, PartOf(move.to, done, size), memory);
+      }
     }
-    // A file that someone has cut short has lost segments, but the disk works.
-    answer(absl::IsDataLoss(status) ? absl::OkStatus() : status);
+    answer(status);
   });
 }
 
 void SsdStore::Resize(ExtentList holes, Bytes solid_below, bool compact, Answer answer) {
   grower_.Post([=, this, holes = std::move(holes), answer = std::move(answer)]() mutable {
     absl::Status status = files_->Resize(std::move(holes), solid_below);
-    {
-      const Lock lock(index_mutex_);
-      status.Update(index_->Resize(budget(), compact));
-    }
-    MeasureIndex();
+    status.Update(WithIndex([&](SsdIndex& index) { return index.Resize(budget(), compact); }));
     answer(status);
   });
 }
 
 absl::StatusOr<SsdBudget> SsdStore::PlanBudget(Bytes total, Bytes min_free) const {
-  const size_t count = directories_.paths.size();
+  const size_t count = config_.directories.size();
+  const std::shared_ptr<const Directories> directories = OpenDirectories();
+  if (!directories) return SsdBudget::Divide(total, count);
   const Bytes used = DiskUsage();
   for (size_t i = 0; i < count && total > std::max(budget().total, used); ++i) {
-    KVTIER_ASSIGN_OR_RETURN(const Bytes free, FreeSpace(directories_.locks[i].get()));
+    KVTIER_ASSIGN_OR_RETURN(const Bytes free, FreeSpace(directories->locks[i].get()));
     if ((total - used) / count > free - std::min(free, min_free)) {
       return Invalid(
           "--ssd {} needs {} more than the store has, and the disk has {} free with --min-free {}; "
@@ -62,7 +85,7 @@ absl::StatusOr<SsdBudget> SsdStore::PlanBudget(Bytes total, Bytes min_free) cons
           FormatSize(min_free));
     }
   }
-  const Bytes set_aside = AllocatedSize(directories_.paths.front() / kDamagedIndexFileName);
+  const Bytes set_aside = AllocatedSize(directories->paths.front() / kDamagedIndexFileName);
   if (set_aside <= total / 8) return SsdBudget::Divide(total, count, set_aside);
   KVTIER_ASSIGN_OR_RETURN(const SsdBudget whole, SsdBudget::Divide(total, count));
   RemoveDamagedIndex();
@@ -70,35 +93,55 @@ absl::StatusOr<SsdBudget> SsdStore::PlanBudget(Bytes total, Bytes min_free) cons
 }
 
 void SsdStore::RemoveDamagedIndex() const {
-  std::remove((directories_.paths.front() / kDamagedIndexFileName).c_str());
+  if (const std::shared_ptr<const Directories> directories = OpenDirectories())
+    std::remove((directories->paths.front() / kDamagedIndexFileName).c_str());
 }
 
 // Only the first directory's generations count.
-absl::Status SsdStore::SaveGenerations(Manifest manifest) const {
-  manifest.directory_number = 0;
-  return WriteManifest(directories_.paths.front(), manifest);
+absl::Status SsdStore::SaveGenerations(const Generations& generations) {
+  const std::shared_ptr<const Directories> directories = OpenDirectories();
+  if (!directories) return absl::OkStatus();
+  const Lock lock(manifest_mutex_);
+  KVTIER_ASSIGN_OR_RETURN(std::optional<Manifest> manifest,
+                          ReadManifest(directories->paths.front()));
+  // Any other manifest is not this store's to write.
+  if (!manifest || manifest->store_id != directories->manifest.store_id) return absl::OkStatus();
+  Generations merged = generations;
+  merged.Merge(manifest->generations);
+  merged = merged.Latest(kMostModelsInManifest);
+  if (std::exchange(manifest->generations, merged) == merged) return absl::OkStatus();
+  return WriteManifest(directories->paths.front(), *manifest);
 }
 
 Bytes SsdStore::DiskUsage() const {
+  namespace fs = std::filesystem;
   Bytes total;
-  for (const std::filesystem::path& directory : directories_.paths) {
-    std::error_code unreadable;
+  if (!OpenDirectories()) return total;
+  for (const std::string& directory : config_.directories) {
     total += AllocatedSize(directory);
-    for (const auto& entry : std::filesystem::directory_iterator(directory, unreadable))
-      total += AllocatedSize(entry.path());
+    std::error_code unreadable;
+    for (fs::directory_iterator next(directory, unreadable); next != fs::directory_iterator();
+         next.increment(unreadable))
+      total += AllocatedSize(next->path());
   }
   return total;
 }
 
 SsdBudget SsdStore::budget() const {
-  const Lock lock(budget_mutex_);
+  const Lock lock(mutex_);
   return budget_;
 }
 
+Bytes SsdStore::min_free() const {
+  const Lock lock(mutex_);
+  return min_free_;
+}
+
 void SsdStore::SetLimits(const SsdBudget& budget, Bytes min_free) {
-  files_->set_min_free(min_free);
-  const Lock lock(budget_mutex_);
+  const Lock lock(mutex_);
   budget_ = budget;
+  min_free_ = min_free;
+  if (files_) files_->set_min_free(min_free);
 }
 
 }  // namespace kvtier

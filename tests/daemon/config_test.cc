@@ -71,6 +71,124 @@ TEST_CASE("a bad setting is named with its line and cause") {
   CHECK_THAT(Load("\n" + line).status(), IsError(Code::kInvalidArgument, "kvtier.toml:2", cause));
 }
 
+TEST_CASE("a path that was meant otherwise is refused with the right spelling") {
+  setenv("SCRATCH", "/var/tmp", 1);
+  const auto [path, advice] = GENERATE(table<std::string, std::string>(
+      {{"$SCRATCH/kv", R"(like "/var/tmp/kv")"},
+       {"${SCRATCH}/kv", R"(like "/var/tmp/kv")"},
+       {"%SCRATCH%/kv", R"(like "/var/tmp/kv")"},
+       {"/mnt/$NO_SUCH_VARIABLE/kv", "only a shell expands"},
+       {"/mnt/nvme*/kv", "only a shell expands"},
+       {"/mnt/{a,b}", "only a shell expands"},
+       {"/mnt/a,/mnt/b", R"(write ssd_dir = ["/mnt/a", "/mnt/b"])"},
+       {"/mnt/a, /mnt/b", R"(write ssd_dir = ["/mnt/a", "/mnt/b"])"},
+       {"/mnt/a:/mnt/b", R"(write ssd_dir = ["/mnt/a", "/mnt/b"])"},
+       {"/mnt/a;/mnt/b", R"(write ssd_dir = ["/mnt/a", "/mnt/b"])"},
+       {"/mnt/a /mnt/b", R"(write ssd_dir = ["/mnt/a", "/mnt/b"])"},
+       {R"(["/mnt/a", "/mnt/b"])", R"(write ssd_dir = ["/mnt/a", "/mnt/b"])"},
+       {" /mnt/a", R"(write "/mnt/a")"},
+       {"/mnt/a ", R"(write "/mnt/a")"},
+       {R"("/mnt/a")", R"(write "/mnt/a")"},
+       {"file:///mnt/a", "is a URL"},
+       {"D:\\kv", "separate with /"},
+       {"None", "leave the setting out"},
+       {"mnt/kv", "depends on where kvtierd is started"}}));
+  CHECK_THAT(Load("ssd_dir = '" + path + "'").status(), IsError(Code::kInvalidArgument, advice));
+  for (const std::string key : {"runtime_dir", "state_dir"})
+    CHECK_THAT(Load(key + " = '" + path + "'").status(), IsError(Code::kInvalidArgument, key));
+  unsetenv("SCRATCH");
+}
+
+TEST_CASE("a list is spelt as its source needs and an odd name passes once it exists") {
+  const auto dir = Must(bench::TempDir::Create());
+  CHECK_THAT(Load("", {{"ssd-dir", "/mnt/a,/mnt/b"}}).status(),
+             IsError(Code::kInvalidArgument, "write --ssd-dir /mnt/a --ssd-dir /mnt/b"));
+  CheckRefused({"/usr/bin/env", "KVTIER_SSD_DIR=/mnt/a,/mnt/b", bench::ProgramPath("kvtierd"),
+                "--check-config", "--runtime-dir", dir / "run"},
+               2, "write KVTIER_SSD_DIR=/mnt/a:/mnt/b");
+  std::filesystem::create_directory(dir / "a,$b");
+  for (const std::string& path : {dir / "a,$b/kv", dir / "my disk/kv", std::string("relative/kv")})
+    Must(Load("", {{"ssd-dir", path}}));
+}
+
+TEST_CASE("directories that must be apart are refused inside each other") {
+  const std::string toml =
+      GENERATE("ssd_dir = ['/mnt/a', '/mnt/a/']", "ssd_dir = ['/mnt/a/b', '/mnt/a']",
+               "ssd_dir = '/mnt/a'\nruntime_dir = '/mnt/a'",
+               "ssd_dir = '/mnt/a'\nstate_dir = '/mnt/a/state'",
+               "runtime_dir = '/mnt/a'\nstate_dir = '/mnt/a/state'");
+  CHECK_THAT(Load(toml).status(), IsError(Code::kInvalidArgument, "/mnt/a"));
+}
+
+TEST_CASE("a misspelt variable is refused and an unknown one is named unless it is for others") {
+  const auto dir = Must(bench::TempDir::Create());
+  const auto check = [&](std::vector<std::string> command) {
+    command.insert(command.begin(), "/usr/bin/env");
+    command.insert(command.end(), {bench::ProgramPath("kvtierd"), "--check-config", "--quiet",
+                                   "--runtime-dir", dir / "run"});
+    return command;
+  };
+  CheckRefused(check({"KVTIER_SSD_DIRS=/mnt/a"}), 2, "did you mean KVTIER_SSD_DIR?");
+  CheckRefused(check({"KVTIER_RMA=1GiB"}), 2, "did you mean KVTIER_RAM?");
+  CheckRefused(check({"kvtier_ram=1GiB"}), 2, "did you mean KVTIER_RAM?");
+  CheckRefused(check({"KVTIER_CONFG=a.toml"}), 2, "did you mean KVTIER_CONFIG?");
+  CheckRefused(check({"KVTIER_RAM_SIZE=1GiB"}), 0, "did you mean KVTIER_RAM?");
+  CheckRefused(check({"KVTIER_PORT=9477"}), 0, "\"KVTIER_PORT\" is not a setting");
+  const Ran ran = RunProgram(
+      check({"KVTIER_SERVICE_HOST=10.0.0.1", "KVTIER_SERVICE_PORT=9477",
+             "KVTIER_SERVICE_PORT_HTTP=9477", "KVTIER_PORT=tcp://10.0.0.1:9477",
+             "KVTIER_PORT_9477_TCP_ADDR=10.0.0.1", "KVTIER_METRICS_PORT=tcp://10.0.0.1:9477",
+             "KVTIER_BIN_DIR=/a", "KVTIER_SYSTEM_RUNTIME_DIR=/a"}));
+  CHECK(ran.code == 0);
+  CHECK(ran.err.empty());
+}
+
+TEST_CASE("check-config lists every error and nothing that only follows from one") {
+  const auto dir = Must(bench::TempDir::Create());
+  std::filesystem::create_directory(dir / "ssd");
+  WriteFile(dir / "ssd/thesis.tex", "");
+  WriteFile(dir / "kvtier.toml",
+            fmt::format("rma = '1GiB'\nmin_free = 1GiB\npolicy = 'benefti'\n"
+                        "ssd_writes_per_day = '1TB'\nio_uring = 1.5\nssd_dir = '{}'",
+                        dir / "ssd"));
+  const Ran ran = RunProgram({"kvtierd", "--check-config", "--config", dir / "kvtier.toml",
+                              "--runtime-dir", dir / "run", "--ram", "5"});
+  CHECK(ran.code == 2);
+  for (const char* words : {"toml:1:", "toml:2:", "toml:3:", "toml:5:", "--ram:", "thesis.tex"})
+    CHECK_THAT(ran.err, Catch::Contains(words));
+  CHECK_THAT(ran.err, !Catch::Contains("toml:4:"));
+}
+
+TEST_CASE("check-config refuses what a start would and lets a running daemon's settings pass") {
+  TestDaemon daemon({"--ram", "2MiB", "--ssd", "8MiB", "--metrics", "127.0.0.1:0"});
+  const std::string address = daemon.Status().metrics_address();
+  std::filesystem::create_directory(daemon.dir / "papers");
+  WriteFile(daemon.dir / "papers/thesis.tex", "");
+  using Words = std::vector<std::string>;
+  for (const auto& [flags, cause] : std::vector<std::pair<Words, std::string>>{
+           {{"--ssd-dir", daemon.dir / "ssd"}, "held by another kvtierd"},
+           {{"--ssd-dir", daemon.dir / "papers"}, "thesis.tex"},
+           {{"--metrics", address}, "port is taken"},
+           {{"--gpu", "1GiB"}, "NVIDIA driver"},
+           {{"--runtime-dir", daemon.dir / "papers/thesis.tex/run"}, "Not a directory"}}) {
+    Words command = {"kvtierd", "--runtime-dir", daemon.dir / "other", "--metrics", "off"};
+    command.insert(command.end(), flags.begin(), flags.end());
+    CheckRefused(command, 1, cause);
+    command.emplace_back("--check-config");
+    CheckRefused(command, 1, cause);
+  }
+  CheckRefused({"kvtierd", "--check-config", "--quiet", "--runtime-dir", daemon.runtime_dir(),
+                "--ssd-dir", daemon.dir / "ssd", "--metrics", address},
+               0, "a kvtierd is running");
+}
+
+TEST_CASE("a disk that has filled up is a warning even for a new store") {
+  const auto dir = Must(bench::TempDir::Create());
+  const Config config =
+      Must(Load(fmt::format("ssd_dir = '{}'\nssd = '8MiB'\nmin_free = '1000TiB'", dir / "ssd")));
+  CHECK_THAT(config.warnings.back(), Catch::Contains("turns read-only"));
+}
+
 TEST_CASE("check-config shows each value with its source and touches nothing") {
   const auto dir = Must(bench::TempDir::Create());
   const std::string file = dir / "kvtier.toml";
@@ -131,15 +249,26 @@ TEST_CASE("the tightest memory limit is found in either cgroup version") {
 TEST_CASE("a cgroup's limit lowers the default RAM size and refuses a chosen one") {
   const MemoryLimit limit{MiB(320), "memory.max"};
   Config config = Must(Load(""));
-  Must(FitRam(limit, config));
+  Must(FitRam(limit, 0, config));
   CHECK(config.ram == MiB(128));
   CHECK_THAT(DescribeConfig(config), Catch::Contains("lowered for the 320 MiB of memory.max"));
   config = Must(Load("ram = '256MiB'"));
-  Must(FitRam(limit, config));
-  CHECK(config.ram == MiB(256));
-  config = Must(Load("ram = '257MiB'"));
-  CHECK_THAT(FitRam(limit, config),
+  CHECK_THAT(FitRam(limit, 0, config),
              IsError(Code::kInvalidArgument, "kvtier.toml:1", "320 MiB in memory.max"));
+}
+
+TEST_CASE("a cgroup's limit covers the metadata and the page tables and the CUDA contexts") {
+  const MemoryLimit limit{GiB(1), "memory.max"};
+  Config config = Must(Load("ram = '512MiB'"));
+  Must(FitRam(limit, 2, config));
+  CHECK(config.max_segments == MiB(1024 - 512 - 64 - 1 - 2 * 200) / Bytes(300));
+  CHECK_THAT(FitRam(limit, 3, config), IsError(Code::kInvalidArgument, "more than the cgroup's"));
+  config = Must(Load("ram = '512MiB'\ngpu_copy = 'host'"));
+  Must(FitRam(limit, 3, config));
+  config = Must(Load("ram = '512MiB'\nmax_segments = 4000000"));
+  Must(FitRam(limit, 0, config));  // Tiers of this size cannot hold that many.
+  CHECK_THAT(FitRam(limit, 2, config),
+             IsError(Code::kInvalidArgument, "kvtier.toml:2", "lower it to"));
 }
 
 TEST_CASE("the default SSD budget takes half of a small disk and nothing of a full one") {
@@ -155,7 +284,7 @@ TEST_CASE("the default SSD budget takes half of a small disk and nothing of a fu
   CHECK(budget < GiB(3));
   const Config full = with_reserve(free + GiB(100));
   CHECK(full.ssd.directories.empty());
-  CHECK_THAT(full.warning, Catch::Contains("no SSD tier"));
+  CHECK_THAT(full.warnings.back(), Catch::Contains("no SSD tier"));
 }
 
 TEST_CASE("a default SSD budget keeps a whole store, on a full disk and beyond the default") {
@@ -167,17 +296,19 @@ TEST_CASE("a default SSD budget keeps a whole store, on a full disk and beyond t
   config.ssd.budget = MiB(8);
   Must(FitSsd(config));
   CHECK(config.ssd.budget == MiB(20));
-  CHECK_THAT(config.warning, Catch::Contains("keeps that size"));
+  CHECK_THAT(config.warnings.back(), Catch::Contains("keeps that size"));
 }
 
 TEST_CASE("the packaged file shows every setting with its default and marks the live ones") {
   const std::string file = ReadFile(KVTIER_SOURCE_DIR "/deploy/kvtier.toml");
   const std::vector<std::string> paragraphs = absl::StrSplit(file, "\n\n");
   for (const Setting& setting : Settings()) {
-    const std::string line = setting.value_name == "DIR"
-                                 ? fmt::format("\n{} = \"/", setting.key())
-                                 : fmt::format("\n#{} = {}\n", setting.key(),
-                                               setting.Spell({std::string(setting.default_value)}));
+    const std::vector<std::string> defaults(setting.is_list ? 0 : 1,
+                                            std::string(setting.default_value));
+    const std::string line =
+        setting.value_name == "DIR"
+            ? fmt::format("\n{} = \"/", setting.key())
+            : fmt::format("\n#{} = {}\n", setting.key(), setting.Spell(defaults));
     CAPTURE(line);
     const auto found = std::ranges::find_if(paragraphs, [&](const std::string& paragraph) {
       return Catch::Contains(line).match(paragraph + "\n");

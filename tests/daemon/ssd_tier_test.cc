@@ -1,8 +1,6 @@
 // The whole daemon on real files, with a disk that the test disturbs.
 #include <filesystem>
 
-#include "base/sha256.h"
-#include "storage/ssd/manifest.h"
 #include "tests/support/checks.h"
 #include "tests/support/test_daemon.h"
 #include "tests/support/test_worker.h"
@@ -147,16 +145,138 @@ TEST_CASE_METHOD(SsdRig,
   CHECK(worker.Restore(keys).valid_length == 8);
 }
 
-TEST_CASE_METHOD(
-    SsdRig, "a raised generation outdates the stored segments and the workers that made them") {
+TEST_CASE_METHOD(SsdRig, "EAGAIN from the ring is no fault of the disk") {
+  disk.refuses_unless_blocking = true;
   PublishAndRestart();
-  Manifest manifest = Must(ReadManifest(dir / "ssd")).value();
-  manifest.generations[Sha256("test")] = 1;
-  Must(WriteManifest(dir / "ssd", manifest));
-  EmbeddedDaemon::Restart();
-  CHECK(TierIn(Status(), Tier::kSsd).segments() == 0);
-  CHECK(Eventually([&] { return absl::IsFailedPrecondition(worker.Publish(keys).status); }));
-  CHECK(TestWorker(config.runtime_dir, KiB(256), 8).Publish(keys).Count(Outcome::kStored) == 8);
+  CHECK(worker.Restore(keys).valid_length == 8);
+  CHECK(Status().ssd().state() == "in_service");
+}
+
+TEST_CASE_METHOD(SsdRig, "a device whose direct I/O does not fit the pages gets the page cache") {
+  disk.direct_alignment = GENERATE(KiB(16), Bytes(0));
+  PublishAndRestart();
+  CHECK_FALSE(Status().ssd().direct_io());
+  CHECK_THAT(Status().ssd().fallback_reason(), Catch::Contains(dir / "ssd"));
+  CHECK(worker.Restore(keys).valid_length == 8);
+}
+
+TEST_CASE_METHOD(SsdRig, "what a failed sync has lost is written again and nothing else is") {
+  PublishAndRestart();
+  REQUIRE(worker.Restore(keys).valid_length == 8);
+  disk.syncs_to_fail = 1;
+  const KeyChain later = ChainNamed(2, 4);
+  REQUIRE(worker.Publish(later).Count(Outcome::kStored) == 4);
+  REQUIRE(Eventually([&] { return disk.syncs_to_fail == 0 && admin().Flush().ok(); }));
+  const v1::StatusReply status = Status();
+  CHECK(Bytes(TierIn(status, Tier::kSsd).written_bytes() - status.ssd().index_written_bytes()) <=
+        KiB(256) * 8);
+  Restart();
+  CHECK(worker.Restore(keys).valid_length == 8);
+  CHECK(worker.Restore(later).valid_length == 4);
+  CHECK(Status().ssd().damaged_segments() == 0);
+}
+
+TEST_CASE_METHOD(SsdRig, "files that are taken from a running daemon are noticed and made again") {
+  PublishAndRestart();
+  const KeyChain warm = ChainNamed(2, 4);
+  REQUIRE(worker.Publish(warm).Count(Outcome::kStored) == 4);
+  Must(admin().Flush());
+  const fs::path ssd = dir / "ssd";
+  uint32_t kept = 0;
+  SECTION("the directory is deleted") { fs::remove_all(ssd); }
+  SECTION("one file is deleted") {
+    fs::remove(ssd / GENERATE("kvtier.data", "kvtier.index", "kvtier.manifest"));
+  }
+  SECTION("one file is emptied") {
+    fs::resize_file(ssd / GENERATE("kvtier.data", "kvtier.index", "kvtier.manifest"), 0);
+  }
+  SECTION("the data file is replaced") {
+    WriteFile(dir / "other", std::string(fs::file_size(ssd / "kvtier.data"), 'x'));
+    fs::rename(dir / "other", ssd / "kvtier.data");
+  }
+  SECTION("the log is deleted") {
+    fs::remove(ssd / "kvtier.index-wal");
+    kept = 8;
+  }
+  // However soon it comes, a flush counts only what a restart will find.
+  absl::StatusOr<v1::FlushReply> flushed;
+  REQUIRE(Eventually([&] { return (flushed = admin().Flush()).ok(); }));
+  CHECK(flushed->ssd_segments() == kept + 4);
+  CHECK(Status().ssd().state() == "in_service");
+  Restart();
+  CHECK(worker.Restore(keys).valid_length == kept);
+  CHECK(worker.Restore(warm).valid_length == 4);
+  CHECK(Status().ssd().damaged_segments() == 0);
+}
+
+TEST_CASE_METHOD(SsdRig, "a store that is away leaves RAM serving and comes back whole") {
+  PublishAndRestart();
+  Must(admin().Pin({}));
+  const bool at_start = GENERATE(false, true);
+  const std::vector<std::string> directories = config.ssd.directories;
+  if (at_start) {
+    config.ssd.directories.clear();
+    Restart();
+    config.ssd.directories = directories;
+  }
+  const fs::path ssd = dir / "ssd";
+  fs::rename(ssd, dir / "away");
+  fs::create_directory_symlink(dir / "unplugged/ssd", ssd);
+  if (at_start) Restart();
+  REQUIRE(Eventually([&] { return Status().ssd().state() == "out_of_service"; }));
+  CHECK(worker.Restore(keys).valid_length == 0);
+  CHECK(worker.Publish(ChainNamed(1, 3)).Count(Outcome::kStored) == 3);
+  CHECK(worker.Publish(ChainNamed(2, 4)).Count(Outcome::kStored) == 4);
+  CHECK(worker.Restore(keys).valid_length == 3);
+  CHECK_THAT(admin().Flush().status(), IsError(Code::kUnavailable, dir / "ssd"));
+  Must(admin().Invalidate("another model"));
+
+  fs::create_directory(dir / "unplugged.new");
+  fs::rename(dir / "away", dir / "unplugged.new/ssd");
+  fs::rename(dir / "unplugged.new", dir / "unplugged");
+  REQUIRE(Eventually([&] { return admin().Flush().ok(); }));
+  CHECK(Bytes(Status().pinned_bytes()) == KiB(256) * 8);
+  CHECK(worker.Restore(keys).valid_length == 8);
+  Restart();
+  CHECK(worker.Restore(keys).valid_length == 8);
+  CHECK(worker.Restore(ChainNamed(2, 4)).valid_length == 4);
+}
+
+TEST_CASE("a lower budget is met without holes and keeps the most recent and the pinned") {
+  EmbeddedDaemon daemon(MiB(4), MiB(32));
+  daemon.disk.can_punch = false;
+  if (GENERATE(false, true)) daemon.config.ssd.directories = {daemon.dir / "a", daemon.dir / "b"};
+  const auto on_disk = [&] {
+    Bytes total;
+    for (const std::string& directory : daemon.config.ssd.directories)
+      total += DiskUsage(directory);
+    return total;
+  };
+  daemon.Restart();
+  const auto worker = [&](const std::string& model) {
+    return std::make_unique<TestWorker>(daemon.config.runtime_dir, KiB(300), 4,
+                                        NamespaceSpec{.model = model, .shape = {Tokens(16)}});
+  };
+  for (uint32_t name = 0; name < 22; ++name) {
+    worker(name == 12 ? "pinned" : "test")->Publish(ChainNamed(name, 4));
+    Must(daemon.admin().Flush());
+  }
+  v1::PinRequest pin;
+  pin.set_model("pinned");
+  Must(daemon.admin().Pin(pin));
+  REQUIRE(on_disk() > MiB(24));
+
+  daemon.config.ssd.budget = MiB(8);
+  if (v1::SetLimitsRequest limits; GENERATE(false, true)) {
+    limits.set_ssd_bytes(MiB(8).count());
+    CHECK(Bytes(Must(daemon.admin().SetLimits(limits)).disk_bytes()) <= MiB(8));
+  }
+  daemon.Restart();
+  CHECK(on_disk() <= MiB(8));
+  CHECK(worker("pinned")->Restore(ChainNamed(12, 4)).valid_length == 4);
+  for (const uint32_t name : {19, 20, 21})
+    CHECK(worker("test")->Restore(ChainNamed(name, 4)).valid_length == 4);
+  CHECK(Eventually([&] { return daemon.admin().Clear("").ok() && on_disk() < MiB(1); }));
 }
 
 TEST_CASE("the SSD stays within its budget under churn and after the budget is lowered") {

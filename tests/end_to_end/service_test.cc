@@ -1,4 +1,5 @@
 // kvtierd as systemd sees it, and the unit that it runs under.
+#include <fcntl.h>
 #include <fmt/format.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
@@ -39,8 +40,8 @@ class Service {
   // `settings` begin on line 1.
   void Configure(const std::string& settings) const {
     WriteFile(file(), fmt::format("{}\nruntime_dir = '{}'\nssd_dir = '{}'\npolicy = 'lru'\n"
-                                  "metrics = '127.0.0.1:0'\n",
-                                  settings, runtime_dir(), dir / "ssd"));
+                                  "metrics = '127.0.0.1:0'\nstate_dir = '{}'\n",
+                                  settings, runtime_dir(), dir / "ssd", dir / "state"));
   }
 
   void Launch(const std::string& settings, const Words& wrapper = {}) {
@@ -120,18 +121,36 @@ TEST_CASE("the service is ready when it serves and stops with its writes durable
 
 TEST_CASE("a start that stands still is neither ready nor given more time") {
   Service service;
-  const std::string manifest = service.dir / "ssd/kvtier.manifest";
-  std::filesystem::create_directory(service.dir / "ssd");
-  REQUIRE(mkfifo(manifest.c_str(), 0600) == 0);  // Opening it waits, like a hung disk.
-  service.Launch(Sized());
+  const std::string pipe = service.dir / "pipe";
+  REQUIRE(mkfifo(pipe.c_str(), 0600) == 0);  // Opening it waits.
+  service.Launch(Sized(), {"/bin/sh", "-c", R"(exec "$1" --config "$0")", pipe});
   CHECK_THAT(service.Next(), Contains("STATUS=starting\nEXTEND_TIMEOUT_USEC="));
   REQUIRE(Eventually([&] {
     const std::string message = service.Next(milliseconds(1200));
     CHECK_THAT(message, !Contains("READY") && !Contains("WATCHDOG"));
     return message.empty();
   }));
-  WriteFile(manifest, "");
+  WriteFile(pipe, ReadFile(service.file()));
   service.Await("READY=1");
+}
+
+TEST_CASE("a hung disk does not keep the service from starting and is used once it answers") {
+  Service service;
+  const std::string manifest = service.dir / "ssd/kvtier.manifest";
+  std::filesystem::create_directory(service.dir / "ssd");
+  REQUIRE(mkfifo(manifest.c_str(), 0600) == 0);  // Opening it waits, like a hung disk.
+  service.Launch(Sized());
+  CHECK_THAT(service.Await("READY=1"), Contains("the SSD tier is out_of_service"));
+  TestWorker worker(service.runtime_dir(), KiB(64), 4);
+  CHECK(worker.Publish(ChainNamed(1, 4)).Count(Outcome::kStored) == 4);
+  CHECK(worker.Restore(ChainNamed(1, 4)).valid_length == 4);
+  const Ran health = HttpGet(Must(service.admin().Status()).metrics_address() + "/healthz");
+  CHECK(health.code == 0);
+  CHECK_THAT(health.out, Catch::StartsWith("degraded: the SSD tier is out_of_service"));
+
+  WriteFile(manifest, "");
+  REQUIRE(Eventually([&] { return service.Ssd().state() == "in_service"; }));
+  CHECK(Must(service.admin().Flush()).ssd_segments() == 4);
 }
 
 TEST_CASE("a bad file stops the start with its cause and the code that prevents a restart") {
@@ -149,11 +168,14 @@ TEST_CASE("the watchdog goes hungry while workers cannot reach the daemon") {
   for (const std::string socket : {"cache.sock", "memory.sock"}) {
     service.Await("WATCHDOG=1");
     const std::string path = service.runtime_dir() + "/" + socket;
-    std::filesystem::rename(path, path + ".gone");
+    // The daemon would make the socket again, but cannot remove a directory that is not empty.
+    const std::string obstacle = service.dir / socket;
+    std::filesystem::create_directories(obstacle + "/content");
+    REQUIRE(renameat2(AT_FDCWD, obstacle.c_str(), AT_FDCWD, path.c_str(), RENAME_EXCHANGE) == 0);
     service.Await("STATUS=not answering: " + socket);
     for (int i = 0; i < 3; ++i)
       CHECK_THAT(service.Next(), Contains("not") && !Contains("WATCHDOG"));
-    std::filesystem::rename(path + ".gone", path);
+    std::filesystem::remove(path + "/content");
   }
   CHECK_THAT(service.Await("WATCHDOG=1"), Contains("STATUS=serving"));
   CHECK_THAT(service.process->err(), Contains("\n<3>not answering: "));
@@ -256,8 +278,9 @@ TEST_CASE("a bad reload changes nothing and says so until a good one") {
 
 TEST_CASE("text with line breaks forges neither a journal line nor a notification") {
   Service service;
-  service.Launch(Sized(),
-                 {"KVTIER_SSD_DIR=" + service.dir / "a\n<0>forged\nREADY=1", "KVTIER_SSD=900TiB"});
+  const std::string directory = service.dir / "a\n<0>forged\nREADY=1";
+  std::filesystem::create_directory(directory);
+  service.Launch(Sized(), {"KVTIER_SSD_DIR=" + directory, "KVTIER_SSD=900TiB"});
   CHECK_THAT(service.Await("forged"), !Contains("\n"));
   CHECK(service.process->Wait() == 1);
   CHECK_THAT(service.process->err(), Contains("\\x0a<0>forged") && !Contains("\n<0>"));

@@ -2,7 +2,6 @@
 #include <future>
 #include <random>
 
-#include "base/sha256.h"
 #include "kvtier/keys.h"
 #include "storage/ssd/checksum.h"
 #include "storage/ssd/index.h"
@@ -30,11 +29,10 @@ TEST_CASE("a segment's checksum covers its store and its whole identity") {
 
 TEST_CASE("a manifest with any damaged byte reads as missing") {
   const auto dir = Must(bench::TempDir::Create());
-  const Manifest manifest{std::string(kStoreIdBytes, 'i'), 1, 2, {{Sha256("model"), 7}}, 3};
+  Manifest manifest{std::string(kStoreIdBytes, 'i'), 1, 2};
+  manifest.generations.Raise("model", kOneInvalidation, {});
   Must(WriteManifest(dir.path(), manifest));
   CHECK(Must(ReadManifest(dir.path())) == manifest);
-  CHECK(manifest.GenerationOf("model") == 7);
-  CHECK(manifest.GenerationOf("other") == 3);
   for (Bytes at; at < Bytes(fs::file_size(dir / "kvtier.manifest")); at += Bytes(1)) {
     FlipByte(dir / "kvtier.manifest", at);
     CHECK_FALSE(Must(ReadManifest(dir.path())));
@@ -65,9 +63,20 @@ TEST_CASE("a forgotten directory or budget is refused rather than costing the st
       Directories::Open({.directories = whole.directories, .budget = MiB(1), .may_shrink = false})
           .status(),
       IsError(Code::kFailedPrecondition, "default --ssd"));
-  CHECK_THAT(Directories::Open({{dir / "c"}, MiB(8), GiB(1 << 20)}).status(),
-             IsError(Code::kInvalidArgument, "--min-free"));
   CHECK(Must(Directories::Open(whole)).manifest.store_id == store_id);
+}
+
+TEST_CASE("no store is begun where a listed disk is not mounted") {
+  const auto dir = Must(bench::TempDir::Create());
+  const std::string fstab = dir / "fstab";
+  WriteFile(fstab, "UUID=1 / ext4 defaults 0 1\nproc /proc/ proc defaults 0 0\nUUID=2 " +
+                       dir / "nvme" + " ext4 nofail 0 2\n");
+  CHECK_THAT(CheckMounted(dir / "nvme/kv", fstab.c_str()),
+             IsError(Code::kUnavailable, dir / "nvme", "not mounted"));
+  Must(CheckMounted(dir / "nvme2/kv", fstab.c_str()));
+  Must(CheckMounted("/proc/kv", fstab.c_str()));
+  Must(Directories::Open({{dir / "nvme/kv"}, MiB(8)}));
+  Must(CheckMounted(dir / "nvme/kv", fstab.c_str()));
 }
 
 TEST_CASE("an index that is charged by its costs stays within its budget under random churn") {
@@ -158,6 +167,13 @@ TEST_CASE_METHOD(SchedulerRig, "adjacent reads merge and writes make way for rea
   disk.Resume();
   for (auto& status : done) Must(status.get());
   CHECK(disk.writes == 8);
+}
+
+TEST_CASE_METHOD(SchedulerRig, "a transfer that only ever gets EAGAIN fails in the end") {
+  disk.read_error = EAGAIN;
+  auto read = Enqueue(IoOp::kRead, Bytes(0), kPageSize);
+  scheduler->Dispatch();
+  CHECK_THAT(read.get(), IsError(Code::kUnavailable, "cannot read"));
 }
 
 TEST_CASE_METHOD(SchedulerRig, "a read past the end of the file fails alone") {

@@ -20,6 +20,7 @@ TestDaemon::TestDaemon(const std::vector<std::string>& flags)
 
 void TestDaemon::Start(std::vector<std::string> flags) {
   flags_ = flags;
+  flags.insert(flags.begin(), {"--state-dir", dir / "state"});
   if (std::count(flags.begin(), flags.end(), "--ssd") > 0)
     flags.insert(flags.end(), {"--ssd-dir", dir / "ssd", "--min-free", "0"});
   running_ = Must(bench::DaemonProcess::Start(runtime_dir(), flags));
@@ -43,6 +44,7 @@ v1::FlushReply TestDaemon::Flush() const { return Must(running_->admin.Flush());
 EmbeddedDaemon::EmbeddedDaemon(Bytes ram, Bytes ssd)
     : dir(Must(bench::TempDir::Create())), config(Must(daemon::LoadConfig({}, ""))) {
   config.runtime_dir = dir / "run";
+  config.state_dir = dir / "state";
   config.ram = ram;
   config.ssd = {.directories = {dir / "ssd"}, .budget = ssd};
   config.metrics.clear();

@@ -1,0 +1,25 @@
+// Files that are read and replaced whole.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+
+namespace kvtier {
+
+// No value if there is no such file. Any other failure has the code kUnavailable.
+absl::StatusOr<std::optional<std::string>> ReadSmallFile(const std::filesystem::path& path);
+
+// Atomic, and durable on return. It writes `path`.new first. One call at a time for a path.
+absl::Status ReplaceSmallFile(const std::filesystem::path& path, std::string_view content);
+
+// Creates the directory and its missing ancestors, durably and with mode 0700.
+absl::Status CreatePrivateDirectory(const std::filesystem::path& path);
+
+// The path itself if it exists, else its nearest ancestor that does.
+std::filesystem::path NearestExisting(const std::filesystem::path& path);
+
+}  // namespace kvtier

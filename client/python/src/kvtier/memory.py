@@ -33,8 +33,11 @@ class SharedMemory:
         self.size = size
         self._fd = create_sealed("kvtier-region", size)
         weakref.finalize(self, os.close, self._fd).atexit = False
-        self._mapping = mmap.mmap(self._fd, size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
-        self.address: int = np.frombuffer(self._mapping, np.uint8).ctypes.data
+        self._mapping = mmap.mmap(self._fd, size, mmap.MAP_SHARED)
+        flat = np.frombuffer(self._mapping, np.uint8)
+        # MAP_POPULATE would stall the process's other threads until the last page is there.
+        flat[:: mmap.PAGESIZE] = 0
+        self.address: int = flat.ctypes.data
         _live[self.address] = self
 
     def fileno(self) -> int:

@@ -34,7 +34,7 @@ class OnDevice(torch.Tensor):
         return self
 
 
-def describe(address, size):
+def describe(address, size, ordinal=0):
     return torch.from_numpy(host_bytes(None, address, size)).as_subclass(OnDevice)
 
 
@@ -48,9 +48,6 @@ class StandInDriver(vmm_driver.VmmDriver):
 
     def ensure_context(self, device_index):
         pass
-
-    def uint8_tensor(self, ptr, num_bytes, device_index):
-        return describe(ptr, num_bytes)
 
 
 class DeviceRank(Rank):
@@ -152,6 +149,7 @@ def stand_in(tmp_path_factory):
         STREAMS.append(device.new_stream())
         patch.setattr(torch.cuda, "current_stream", lambda ordinal: STREAMS[0])
         patch.setattr(extensible_tensor, "get_vmm_driver", StandInDriver)
+        patch.setattr(extensible_tensor, "uint8_tensor_from_ptr", describe)
         patch.setattr(vmm_driver, "vmm_unavailable_reason", lambda handle_types: None)
         patch.setattr(
             torch.accelerator, "synchronize", lambda _: device.download(scratch, 1, STREAMS[0])

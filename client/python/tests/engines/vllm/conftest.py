@@ -44,12 +44,13 @@ def model_dir(tmp_path_factory):
 
 
 @pytest.fixture
-def start_engine(daemon, model_dir):
+def start_engine(daemon, model_dir, monkeypatch):
     """Each engine starts with an empty cache of its own, so only the daemon can give it a hit."""
+    # On a loaded machine, the default timeouts would turn a hit into a miss.
+    monkeypatch.setattr("kvtier._connection._ATTEMPT_SECONDS", 20)
     with contextlib.ExitStack() as stack:
 
         def start(settings=None, model=model_dir, **options):
-            # On a loaded machine, the default timeout would turn a hit into a miss.
             usual = {"runtime_dir": str(daemon.runtime_dir), "weights": "v1", "lookup_timeout": 20}
             settings = usual | (settings or {})
             return stack.enter_context(contextlib.closing(Engine(model, settings, **options)))

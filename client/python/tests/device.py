@@ -5,8 +5,9 @@ from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 
 import numpy as np
 
-from kvtier._cuda import flags
+from kvtier import SharedMemory
 from kvtier._cuda.driver import call, devices
+from kvtier._cuda.pinned import Pin
 
 CHUNK = 2 << 20
 
@@ -64,13 +65,14 @@ def new_stream():
 @contextlib.contextmanager
 def held_back(stream):
     """Work that is queued on the stream within the block runs after it. Other streams go on."""
-    flags.set_up(devices()[0])
-    flag = flags.reserve(devices()[0], 1)
-    flag.hold_back(stream, 1)
+    gpu, word = devices()[0], SharedMemory(4)
+    pin = Pin(gpu, word)
+    gpu.call("cuStreamWaitValue32_v2", c_void_p(stream), c_uint64(pin.address_on(gpu)), 1, 0)
     try:
         yield
     finally:
-        flag.raise_to(1)
+        word.bytes[0] = 1
+        gpu.call("cuStreamSynchronize", c_void_p(stream))
 
 
 def copy(target, source, size, stream=0, wait=True):

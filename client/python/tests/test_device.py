@@ -1,6 +1,7 @@
 """Device regions on every path, against the stand-in for the CUDA driver."""
 
 import contextlib
+import ctypes
 import os
 import tempfile
 from concurrent import futures
@@ -332,17 +333,9 @@ def test_a_stream_that_does_not_move_costs_only_its_own_transfers(client, daemon
 
 
 @pytest.mark.parametrize("on_stream", [False, True])
-def test_each_layer_is_in_place_once_it_has_been_awaited(client, daemon, path, switched, on_stream):
+def test_each_layer_is_in_place_once_it_has_been_awaited(client, on_stream):
     cache, stream = Cache(client), device.new_stream()
-    lease = cache.store()
-    if on_stream and path == GpuPath.DIRECT:
-        with switched("stall", daemon.pid):
-            load = cache.load(lease, layers=3)
-            assert load.await_layer(0, stream) and not load.done()
-            assert futures.wait([load], TIMEOUT).not_done
-            assert not Event(driver.devices()[0], stream).is_done()
-    else:
-        load = cache.load(lease, layers=3)
+    load = cache.load(cache.store(), layers=3)
     for layer in range(3):
         assert load.await_layer(layer, stream if on_stream else None)
         assert np.array_equal(cache.loaded(stream)[layer], cache.content[layer])
@@ -352,19 +345,17 @@ def test_each_layer_is_in_place_once_it_has_been_awaited(client, daemon, path, s
 
 @pytest.mark.parametrize("path", [GpuPath.DIRECT])
 @pytest.mark.parametrize("ending", ["kill", "timeout", "cancel", "close"])
-def test_no_stream_is_left_waiting_for_a_layer(client, daemon, switched, ending):
+def test_no_stream_ever_waits_for_a_layer(client, daemon, switched, ending):
     cache, stream = Cache(client), device.new_stream()
-    with switched("stall", daemon.pid):
-        load = cache.load(cache.store(), layers=3, timeout=3 if ending == "timeout" else 600)
-        assert load.await_layer(2, stream)
-        passed = Event(driver.devices()[0], stream)
+    with switched("stall", daemon.pid), futures.ThreadPoolExecutor() as pool:
+        load = cache.load(cache.store(), layers=3, timeout=3 if ending == "timeout" else 60)
+        awaited = pool.submit(load.await_layer, 0, stream)
+        assert futures.wait([awaited], TIMEOUT).not_done
+        eventually(Event(driver.devices()[0], stream).is_done)
         daemon.freeze()
-        assert not passed.is_done()
-        {"kill": daemon.kill, "timeout": load.result, "cancel": load.cancel}.get(
-            ending, client.close
-        )()
-        eventually(passed.is_done)
-        assert load.result().valid_length == 0
+        endings = {"kill": daemon.kill, "timeout": load.result, "cancel": load.cancel}
+        endings.get(ending, client.close)()
+        assert awaited.result(20) is False and load.result().valid_length == 0
         daemon.kill()
     load.blocks_free.result(20)
 
@@ -502,15 +493,24 @@ def test_the_gpu_tier_counts_for_its_own_gpu_and_can_be_viewed_in_place(start):
     assert view.held and np.array_equal(found, cache.content[:, 2])
 
 
-def test_a_flag_is_reused_only_after_its_last_value_and_never_falls(monkeypatch):
-    gpu = driver.devices()[0]
+def test_a_flag_is_reused_only_after_it_has_reached_its_value(monkeypatch):
+    gpu, stream = driver.devices()[0], device.new_stream()
     monkeypatch.setattr(flags, "_WORDS", 2)
     monkeypatch.setattr(flags, "_table", None)
     flags.set_up(gpu)
-    first, _ = flags.reserve(gpu, 2), flags.reserve(gpu, 1)
-    first.raise_to(1)
-    assert flags.reserve(gpu, 1) is None
-    first.raise_to(2)
-    flags.reserve(gpu, 1).raise_to(1)
-    first.raise_to(2)
-    assert flags._table.words[first.word] == 3
+    with device.held_back(stream):
+        assert [flags.raised_by(gpu, stream) for _ in range(3)] == [(0, 1), (1, 1), None]
+    assert flags.raised_by(gpu, stream) == (0, 2)
+    eventually(Event(gpu, stream).is_done)
+
+
+def test_the_client_relaxes_the_capture_mode_only_during_its_own_calls():
+    def mode():
+        found = ctypes.c_int()
+        driver.call("cuThreadExchangeStreamCaptureMode", ctypes.byref(found))
+        driver.call("cuThreadExchangeStreamCaptureMode", ctypes.byref(ctypes.c_int(found.value)))
+        return found.value
+
+    with driver.devices()[0].current():
+        assert mode() == 2
+    assert mode() == 0

@@ -75,3 +75,17 @@ def test_a_slow_close_does_not_overtake_the_next_open(client, monkeypatch):
     again = client.open(SPEC)
     eventually(lambda: closed)
     assert stores(client, again)
+
+
+def test_a_namespace_that_no_daemon_has_opened_is_refused_after_an_invalidation(client, daemon):
+    daemon.kill()
+    unanswered, built = client.open(SPEC), kvtier.Namespace(weights(1))
+    other = client.open(dataclasses.replace(SPEC, model="other"))
+    client.close()
+    daemon.start()
+    time.sleep(2.1)  # Generations count whole seconds, and a fresh namespace takes any.
+    daemon.command("invalidate", SPEC.model, "--yes")
+    with kvtier.Client(daemon.runtime_dir) as later:
+        for space in (unanswered, built):
+            assert later.probe(space, KEYS).error.code == Code.FAILED_PRECONDITION
+        assert stores(later, other) and stores(later, later.open(SPEC))

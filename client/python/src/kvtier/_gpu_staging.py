@@ -15,7 +15,7 @@ from kvtier._cuda.driver import Device
 from kvtier._cuda.memory import DeviceBuffer
 from kvtier._cuda.pinned import Pin
 from kvtier._cuda.streams import Event, Stream
-from kvtier._cuda.vmm import DeviceMemory
+from kvtier._cuda.vmm import DrainedMemory
 from kvtier._deadline import Deadline
 from kvtier._geometry import DeviceSegment, pieces_of
 from kvtier._pipelines import BATCH_BYTES, DEPTH, Mover
@@ -39,7 +39,7 @@ _log = logging.getLogger("kvtier")
 class _GpuArea:
     """An area as the GPU sees it, and the list of pieces of the copy that uses it."""
 
-    def __init__(self, device: Device, area: Area, memory: DeviceMemory | None = None) -> None:
+    def __init__(self, device: Device, area: Area, memory: DrainedMemory | None = None) -> None:
         self.id, self.start, self.size = area.id, area.start, area.size
         self.is_on_gpu = memory is not None
         self.pieces = kernel.PieceList(device)
@@ -140,7 +140,7 @@ class GpuStaging:
         size = max(size, BATCH_BYTES)
         if not self._why_host:
             try:
-                memory = DeviceMemory(size, self.device.ordinal)
+                memory = DrainedMemory(size, self.device.ordinal)
                 describe = DeviceBuffer(memory, memory.address, size).describe
                 area = Area(self._session, size, describe, deadline, self._mark())
                 return _GpuArea(self.device, area, memory)

@@ -58,7 +58,7 @@ class Fence:
         """Fills a request's `after`, or else waits here."""
         # A daemon that predates flags sends no such size, and would ignore the flag.
         if self._flag and scope.session.attached.smallest_direct_piece_bytes:
-            after.word, after.value = self._flag.word, self._flag.value(1)
+            after.word, after.value = self._flag
         else:
             scope.wait_until(self.event.is_done)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import os
 import sys
@@ -93,8 +92,10 @@ class Client:
     def open(self, spec: NamespaceSpec, *, timeout: float = 10) -> Namespace:
         """Never fails. While the daemon refuses the namespace, calls in it give misses."""
         space = Namespace(spec)
-        with contextlib.suppress(CacheError):
+        try:
             self._opened(space, Deadline(timeout))
+        except CacheError:
+            space.note_failed_open()
         self._connection.remember(space)
         return space
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -11,7 +10,6 @@ from kvtier._background import Running
 from kvtier._calls import LoadCall
 from kvtier._channel import Canceller
 from kvtier._connection import Connection
-from kvtier._cuda import flags
 from kvtier._deadline import Deadline
 from kvtier._gpu_staging import GpuStaging
 from kvtier._pipelines import LoadPipeline
@@ -23,7 +21,6 @@ from kvtier._transfer import (
     fence_for,
     register_all,
     staged_segments,
-    stream_handle,
 )
 from kvtier.errors import CacheError
 from kvtier.leases import Lease, check_is_hit
@@ -58,8 +55,7 @@ class PendingLoad(Running[LoadResult]):
         """Every segment before this length is in place. Moves on early only with `progress`."""
         self._canceller = Canceller()
         self._progressed = threading.Condition()
-        self._layers = pb.LayerProgress()
-        self._layer_flag: flags.Flag | None = None
+        self._complete_layers = 0
         self._await_free: Callable[[], None] | None = None
         self._lease: Lease | None = lease
 
@@ -87,26 +83,15 @@ class PendingLoad(Running[LoadResult]):
     def await_layer(self, layer: int, stream: CudaStream | None = None) -> bool:
         """For a load with `layers`: True once that layer of every segment is in place.
 
-        False if the load ends short. A later layer can still fail, so check the result too. With
-        `stream`, it returns as soon as it has made that stream wait for the layer. The stream is
-        released when the load ends at the latest, whatever becomes of the daemon. A staged load
-        reports no layers, so there it returns when the load ends.
+        False if the load ends short. A later layer can still fail, so check the result too. A
+        staged load reports no layers, so there it returns when the load ends.
+
+        It waits on the host, so work that is then queued on `stream`, or any other, sees the layer.
+        A stream that waited for Python would hang once a thread blocked on it with the GIL held.
         """
-
-        def reached() -> int:
-            return self._layers.complete if stream is None else self._layers.recorded
-
         with self._progressed:
-            self._progressed.wait_for(lambda: self.done() or layer < reached())
-        if self.done():
-            return self.result().complete
-        if stream is None or layer < self._layers.complete:
-            return True
-        if self._layer_flag:
-            with contextlib.suppress(CacheError):
-                self._layer_flag.hold_back(stream_handle(stream), layer + 1)
-                return True
-        return self.await_layer(layer)
+            self._progressed.wait_for(lambda: self.done() or layer < self._complete_layers)
+        return self.result().complete if self.done() else True
 
     def _run(
         self,
@@ -122,21 +107,16 @@ class PendingLoad(Running[LoadResult]):
             if staging and fence:
                 result = self._load_staged(scope, regions, request, staging, fence)
             else:
-                result = self._load_directly(scope, regions, request, fence)
+                result = self._load_directly(scope, request, fence)
         except CacheError as error:
             result = failed_load(self._have, error)
-        finally:
-            if self._layer_flag:  # However the load ends, no stream is left waiting.
-                self._layer_flag.raise_to(request.layers)
         self._finish(result)
 
     def _load_directly(
-        self, scope: Scope, regions: list[Region], request: pb.LoadRequest, fence: Fence | None
+        self, scope: Scope, request: pb.LoadRequest, fence: Fence | None
     ) -> LoadResult:
         if fence:
             fence.pass_on(request.after, scope)
-        if request.layers and regions[0].device:
-            self._layer_flag = flags.reserve(regions[0].device, request.layers)
         call = LoadCall(scope, request)
         try:
             return call.result(self._note_progress)
@@ -167,10 +147,8 @@ class PendingLoad(Running[LoadResult]):
         if reply.HasField("copied_length"):
             self.copied_length = reply.copied_length
         elif reply.HasField("layers"):
-            if self._layer_flag:
-                self._layer_flag.raise_to(reply.layers.complete)
             with self._progressed:
-                self._layers = reply.layers
+                self._complete_layers = reply.layers.complete
                 self._progressed.notify_all()
 
     def _finish(self, result: LoadResult) -> None:

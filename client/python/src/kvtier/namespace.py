@@ -1,6 +1,7 @@
 """Namespaces: everything besides the prompt that changes a segment's bytes."""
 
 import enum
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -22,6 +23,7 @@ _TEXTS = (
     "tenant",
 )
 _NUMBERS = ("first_layer", "layer_count", "tokens_per_segment")
+_FRESH_SECONDS = 2
 
 
 class HitRule(enum.IntEnum):
@@ -115,6 +117,8 @@ class Namespace:
         """Set by the first daemon to open it, and shown to every later one."""
         self.error: CacheError | None = None
         """Why the daemon refused the latest attempt to open it. Each call tries again."""
+        self._created = time.time()
+        self._tried = False
         self._request = pb.OpenNamespaceRequest(
             description=pb.NamespaceDescriptor(
                 extras=spec.extras, **{name: getattr(spec, name) for name in _TEXTS + _NUMBERS}
@@ -126,9 +130,22 @@ class Namespace:
         )
 
     def open_request(self) -> pb.OpenNamespaceRequest:
-        request = pb.OpenNamespaceRequest(expected_generation=self.generation)
+        request = pb.OpenNamespaceRequest(expected_generation=self._newest_generation())
         request.MergeFrom(self._request)
         return request
+
+    def note_failed_open(self) -> None:
+        self._tried = True
+
+    def _newest_generation(self) -> int | None:
+        """The last that this namespace's KV can belong to. A generation is the Unix time of its
+        invalidation, so one that no daemon has opened yet goes by when it was made.
+        """
+        if self.generation is not None:
+            return self.generation
+        if self._tried:
+            return int(self._created) - 1
+        return int(self._created) if time.time() - self._created > _FRESH_SECONDS else None
 
     def chain(self, keys: Sequence[bytes]) -> pb.Chain:
         sizes = set(map(len, keys)) or {1}

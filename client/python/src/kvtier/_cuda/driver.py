@@ -13,6 +13,7 @@ from kvtier.errors import CacheError, Code
 LIBRARY = "libcuda.so.1"
 
 _NOT_READY = 600
+_RELAXED_CAPTURE = 2
 _this_thread = threading.local()
 
 
@@ -83,9 +84,13 @@ class Device:
             return
         call("cuCtxPushCurrent_v2", self._context)
         _this_thread.device = self
+        # By default, a query or an allocation spoils the graph that any other thread is capturing.
+        mode = c_int(_RELAXED_CAPTURE)
+        _library().cuThreadExchangeStreamCaptureMode(byref(mode))
         try:
             yield
         finally:
+            _library().cuThreadExchangeStreamCaptureMode(byref(mode))
             _this_thread.device = outer
             call("cuCtxPopCurrent_v2", byref(c_void_p()))
 

@@ -1,4 +1,4 @@
-"""Words in pinned shared memory that order the daemon's copies against an engine's streams.
+"""Words in pinned shared memory that order the daemon's copies after an engine's streams.
 
 Unlike interprocess events, they work between users, and either side may die at any time. A word
 only rises, and is reused only once it has reached its last value. So a late waiter is never held
@@ -10,6 +10,7 @@ from __future__ import annotations
 import os
 import threading
 from ctypes import c_uint32, c_uint64, c_void_p
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,6 +24,11 @@ _WORDS = 16384
 _WRAP = 1 << 32
 
 
+class Flag(NamedTuple):
+    word: int
+    value: int
+
+
 class _Table:
     """The process's words. They are never freed, as a stream may write them at any later time."""
 
@@ -34,44 +40,13 @@ class _Table:
         self._last_values = [0] * _WORDS
         self._next = 0
 
-    def reserve(self, device: Device, steps: int) -> Flag | None:
+    def reserve(self) -> Flag | None:
         for _ in range(_WORDS):
             word, self._next = self._next, (self._next + 1) % _WORDS
-            base = self._last_values[word]
-            if self.words[word] == base:
-                self._last_values[word] = (base + steps) % _WRAP
-                return Flag(self, device, word, base)
+            if self.words[word] == self._last_values[word]:
+                self._last_values[word] = (self._last_values[word] + 1) % _WRAP
+                return Flag(word, self._last_values[word])
         return None
-
-
-class Flag:
-    """One use of a word, which counts steps from 1."""
-
-    def __init__(self, table: _Table, device: Device, word: int, base: int) -> None:
-        self.word = word
-        self._words = table.words
-        self._device = device
-        self._address = c_uint64(table.addresses[device] + 4 * word)
-        self._base = base
-        self._step = 0
-
-    def value(self, step: int) -> int:
-        return (self._base + step) % _WRAP
-
-    def raise_to(self, step: int) -> None:
-        """From one thread of the host. After the last step, the word is no longer this flag's."""
-        if step > self._step:
-            self._step = step
-            self._words[self.word] = self.value(step)
-
-    def raise_after(self, stream: int, step: int) -> None:
-        self._queue("cuStreamWriteValue32_v2", stream, step)
-
-    def hold_back(self, stream: int, step: int) -> None:
-        self._queue("cuStreamWaitValue32_v2", stream, step)
-
-    def _queue(self, function: str, stream: int, step: int) -> None:
-        self._device.call(function, c_void_p(stream), self._address, c_uint32(self.value(step)), 0)
 
 
 _lock = threading.Lock()
@@ -92,23 +67,22 @@ def set_up(device: Device) -> int | None:
         return None
 
 
-def reserve(device: Device, steps: int) -> Flag | None:
-    """The caller must see to it that the flag reaches its last step. None if none is free."""
+def raised_by(device: Device, stream: int) -> Flag | None:
+    """A flag that follows the stream's work so far. None if there can be none."""
     if _table is None or device not in _table.addresses:
         return None
     with _lock:
-        return _table.reserve(device, steps)
-
-
-def raised_by(device: Device, stream: int) -> Flag | None:
-    """A flag of one step, which follows the stream's work so far."""
-    if flag := reserve(device, 1):
+        flag = _table.reserve()
+    if flag:
+        address = c_uint64(_table.addresses[device] + 4 * flag.word)
         try:
-            flag.raise_after(stream, 1)
-            return flag
+            device.call(
+                "cuStreamWriteValue32_v2", c_void_p(stream), address, c_uint32(flag.value), 0
+            )
         except CacheError:  # Not every platform has stream memory operations.
-            flag.raise_to(1)
-    return None
+            _table.words[flag.word] = flag.value
+            return None
+    return flag
 
 
 def _reset_in_child() -> None:

@@ -25,6 +25,8 @@ class DeviceMemory:
     reference, after the GPU's work so far. Raises CacheError if it cannot be allocated.
     """
 
+    _may_be_in_use = True
+
     def __init__(self, size: int, ordinal: int = 0) -> None:
         if size < 1:
             raise ValueError(f"size is {size}; device memory needs at least one byte")
@@ -36,9 +38,15 @@ class DeviceMemory:
             call("cuMemGetAllocationGranularity", byref(step), properties, 0)
             rounded = -(-size // step.value) * step.value
             call("cuMemCreate", byref(physical), c_size_t(rounded), properties, _ZERO)
-            self.address = _map(self, device, physical, rounded, _READ_WRITE)
+            self.address = _map(self, device, physical, rounded, _READ_WRITE, self._may_be_in_use)
         self.size = size
         self.__cuda_array_interface__ = _interface(self.address, size)
+
+
+class DrainedMemory(DeviceMemory):
+    """For an owner that has waited for its own work. Freeing it does not wait for the engine's."""
+
+    _may_be_in_use = False
 
 
 class DeviceBytes:
@@ -56,7 +64,7 @@ class GpuPool:
         physical = c_uint64()
         with device.current():
             call("cuMemImportFromShareableHandle", byref(physical), c_void_p(fd), HANDLE_TYPE_FD)
-            self.address = _map(self, device, physical, size, _READ)
+            self.address = _map(self, device, physical, size, _READ, may_be_in_use=True)
 
     def __getitem__(self, part: slice) -> DeviceBytes:
         return DeviceBytes(self, part.start, part.stop - part.start)
@@ -67,7 +75,9 @@ def _interface(address: int, size: int) -> dict[str, Any]:
     return {"version": 3, "data": (address, False), "shape": (size,), "typestr": "|u1"}
 
 
-def _map(owner: object, device: Device, physical: c_uint64, size: int, access: int) -> int:
+def _map(
+    owner: object, device: Device, physical: c_uint64, size: int, access: int, may_be_in_use: bool
+) -> int:
     """Maps the allocation for as long as `owner` lives, and releases the handle."""
     address, length = c_uint64(), c_size_t(size)
     try:
@@ -84,7 +94,8 @@ def _map(owner: object, device: Device, physical: c_uint64, size: int, access: i
 
     def free() -> None:
         with unmap, contextlib.suppress(CacheError):
-            device.call("cuCtxSynchronize")  # Unlike cuMemFree, cuMemUnmap need not wait.
+            if may_be_in_use:  # Unlike cuMemFree, cuMemUnmap need not wait.
+                device.call("cuCtxSynchronize")
 
     weakref.finalize(owner, _background.defer, free).atexit = False
     return address.value

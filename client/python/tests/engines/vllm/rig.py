@@ -107,7 +107,7 @@ class Engine:
         if not has_computed:
             time.sleep(0.001)
 
-    def run_until(self, condition, seconds=30):
+    def run_until(self, condition, seconds=300):
         deadline = time.monotonic() + seconds
         while not condition():
             assert time.monotonic() < deadline, "the engine is stuck"

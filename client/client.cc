@@ -2,6 +2,9 @@
 
 #include <unistd.h>
 
+#include <ctime>
+#include <thread>
+
 #include "base/errors.h"
 
 #include "base/runtime_dir.h"
@@ -11,6 +14,7 @@
 namespace kvtier {
 namespace {
 
+constexpr std::chrono::microseconds kStagedTransferPoll{200};
 constexpr std::chrono::seconds kIntroductionTime{10};
 
 ClientOptions WithDefaults(ClientOptions options) {
@@ -42,8 +46,11 @@ absl::StatusOr<Namespace> Client::Open(const NamespaceSpec& spec) {
   const Namespace space(new client::NamespaceState{connection_, RandomId(), spec, DigestOf(spec)});
   // The daemon is told now if it is there, so that the first request is fast.
   const Time deadline = Clock::now() + kIntroductionTime;
-  if (const auto session = connection_->Current(deadline); session.ok())
-    (*session)->Open(*space, deadline).IgnoreError();
+  const time_t asked = std::time(nullptr);
+  const auto session = connection_->Current(deadline);
+  // An invalidation raises the generation to the Unix time. So one that comes before the daemon
+  // first answers still refuses this worker, whose weights are older.
+  if (!session.ok() || !(*session)->Open(*space, deadline).ok()) space->generation = asked - 1;
   connection_->Remember(space);
   return space;
 }
@@ -89,6 +96,12 @@ absl::Status Client::Unregister(const Region& region, Duration timeout) {
   if (!region) return Invalid("the region is null; get it from Client::Register");
   region->unregistered = true;
   const Time deadline = client::DeadlineAfter(timeout);
+  for (; region->staged_placements > 0; std::this_thread::sleep_for(kStagedTransferPoll)) {
+    if (Clock::now() >= deadline) {
+      return absl::FailedPreconditionError(
+          "region is still in use by a transfer; end that and call Unregister again");
+    }
+  }
   const auto session = connection_->Current(deadline);
   return session.ok() ? (*session)->Unregister(region->id, deadline) : absl::OkStatus();
 }

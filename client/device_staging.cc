@@ -15,24 +15,25 @@ constexpr std::chrono::milliseconds kCancellationPoll{20};
 
 }  // namespace
 
-DeviceStaging::DeviceStaging(const Session& session, const gpu::Device& device, std::string reason)
-    : session_(session), device_(device), reason_(std::move(reason)) {
-  if (auto kernel = gpu::CopyKernel::Load(device); kernel.ok()) kernel_ = *std::move(kernel);
+DeviceStaging::DeviceStaging(const Session& session, const RegionState& region, std::string reason)
+    : session_(session),
+      connection_(region.connection),
+      device_(*region.device()),
+      reason_(std::move(reason)) {
+  if (auto kernel = gpu::CopyKernel::Load(device_); kernel.ok()) kernel_ = *std::move(kernel);
   for (Pool& pool : pools_) {
     while (pool.idle.size() < kAreasPerUse) pool.idle.push_back(std::make_unique<Area>());
   }
 }
 
 absl::StatusOr<std::shared_ptr<DeviceStaging>> DeviceStaging::Create(const Session& session,
-                                                                     const gpu::Device& device,
+                                                                     const RegionState& region,
                                                                      std::string reason,
                                                                      Time deadline) {
-  std::shared_ptr<DeviceStaging> staging(new DeviceStaging(session, device, std::move(reason)));
-  const absl::Status status =
-      staging->Take(Use::kLoad, kStagingBatch, /*wait=*/true, deadline, Canceller()).status();
-  if (status.ok()) return staging;
-  staging->Unregister(deadline).IgnoreError();
-  return status;
+  std::shared_ptr<DeviceStaging> staging(new DeviceStaging(session, region, std::move(reason)));
+  KVTIER_RETURN_IF_ERROR(
+      staging->Take(Use::kLoad, kStagingBatch, /*wait=*/true, deadline, Canceller()).status());
+  return staging;
 }
 
 absl::StatusOr<std::unique_ptr<DeviceStaging::Area>> DeviceStaging::AwaitTurn(
@@ -87,14 +88,14 @@ absl::Status DeviceStaging::Prepare(Area& area, Bytes size, Time deadline) {
     KVTIER_ASSIGN_OR_RETURN(area.stream, gpu::Stream::Create(device_));
   }
   absl::Status status;
-  if (area.memory.size < size) status = Replace(area, size, obstacle().ok(), deadline);
+  if (area.memory.size < size) status = Replace(area, size, obstacle().ok());
   if (status.ok() && !area.is_registered) status = Register(area, deadline);
   if (!area.host && absl::IsFailedPrecondition(status)) {
     {
       const Lock lock(mutex_);
       obstacle_ = status;
     }
-    KVTIER_RETURN_IF_ERROR(Replace(area, size, /*on_device=*/false, deadline));
+    KVTIER_RETURN_IF_ERROR(Replace(area, size, /*on_device=*/false));
     status = Register(area, deadline);
   }
   // Until it can be pinned, the area still works, slowly.
@@ -104,15 +105,14 @@ absl::Status DeviceStaging::Prepare(Area& area, Bytes size, Time deadline) {
 }
 
 // Fails with kFailedPrecondition where host memory would do.
-absl::Status DeviceStaging::Replace(Area& area, Bytes size, bool on_device, Time deadline) {
-  if (area.region) KVTIER_RETURN_IF_ERROR(session_.SendUnregister(area.region->id, deadline));
+absl::Status DeviceStaging::Replace(Area& area, Bytes size, bool on_device) {
   area.is_registered = false;
   area.region = nullptr;
   area.memory = {};
   area.host.reset();
   if (!on_device) {
     KVTIER_ASSIGN_OR_RETURN(SharedMemory host, SharedMemory::Create(size));
-    KVTIER_ASSIGN_OR_RETURN(area.region, NewRegion(nullptr, {host.buffer()}, {}));
+    KVTIER_ASSIGN_OR_RETURN(area.region, NewRegion(connection_.lock(), {host.buffer()}, {}));
     area.memory = {gpu::AddressOf(host.bytes().data()), size};
     area.host = std::move(host);
     return absl::OkStatus();
@@ -123,8 +123,8 @@ absl::Status DeviceStaging::Replace(Area& area, Bytes size, bool on_device, Time
                  Message(memory.status()));
   }
   KVTIER_ASSIGN_OR_RETURN(
-      area.region,
-      NewRegion(nullptr, {Buffer::Device(gpu::PointerTo(memory->address), memory->size)}, {}));
+      area.region, NewRegion(connection_.lock(),
+                             {Buffer::Device(gpu::PointerTo(memory->address), memory->size)}, {}));
   area.memory = *memory;
   return absl::OkStatus();
 }
@@ -136,11 +136,6 @@ absl::Status DeviceStaging::Register(Area& area, Time deadline) {
   v1::Staging mark;
   mark.set_device(device_.uuid());
   mark.set_reason(reason.substr(0, kMaxReasonBytes));
-  {
-    const Lock lock(mutex_);
-    std::erase(announced_, area.region->id);
-    announced_.push_back(area.region->id);
-  }
   absl::Status status = session_.SendRegister(*area.region, &mark, deadline);
   area.is_registered = status.ok();
   return status;
@@ -162,7 +157,11 @@ absl::Status DeviceStaging::Unregister(Time deadline) {
   std::vector<uint64_t> regions;
   {
     const Lock lock(mutex_);
-    regions = announced_;
+    for (const Pool& pool : pools_) {
+      for (const auto& area : pool.idle) {
+        if (area->region) regions.push_back(area->region->id);
+      }
+    }
   }
   absl::Status status;
   for (const uint64_t id : regions) status.Update(session_.SendUnregister(id, deadline));

@@ -34,9 +34,9 @@ class DeviceStaging : public std::enable_shared_from_this<DeviceStaging> {
     std::vector<gpu::Owner> in_use;  // By the stream's latest copy.
   };
 
-  // Registers the first area, which settles the path. `reason` is why regions are staged.
+  // Registers the first area, which settles the path. `reason` is why `region` is staged.
   static absl::StatusOr<std::shared_ptr<DeviceStaging>> Create(const Session& session,
-                                                               const gpu::Device& device,
+                                                               const RegionState& region,
                                                                std::string reason, Time deadline);
 
   // An area of at least `size`, which returns when the last copy of the pointer goes, after its
@@ -45,7 +45,8 @@ class DeviceStaging : public std::enable_shared_from_this<DeviceStaging> {
                                              const Canceller& canceller);
   // Queues copies between the area and this process's blocks, and gives an event after them.
   absl::StatusOr<gpu::Event> Copy(Area& area, std::span<const gpu::Piece> pieces);
-  // Has the daemon let go of the areas. No transfer may begin afterwards.
+  // Has the daemon let go of the idle areas now, for an engine that needs the memory. Otherwise an
+  // area is unregistered in the background when it is destroyed.
   absl::Status Unregister(Time deadline);
 
   const gpu::Device& device() const { return device_; }
@@ -56,23 +57,23 @@ class DeviceStaging : public std::enable_shared_from_this<DeviceStaging> {
     std::deque<const void*> waiting;
   };
 
-  DeviceStaging(const Session& session, const gpu::Device& device, std::string reason);
+  DeviceStaging(const Session& session, const RegionState& region, std::string reason);
   absl::StatusOr<std::unique_ptr<Area>> AwaitTurn(Use use, bool wait, Time deadline,
                                                   const Canceller& canceller);
   absl::Status Prepare(Area& area, Bytes size, Time deadline);
-  absl::Status Replace(Area& area, Bytes size, bool on_device, Time deadline);
+  absl::Status Replace(Area& area, Bytes size, bool on_device);
   absl::Status Register(Area& area, Time deadline);
   absl::Status obstacle();
 
   const Session& session_;
+  const std::weak_ptr<Connection> connection_;
   const gpu::Device& device_;
   const std::string reason_;
   std::unique_ptr<gpu::CopyKernel> kernel_;  // Null if the driver cannot load it.
 
   Mutex mutex_;
   Condition changed_;
-  absl::Status obstacle_ ABSL_GUARDED_BY(mutex_);            // To areas on the device.
-  std::vector<uint64_t> announced_ ABSL_GUARDED_BY(mutex_);  // Regions that the daemon may have.
+  absl::Status obstacle_ ABSL_GUARDED_BY(mutex_);  // To areas on the device.
   std::array<Pool, 2> pools_ ABSL_GUARDED_BY(mutex_);
 };
 

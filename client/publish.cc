@@ -39,9 +39,7 @@ void RunPublish(Connection& connection, const Namespace& space, KeySpan keys,
   if (!staging.ok()) return finish(staging.status());
   if (*staging) {
     StagedTransfer transfer(**session, **staging, placements, order, deadline, state.abandoner);
-    const absl::StatusOr<PublishResult> result = transfer.Publish(begin);
-    transfer.AwaitOwnCopies(deadline);  // The caller may unmap the source once there is a result.
-    return finish(result);
+    return finish(transfer.Publish(begin));
   }
   Describe(placements, *begin.mutable_placements());
   const absl::Status ordered = order.PassOn(begin, deadline, state.abandoner);

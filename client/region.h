@@ -29,10 +29,12 @@ struct RegionState {
   const Geometry geometry;
   const int flags_memfd;  // Negative for host memory, and if the flags could not be pinned.
   std::atomic<bool> unregistered = false;
+  // How many placements this process may be copying to or from. A transfer counts them before it
+  // looks at `unregistered`, and Unregister sets that before it waits for them.
+  std::atomic<size_t> staged_placements = 0;
 };
 
-// Checks and describes a region, without telling the daemon. Without a connection, its owner has to
-// unregister it.
+// Checks and describes a region, without telling the daemon.
 absl::StatusOr<Region> NewRegion(const std::shared_ptr<Connection>& connection,
                                  const std::vector<Buffer>& buffers, const Layout& layout);
 

@@ -39,9 +39,12 @@ absl::Status Session::AwaitEnd() {
   for (v1::AttachReply later; attachment_->Read(later);) {
   }
   const absl::Status status = attachment_->Finish();
-  const Lock lock(mutex_);
-  mapped_.clear();   // A dead daemon's memory is freed only when the last mapping goes.
-  regions_.clear();  // And with them the staging areas.
+  // A dead daemon's memory is freed only when the last mapping goes. Those and the staging areas
+  // are destroyed outside the lock, since CUDA may wait for the engine's work first.
+  const auto unneeded = [this] {
+    const Lock lock(mutex_);
+    return std::pair(std::exchange(mapped_, {}), std::exchange(regions_, {}));
+  }();
   return status.ok() || absl::IsCancelled(status) ? absl::UnavailableError("the daemon has stopped")
                                                   : status;
 }

@@ -108,7 +108,7 @@ absl::StatusOr<std::shared_ptr<DeviceStaging>> Session::ChoosePath(const RegionS
     const Lock lock(mutex_);
     if (auto shared = StagingOn(region.device())) return shared;
   }
-  return DeviceStaging::Create(*this, *region.device(), std::move(reason), deadline);
+  return DeviceStaging::Create(*this, region, std::move(reason), deadline);
 }
 
 absl::StatusOr<std::shared_ptr<DeviceStaging>> Session::Register(const RegionState& region,

@@ -17,10 +17,14 @@ StagedTransfer::StagedTransfer(Session& session, DeviceStaging& staging,
       deadline_(deadline),
       canceller_(canceller),
       by_position_(ByPosition(std::span(placements))),
-      unbatched_(by_position_) {}
+      unbatched_(by_position_) {
+  for (const Placement& placement : placements_) ++placement.region->staged_placements;
+}
 
 StagedTransfer::~StagedTransfer() {
   if (!batches_.empty()) canceller_.Cancel();
+  AwaitOwnCopies(Time::max());
+  for (const Placement& placement : placements_) --placement.region->staged_placements;
   for (Batch& batch : batches_) {
     if (batch.publish.valid()) batch.publish.wait();
     if (batch.load.valid()) batch.open_transfer = batch.load.get().open_transfer;
@@ -70,6 +74,7 @@ absl::Status StagedTransfer::Copy(Batch& batch, bool to_blocks, uint32_t end) {
   std::vector<gpu::Piece> pieces;
   for (size_t i = 0; i < batch.indices.size() && batch.in_area[i].position < end; ++i) {
     const Placement& placement = placements_[batch.indices[i]];
+    if (placement.region->unregistered) return Invalid("the region has been unregistered");
     const Range& slot = batch.in_area[i].footprint.ranges.front();
     placement.region->geometry.ForEachCopy(
         placement.footprint, {{slot.offset, slot.size}}, {Bytes(0), slot.size},

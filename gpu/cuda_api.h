@@ -38,6 +38,7 @@ inline constexpr unsigned kHostPortable = 1;
 inline constexpr unsigned kHostDeviceMap = 2;
 inline constexpr unsigned kWaitUntilReached = 0;
 
+inline constexpr int kCaptureRelaxed = 2;
 inline constexpr int kDeviceComputeMode = 20;
 inline constexpr int kComputeModeShared = 0;
 
@@ -95,6 +96,7 @@ struct CopyAttributes {
   X(DevicePrimaryCtxRetain, , Context*, int)                                              \
   X(CtxPushCurrent, _v2, Context)                                                         \
   X(CtxPopCurrent, _v2, Context*)                                                         \
+  X(ThreadExchangeStreamCaptureMode, , int*)                                              \
   X(MemAlloc, _v2, Address*, size_t)                                                      \
   X(MemFree, _v2, Address)                                                                \
   X(MemGetInfo, _v2, size_t*, size_t*)                                                    \

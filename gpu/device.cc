@@ -80,11 +80,14 @@ absl::StatusOr<cuda::Context> Device::PrimaryContext() const {
 Device::Scope::Scope(const Device& device) {
   const absl::StatusOr<cuda::Context> context = device.PrimaryContext();
   status_ = context.ok() ? KVTIER_CUDA(CtxPushCurrent, *context) : context.status();
+  if (status_.ok()) cuda::api().ThreadExchangeStreamCaptureMode(&capture_mode_);
 }
 
 Device::Scope::~Scope() {
   cuda::Context popped = nullptr;
-  if (status_.ok()) cuda::api().CtxPopCurrent(&popped);
+  if (!status_.ok()) return;
+  cuda::api().ThreadExchangeStreamCaptureMode(&capture_mode_);
+  cuda::api().CtxPopCurrent(&popped);
 }
 
 }  // namespace kvtier::gpu

@@ -18,7 +18,9 @@ class Device {
   // `uuid` is as nvidia-smi -L prints it.
   static absl::StatusOr<const Device*> Find(std::string_view uuid);
 
-  // Makes the device's primary context, the one that frameworks use, current on this thread.
+  // Makes the device's primary context, the one that frameworks use, current on this thread. It
+  // also relaxes the thread's capture mode: otherwise a call such as cuEventQuery would spoil a
+  // CUDA graph that one of the engine's threads is capturing.
   class [[nodiscard]] Scope {
    public:
     explicit Scope(const Device& device);
@@ -31,6 +33,7 @@ class Device {
 
    private:
     absl::Status status_;
+    int capture_mode_ = cuda::kCaptureRelaxed;
   };
 
   // Fails unless several processes may have a context on the device. It creates none.

@@ -44,8 +44,13 @@ std::variant<ExtentList, RamSpace::Lack> RamSpace::Claim(Bytes size, Purpose pur
     if (victim->ssd != SsdState::kPresent) {
       if (purpose == Purpose::kReadAhead) return Lack::kForNow;
       const Time since = patience.waiting_since.value_or(context_.now);
+      // A policy may have learnt, since it asked for the write, that the SSD is not worth a wait.
       const bool waits =
-          purpose == Purpose::kPublish || context_.now - since < context_.config.patience;
+          context_.now - since < context_.config.patience ||
+          (purpose == Purpose::kPublish &&
+           inventory_.policy()
+               .AdmitToSsd(victim->id, Occasion::kLeaving, writes_.IsFree({}).value_or(false))
+               .yes);
       if (waits && writes_.Demote(*victim)) {
         patience.waiting_since = since;
         return Lack::kForWrite;

@@ -1,4 +1,6 @@
 // Register and Unregister.
+#include <algorithm>
+
 #include "base/errors.h"
 #include "base/limits.h"
 #include "daemon/rpc/calls.h"
@@ -9,12 +11,20 @@ namespace {
 
 constexpr std::chrono::seconds kTimeToUnmap{5};
 
-absl::StatusOr<BufferSource> SourceOf(const Worker& worker, const v1::Buffer& buffer,
-                                      std::vector<DescriptorId>& used) {
+std::vector<DescriptorId> DescriptorsIn(const v1::RegisterRequest& request) {
+  std::vector<DescriptorId> ids;
+  for (const v1::Buffer& buffer : request.buffers()) {
+    if (buffer.has_memfd()) ids.push_back(DescriptorId{buffer.memfd()});
+    for (const v1::CudaVmm::Chunk& chunk : buffer.cuda_vmm().chunks())
+      ids.push_back(DescriptorId{chunk.descriptor_id()});
+  }
+  return ids;
+}
+
+absl::StatusOr<BufferSource> SourceOf(const Worker& worker, const v1::Buffer& buffer) {
   BufferSource source;
   const auto add_descriptor = [&](uint64_t id, Bytes size) -> absl::Status {
-    KVTIER_ASSIGN_OR_RETURN(auto fd,
-                            worker.regions.FindDescriptor(used.emplace_back(DescriptorId{id})));
+    KVTIER_ASSIGN_OR_RETURN(auto fd, worker.regions.FindDescriptor(DescriptorId{id}));
     source.descriptors.push_back({std::move(fd), size});
     return absl::OkStatus();
   };
@@ -29,9 +39,6 @@ absl::StatusOr<BufferSource> SourceOf(const Worker& worker, const v1::Buffer& bu
               {Bytes(ipc.offset_bytes()), Bytes(ipc.size_bytes())}};
   } else if (buffer.has_cuda_vmm()) {
     const v1::CudaVmm& vmm = buffer.cuda_vmm();
-    if (used.size() + vmm.chunks_size() > kMaxDescriptorsPerRegion)
-      return Invalid("the region has more than {} chunks, which is the limit",
-                     kMaxDescriptorsPerRegion);
     source = {BufferSource::Kind::kCudaVmm,
               {},
               vmm.device(),
@@ -45,29 +52,24 @@ absl::StatusOr<BufferSource> SourceOf(const Worker& worker, const v1::Buffer& bu
   return source;
 }
 
-}  // namespace
-
-absl::Status Serve(Driver& driver, const v1::RegisterRequest& request, v1::RegisterReply& reply) {
-  KVTIER_ASSIGN_OR_RETURN(const auto worker, driver.FindWorker(request.worker_token()));
+absl::Status Register(RegionMapper& mapper, Worker& worker, const v1::RegisterRequest& request,
+                      RegionId id) {
   if (request.buffers().empty() ||
       static_cast<size_t>(request.buffers_size()) > kMaxBuffersPerRegion) {
     return Invalid("buffers has {} entries; it must have 1 to {}", request.buffers_size(),
                    kMaxBuffersPerRegion);
   }
-  reply.set_region(request.region() == 0 ? RandomId() : request.region());
   RegionSource source{.layout = FromProto(request.layout())};
-  KVTIER_ASSIGN_OR_RETURN(source.claim, worker->regions.Announce(RegionId{reply.region()}));
-  std::vector<DescriptorId> used;
+  KVTIER_ASSIGN_OR_RETURN(source.claim, worker.regions.Announce(id));
   for (const v1::Buffer& buffer : request.buffers()) {
-    absl::StatusOr<BufferSource> found = SourceOf(*worker, buffer, used);
+    absl::StatusOr<BufferSource> found = SourceOf(worker, buffer);
     if (!found.ok())
       return Within(fmt::format("buffers[{}]", source.buffers.size()), found.status());
     source.buffers.push_back(*std::move(found));
   }
   if (request.flags_memfd() != 0) {
-    KVTIER_ASSIGN_OR_RETURN(
-        source.flags,
-        worker->regions.FindDescriptor(used.emplace_back(DescriptorId{request.flags_memfd()})));
+    KVTIER_ASSIGN_OR_RETURN(source.flags,
+                            worker.regions.FindDescriptor(DescriptorId{request.flags_memfd()}));
   }
   if (request.has_staging()) {
     const v1::Staging& staging = request.staging();
@@ -77,8 +79,25 @@ absl::Status Serve(Driver& driver, const v1::RegisterRequest& request, v1::Regis
     }
     source.staging = {.device = staging.device(), .reason = staging.reason()};
   }
-  KVTIER_ASSIGN_OR_RETURN(const auto region, driver.mapper().Map(std::move(source)));
-  return worker->regions.Add(RegionId{reply.region()}, region, used);
+  KVTIER_ASSIGN_OR_RETURN(const auto region, mapper.Map(std::move(source)));
+  return worker.regions.Add(id, region);
+}
+
+}  // namespace
+
+absl::Status Serve(Driver& driver, const v1::RegisterRequest& request, v1::RegisterReply& reply) {
+  KVTIER_ASSIGN_OR_RETURN(const auto worker, driver.FindWorker(request.worker_token()));
+  reply.set_region(request.region() == 0 ? RandomId() : request.region());
+  std::vector<DescriptorId> used = DescriptorsIn(request);
+  absl::Status status = used.size() > kMaxDescriptorsPerRegion
+                            ? Invalid("the region has more than {} chunks, which is the limit",
+                                      kMaxDescriptorsPerRegion)
+                            : Register(driver.mapper(), *worker, request, RegionId{reply.region()});
+  // A descriptor of device memory keeps that memory allocated, so a refusal closes it too.
+  used.push_back(DescriptorId{request.flags_memfd()});
+  if (status.ok() || !std::ranges::all_of(request.buffers(), &v1::Buffer::has_memfd))
+    worker->regions.CloseDescriptors(used);
+  return status;
 }
 
 absl::Status Serve(Driver& driver, const v1::UnregisterRequest& request,

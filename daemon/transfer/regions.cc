@@ -23,7 +23,7 @@ absl::StatusOr<DescriptorId> Regions::AddDescriptor(UniqueFd fd) {
   const Lock lock(mutex_);
   descriptors_[id] = std::make_shared<UniqueFd>(std::move(fd));
   latest_descriptors_.push_back(id);
-  // Refused and abandoned registrations leave descriptors behind, so the oldest gives way. One
+  // Abandoned registrations leave descriptors behind, so the oldest gives way. One
   // region can need all of its chunks and its flags.
   if (latest_descriptors_.size() > kMaxDescriptorsPerRegion + 1) {
     descriptors_.erase(latest_descriptors_.front());
@@ -40,6 +40,11 @@ absl::StatusOr<std::shared_ptr<const UniqueFd>> Regions::FindDescriptor(Descript
   return found->second;
 }
 
+void Regions::CloseDescriptors(const std::vector<DescriptorId>& ids) {
+  const Lock lock(mutex_);
+  for (const DescriptorId id : ids) descriptors_.erase(id);
+}
+
 absl::StatusOr<std::shared_ptr<void>> Regions::Announce(RegionId id) {
   const Lock lock(mutex_);
   if (removed_.contains(id)) return Removed();
@@ -49,8 +54,7 @@ absl::StatusOr<std::shared_ptr<void>> Regions::Announce(RegionId id) {
   return claim;
 }
 
-absl::Status Regions::Add(RegionId id, const std::shared_ptr<const Region>& region,
-                          const std::vector<DescriptorId>& used) {
+absl::Status Regions::Add(RegionId id, const std::shared_ptr<const Region>& region) {
   const Lock lock(mutex_);
   if (removed_.contains(id) || cleared_) return Removed();
   if (regions_.size() >= kMaxRegionsPerWorker && !regions_.contains(id)) {
@@ -59,7 +63,6 @@ absl::Status Regions::Add(RegionId id, const std::shared_ptr<const Region>& regi
                  kMaxRegionsPerWorker);
   }
   regions_.try_emplace(id, region);
-  for (const DescriptorId descriptor : used) descriptors_.erase(descriptor);
   return absl::OkStatus();
 }
 

@@ -23,13 +23,13 @@ class Regions {
  public:
   absl::StatusOr<DescriptorId> AddDescriptor(UniqueFd fd);
   absl::StatusOr<std::shared_ptr<const UniqueFd>> FindDescriptor(DescriptorId id) const;
+  void CloseDescriptors(const std::vector<DescriptorId>& ids);
 
   // Comes before any mapping for that id, so that an Unregister can wait for it. Both this and Add
   // refuse an id that has been removed, because an Unregister can overtake its Register.
   absl::StatusOr<std::shared_ptr<void>> Announce(RegionId id);
-  // Keeps the region that already has this id, if any. Closes the descriptors that were `used`.
-  absl::Status Add(RegionId id, const std::shared_ptr<const Region>& region,
-                   const std::vector<DescriptorId>& used);
+  // Keeps the region that already has this id, if any.
+  absl::Status Add(RegionId id, const std::shared_ptr<const Region>& region);
   // Gives the region's claim. Until that has expired, the call can be repeated.
   absl::StatusOr<std::weak_ptr<void>> Remove(RegionId id);
   // For a worker that has gone. Its running transfers keep what they use.

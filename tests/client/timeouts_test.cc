@@ -1,6 +1,7 @@
 // The client with a daemon that is absent, frozen or restarted.
 #include <algorithm>
 #include <csignal>
+#include <filesystem>
 
 #include "tests/support/checks.h"
 #include "tests/support/test_daemon.h"
@@ -131,6 +132,24 @@ TEST_CASE_METHOD(ClientRig,
   CHECK_FALSE(lease.Release());
   CHECK_THAT(Client({.runtime_dir = daemon.runtime_dir()}).CheckDaemon(kImpatient.timeout),
              IsError(Code::kUnavailable, "does not answer"));
+}
+
+TEST_CASE_METHOD(ClientRig, "an invalidation also refuses a worker that has never been answered") {
+  daemon.Stop(SIGTERM);
+  std::filesystem::create_directory(daemon.dir / "later");
+  Client early({.runtime_dir = daemon.dir / "later/run"});
+  const Namespace space = Must(early.Open(TestWorker::Spec()));
+  daemon.Start();
+  const bool invalidated = GENERATE(false, true);
+  if (invalidated) {
+    REQUIRE(
+        RunProgram({"kvtier", "invalidate", "test", "--yes", "--runtime-dir", daemon.runtime_dir()})
+            .code == 0);
+  }
+  std::filesystem::create_directory_symlink(daemon.runtime_dir(), daemon.dir / "later/run");
+  REQUIRE(Eventually([&] { return early.CheckDaemon().ok(); }));
+  CHECK(early.Probe(space, keys).status.code() ==
+        (invalidated ? Code::kFailedPrecondition : Code::kOk));
 }
 
 }  // namespace

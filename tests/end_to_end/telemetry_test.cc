@@ -89,7 +89,8 @@ TEST_CASE("a disk that hangs after many fast writes fails the check through its 
 }
 
 TEST_CASE("the counters agree with what the client sent and with the kernel") {
-  TestDaemon daemon({"--ram", "8MiB", "--ssd", "128MiB", "--metrics", "127.0.0.1:0"});
+  TestDaemon daemon(
+      {"--ram", "8MiB", "--ssd", "128MiB", "--metrics", "127.0.0.1:0", "--arena-view", "on"});
   const auto kernel = [&](const std::string& field) {
     const std::string io = ReadFile(fmt::format("/proc/{}/io", daemon.process().pid()));
     return std::stod(io.substr(io.find("\n" + field + ": ") + field.size() + 3));

@@ -7,7 +7,9 @@
 #include <nlohmann/json.hpp>
 #include <thread>
 
+#include "bench/device_bytes.h"
 #include "gpu/flags.h"
+#include "gpu/vmm.h"
 #include "tests/gpu/device_worker.h"
 #include "tests/support/checks.h"
 #include "tests/support/scrape.h"
@@ -169,6 +171,41 @@ TEST_CASE("where the daemon can have no device memory the client goes through th
   const std::string context =
       fmt::format("{}/context0-{}", std::getenv("TEST_DEVICE_DIR"), daemon.pid());
   CHECK(std::filesystem::exists(context) == setting.ends_with("wsl2"));
+}
+
+TEST_CASE("device memory that the daemon has refused is not kept allocated", "[.][faults]") {
+  TestDaemon daemon({"--ram", "16MiB", "--gpu-copy", "host"});
+  Client client({.runtime_dir = daemon.runtime_dir()});
+  const Bytes before = Must(bench::FreeDeviceMemory(Gpu()));
+  gpu::Memory memory = Must(gpu::AllocateChunks(Gpu(), 8));
+  Must(client.Unregister(
+      Must(client.Register({Buffer::Device(gpu::PointerTo(memory.address), memory.size)}))));
+  memory = {};
+  CHECK(Eventually([&] { return Must(bench::FreeDeviceMemory(Gpu())) >= before; }));
+}
+
+TEST_CASE("an abandoned staged publish never reads a region that has been unregistered",
+          "[.][faults]") {
+  TestDaemon daemon({"--ram", "16MiB"});
+  DeviceWorker worker(daemon.runtime_dir(), KiB(16), 4);
+  worker.Publish(1);
+  const gpu::Stream stream = Must(gpu::Stream::Create(Gpu()));
+  const std::unique_ptr<gpu::Flag> gate = Must(gpu::Flag::Borrow(Gpu(), 1));
+  Must(gate->HoldBack(stream.handle, 1));
+  gpu::Memory memory = Must(gpu::AllocateChunks(Gpu(), 1));
+  const Region region =
+      Must(worker.client.Register({Buffer::Device(gpu::PointerTo(memory.address), memory.size)},
+                                  {2, {{0, {}, KiB(4), KiB(4)}}}));
+  PendingPublish publish = worker.client.Publish(
+      worker.space, ChainNamed(2, 1), {{0, 0, region, {.blocks = {0}}}}, {.stream = stream.handle});
+  std::this_thread::sleep_for(std::chrono::milliseconds(50));
+  gate->Raise(1);
+  std::this_thread::sleep_for(std::chrono::microseconds(GENERATE(0, 500, 1500, 3000)));
+  publish.Abandon();
+  Must(worker.client.Unregister(region));
+  memory = {};
+  publish.Wait();
+  CHECK(worker.Restore(1).valid_length == 4);  // A fault would have broken this process's context.
 }
 
 TEST_CASE("a worker with no device memory to spare, or none that it can pin, still stages",

@@ -102,8 +102,8 @@ class Client {
   // memory that the daemon cannot map is staged instead; see docs/gpu.md.
   absl::StatusOr<Region> Register(const std::vector<Buffer>& buffers, const Layout& layout = {});
 
-  // Returns once the daemon has unmapped the region, whose transfers must have ended. The region
-  // cannot be used afterwards.
+  // Returns once neither the daemon nor the client touches the region, whose transfers must have
+  // ended. The region cannot be used afterwards.
   absl::Status Unregister(const Region& region, Duration timeout = std::chrono::seconds(30));
 
   ProbeResult Probe(const Namespace& space, KeySpan keys, const LookupOptions& options = {});

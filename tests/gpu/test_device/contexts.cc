@@ -162,6 +162,13 @@ TEST_DEVICE_CALL cuCtxPushCurrent_v2(cuda::Context context) {
   return cuda::kSuccess;
 }
 
+TEST_DEVICE_CALL cuThreadExchangeStreamCaptureMode(int* mode) {
+  thread_local int current = 0;
+  if (*mode < 0 || *mode > 2) return kInvalidValue;
+  std::swap(*mode, current);
+  return cuda::kSuccess;
+}
+
 TEST_DEVICE_CALL cuCtxPopCurrent_v2(cuda::Context* /*context*/) {
   if (context_depth == 0) return kInvalidContext;
   --context_depth;

@@ -1,6 +1,7 @@
 #include "daemon/config.h"
 
 #include <fmt/format.h>
+#include <unistd.h>
 
 #include "base/descriptor_socket.h"
 #include "base/errors.h"
@@ -9,7 +10,9 @@
 #include "daemon/ledger.h"
 #include "daemon/machine.h"
 #include "daemon/path_spelling.h"
+#include "daemon/waiting.h"
 #include "storage/extent.h"
+#include "storage/small_file.h"
 #include "storage/ssd/directories.h"
 
 namespace kvtier::daemon {
@@ -54,6 +57,19 @@ void CheckDirectories(Config& config, Problems& problems) {
   if (state.chosen() && IsWithin(config.state_dir, config.runtime_dir)) {
     problems.push_back(Invalid("{}: it must outlive a reboot, so it cannot lie in --runtime-dir {}",
                                state.source, config.runtime_dir));
+  }
+  const auto check_writable = [dir = config.state_dir] {
+    const std::string existing = NearestExisting(dir);
+    return access((existing + "/").c_str(), W_OK | X_OK) == 0
+               ? absl::OkStatus()
+               : SystemError(errno, "cannot write in {}", existing);
+  };
+  if (const absl::Status writable =
+          UnlessHung(kTimeToLookAtDisk, check_writable).value_or(absl::OkStatus());
+      !writable.ok()) {
+    config.warnings.push_back(
+        fmt::format("kvtier invalidate and clear will fail: {}; choose another --state-dir",
+                    Message(writable)));
   }
   for (const std::string& ssd : config.ssd.directories) {
     const auto keep_apart = [&](const std::string& other, std::string_view name) {

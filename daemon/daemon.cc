@@ -40,7 +40,8 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const Config& config) {
   KVTIER_ASSIGN_OR_RETURN(daemon->driver_, Driver::Open(config));
   for (const std::string& warning : config.warnings) WriteLog(Level::kWarning, warning);
   if (daemon->driver_->ssd() != nullptr) {
-    daemon->ssd_keeper_ = std::make_unique<SsdKeeper>(*daemon->driver_, kLongestWaitForSsd);
+    daemon->ssd_keeper_ =
+        std::make_unique<SsdKeeper>(*daemon->driver_, config.ssd.directories, kLongestWaitForSsd);
   }
   daemon->upkeep_ = std::make_unique<Upkeep>(*daemon->driver_);
   daemon->reloader_ = std::make_unique<Reloader>(config, *daemon->driver_, *daemon->upkeep_);

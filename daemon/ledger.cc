@@ -26,9 +26,14 @@ constexpr std::string_view kMagic = "KVTGEN1\n";
 constexpr std::chrono::seconds kWatchPeriod{1};
 constexpr std::chrono::milliseconds kAskPeriod{50};
 
-bool IsOwnDirectory(const char* path) {
-  struct stat info {};
-  return path != nullptr && *path == '/' && stat(path, &info) == 0 && info.st_uid == geteuid();
+constexpr const char* kNoteInStore = "kvtier.manifest.ledger";
+
+// A read-only or hung disk may hold a ledger and may recover, so it is no reason to look elsewhere.
+bool IsOpenToUser(const fs::path& dir) {
+  const auto look = [dir] {
+    return access(NearestExisting(dir).c_str(), W_OK | X_OK) == 0 || errno != EACCES;
+  };
+  return dir.is_absolute() && UnlessHung(kTimeToLookAtDisk, look).value_or(true);
 }
 
 // The machine counts because a home directory may be shared by a whole cluster.
@@ -57,17 +62,28 @@ absl::StatusOr<Generations> Read(const fs::path& path) {
   return Error(Code::kDataLoss, "{} is damaged", path.string());
 }
 
-// Tells cheaply whether a file has changed.
+// For a damaged file.
+Generations AllInvalidated(const absl::Status& why) {
+  Log(Level::kError, "{}; every model counts as invalidated, since it is unknown which ones were",
+      Message(why));
+  Generations all;
+  all.Raise("", kOneInvalidation, std::chrono::system_clock::now());
+  return all;
+}
+
+// Tells cheaply whether a file has changed. Empty if it is missing.
 std::string StampOf(const fs::path& path) {
   struct stat info {};
-  stat(path.c_str(), &info);
+  if (stat(path.c_str(), &info) != 0) return "";
   return fmt::format("{} {} {}.{}", info.st_ino, info.st_size, info.st_mtim.tv_sec,
                      info.st_mtim.tv_nsec);
 }
 
 // One of the ledger's files, and what is known of it.
 struct File {
-  bool IsCurrent(uint64_t wanted) const { return version == wanted && stamp == StampOf(path); }
+  bool IsCurrent(uint64_t wanted) const {
+    return version == wanted && !stamp.empty() && stamp == StampOf(path);
+  }
 
   // Keeps what else the file holds, so that two daemons that come to share it lose nothing.
   absl::Status Update(Generations generations, uint64_t wanted) {
@@ -90,19 +106,19 @@ struct File {
 }  // namespace
 
 std::string DefaultStateDir() {
-  if (const char* dir = std::getenv("XDG_STATE_HOME"); dir != nullptr && *dir == '/')
-    return fmt::format("{}/kvtier", dir);
-  // HOME may be unset, or still that of whoever changed the user.
+  // Both variables may still be those of whoever changed the user.
+  if (const char* base = std::getenv("XDG_STATE_HOME"); base != nullptr) {
+    if (const fs::path dir = fs::path(base) / "kvtier"; IsOpenToUser(dir)) return dir;
+  }
   const char* variable = std::getenv("HOME");
   const passwd* user = variable == nullptr ? getpwuid(geteuid()) : nullptr;
-  const std::string home = variable != nullptr ? variable : user != nullptr ? user->pw_dir : "";
-  const auto is_own = [home] { return IsOwnDirectory(home.c_str()); };
-  if (UnlessHung(kTimeToLookAtDisk, is_own).value_or(true)) return home + "/.local/state/kvtier";
+  const fs::path home = variable != nullptr ? variable : user != nullptr ? user->pw_dir : "";
+  if (const fs::path dir = home / ".local/state/kvtier"; IsOpenToUser(dir)) return dir;
   return fmt::format("/var/tmp/kvtier-{}", geteuid());
 }
 
 Ledger::Ledger(const std::string& state_dir, const std::string& runtime_dir)
-    : home_(fs::path(state_dir) / FileNameFor(runtime_dir)),
+    : home_(fs::absolute(state_dir) / FileNameFor(runtime_dir)),
       copy_(fs::path(runtime_dir) / "kvtier.generations") {
   Load();
   thread_ = std::thread([this] { Run(); });
@@ -125,11 +141,52 @@ void Ledger::Load() {
   const Generations copied = Read(copy_).value_or(Generations());
   Merge(copied);
   if (at_home.ok()) return Merge(*at_home);
-  const bool has_copy = copied != Generations();
-  Log(Level::kError, "{}; {}", Message(at_home.status()),
-      has_copy ? "using the copy in the runtime directory"
-               : "every model counts as invalidated, since it is unknown which ones were");
-  if (!has_copy) Raise("", kOneInvalidation);
+  if (copied != Generations())
+    return Log(Level::kError, "{}; using the copy in the runtime directory",
+               Message(at_home.status()));
+  if (absl::IsDataLoss(at_home.status())) return Merge(AllInvalidated(at_home.status()));
+  Log(Level::kError, "{}; until it can be read, nothing from before this start is trusted",
+      Message(at_home.status()));
+  const Lock lock(mutex_);
+  unread_ = at_home.status();
+}
+
+void Ledger::TryToRead() {
+  if (const Lock lock(mutex_); unread_.ok() || read_late_) return;
+  absl::StatusOr<Generations> found = Read(home_);
+  if (absl::IsDataLoss(found.status())) found = AllInvalidated(found.status());
+  const Lock lock(mutex_);
+  if (found.ok()) read_late_ = *std::move(found);
+}
+
+absl::Status Ledger::unread() const {
+  const Lock lock(mutex_);
+  return unread_;
+}
+
+bool Ledger::CatchUp() {
+  const Lock lock(mutex_);
+  if (!read_late_) return false;
+  if (generations_.Merge(*std::exchange(read_late_, std::nullopt))) ++version_;
+  unread_ = absl::OkStatus();
+  return true;
+}
+
+Generations Ledger::ReadFormer(const std::string& directory) const {
+  const std::optional<std::string> former =
+      ReadSmallFile(fs::path(directory) / kNoteInStore).value_or(std::nullopt);
+  if (!former || *former == home_.string()) return {};
+  const absl::StatusOr<Generations> found = Read(*former);
+  if (absl::IsDataLoss(found.status())) return AllInvalidated(found.status());
+  if (!found.ok())
+    Log(Level::kWarning, "the SSD tier's former ledger: {}", Message(found.status()));
+  return found.value_or(Generations());
+}
+
+absl::Status Ledger::NameIn(const std::string& directory) const {
+  const fs::path note = fs::path(directory) / kNoteInStore;
+  if (ReadSmallFile(note).value_or(std::nullopt) == home_.string()) return absl::OkStatus();
+  return ReplaceSmallFile(note, home_.string());
 }
 
 uint64_t Ledger::GenerationOf(std::string_view model) const {
@@ -158,6 +215,8 @@ void Ledger::Merge(const Generations& other) {
 
 absl::Status Ledger::Save(absl::FunctionRef<bool()> give_up) {
   const Lock lock(mutex_);
+  if (!health_.ok()) ++version_;  // The answer must be that of a new try.
+  changed_.NotifyAll();
   for (const uint64_t wanted = version_; tried_version_ < wanted;) {
     if (give_up())
       return Error(Code::kDeadlineExceeded, "the disk of {} does not answer", home_.string());
@@ -168,7 +227,7 @@ absl::Status Ledger::Save(absl::FunctionRef<bool()> give_up) {
 
 absl::Status Ledger::health() const {
   const Lock lock(mutex_);
-  return health_;
+  return unread_.ok() ? health_ : unread_;
 }
 
 void Ledger::Run() {
@@ -185,10 +244,11 @@ void Ledger::Run() {
       if (stopping_) return;
       version = version_;
     }
+    TryToRead();
     if (version == 0) continue;
     if (!copy.IsCurrent(version)) copy.Update(Copy(), version).IgnoreError();
-    absl::Status status;
-    if (!home.IsCurrent(version)) {
+    absl::Status status = unread();  // Writing would lose what it holds.
+    if (status.ok() && !home.IsCurrent(version)) {
       status = CreatePrivateDirectory(home_.parent_path());
       if (status.ok()) status = home.Update(Copy(), version);
     }

@@ -69,6 +69,7 @@ struct Disk {
   Bytes stored;
   Bytes data;  // The part of that in data files.
   bool is_memory = false;
+  bool looks_unmounted = false;
 };
 
 using Disks = std::map<dev_t, Disk>;
@@ -97,6 +98,11 @@ absl::Status AddToItsDisk(const std::string& directory, Disks& disks) {
   ++disk.directories;
   disk.size = Bytes(space.f_frsize) * space.f_blocks;
   disk.free = Bytes(space.f_frsize) * space.f_bavail;
+  // A mount point that has nothing on it is empty and, unlike a directory of the daemon's, not
+  // private.
+  if (std::error_code unreadable;
+      fs::is_empty(existing, unreadable) && (info.st_mode & S_IXOTH) != 0)
+    disk.looks_unmounted = true;
   disk.is_memory = space.f_type == TMPFS_MAGIC;
   std::error_code error;
   for (fs::directory_iterator next(directory, error); next != fs::directory_iterator();
@@ -119,14 +125,6 @@ absl::StatusOr<Disks> DisksOf(const std::vector<std::string>& directories) {
   };
   return UnlessHung(kTimeToLookAtDisk, look)
       .value_or(absl::UnavailableError("its disk does not answer"));
-}
-
-// The least budget from which no stored segment is evicted to make room for the index's share.
-Bytes BudgetThatKeeps(Bytes stored, Bytes data, size_t directories) {
-  for (Bytes total = RoundUp(stored, MiB(1));; total += MiB(1)) {
-    const absl::StatusOr<SsdBudget> parts = SsdBudget::Divide(total, directories);
-    if (data == Bytes(0) || (parts.ok() && parts->data >= data)) return total;
-  }
 }
 
 // Half of the room, in which the store's own files count as free, so that it is the same after a
@@ -187,40 +185,7 @@ absl::Status FitSegments(Bytes room, const MemoryLimit& cgroup, Config& config) 
       FormatSize(cgroup.size), cgroup.file, FormatSize(room), room / each);
 }
 
-}  // namespace
-
-size_t VisibleGpus() {
-  size_t count = 0;
-  std::error_code ignored;
-  for (const fs::directory_entry& entry : fs::directory_iterator("/dev", ignored)) {
-    const std::string name = entry.path().filename();
-    count += name.starts_with("nvidia") && std::isdigit(name[6]) != 0 ? 1 : 0;
-  }
-  return count;
-}
-
-std::optional<MemoryLimit> CgroupMemoryLimit(const fs::path& root) {
-  std::optional<MemoryLimit> limit;
-  std::ifstream mounts(root / "proc/self/mountinfo");
-  for (std::string line; std::getline(mounts, line);) {
-    const std::vector<std::string> fields = absl::StrSplit(line, ' ');
-    if (fields.size() < 10) continue;
-    const std::string& type = fields[fields.size() - 3];
-    if (type != "cgroup2" && (type != "cgroup" || fields.back().find("memory") == line.npos))
-      continue;
-    const std::optional<fs::path> own = OwnCgroup(root, type == "cgroup" ? "memory" : "");
-    if (!own) continue;
-    // In a container, the mount shows only a part of the hierarchy.
-    const fs::path below_mount = own->lexically_relative(fields[3]);
-    if (below_mount.string().starts_with("..")) continue;
-    fs::path cgroup = root / fs::path(fields[4]).relative_path();
-    Tighten(cgroup, limit);
-    for (const fs::path& child : below_mount) Tighten(cgroup /= child, limit);
-  }
-  return limit;
-}
-
-absl::Status FitRam(const std::optional<MemoryLimit>& cgroup, size_t gpus, Config& config) {
+absl::Status FitMemory(const std::optional<MemoryLimit>& cgroup, size_t gpus, Config& config) {
   Given& given = config.given.at("ram");
   const Bytes installed = Bytes(sysconf(_SC_PAGESIZE)) * sysconf(_SC_PHYS_PAGES);
   const bool confined = cgroup && cgroup->size < installed;
@@ -256,6 +221,52 @@ absl::Status FitRam(const std::optional<MemoryLimit>& cgroup, size_t gpus, Confi
       cgroup->file);
 }
 
+}  // namespace
+
+size_t VisibleGpus() {
+  size_t count = 0;
+  std::error_code ignored;
+  for (const fs::directory_entry& entry : fs::directory_iterator("/dev", ignored)) {
+    const std::string name = entry.path().filename();
+    count += name.starts_with("nvidia") && std::isdigit(name[6]) != 0 ? 1 : 0;
+  }
+  return count;
+}
+
+std::optional<MemoryLimit> CgroupMemoryLimit(const fs::path& root) {
+  std::optional<MemoryLimit> limit;
+  std::ifstream mounts(root / "proc/self/mountinfo");
+  for (std::string line; std::getline(mounts, line);) {
+    const std::vector<std::string> fields = absl::StrSplit(line, ' ');
+    if (fields.size() < 10) continue;
+    const std::string& type = fields[fields.size() - 3];
+    if (type != "cgroup2" && (type != "cgroup" || fields.back().find("memory") == line.npos))
+      continue;
+    const std::optional<fs::path> own = OwnCgroup(root, type == "cgroup" ? "memory" : "");
+    if (!own) continue;
+    // In a container, the mount shows only a part of the hierarchy.
+    const fs::path below_mount = own->lexically_relative(fields[3]);
+    if (below_mount.string().starts_with("..")) continue;
+    fs::path cgroup = root / fs::path(fields[4]).relative_path();
+    Tighten(cgroup, limit);
+    for (const fs::path& child : below_mount) Tighten(cgroup /= child, limit);
+  }
+  return limit;
+}
+
+absl::Status FitRam(const std::optional<MemoryLimit>& cgroup, size_t gpus, Config& config) {
+  Given& copy = config.given.at("gpu-copy");
+  if (Config tried = config; gpus > 0 && !copy.chosen() && config.gpu.pool == Bytes(0) &&
+                             !FitMemory(cgroup, gpus, tried).ok()) {
+    config.gpu.copy = GpuCopy::kHost;
+    copy.values = {"host"};
+    copy.origin = "default, changed for the memory limit";
+    config.warnings.push_back(fmt::format(
+        "the memory limit has no room for CUDA contexts on {} GPUs, so --gpu-copy is host", gpus));
+  }
+  return FitMemory(cgroup, gpus, config);
+}
+
 absl::Status FitSsd(Config& config) {
   const SsdConfig& ssd = config.ssd;
   if (ssd.directories.empty()) return absl::OkStatus();
@@ -281,6 +292,11 @@ absl::Status FitSsd(Config& config) {
                     FormatSize(ssd.budget), FormatSize(disk.free + disk.stored), disk.directory,
                     FormatSize(ssd.min_free));
     // A disk that others have filled must not stop a start.
+    if (needed > disk.size && disk.looks_unmounted) {
+      config.warnings.push_back(lack +
+                                "; the SSD tier waits for a larger disk to be mounted there");
+      continue;
+    }
     if (needed > disk.size)
       return Error(Code::kFailedPrecondition, "{}; lower it or choose another --ssd-dir", lack);
     config.warnings.push_back(lack + "; the SSD tier turns read-only when it gets there");

@@ -29,6 +29,8 @@ Driver::Driver(std::unique_ptr<Arena> arena, const Config& config)
     : boot_id_(RandomBytes(kTokenBytes)),
       arena_(std::move(arena)),
       max_segments_(config.max_segments),
+      most_recovered_(config.given.at("max-segments").chosen() ? config.max_segments
+                                                               : kDefaultMaxSegments),
       ledger_(std::make_unique<Ledger>(config.state_dir, config.runtime_dir)),
       meter_(config.criteria),
       gpus_(std::make_unique<Gpus>(config.gpu, *arena_)),
@@ -50,6 +52,8 @@ absl::StatusOr<std::unique_ptr<Driver>> Driver::Open(const Config& config) {
 void Driver::Tick() {
   const Lock lock(mutex_);
   cache_->AdvanceTo(Clock::now());
+  if (ledger_->CatchUp())
+    cache_->Outdate([&](std::string_view model) { return ledger_->GenerationOf(model); });
   ExecuteOrders();
   meter_.RecordCounters(cache_->counters(), Clock::now());
   last_tick_ = Clock::now();
@@ -86,7 +90,7 @@ uint64_t Driver::TakeDrops(Worker& worker) const {
 CacheConfig Driver::SizesFor() const {
   CacheConfig sizes = CacheConfig::For(arena_->size(), ssd_ ? ssd_->budget().data : Bytes(0),
                                        ssd_ ? ssd_->budget().records() : Bytes(0));
-  sizes.max_entries = std::min(sizes.max_entries, max_segments_);
+  sizes.max_entries = std::min(sizes.max_entries, max_segments_.load());
   return sizes;
 }
 
@@ -113,20 +117,29 @@ absl::Status Driver::OpenTiers(const Config& config) {
   return absl::OkStatus();
 }
 
+// A default that was lowered for a memory limit must not cut down an existing store.
+bool Driver::AllowMoreSegments() {
+  constexpr size_t kStep = 1024;
+  if (max_segments_ >= most_recovered_ || cache_->Status().entries < max_segments_) return false;
+  max_segments_ = std::min(max_segments_ + kStep, most_recovered_);
+  cache_->StartSsdResize(TransferId{++last_id_}, SizesFor(), /*give_back=*/false);
+  return true;
+}
+
 absl::Status Driver::RecoverSsd(Time start, const ThreadUsage& before) {
   // The scan waits for the disk, so it holds the lock only for one record at a time.
   const auto scan = [this](const RecordFilters& core) ABSL_NO_THREAD_SAFETY_ANALYSIS {
     mutex_.unlock();
-    absl::Status status =
-        ssd_->Recover({[&](const NamespaceRecord& record) {
-                         const Lock lock(mutex_);
-                         if (record.generation == ledger_->GenerationOf(record.model))
-                           core.offer_namespace(record);
-                       },
-                       [&](const SegmentRecord& record) {
-                         const Lock lock(mutex_);
-                         return core.keep_segment(record);
-                       }});
+    absl::Status status = ssd_->Recover(
+        {[&](const NamespaceRecord& record) {
+           const Lock lock(mutex_);
+           if (record.generation == ledger_->GenerationOf(record.model))
+             core.offer_namespace(record);
+         },
+         [&](const SegmentRecord& record) {
+           const Lock lock(mutex_);
+           return core.keep_segment(record) || (AllowMoreSegments() && core.keep_segment(record));
+         }});
     mutex_.lock();
     return status;
   };
@@ -337,6 +350,9 @@ absl::Status Driver::OpenNamespace(const Worker& worker, NamespaceRecord& record
                                    std::optional<uint64_t> expected) {
   const Lock lock(mutex_);
   if (!worker.attached) return UnknownWorker();
+  if (expected)
+    KVTIER_RETURN_IF_ERROR(
+        Within("it is unknown whether the model was invalidated", ledger_->unread()));
   record.generation = ledger_->GenerationOf(record.model);
   // A lower generation comes from a ledger that was lost, which says nothing against the worker.
   if (expected && *expected < InvalidationsIn(record.generation)) {

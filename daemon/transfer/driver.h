@@ -95,6 +95,7 @@ class Driver {
   absl::Status OpenTiers(const Config& config);
   CacheConfig SizesFor() const;
   void ChangeGenerations(absl::FunctionRef<void()> change);
+  bool AllowMoreSegments() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Tick();
   uint64_t Drops() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void WarnOfDrops() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -124,7 +125,8 @@ class Driver {
 
   const std::string boot_id_;
   const std::unique_ptr<Arena> arena_;
-  const size_t max_segments_;
+  std::atomic<size_t> max_segments_;
+  const size_t most_recovered_;
   const std::unique_ptr<Ledger> ledger_;
   Meter meter_;
   Recorder recorder_;

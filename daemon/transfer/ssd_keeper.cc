@@ -27,9 +27,10 @@ Duration CpuTimeOf(std::jthread& thread) {
 
 }  // namespace
 
-SsdKeeper::SsdKeeper(Driver& driver, Duration patience)
+SsdKeeper::SsdKeeper(Driver& driver, std::vector<std::string> directories, Duration patience)
     : driver_(driver),
       store_(*driver.ssd()),
+      directories_(std::move(directories)),
       patience_(patience),
       thread_([this](const std::stop_token& stop) { Run(stop); }) {
   Duration used = CpuTimeOf(thread_);
@@ -90,7 +91,11 @@ void SsdKeeper::Run(const std::stop_token& stop) {
 absl::Status SsdKeeper::Attach(const std::stop_token& stop) {
   const Time start = Clock::now();
   const ThreadUsage before = ThreadUsage::Now();
+  Ledger& ledger = driver_.ledger();
+  KVTIER_RETURN_IF_ERROR(ledger.unread());
   KVTIER_RETURN_IF_ERROR(store_.Open());
+  for (const std::string& directory : directories_)
+    driver_.MergeGenerations(ledger.ReadFormer(directory));
   driver_.MergeGenerations(store_.manifest().generations);
   KVTIER_RETURN_IF_ERROR(driver_.RecoverSsd(start, before));
   if (was_missed_.exchange(false)) Log(Level::kInfo, "the SSD tier is in_service");
@@ -101,9 +106,12 @@ absl::Status SsdKeeper::Attach(const std::stop_token& stop) {
   const auto give_up = [&, deadline = Clock::now() + patience_] {
     return stop.stop_requested() || Clock::now() >= deadline;
   };
-  driver_.ledger().Save(give_up).IgnoreError();
-  if (const absl::Status saved = store_.SaveGenerations(driver_.ledger().Copy()); !saved.ok())
-    Log(Level::kWarning, "{}", Message(saved));
+  ledger.Save(give_up).IgnoreError();
+  absl::Status noted = store_.SaveGenerations(ledger.Copy());
+  for (const std::string& directory : directories_) {
+    if (noted.ok()) noted = ledger.NameIn(directory);
+  }
+  if (!noted.ok()) Log(Level::kWarning, "{}", Message(noted));
   if (const absl::Status sized = driver_.ApplySsdBudget(false, give_up); !sized.ok())
     Log(Level::kWarning, "the SSD tier is not within its budget yet: {}", Message(sized));
   return absl::OkStatus();

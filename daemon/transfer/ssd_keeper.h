@@ -1,6 +1,8 @@
 #pragma once
 
+#include <string>
 #include <thread>
+#include <vector>
 
 #include "daemon/transfer/driver.h"
 
@@ -16,7 +18,7 @@ class SsdKeeper {
  public:
   // The driver must have a store. Returns once the first try to open it has ended, or has stood
   // still for `patience`.
-  SsdKeeper(Driver& driver, Duration patience);
+  SsdKeeper(Driver& driver, std::vector<std::string> directories, Duration patience);
 
   // Leaves the store as it is. Fails if the thread is still waiting for the disk at the deadline;
   // the destructor would then wait too.
@@ -35,6 +37,7 @@ class SsdKeeper {
 
   Driver& driver_;
   SsdStore& store_;
+  const std::vector<std::string> directories_;
   const Duration patience_;
   Mutex mutex_;
   Condition changed_;

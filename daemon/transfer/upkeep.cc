@@ -43,7 +43,7 @@ absl::StatusOr<Upkeep::Removal> Upkeep::Prune(Sweep sweep, GiveUp give_up) {
 absl::StatusOr<Upkeep::Removal> Upkeep::RaiseGeneration(const std::string& model, uint64_t step,
                                                         GiveUp give_up) {
   driver_.RaiseGeneration(model, step);
-  const absl::Status saved = driver_.ledger().Save(give_up);
+  absl::Status saved = driver_.ledger().Save(give_up);
   // The ledger alone makes it hold, so an SSD that is out of service is left alone.
   const bool ssd_serves =
       driver_.ssd() != nullptr && driver_.CacheNow().ssd_condition != SsdCondition::kOutOfService;
@@ -58,6 +58,7 @@ absl::StatusOr<Upkeep::Removal> Upkeep::RaiseGeneration(const std::string& model
   const Sweep sweep{Chore::kRemoveOutdated, model};
   absl::StatusOr<Removal> removal =
       ssd_serves ? Remove(sweep, before, give_up) : Removal{Complete(sweep)};
+  if (!saved.ok()) saved = driver_.ledger().Save(give_up);  // A full disk may have room now.
   KVTIER_RETURN_IF_ERROR(
       Within("nothing older is served now, but a restart could bring it back", saved));
   return removal;

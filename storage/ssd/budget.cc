@@ -24,4 +24,11 @@ absl::StatusOr<SsdBudget> SsdBudget::Divide(Bytes total, size_t directories, Byt
   return budget;
 }
 
+Bytes BudgetThatKeeps(Bytes stored, Bytes data, size_t directories) {
+  for (Bytes total = RoundUp(stored, MiB(1));; total += MiB(1)) {
+    const absl::StatusOr<SsdBudget> parts = SsdBudget::Divide(total, directories);
+    if (data == Bytes(0) || (parts.ok() && parts->data >= data)) return total;
+  }
+}
+
 }  // namespace kvtier

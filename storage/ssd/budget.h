@@ -25,4 +25,8 @@ struct SsdBudget {
   Bytes total;
 };
 
+// The least budget from which no stored segment is evicted to make room for the index's share.
+// `data` is the part of `stored` that lies in data files.
+Bytes BudgetThatKeeps(Bytes stored, Bytes data, size_t directories);
+
 }  // namespace kvtier

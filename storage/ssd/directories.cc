@@ -22,7 +22,6 @@ namespace fs = std::filesystem;
 
 struct Contents {
   std::vector<fs::path> files;
-  Bytes allocated;
   std::optional<Manifest> manifest;
 };
 
@@ -48,7 +47,6 @@ absl::StatusOr<Contents> Inspect(const fs::path& path) {
     const std::string name = next->path().filename();
     if (name == kDataFileName || name.starts_with(kIndexFileName) ||
         name.starts_with("kvtier.manifest")) {
-      contents.allocated += AllocatedSize(next->path());
       contents.files.push_back(next->path());
     } else if (name == "kvtierd.lock") {
       return Invalid("--ssd-dir {} is a --runtime-dir; they must be different directories",
@@ -81,24 +79,29 @@ std::set<fs::path> MountPointsAbove(const fs::path& path, const char* table) {
   return found;
 }
 
+// A disk that is too small for a chosen budget is not the one that was meant.
+absl::Status CheckDiskSize(const fs::path& path, const SsdConfig& config) {
+  std::error_code error;
+  const Bytes size(fs::space(NearestExisting(path), error).capacity);
+  if (!config.may_shrink || error || config.budget / config.directories.size() <= size ||
+      ReadManifest(path).value_or(std::nullopt))
+    return absl::OkStatus();
+  return Error(Code::kUnavailable, "{} lies on a disk of only {}; is its own disk mounted?",
+               path.string(), FormatSize(size));
+}
+
 // A forgotten flag must not cost the stored segments.
 absl::Status CheckNothingIsLostByMistake(const SsdConfig& config,
                                          const std::vector<Contents>& contents) {
-  Bytes stored;
   for (size_t i = 0; i < contents.size(); ++i) {
     if (!contents[i].manifest) continue;
-    stored += contents[i].allocated;
     if (contents[i].manifest->directory_count == contents.size()) continue;
     return Error(Code::kFailedPrecondition,
                  "--ssd-dir {} belongs to a store of {} directories, but {} are named; name them "
                  "all, or empty it to begin anew",
                  config.directories[i], contents[i].manifest->directory_count, contents.size());
   }
-  if (config.may_shrink || stored <= config.budget) return absl::OkStatus();
-  return Error(
-      Code::kFailedPrecondition,
-      "--ssd-dir {} holds {}, more than the default --ssd of {}; set --ssd to keep or to shrink it",
-      config.directories.front(), FormatSize(stored), FormatSize(config.budget));
+  return absl::OkStatus();
 }
 
 // The paths in their stored order, or nothing if they are not exactly one store.
@@ -159,6 +162,7 @@ absl::StatusOr<Directories> Directories::Open(const SsdConfig& config) {
   std::vector<Contents> contents;
   for (const fs::path& path : paths) {
     KVTIER_RETURN_IF_ERROR(CheckMounted(path));
+    KVTIER_RETURN_IF_ERROR(CheckDiskSize(path, config));
     KVTIER_RETURN_IF_ERROR(CreatePrivateDirectory(path));
     KVTIER_ASSIGN_OR_RETURN(store.locks.emplace_back(), LockDirectory(path));
     KVTIER_ASSIGN_OR_RETURN(contents.emplace_back(), Inspect(path));

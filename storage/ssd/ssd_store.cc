@@ -23,6 +23,16 @@ dev_t DeviceOf(const fs::path& directory) {
   return FileState::Of(NearestExisting(directory)).value_or(FileState()).device;
 }
 
+// Without them, the next Open would discard files that are whole.
+void RestoreManifests(const Directories& directories) {
+  Manifest manifest = directories.manifest;
+  for (uint32_t i = 0; i < directories.paths.size(); ++i) {
+    manifest.directory_number = i;
+    if (const auto found = ReadManifest(directories.paths[i]); found.ok() && !*found)
+      WriteManifest(directories.paths[i], manifest).IgnoreError();
+  }
+}
+
 }  // namespace
 
 SsdStore::SsdStore(const SsdConfig& config, SsdBudget budget, std::byte* memory, ThreadPool& cpu,
@@ -70,8 +80,21 @@ absl::Status SsdStore::Open() {
   KVTIER_RETURN_IF_ERROR(CheckSameDisks());
   SsdConfig present = config_;
   present.budget = budget().total;
-  present.may_shrink = config_.may_shrink || !devices_.empty() || present.budget != config_.budget;
   KVTIER_ASSIGN_OR_RETURN(Directories directories, Directories::Open(present));
+  // A default may have been chosen while the disk was away, and must not cut the store down.
+  if (!config_.may_shrink && devices_.empty() && present.budget == config_.budget) {
+    Bytes data;
+    for (const fs::path& path : directories.paths) {
+      const fs::path file = path / kDataFileName;
+      data += std::min(AllocatedSize(file), FileState::Of(file).value_or(FileState()).size);
+    }
+    const size_t count = directories.paths.size();
+    if (data > budget().data) {
+      KVTIER_ASSIGN_OR_RETURN(const SsdBudget raised,
+                              SsdBudget::Divide(BudgetThatKeeps(data, data, count), count));
+      SetLimits(raised, min_free());
+    }
+  }
   KVTIER_ASSIGN_OR_RETURN(
       std::unique_ptr<DataFiles> files,
       DataFiles::Open({directories.paths, budget().data, min_free(), config_.direct_io, &counts_},
@@ -147,6 +170,8 @@ absl::Status SsdStore::Recover(const RecordFilters& filters) {
 void SsdStore::Close() {
   committer_.reset();
   const Lock index_lock(index_mutex_);
+  if (index_ && CheckIndexFiles().ok() && files_->CheckStillThere().ok())
+    RestoreManifests(*directories_);
   index_.reset();
   // Its rows would pass for good ones beside whatever has taken the data file's place.
   if (std::exchange(index_outlived_data_, false)) {

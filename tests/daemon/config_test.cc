@@ -1,6 +1,7 @@
 #include "daemon/config.h"
 
 #include <fmt/format.h>
+#include <unistd.h>
 
 #include <cstdlib>
 
@@ -189,6 +190,34 @@ TEST_CASE("a disk that has filled up is a warning even for a new store") {
   CHECK_THAT(config.warnings.back(), Catch::Contains("turns read-only"));
 }
 
+TEST_CASE("an empty mount point and an unwritable state directory are warnings") {
+  const auto dir = Must(bench::TempDir::Create());
+  std::filesystem::create_directory(dir / "nvme");
+  std::filesystem::permissions(dir / "nvme", std::filesystem::perms{0755});
+  WriteFile(dir / "file", "");
+  const Config config = Must(
+      Load("ssd = '900TiB'", {{"ssd-dir", dir / "nvme/kv"}, {"state-dir", dir / "file/state"}}));
+  CHECK_THAT(fmt::to_string(fmt::join(config.warnings, "\n")),
+             Catch::Contains("waits for a larger disk") && Catch::Contains("clear will fail"));
+}
+
+TEST_CASE("the default state directory passes over one that is closed to the user") {
+  const auto dir = Must(bench::TempDir::Create());
+  std::filesystem::permissions(dir.path(), std::filesystem::perms{0711});
+  std::filesystem::create_directory(dir / "closed");
+  std::filesystem::permissions(dir / "closed", std::filesystem::perms{0500});
+  std::filesystem::copy_file(bench::ProgramPath("kvtierd"), dir / "kvtierd");
+  std::filesystem::permissions(dir / "kvtierd", std::filesystem::perms{0755});
+  std::filesystem::create_directory(dir / "open");
+  std::filesystem::permissions(dir / "open", std::filesystem::perms::all);
+  std::vector<std::string> command = {"/usr/bin/env", "XDG_STATE_HOME=" + dir / "closed",
+                                      "HOME=" + dir / "open"};
+  if (geteuid() == 0) command.insert(command.end(), {"setpriv", "--reuid=65534"});
+  command.insert(command.end(),
+                 {dir / "kvtierd", "--check-config", "--runtime-dir", dir / "open/run"});
+  CHECK_THAT(RunProgram(command).out, Catch::Contains(dir / "open/.local/state/kvtier"));
+}
+
 TEST_CASE("check-config shows each value with its source and touches nothing") {
   const auto dir = Must(bench::TempDir::Create());
   const std::string file = dir / "kvtier.toml";
@@ -262,10 +291,14 @@ TEST_CASE("a cgroup's limit covers the metadata and the page tables and the CUDA
   Config config = Must(Load("ram = '512MiB'"));
   Must(FitRam(limit, 2, config));
   CHECK(config.max_segments == MiB(1024 - 512 - 64 - 1 - 2 * 200) / Bytes(300));
+  CHECK(config.gpu.copy == GpuCopy::kAuto);
+  Must(FitRam(limit, 3, config));
+  CHECK(config.gpu.copy == GpuCopy::kHost);
+  config = Must(Load("ram = '512MiB'\ngpu_copy = 'dma'"));
   CHECK_THAT(FitRam(limit, 3, config), IsError(Code::kInvalidArgument, "more than the cgroup's"));
   config = Must(Load("ram = '512MiB'\ngpu_copy = 'host'"));
   Must(FitRam(limit, 3, config));
-  config = Must(Load("ram = '512MiB'\nmax_segments = 4000000"));
+  config = Must(Load("ram = '512MiB'\nmax_segments = 4000000\ngpu_copy = 'dma'"));
   Must(FitRam(limit, 0, config));  // Tiers of this size cannot hold that many.
   CHECK_THAT(FitRam(limit, 2, config),
              IsError(Code::kInvalidArgument, "kvtier.toml:2", "lower it to"));

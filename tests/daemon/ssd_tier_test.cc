@@ -184,15 +184,17 @@ TEST_CASE_METHOD(SsdRig, "files that are taken from a running daemon are noticed
   const fs::path ssd = dir / "ssd";
   uint32_t kept = 0;
   SECTION("the directory is deleted") { fs::remove_all(ssd); }
-  SECTION("one file is deleted") {
-    fs::remove(ssd / GENERATE("kvtier.data", "kvtier.index", "kvtier.manifest"));
-  }
+  SECTION("one file is deleted") { fs::remove(ssd / GENERATE("kvtier.data", "kvtier.index")); }
   SECTION("one file is emptied") {
-    fs::resize_file(ssd / GENERATE("kvtier.data", "kvtier.index", "kvtier.manifest"), 0);
+    fs::resize_file(ssd / GENERATE("kvtier.data", "kvtier.index"), 0);
   }
   SECTION("the data file is replaced") {
     WriteFile(dir / "other", std::string(fs::file_size(ssd / "kvtier.data"), 'x'));
     fs::rename(dir / "other", ssd / "kvtier.data");
+  }
+  SECTION("only the manifest is deleted") {
+    fs::remove(ssd / "kvtier.manifest");
+    kept = 8;
   }
   SECTION("the log is deleted") {
     fs::remove(ssd / "kvtier.index-wal");
@@ -240,6 +242,18 @@ TEST_CASE_METHOD(SsdRig, "a store that is away leaves RAM serving and comes back
   Restart();
   CHECK(worker.Restore(keys).valid_length == 8);
   CHECK(worker.Restore(ChainNamed(2, 4)).valid_length == 4);
+}
+
+TEST_CASE("defaults that are too low for an existing store are raised when it is opened") {
+  EmbeddedDaemon daemon(MiB(4), MiB(16));
+  daemon.Restart();
+  const KeyChain keys = ChainNamed(1, 40);
+  Must(TestWorker(daemon.config.runtime_dir, KiB(256), 40).Publish(keys).status);
+  daemon.config.ssd.budget = MiB(4);
+  daemon.config.ssd.may_shrink = false;
+  daemon.config.max_segments = 16;
+  daemon.Restart();
+  CHECK(TestWorker(daemon.config.runtime_dir, KiB(256), 40).Restore(keys).valid_length == 40);
 }
 
 TEST_CASE("a lower budget is met without holes and keeps the most recent and the pinned") {

@@ -131,6 +131,33 @@ TEST_CASE_METHOD(GenerationsRig, "an invalidation is not acknowledged until the 
   CheckOldWorkerIsRefused();
 }
 
+TEST_CASE_METHOD(GenerationsRig, "an unreadable ledger holds back the store and the old workers") {
+  Must(admin().Invalidate("another model"));
+  const fs::path ledger = LedgerFile();
+  daemon.Stop(SIGKILL);
+  fs::rename(ledger, daemon.dir / "saved");
+  fs::create_symlink(ledger, ledger);
+  fs::remove_all(daemon.runtime_dir());
+  daemon.Start(with_ssd);
+  CHECK(daemon.Status().ssd().state() == "out_of_service");
+  CHECK(Eventually([&] {
+    return IsError(Code::kUnavailable, "unknown whether").match(old.Publish(keys).status);
+  }));
+  fs::rename(daemon.dir / "saved", ledger);
+  CHECK(Eventually([&] { return old.Restore(keys).valid_length == 4; }));
+}
+
+TEST_CASE_METHOD(GenerationsRig,
+                 "a store heeds its former ledger under another runtime directory") {
+  Crash(without_ssd);
+  Must(admin().Invalidate("test"));
+  const auto other = Must(bench::DaemonProcess::Start(
+      daemon.dir / "other", {"--ram", "2MiB", "--state-dir", daemon.dir / "state", "--ssd-dir",
+                             daemon.dir / "ssd", "--ssd", "8MiB"}));
+  CHECK(Must(other.admin.Status()).ssd().state() != "out_of_service");
+  CHECK(TestWorker(daemon.dir / "other", KiB(4), 4).Restore(keys).valid_length == 0);
+}
+
 TEST_CASE_METHOD(GenerationsRig, "two daemons that share a state directory keep apart") {
   const auto other = Must(bench::DaemonProcess::Start(
       daemon.dir / "other", {"--ram", "2MiB", "--state-dir", daemon.dir / "state"}));

@@ -52,17 +52,16 @@ TEST_CASE("a directory with a newer format or other files is refused untouched")
   CHECK(std::distance(fs::directory_iterator(dir.path()), {}) == 1);
 }
 
-TEST_CASE("a forgotten directory or budget is refused rather than costing the store") {
+TEST_CASE("a forgotten directory or a disk smaller than the budget is refused untouched") {
   const auto dir = Must(bench::TempDir::Create());
   const SsdConfig whole{{dir / "a", dir / "b"}, MiB(8)};
   const std::string store_id = Must(Directories::Open(whole)).manifest.store_id;
   WriteFile(dir / "a/kvtier.data", std::string(MiB(2).count(), 'x'));
   CHECK_THAT(Directories::Open({{dir / "a"}, MiB(8)}).status(),
              IsError(Code::kFailedPrecondition, "store of 2 directories"));
-  CHECK_THAT(
-      Directories::Open({.directories = whole.directories, .budget = MiB(1), .may_shrink = false})
-          .status(),
-      IsError(Code::kFailedPrecondition, "default --ssd"));
+  CHECK_THAT(Directories::Open({{dir / "c"}, GiB(1 << 20)}).status(),
+             IsError(Code::kUnavailable, "mounted"));
+  CHECK_FALSE(fs::exists(dir / "c"));
   CHECK(Must(Directories::Open(whole)).manifest.store_id == store_id);
 }
 

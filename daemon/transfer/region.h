@@ -21,7 +21,7 @@ struct Region {
     std::string name;
     std::string reason;
 
-    auto operator<=>(const Path&) const = default;
+    auto operator<=>(const Path&) const = default;  // NOLINT(modernize-use-nullptr): a misfire.
   };
 
   // From Regions::Announce. It is released after the members below, and so once they are unmapped.

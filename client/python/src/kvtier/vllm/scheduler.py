@@ -41,6 +41,7 @@ class _Progress:
     """Until the request loads or runs."""
     lease: Lease | None = None
     local_tokens: int = 0
+    loaded_tokens: int = 0
     saved: int = 0
     has_tried_load: bool = False
     """Until it runs. A request that comes back from a failed load must not try the same again."""
@@ -99,7 +100,7 @@ class SchedulerSide:
         """The tokens that a load would add, or None while the daemon has not answered."""
         self._check_weights()
         state = self._progress(request)
-        state.is_running, state.local_tokens = False, local_tokens
+        state.is_running, state.local_tokens, state.loaded_tokens = False, local_tokens, 0
         self._avoid_stale_blocks(state, local_tokens)
         if state.bypasses_cache or state.has_tried_load:
             return 0
@@ -135,6 +136,7 @@ class SchedulerSide:
             return
         state.has_tried_load = True
         tables = self._manager.get_blocks(request.request_id).blocks
+        state.loaded_tokens = external_tokens
         end_tokens = state.local_tokens + external_tokens
         segments = plan_load(self._geometry, tables, state.local_tokens, end_tokens, lease.length)
         # The daemon loads whole segments, so what is unwanted of them goes into a spare block.
@@ -271,11 +273,16 @@ class SchedulerSide:
 
     def _start_running(self, state: _Progress) -> None:
         tokens = state.request.num_computed_tokens
-        if not state.has_tried_load:
-            if self._has_siblings and self._watch.weights.version and tokens > state.local_tokens:
-                # Another connector has loaded it, and may not know of the update.
-                self._watch.prefix_cache.is_stale = True
+        cache, has_media = self._watch.prefix_cache, bool(state.request.mm_features)
+        is_foreign = self._has_siblings and tokens > state.local_tokens + state.loaded_tokens
+        if is_foreign:
+            # The connector that loaded it may not know of an update, and trusts a media id.
+            cache.is_stale |= self._watch.weights.have_ever_changed
+            cache.has_foreign_media |= has_media
+        if is_foreign or not state.has_tried_load:
             self._avoid_stale_blocks(state, tokens)
+        if has_media and cache.has_foreign_media and tokens > state.loaded_tokens:
+            state.bypass_cache()
         state.is_running, state.has_tried_load = True, False
         # What a failed load left out is saved again, which fills a hole.
         state.saved = min(state.saved, tokens // self._geometry.tokens_per_segment)

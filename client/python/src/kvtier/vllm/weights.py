@@ -16,6 +16,9 @@ from kvtier._engines.checksum import checksum
 from kvtier._engines.faults import FaultLog
 
 _THIS_PROCESS = secrets.token_hex(16)
+_KV_SCALES = "_q_scale_float", "_k_scale_float", "_v_scale_float"
+_patches: dict[int, object] = {}
+"""Each `forward` that a module was given, kept so that no later one gets the same id."""
 
 
 @dataclass
@@ -25,12 +28,14 @@ class EngineCache:
     is_empty: bool = True
     is_stale: bool = False
     """Whether it may hold something that other weights have computed."""
+    has_foreign_media: bool = False
+    """Whether it may hold KV that another connector has loaded by the id of some media."""
 
     def note_new_weights(self) -> None:
         self.is_stale = not self.is_empty
 
     def note_reset(self) -> None:
-        self.is_empty, self.is_stale = True, False
+        self.is_empty, self.is_stale, self.has_foreign_media = True, False, False
 
 
 class Weights:
@@ -43,6 +48,7 @@ class Weights:
         self._faults = faults
         self._loaded = self._current = self._read()
         self._is_checked = True
+        self.have_ever_changed = False
         self.is_suspect = False
         """Set it after anything that may have changed them."""
 
@@ -60,6 +66,7 @@ class Weights:
             return False
         earlier, self._current = self._current, self._read()
         self._is_checked, self.is_suspect = True, False
+        self.have_ever_changed |= self._current != earlier
         return self._current != earlier
 
     def _read(self) -> str:
@@ -85,12 +92,23 @@ def checksum_in_rank(worker: Any) -> bytes | str:
 
 
 def _checksum(model: torch.nn.Module) -> bytes:
-    """A hook, such as one that steers activations, is code that no other process can compare."""
-    tensors = [part for each in model.state_dict(keep_vars=True).values() for part in _parts(each)]
-    hooks = [
-        key for each in model.modules() for key in (*each._forward_pre_hooks, *each._forward_hooks)
-    ]
-    return checksum(tensors) + (f"{_THIS_PROCESS} {hooks}".encode() if hooks else b"")
+    modules = list(model.modules())
+    if any(getattr(each, "cpu_linear", None) and not each.weight.numel() for each in modules):
+        raise ValueError("vLLM's CPU build keeps the linear layers' weights packed, out of reach")
+    # The state dict leaves out the buffers that are computed, such as the rotary table.
+    values = {**dict(model.named_buffers()), **model.state_dict(keep_vars=True)}.values()
+    scales = [vars(each)[name] for each in modules for name in _KV_SCALES if name in vars(each)]
+    tensors = (part for each in values for part in _parts(each))
+    return checksum(tensors) + f"{scales} {_added_code(modules)}".encode()
+
+
+def _added_code(modules: list[torch.nn.Module]) -> str:
+    """A hook or patch, such as one that steers activations, is code that no other process knows."""
+    hooks = [key for each in modules for key in (*each._forward_pre_hooks, *each._forward_hooks)]
+    patched = {place: each.forward for place, each in enumerate(modules) if "forward" in vars(each)}
+    _patches.update((id(forward), forward) for forward in patched.values())
+    patches = [(place, id(forward)) for place, forward in patched.items()]
+    return f"{_THIS_PROCESS} {hooks} {patches}" if hooks or patches else ""
 
 
 def _parts(value: Any) -> Iterator[torch.Tensor]:

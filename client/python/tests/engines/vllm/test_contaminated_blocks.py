@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 from rig import prompt
+from test_media import CAT, run
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorMetadata,
@@ -118,6 +119,32 @@ def test_blocks_computed_on_another_connectors_failed_load_are_not_saved(start_e
     engine.drain()
     assert engine.evaluated(request) > COLD
     assert start_engine().run(PROMPT) == HIT
+
+
+def with_garbage_from_a_sibling(start_engine):
+    engine = start_engine(nest=beside_a_sibling)
+    sibling = engine.scheduler.connector._connectors[0]
+    sibling.get_num_new_matched_tokens = lambda *_: (128, False)
+    engine.ranks[0].forward = lambda work: None
+    return engine
+
+
+def test_another_connectors_kv_is_not_saved_once_the_weights_have_been_others(start_engine):
+    engine = with_garbage_from_a_sibling(start_engine)
+    engine.update_weights("v2")
+    engine.run(prompt(300, seed=1))
+    engine.update_weights("v1")
+    engine.core.reset_prefix_cache()
+    engine.run(PROMPT)
+    assert start_engine().run(PROMPT) == COLD
+
+
+def test_another_connectors_kv_is_not_saved_for_the_content_of_media(start_engine):
+    engine = with_garbage_from_a_sibling(start_engine)
+    run(engine, "uuid:1", CAT)
+    engine.scheduler.connector._connectors[0].get_num_new_matched_tokens = lambda *_: (0, False)
+    run(engine, "uuid:1", CAT)  # From vLLM's own cache, which now has that KV.
+    assert run(start_engine(), "uuid:1", CAT) == COLD
 
 
 def test_overlapped_steps_lose_no_held_save(start_engine):

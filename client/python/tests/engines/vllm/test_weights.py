@@ -44,6 +44,15 @@ ROUTES = {
     "a hook": lambda engine: engine.core.collective_rpc(
         lambda worker: worker.get_model().register_forward_hook(print)
     ),
+    "a patched forward": lambda engine: engine.core.collective_rpc(
+        lambda worker: setattr(worker.get_model(), "forward", print)
+    ),
+    "a computed buffer": lambda engine: engine.core.collective_rpc(
+        lambda worker: worker.get_model().register_buffer("table", torch.ones(4), persistent=False)
+    ),
+    "a KV scale": lambda engine: engine.core.collective_rpc(
+        lambda worker: setattr(worker.get_model(), "_k_scale_float", 2.0)
+    ),
     "sleep": during_sleep,
     "one worker's own code": before_a_reset,
 }
@@ -174,6 +183,17 @@ def test_weights_that_cannot_be_read_stop_the_sharing_and_not_the_engine(start_e
     assert [engine.run(PROMPT), engine.run(OTHER)] == [COLD, COLD]
     assert "the weights cannot be read" in log.text
     assert start_engine().run(OTHER) == COLD
+
+
+def test_weights_that_the_cpu_build_has_packed_count_as_unreadable(start_engine, log):
+    engine = start_engine()
+    model = engine.ranks[0].model
+    model.weight, model.cpu_linear = torch.nn.Parameter(torch.empty(0)), print
+    engine.core.reset_prefix_cache()
+    engine.run(PROMPT)
+    engine.core.reset_prefix_cache()
+    assert engine.run(PROMPT) == COLD
+    assert "packed" in log.text
 
 
 def test_an_engine_with_weight_transfer_shares_until_its_first_update(start_engine):

@@ -95,8 +95,9 @@ TEST_CASE("a path that was meant otherwise is refused with the right spelling") 
        {"None", "leave the setting out"},
        {"mnt/kv", "depends on where kvtierd is started"}}));
   CHECK_THAT(Load("ssd_dir = '" + path + "'").status(), IsError(Code::kInvalidArgument, advice));
+  const std::string assignment = " = '" + path + "'";
   for (const std::string key : {"runtime_dir", "state_dir"})
-    CHECK_THAT(Load(key + " = '" + path + "'").status(), IsError(Code::kInvalidArgument, key));
+    CHECK_THAT(Load(key + assignment).status(), IsError(Code::kInvalidArgument, key));
   unsetenv("SCRATCH");
 }
 

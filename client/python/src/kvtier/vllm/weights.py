@@ -92,7 +92,7 @@ def checksum_in_rank(worker: Any) -> bytes | str:
 
 
 def _checksum(model: torch.nn.Module) -> bytes:
-    modules = list(model.modules())
+    modules: list[Any] = list(model.modules())
     if any(getattr(each, "cpu_linear", None) and not each.weight.numel() for each in modules):
         raise ValueError("vLLM's CPU build keeps the linear layers' weights packed, out of reach")
     # The state dict leaves out the buffers that are computed, such as the rotary table.

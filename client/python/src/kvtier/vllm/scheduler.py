@@ -30,6 +30,8 @@ from kvtier.vllm.startup import VllmSettings, log, refuse_failing_loads
 from kvtier.vllm.timings import Timings
 from kvtier.vllm.worker import end_saves_in_rank
 
+_FAILED_LOAD_MARK = "has_failed_kv_load"  # While it is set, vLLM 0.36 reads None as a miss.
+
 
 @dataclass
 class _Progress:
@@ -45,7 +47,19 @@ class _Progress:
     saved: int = 0
     has_tried_load: bool = False
     """Until it runs. A request that comes back from a failed load must not try the same again."""
+    has_yielded: bool = False
     is_running: bool = False
+
+    def yields_after_failed_load(self) -> bool:
+        """True once, when the lookup must give no answer.
+
+        vLLM frees the request's blocks, but leaves it ahead of the requests that hold some. If it
+        needs theirs, nothing ever runs again. A lookup without an answer moves it behind them.
+        """
+        yields, self.has_yielded = not self.has_yielded, True
+        if hasattr(self.request, _FAILED_LOAD_MARK):
+            setattr(self.request, _FAILED_LOAD_MARK, not yields)
+        return yields
 
     def bypass_cache(self) -> None:
         self.bypasses_cache, self.lookup, self.lease = True, None, None
@@ -102,6 +116,8 @@ class SchedulerSide:
         state = self._progress(request)
         state.is_running, state.local_tokens, state.loaded_tokens = False, local_tokens, 0
         self._avoid_stale_blocks(state, local_tokens)
+        if state.has_tried_load and state.yields_after_failed_load():
+            return None
         if state.bypasses_cache or state.has_tried_load:
             return 0
         size = self._geometry.tokens_per_segment
@@ -134,7 +150,7 @@ class SchedulerSide:
         if lease is None or not external_tokens:
             state.lease = None
             return
-        state.has_tried_load = True
+        state.has_tried_load, state.has_yielded = True, False
         tables = self._manager.get_blocks(request.request_id).blocks
         state.loaded_tokens = external_tokens
         end_tokens = state.local_tokens + external_tokens

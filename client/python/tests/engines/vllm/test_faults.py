@@ -2,6 +2,7 @@
 
 import random
 import time
+from unittest import mock
 
 import pytest
 from layers import BLOCK, full, mamba, sliding
@@ -203,6 +204,29 @@ def test_a_failed_load_of_a_lone_window_group_is_recomputed_in_full(start_engine
     request = start_load_after(daemon.start, engine)
     engine.drain()
     assert engine.evaluated(request) == 300
+
+
+def test_a_failed_load_does_not_hold_up_the_requests_whose_blocks_it_needs(start_engine, daemon):
+    """Its load needed only the last window. To compute, it needs more blocks than are free."""
+    options = {"layers": HYBRID, "blocks": 50, "max_model_len": 320, "max_num_batched_tokens": 320}
+    first, short = start_engine(**options), prompt(130, seed=1)
+    table = store(first)
+    first.run(short)
+    damage_block(daemon, first, table, 0)
+    engine = start_engine(**options)
+    requests, steps = [], []
+    for tokens in (PROMPT, short):
+        requests.append(engine.submit(tokens))
+        while requests[-1].status != RequestStatus.WAITING_FOR_REMOTE_KVS:
+            steps.append(engine.scheduler.schedule())
+    for step in steps:
+        output = engine.core.model_executor.execute_model(step).result()
+        engine.scheduler.update_from_output(step, output)
+    while len(engine.scheduler.finished_recving_kv_req_ids) < 2:
+        with mock.patch.object(engine.scheduler, "max_num_active_reqs", 0):  # Starts neither.
+            engine.step()
+    engine.drain()
+    assert list(map(engine.evaluated, requests)) == [300, 130 - 128]
 
 
 def test_a_hit_shrinks_to_what_every_group_has(start_engine, daemon):

@@ -280,6 +280,7 @@ TEST_CASE("text with line breaks forges neither a journal line nor a notificatio
   Service service;
   const std::string directory = service.dir / "a\n<0>forged\nREADY=1";
   std::filesystem::create_directory(directory);
+  WriteFile(directory + "/other", "");  // An empty directory would wait for a disk to be mounted.
   service.Launch(Sized(), {"KVTIER_SSD_DIR=" + directory, "KVTIER_SSD=900TiB"});
   CHECK_THAT(service.Await("forged"), !Contains("\n"));
   CHECK(service.process->Wait() == 1);

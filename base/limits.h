@@ -1,4 +1,4 @@
-// Stated limits of the protocol. docs/protocol.md lists them.
+// Stated limits of the protocol. docs/reference/protocol.md lists them.
 #pragma once
 
 #include <chrono>

@@ -47,7 +47,8 @@ struct SpeedReport {
   std::string not_measured;  // What and why.
 };
 
-// Starts daemons of its own and acts as their worker; docs/benchmarks.md gives the method.
+// Starts daemons of its own and acts as their worker; docs/reference/benchmarks.md gives the
+// method.
 absl::StatusOr<SpeedReport> MeasureSpeed(const SpeedOptions& options);
 
 // Its parts.

@@ -1,4 +1,4 @@
-// Request traces: JSON Lines in Mooncake's format; see docs/benchmarks.md.
+// Request traces: JSON Lines in Mooncake's format; see docs/reference/benchmarks.md.
 #pragma once
 
 #include <cstdint>

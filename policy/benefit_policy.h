@@ -11,7 +11,8 @@
 namespace kvtier {
 
 // Keeps what saves the most time for its bytes. A copy's score is its hit density times the time
-// that one hit on it saves, over the bytes that dropping it frees. docs/policy.md has the method.
+// that one hit on it saves, over the bytes that dropping it frees. docs/operating/policy.md has the
+// method.
 class BenefitPolicy final : public Policy {
  public:
   BenefitPolicy(const PolicyConfig& config, size_t most_remembered, const Costs& costs);

@@ -1,4 +1,5 @@
-// What a policy decided, and why. Nothing here identifies a key. docs/policy.md explains the words.
+// What a policy decided, and why. Nothing here identifies a key. docs/operating/policy.md explains
+// the words.
 #pragma once
 
 #include <deque>

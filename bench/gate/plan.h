@@ -1,4 +1,4 @@
-// What a gate compares, and on which workloads. docs/gate.md describes the file.
+// What a gate compares, and on which workloads. docs/internals/gate.md describes the file.
 #pragma once
 
 #include <array>

@@ -1,4 +1,4 @@
-// The rules of promotion; docs/gate.md states them.
+// The rules of promotion; docs/internals/gate.md states them.
 #pragma once
 
 #include <cmath>

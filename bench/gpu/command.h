@@ -8,8 +8,8 @@
 
 namespace kvtier::bench {
 
-// `kvtier-bench gpu`; docs/gpu-check.md describes it. This process never calls the driver: each
-// part runs in a process of its own, so that a hang or a crash costs only that part.
+// `kvtier-bench gpu`; docs/operating/gpu-check.md describes it. This process never calls the
+// driver: each part runs in a process of its own, so that a hang or a crash costs only that part.
 class GpuCommand {
  public:
   explicit GpuCommand(Command& program);

@@ -1,1 +1,1 @@
-"""Runs the same publishes and restores on kvtier and on its peers. See docs/peers.md."""
+"""Runs the same publishes and restores on kvtier and on its peers. See docs/reference/peers.md."""

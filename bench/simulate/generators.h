@@ -1,4 +1,4 @@
-// Seeded traffic for the simulator. docs/policy.md describes each generator.
+// Seeded traffic for the simulator. docs/operating/policy.md describes each generator.
 #pragma once
 
 #include <string>

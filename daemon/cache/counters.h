@@ -9,7 +9,7 @@
 
 namespace kvtier::daemon {
 
-// An event with its reason; docs/metrics.md explains each.
+// An event with its reason; docs/operating/metrics.md explains each.
 enum class Tally : uint8_t {
   kHit,
   kPartialHitOtherTier,

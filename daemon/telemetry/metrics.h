@@ -8,7 +8,8 @@
 
 namespace kvtier::daemon {
 
-// Every metric; docs/metrics.md lists them. All label values come from enums, never from workers.
+// Every metric; docs/operating/metrics.md lists them. All label values come from enums, never from
+// workers.
 std::vector<prometheus::MetricFamily> MetricsOf(const Snapshot& snapshot);
 
 }  // namespace kvtier::daemon

@@ -1,6 +1,6 @@
 // The lossless SSD codec. The high bytes of 16-bit floats, which hold the sign and the exponent,
 // take few values, while the low bytes are close to random; so the two are compressed apart. Bytes
-// of any other kind come back unchanged too. docs/disk-format.md gives the format.
+// of any other kind come back unchanged too. docs/reference/disk-format.md gives the format.
 #pragma once
 
 #include <memory>

@@ -1,4 +1,4 @@
-// The encoding of the index's blobs; see docs/disk-format.md. Decoding trusts nothing.
+// The encoding of the index's blobs; see docs/reference/disk-format.md. Decoding trusts nothing.
 #pragma once
 
 #include <optional>

@@ -1,4 +1,5 @@
-// Keys and namespace ids. The fixed values were computed separately from docs/protocol.md.
+// Keys and namespace ids. The fixed values were computed separately from
+// docs/reference/protocol.md.
 #include <fstream>
 #include <nlohmann/json.hpp>
 #include <set>

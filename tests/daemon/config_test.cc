@@ -356,7 +356,7 @@ TEST_CASE("the packaged file shows every setting with its default and marks the 
 }
 
 TEST_CASE("the manual lists every setting") {
-  const std::string manual = ReadFile(KVTIER_SOURCE_DIR "/docs/configuration.md");
+  const std::string manual = ReadFile(KVTIER_SOURCE_DIR "/docs/reference/configuration.md");
   for (const Setting& setting : Settings())
     CHECK_THAT(manual, Catch::Contains(fmt::format("`--{}`", setting.name)));
 }

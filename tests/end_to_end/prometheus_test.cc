@@ -49,7 +49,7 @@ struct FullDaemon {
 TEST_CASE_METHOD(FullDaemon, "the manual lists exactly the metrics and reasons that exist") {
   const Scrape metrics(daemon->Status());
   const std::vector<std::string> families = metrics.Families();
-  const std::string manual = ReadFile(KVTIER_SOURCE_DIR "/docs/metrics.md");
+  const std::string manual = ReadFile(KVTIER_SOURCE_DIR "/docs/operating/metrics.md");
   CHECK(MetricsNamedIn(manual) == std::set(families.begin(), families.end()));
   for (const char* label : {"reason=\"", "event=\"", "phase=\"", "cause=\"", "criterion=\""}) {
     for (size_t at = 0; (at = metrics.text.find(label, at)) != std::string::npos;) {

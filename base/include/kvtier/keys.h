@@ -53,7 +53,7 @@ struct KeyContext {
 // The name of HashTokens' scheme, for NamespaceSpec::hash_scheme.
 inline constexpr std::string_view kTokenHashScheme = "kvtier-sha256-v1";
 
-// One 32-byte key for each whole segment of `tokens`; docs/protocol.md defines the chain.
+// One 32-byte key for each whole segment of `tokens`; docs/reference/protocol.md defines the chain.
 KeyChain HashTokens(std::span<const uint32_t> tokens, Tokens tokens_per_segment,
                     const KeyContext& context = {});
 

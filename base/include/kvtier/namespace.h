@@ -63,7 +63,7 @@ struct NamespaceSpec {
 absl::Status Validate(const Shape& shape);
 absl::Status Validate(const NamespaceSpec& spec);
 
-// The namespace's id; docs/protocol.md defines it.
+// The namespace's id; docs/reference/protocol.md defines it.
 Digest DigestOf(const NamespaceSpec& spec);
 
 }  // namespace kvtier

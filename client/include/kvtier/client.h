@@ -1,4 +1,4 @@
-// kvtier's C++ client; docs/client.md has a worked example.
+// kvtier's C++ client; docs/using/client.md has a worked example.
 #pragma once
 
 #include <chrono>
@@ -99,7 +99,7 @@ class Client {
   // Fails only for a bad `spec`. If the daemon cannot open it now, each later call tries again.
   absl::StatusOr<Namespace> Open(const NamespaceSpec& spec);
   // Fails for bad arguments and for what the daemon refuses, not because it is absent. Device
-  // memory that the daemon cannot map is staged instead; see docs/gpu.md.
+  // memory that the daemon cannot map is staged instead; see docs/using/gpu.md.
   absl::StatusOr<Region> Register(const std::vector<Buffer>& buffers, const Layout& layout = {});
 
   // Returns once neither the daemon nor the client touches the region, whose transfers must have

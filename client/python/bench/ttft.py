@@ -132,7 +132,7 @@ def load(arguments: argparse.Namespace) -> tuple[Any, Any, torch.Tensor]:
         )
     except (OSError, ValueError) as error:
         sys.exit(f"Cannot load {arguments.model!r}; name a causal model or its folder.\n{error}")
-    manual = "\n".join(page.read_text("utf-8") for page in sorted(ROOT.glob("docs/*.md")))
+    manual = "\n".join(page.read_text("utf-8") for page in sorted(ROOT.glob("docs/*/*.md")))
     context = getattr(model.config.get_text_config(), "max_position_embeddings", sys.maxsize)
     tokens = arguments.tokens
     if tokens + NEW_TOKENS > context:  # Whole segments, and a short question's worth after them.

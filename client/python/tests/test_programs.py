@@ -38,7 +38,7 @@ def test_installed_from_a_git_url_it_runs_the_manuals_example_without_torch(daem
     assert list(venv.glob("lib/*/site-packages/kvtier/py.typed"))
     assert not list(venv.glob("lib/*/site-packages/torch"))
 
-    example = (venv / "bin/python", "-c", first_example("python.md"))
+    example = (venv / "bin/python", "-c", first_example("using/python.md"))
     outputs = [run(*example, KVTIER_RUNTIME_DIR=daemon.runtime_dir) for _ in range(2)]
     assert outputs == ["restored 0, published 3\n", "restored 3, published 0\n"]
 

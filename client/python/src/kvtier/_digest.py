@@ -1,4 +1,4 @@
-"""The tagged, length-framed SHA-256 of docs/protocol.md."""
+"""The tagged, length-framed SHA-256 of docs/reference/protocol.md."""
 
 import hashlib
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""One worker's link to the daemon; docs/python.md has worked examples."""
+"""One worker's link to the daemon; docs/using/python.md has worked examples."""
 
 from __future__ import annotations
 

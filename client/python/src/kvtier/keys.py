@@ -28,7 +28,7 @@ def hash_tokens(
     salt: bytes | str = b"",
     media: Iterable[Media] = (),
 ) -> list[bytes]:
-    """One 32-byte key for each whole segment of `tokens`; docs/protocol.md defines the chain.
+    """One 32-byte key for each whole segment of `tokens`; see docs/reference/protocol.md.
 
     `adapter` is a digest of its content and scale. A name is not enough: it can be reloaded.
     """

@@ -94,7 +94,7 @@ class NamespaceSpec:
         _check_range("pipeline_parallel", self.pipeline_parallel, 1, 256 // self.tensor_parallel)
 
     def digest(self) -> bytes:
-        """The namespace's id; docs/protocol.md defines it."""
+        """The namespace's id; docs/reference/protocol.md defines it."""
         fields: list[Field] = [("scheme", "kvtier-namespace-v1")]
         for name in (*_TEXTS, *_NUMBERS, "tensor_parallel", "pipeline_parallel"):
             fields.append((name, getattr(self, name)))

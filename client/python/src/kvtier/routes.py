@@ -1,4 +1,4 @@
-"""How a device region's bytes travel; docs/gpu.md compares the paths."""
+"""How a device region's bytes travel; docs/using/gpu.md compares the paths."""
 
 import enum
 from typing import NamedTuple

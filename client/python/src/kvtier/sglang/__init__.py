@@ -1,4 +1,4 @@
-"""kvtier's HiCache storage backend for SGLang; docs/sglang.md has the flags that load it."""
+"""kvtier's HiCache storage backend for SGLang; docs/using/sglang.md has the flags that load it."""
 
 from kvtier.sglang.backend import KvtierStorage
 

@@ -1,4 +1,4 @@
-"""The adapter for Hugging Face transformers; docs/transformers.md is its manual."""
+"""The adapter for Hugging Face transformers; docs/using/transformers.md is its manual."""
 
 from kvtier.transformers._foreign_code import only_observes
 from kvtier.transformers._request import Usage

@@ -1,4 +1,4 @@
-"""kvtier's KV connector for vLLM; docs/vllm.md has the flag that loads it."""
+"""kvtier's KV connector for vLLM; docs/using/vllm.md has the flag that loads it."""
 
 from kvtier.vllm.connector import KvtierConnector
 

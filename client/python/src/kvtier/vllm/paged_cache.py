@@ -111,8 +111,8 @@ def _by_block(name: str, tensor: torch.Tensor, block_count: int) -> torch.Tensor
     if tensor.dim() != 4 or tensor.shape[0] % block_count:
         raise ValueError(
             f"the cache of {name} has the shape {tuple(tensor.shape)}, but kvtier knows only "
-            f"[blocks, heads, tokens, content] with {block_count} blocks; see docs/vllm.md for "
-            "the vLLM versions that it supports"
+            f"[blocks, heads, tokens, content] with {block_count} blocks; see docs/using/vllm.md "
+            "for the vLLM versions that it supports"
         )
     return torch.unflatten(tensor, 0, (block_count, -1))
 

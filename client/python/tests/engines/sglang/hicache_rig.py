@@ -46,7 +46,7 @@ def keys_of(tokens):
 
 def manual_flags(model, settings, extra):
     command = re.search(
-        r"sglang serve (.*?)\n```", (ROOT / "docs/sglang.md").read_text(), re.DOTALL
+        r"sglang serve (.*?)\n```", (ROOT / "docs/using/sglang.md").read_text(), re.DOTALL
     )
     *flags, config = shlex.split(command[1].replace("\\\n", "").replace("MODEL", str(model)))
     return [*flags, json.dumps({**json.loads(config), "kvtier": settings, **extra})]

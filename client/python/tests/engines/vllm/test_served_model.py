@@ -31,7 +31,7 @@ FLAGS = """
 
 
 def manual_flag(daemon):
-    manual = (ROOT / "docs/vllm.md").read_text()
+    manual = (ROOT / "docs/using/vllm.md").read_text()
     config = json.loads(re.search(r"--kv-transfer-config '(.*?)'", manual, re.DOTALL)[1])
     config["kv_connector_extra_config"] = {"runtime_dir": str(daemon.runtime_dir)}
     return "--kv-transfer-config", json.dumps(config)

@@ -18,8 +18,8 @@ namespace kvtier {
 
 enum ExitCode : int { kExitSuccess = 0, kExitFailure = 1, kExitUsage = 2, kExitNoData = 3 };
 
-// A program or one of its subcommands. Targets must outlive Parse; their values beforehand are the
-// defaults. A name without dashes is a positional argument.
+// A program or one of its subcommands. Parse fills the `target` variables, so they must outlive it.
+// A target's initial value is the default. A name without dashes is a positional argument.
 class Command {
  public:
   enum Need { kOptional, kRequired };
@@ -45,15 +45,14 @@ class Command {
   void Repeated(const std::string& name, const std::string& value_name,
                 std::vector<std::string>& target, const std::string& help);
 
-  // Gives an exit code if the program is done: it has printed its help, its version or a usage
-  // error.
+  // Returns an exit code if the program should stop, after printing help, version or a usage error.
   std::optional<int> Parse(int argc, const char* const* argv);
   bool chosen() const;
   bool given(const std::string& option) const;
 
-  // Prints the error, if it is one, and gives the exit code.
+  // Prints the message if `status` is an error, and returns the exit code for `status`.
   int Finish(const absl::Status& status) const;
-  // For flags that are wrong together.
+  // Prints the error and returns kExitUsage. Use it for flags that contradict each other.
   int UsageError(const absl::Status& status) const;
 
  private:

@@ -14,8 +14,8 @@ namespace kvtier {
 // Fails if the path is too long for a socket.
 absl::Status CheckSocketPath(const std::string& path);
 
-// `type` is SOCK_STREAM or SOCK_SEQPACKET. An absent daemon gives kUnavailable and a forbidden one
-// kPermissionDenied, at once.
+// `type` is SOCK_STREAM or SOCK_SEQPACKET. Fails at once with kUnavailable if no daemon listens,
+// and with kPermissionDenied if this user may not connect.
 absl::StatusOr<UniqueFd> ConnectToDaemon(const std::string& path, int type);
 
 // Replaces whatever is at `path`.
@@ -28,7 +28,7 @@ struct Packet {
 
 absl::Status SendPacket(int socket, std::string_view bytes, int fd = -1);
 
-// Refuses packets over 4 KiB and packets with more than one descriptor, closing all of those.
+// Refuses a packet over 4 KiB or with more than one descriptor, and closes its descriptors.
 absl::StatusOr<Packet> ReceivePacket(int socket, Time deadline);
 
 }  // namespace kvtier

@@ -34,7 +34,7 @@ inline constexpr size_t kMaxPlanes = 4096;
 inline constexpr size_t kMaxRepeats = 4;
 inline constexpr size_t kMaxLeasesPerWorker = 4096;
 inline constexpr size_t kMaxTransfersPerWorker = 1024;
-// In its running loads and publishes: three million tokens of a 70B model.
+// The total size of a worker's running loads and publishes: three million tokens of a 70B model.
 inline constexpr Bytes kMaxQueuedBytesPerWorker = GiB(1024);
 
 inline constexpr std::chrono::hours kMaxReportedTime{1};

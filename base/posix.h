@@ -64,7 +64,7 @@ absl::StatusOr<Bytes> FileSize(int fd);
 // Whether poll() reports anything for reading `fd` by the deadline, a hang-up included.
 bool WaitReadable(int fd, Time deadline);
 
-// What this thread has used so far. The bytes are those that reach a disk.
+// The CPU time and disk I/O of the calling thread so far. Page-cache hits are not counted.
 struct ThreadUsage {
   static ThreadUsage Now();
   ThreadUsage operator-(const ThreadUsage& earlier) const {
@@ -78,9 +78,8 @@ struct ThreadUsage {
 
 Duration ProcessCpuTime();
 
-// From the kernel's generator.
+// Both use the kernel's random generator. An id is never zero.
 std::string RandomBytes(size_t count);
-// Never zero.
 uint64_t RandomId();
 
 }  // namespace kvtier

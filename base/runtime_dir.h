@@ -16,7 +16,7 @@ inline constexpr std::string_view kMemorySocket = "memory.sock";
 // daemon's directory for root and /tmp/kvtier-UID for anyone else.
 std::string OwnRuntimeDir();
 
-// For a client that is given none: $KVTIER_RUNTIME_DIR, else empty, which leaves it to FindDaemon.
+// A client's default: $KVTIER_RUNTIME_DIR, or else empty, which makes FindDaemon search.
 std::string DefaultRuntimeDir();
 
 // `named` unless it is empty; else the directory of this user's own daemon if that is running, else
@@ -26,7 +26,7 @@ absl::StatusOr<std::string> FindDaemon(const std::string& named);
 // Whether the directory exists and its owner is neither this user nor root. Root trusts any.
 bool BelongsToAnotherUser(const std::string& dir);
 
-// Words a failure to connect to the socket at `path` as what its user can do about it.
+// Rewrites a failure to connect to the socket at `path` so that it tells the user what to do.
 absl::Status WithAdvice(const absl::Status& failure, const std::string& path);
 
 std::string SocketPath(std::string_view runtime_dir, std::string_view socket);

@@ -6,7 +6,7 @@
 
 namespace kvtier {
 
-// Someone else's text in double quotes, escaped so that it cannot break out of a log line or send
+// Puts untrusted text in double quotes, escaped so that it cannot break out of a log line or send
 // commands to a terminal.
 std::string Quoted(std::string_view text);
 

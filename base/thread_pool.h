@@ -12,8 +12,8 @@
 
 namespace kvtier {
 
-// Runs tasks in order of priority, then of arrival. Threads start when work finds none idle, up to
-// a limit. Background tasks get half of them at most, which leaves cores for whoever posts.
+// Runs tasks in order of priority, then of arrival. A thread starts when a task finds no idle one,
+// up to a limit. Background tasks get at most half of that limit, to leave cores for other work.
 class ThreadPool {
  public:
   using Task = absl::AnyInvocable<void()>;
@@ -24,10 +24,10 @@ class ThreadPool {
   ~ThreadPool() { Join(); }
 
   void Post(Task task, Priority priority = Priority::kRestore);
-  // A long task of that priority calls this between its steps, with no lock held. It runs what is
-  // more urgent and has no idle thread to go to, and gives the time that this took.
+  // A long task calls this between its steps, with its own priority and no lock held. It runs the
+  // more urgent tasks that no idle thread can take, and returns the time that they took.
   Duration GiveWay(Priority priority);
-  // Runs what is queued and ends the threads. Only their own tasks may post meanwhile.
+  // Runs the queued tasks and ends the threads. Only the pool's own tasks may post meanwhile.
   void Join();
 
  private:

@@ -1,3 +1,4 @@
+// The daemon's settings, and how they are read from flags, the environment and a TOML file.
 #pragma once
 
 #include <map>
@@ -15,16 +16,17 @@
 
 namespace kvtier::daemon {
 
+// The values of --gpu-copy, which says how KV reaches a worker's GPU memory.
 enum class GpuCopy : uint8_t { kAuto, kDma, kKernel, kStaged, kHost };
 
 struct GpuConfig {
-  Bytes pool;                             // On each GPU; zero for no GPU tier.
-  std::vector<std::string> pool_devices;  // UUIDs; none for every GPU.
+  Bytes pool;                             // The GPU tier's size on each GPU; zero for none.
+  std::vector<std::string> pool_devices;  // UUIDs; empty for every GPU.
   bool share_pool = false;
   GpuCopy copy = GpuCopy::kAuto;
 };
 
-// A setting's values as they were written, and where.
+// A setting's values as the operator wrote them, and where they were written.
 struct Given {
   enum From : uint8_t { kDefault, kFile, kEnvironment, kFlag };
 
@@ -34,7 +36,7 @@ struct Given {
   std::string source;  // To begin an error with: "kvtier.toml:3: ram", "--ram".
   std::string origin;  // For --check-config: "kvtier.toml:3", "flag --ram".
   From from = kDefault;
-  bool refused = false;  // What was written is wrong, so nothing is concluded from it.
+  bool refused = false;  // The value is invalid, so checks that depend on it are skipped.
 };
 
 using GivenByName = std::map<std::string_view, Given>;
@@ -47,7 +49,7 @@ struct Config {
   GpuConfig gpu;
   PolicyConfig policy;
   std::string metrics;  // Empty for none.
-  // Whether to stop if the metrics port is taken, which is not worth it for a default.
+  // Whether a taken metrics port stops the start. It does only if the operator chose the address.
   bool metrics_required = false;
   bool arena_view = false;
   size_t max_segments = 0;
@@ -55,17 +57,18 @@ struct Config {
   Duration ssd_timeout{};
   Criteria criteria;
   Level log_level = Level::kInfo;
-  GivenByName given;  // Of every setting.
+  GivenByName given;  // Has an entry for every setting.
   std::vector<std::string> warnings;
 };
 
-// "min-free" is the flag --min-free, the variable KVTIER_MIN_FREE and the TOML key min_free.
+// Defines one setting. The name "min-free" gives the flag --min-free, the environment variable
+// KVTIER_MIN_FREE and the TOML key min_free.
 struct Setting {
-  // Reloader::Apply must know what to do with a live one.
+  // A reload can change a kLive setting. Reloader::Apply needs code for each such setting.
   enum Change : uint8_t { kNeedsRestart, kLive };
 
   std::string key() const;
-  // Valid values as TOML, the same for all ways of writing them.
+  // Formats valid `values` as TOML. Equal values give equal text, however they were written.
   std::string Spell(const std::vector<std::string>& values) const;
 
   std::string_view name;
@@ -80,16 +83,17 @@ struct Setting {
 std::span<const Setting> Settings();
 
 using Problems = std::vector<absl::Status>;
-// One status with a line for each. It is kInvalidArgument if any is.
+// Joins the problems into one status, a line each. Its code is kInvalidArgument if any problem's
+// is.
 absl::Status Combined(const Problems& problems);
 
-// Each setting comes from its flag, else the environment, else the file, else its default.
-// `flags` holds the values given for each of Settings(), and may be shorter; `file` may be empty.
-// Each problem names where its value came from, and leaves that setting at its default. Sizes are
-// fitted to the machine, which is only read.
+// Each setting comes from its flag, else the environment, else `file` (if not empty), else its
+// default. `flags[i]` holds the values given for Settings()[i]; trailing entries may be left out.
+// An invalid value adds a problem that names its source, and leaves the setting at its default.
+// Sizes are checked against the machine (see machine.h). No file is changed.
 Config ReadConfig(const std::vector<std::vector<std::string>>& flags, const std::string& file,
                   Problems& problems);
-// The same, with the problems combined.
+// Like ReadConfig, but returns the problems as one error.
 absl::StatusOr<Config> LoadConfig(const std::vector<std::vector<std::string>>& flags,
                                   const std::string& file);
 

@@ -7,10 +7,9 @@
 
 namespace kvtier::daemon {
 
-// Each overrides what `config.given` has, and goes on past a problem.
+// Both functions overwrite entries of `config.given`, and keep reading after a problem.
 void ReadFile(const std::string& path, Config& config, Problems& problems);
-// A KVTIER_ variable that nearly spells a setting is a problem, and any other unknown one a
-// warning.
+// An unknown KVTIER_ variable is a problem if it looks like a misspelt setting, else a warning.
 void ReadEnvironment(Config& config, Problems& problems);
 
 }  // namespace kvtier::daemon

@@ -22,22 +22,22 @@ struct DaemonFacts;
 // A running daemon: the tiers and the servers in front of them.
 class Daemon {
  public:
-  // Returns once it serves.
+  // Returns once the daemon accepts calls.
   static absl::StatusOr<std::unique_ptr<Daemon>> Start(const Config& config);
   // Waits for the I/O in flight, which a hung disk can make endless.
   ~Daemon();
 
-  // Lets running transfers finish, ends the workers' streams, and makes durable what waits for the
+  // Lets running transfers finish, ends the workers' streams, and flushes pending writes to the
   // SSD, all within the configured drain time.
   absl::Status Drain();
 
-  // Passes if the sockets, the core, its clock and the copy threads answer by the deadline. The
-  // SSD has no say, since RAM serves without it. Thread-safe.
+  // Passes if the sockets, the cache core, its clock and the copy threads answer by the deadline.
+  // The SSD is not checked, since the RAM tier serves without it. Thread-safe.
   absl::Status CheckAlive(Time deadline);
-  // Fails once only a new process can use a GPU again. Thread-safe.
+  // Fails after a GPU error that only a restart of the daemon can clear. Thread-safe.
   absl::Status CheckGpus() const;
-  // The page /healthz. What a restart would not mend is a "degraded" line, not a failure.
-  // Thread-safe.
+  // The body of /healthz. A fault that a restart would not fix gives a "degraded" line instead of
+  // an error. Thread-safe.
   absl::StatusOr<std::string> Health() const;
   // One line on the tiers and the hits. Thread-safe.
   std::string Summary() const;

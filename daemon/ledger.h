@@ -11,43 +11,44 @@
 
 namespace kvtier::daemon {
 
-// $XDG_STATE_HOME/kvtier, else ~/.local/state/kvtier, else /var/tmp/kvtier-UID: the first that is
-// not closed to this user.
+// The first of $XDG_STATE_HOME/kvtier, ~/.local/state/kvtier and /var/tmp/kvtier-UID that this user
+// has permission to write.
 std::string DefaultStateDir();
 
-// Keeps the models' generations across restarts, in a file of the state directory. Workers know a
-// daemon by its runtime directory, so each runtime directory of each machine has a file of its own.
-// A copy in the runtime directory covers a state directory that does not outlive the daemon, as in
-// a container. No file exists before the first raise, and one that goes missing is written again.
+// Keeps the models' generations (see Generations) in a file of the state directory, so that a
+// restart cannot undo an invalidate or a clear. Workers identify a daemon by its runtime directory,
+// so each machine and runtime directory has its own file. A second copy in the runtime directory
+// helps where the state directory is lost with the daemon, as in a container. The files are created
+// by the first Raise, and written again if they go missing.
 //
-// Thread-safe. Only the constructor and the destructor wait for a disk without being told to.
+// Thread-safe. Only the constructor, the destructor, Save, ReadFormer and NameIn wait for a disk.
 class Ledger {
  public:
-  // Without a copy, nobody knows what a damaged file forbade, so every model is invalidated. A file
-  // that cannot be read is tried again in the background; see unread().
+  // If the file is damaged and there is no copy, every model is invalidated, since any of them may
+  // have been. A file that cannot be read is tried again in the background; see unread().
   Ledger(const std::string& state_dir, const std::string& runtime_dir);
   ~Ledger();
 
   uint64_t GenerationOf(std::string_view model) const;
   Generations Copy() const;
-  // Both take effect at once, and are saved in the background. See Generations.
+  // Raise and Merge take effect at once, and are saved in the background.
   void Raise(std::string_view model, uint64_t step);
   void Merge(const Generations& other);
 
   // Fails while the generations may be too low, because the file has not been read yet.
   absl::Status unread() const;
-  // Merges the file if it has been read since the start, and returns whether it did.
+  // If the background thread has now read a file that was unreadable, merges it and returns true.
   bool CatchUp();
 
-  // A store notes which ledger it was last kept under, since that one may have been raised while
-  // the store was closed. These read the ledger that `directory` names, and name this one there.
-  // Both block.
+  // Each SSD directory records the path of the ledger that it was last used with, because that
+  // ledger may record invalidations made while the directory was not in use. ReadFormer reads the
+  // ledger that `directory` names. NameIn records this ledger's path in `directory`.
   Generations ReadFormer(const std::string& directory) const;
   absl::Status NameIn(const std::string& directory) const;
 
   // Waits until all raises so far are durable, or saving them has failed.
   absl::Status Save(absl::FunctionRef<bool()> give_up);
-  // Why the file is not up to date, if the latest try to write it has failed.
+  // Fails while the file is unread, or if the latest attempt to write it failed.
   absl::Status health() const;
 
  private:

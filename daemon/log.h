@@ -1,5 +1,5 @@
-// The daemon's log, on standard error. Never pass keys or digests of them, and pass workers' text
-// through Quoted. It wraps spdlog, whose header is slow to compile.
+// The daemon's log, on standard error. Never log keys or their digests, which identify prompts, and
+// pass workers' text through Quoted. It wraps spdlog, whose header is slow to compile.
 #pragma once
 
 #include <fmt/core.h>

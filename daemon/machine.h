@@ -1,4 +1,4 @@
-// Holds the configured sizes against what this machine has. Nothing here changes a file.
+// Checks the configured sizes against this machine's memory and disks. Nothing here changes a file.
 #pragma once
 
 #include <filesystem>
@@ -11,18 +11,19 @@ namespace kvtier::daemon {
 
 struct MemoryLimit {
   Bytes size;
-  std::string file;  // That sets it.
+  std::string file;  // The cgroup file that sets the limit.
 };
 
 // The tightest limit on this process's cgroup and its ancestors, in cgroup v2 (memory.high
 // included) or v1. /proc and /sys are looked for in `root`.
 std::optional<MemoryLimit> CgroupMemoryLimit(const std::filesystem::path& root = "/");
 
-// The NVIDIA devices in /dev, on each of which the daemon may come to have a context.
+// Counts the NVIDIA devices in /dev. The daemon may need memory for a CUDA context on each.
 size_t VisibleGpus();
 
-// Each lowers a default that is too large, and refuses a chosen size that cannot be had. FitRam
-// makes room for all that the daemon keeps beside the RAM tier, and so fits --max-segments too.
+// FitRam and FitSsd lower a default size that is too large, and refuse such a size if the operator
+// chose it. FitRam also counts the daemon's memory outside the RAM tier, so it may lower the
+// default of --max-segments, or change the default of --gpu-copy to `host`.
 absl::Status FitRam(const std::optional<MemoryLimit>& cgroup, size_t gpus, Config& config);
 // A disk that is full, read-only, missing or hung gives only a warning.
 absl::Status FitSsd(Config& config);

@@ -6,10 +6,10 @@
 
 namespace kvtier::daemon {
 
-// The daemon creates a directory that is missing, so a path that was meant otherwise would put data
-// in a strange place without a word. This refuses what looks like a variable, a list, a pattern, a
-// URL or a switch, and a relative path in a file, and says how to write it. Odd names pass if they
-// exist already.
+// Catches mistyped directory settings. The daemon creates a missing directory, so "$HOME/cache" in
+// a TOML file would silently create one named "$HOME". This refuses what looks like a variable, a
+// list, a pattern, a URL or an on/off value, and a relative path in the file, and says what to
+// write instead. An odd name is accepted if the directory already exists.
 absl::Status CheckPathSpelling(const std::string& path, const Setting& setting, const Given& given);
 
 }  // namespace kvtier::daemon

@@ -1,15 +1,16 @@
-// What a start would refuse although each setting is valid. Nothing here changes a file.
+// Finds why the daemon would refuse to start even though each setting is valid. Changes no file.
 #pragma once
 
 #include "daemon/config.h"
 
 namespace kvtier::daemon {
 
-// The mistakes in the SSD directories; see Directories::Refusals. A hung disk shows none.
+// The problems with the SSD directories; see Directories::Refusals. With `mind_locks`, a directory
+// that another process has locked is a problem. Returns no problems if a disk hangs.
 Problems SsdRefusals(const SsdConfig& config, bool mind_locks);
 
-// All of them, for --check-config. A daemon that runs in the runtime directory is taken to be the
-// one that these settings are for, so what it holds does not count as taken.
+// Every such problem, for --check-config. If a daemon already runs in the runtime directory, the
+// settings are assumed to be meant for it, so its locks and its port are not reported as taken.
 Problems StartRefusals(Config& config);
 
 }  // namespace kvtier::daemon

@@ -11,20 +11,20 @@ namespace kvtier::daemon {
 class Driver;
 class Upkeep;
 
-// The keys of the settings that differ from those in force.
+// The TOML keys of the settings that a reload found changed.
 struct Reloaded {
   std::vector<std::string> applied;
   std::vector<std::string> need_restart;
 };
 
-// The settings that are in force, and the way to change the live ones.
+// Remembers the settings in force, and applies a new configuration to the running daemon.
 class Reloader {
  public:
   Reloader(const Config& config, Driver& driver, Upkeep& upkeep)
       : driver_(driver), upkeep_(upkeep), in_force_(config.given), drain_time_(config.drain_time) {}
 
-  // Applies every live setting that has changed or, on an error, none. One that has not changed is
-  // left alone, so what `kvtier limits` has set stays. One call at a time.
+  // Applies every changed Setting::kLive setting, or none on an error. An unchanged setting is not
+  // applied again, so a limit set with `kvtier limits` survives. Calls must not overlap.
   absl::StatusOr<Reloaded> Apply(const Config& next);
 
   // Thread-safe.

@@ -8,8 +8,8 @@
 
 namespace kvtier::daemon {
 
-// The daemon's runtime directory: its lock and its sockets. What is deleted or replaced there is
-// made again within a second, unless another daemon has taken the lock meanwhile.
+// Owns the runtime directory's lock file and sockets. If one of them is deleted or replaced, it is
+// created again within a second, unless another daemon has taken the lock meanwhile.
 class RuntimeHome {
  public:
   // Why Claim would fail; kAlreadyExists if a daemon runs there. Changes nothing.
@@ -17,7 +17,7 @@ class RuntimeHome {
   // Creates and locks the directory.
   static absl::StatusOr<std::unique_ptr<RuntimeHome>> Claim(const std::string& dir);
 
-  // Until then, clients find no daemon.
+  // Creates the sockets. Until this call, clients find no daemon.
   absl::Status Listen();
   // Removes the sockets, whose servers must have stopped, and keeps the lock.
   void StopListening();
@@ -26,7 +26,7 @@ class RuntimeHome {
   Listener& admin() { return sockets_->admin; }
   Listener& memory() { return sockets_->memory; }
 
-  // Fails while a socket cannot be made again. Thread-safe.
+  // Fails while the lock file or a socket is lost and cannot be created again. Thread-safe.
   absl::Status health() const;
 
  private:

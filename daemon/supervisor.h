@@ -22,12 +22,12 @@ class Supervisor {
   // Waits for a check that is under way.
   ~Supervisor();
 
-  // The daemon must outlive this.
+  // Reports that the start is complete. `daemon` must outlive this object.
   void Serving(Daemon& daemon);
   void Reloading();
   // `note` stays in the status line until the next reload; it may be empty.
   void Reloaded(std::string note);
-  // Nothing is reported afterwards. The stop may take `time`.
+  // Asks systemd to allow `time` for the stop. Nothing is reported afterwards.
   void Stopping(Duration time);
   // For a start that has failed. Nothing is reported afterwards.
   void Failed(std::string_view reason);
@@ -35,7 +35,7 @@ class Supervisor {
  private:
   void ExtendStart(clockid_t starter);
   void Watch();
-  // Returns false, at once, when there is no more to report.
+  // Sleeps for `time`. Returns false, at once, when reporting has ended.
   bool Pause(Duration time);
   void Notify(const std::string& lines) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   std::string StatusLine() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

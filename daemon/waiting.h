@@ -1,4 +1,4 @@
-// Waits that something can cut short.
+// Waits that end early on a stop request or a timeout.
 #pragma once
 
 #include <condition_variable>
@@ -11,7 +11,7 @@
 
 namespace kvtier::daemon {
 
-// How long a look at a directory may take before the daemon goes on without it.
+// How long the daemon waits to inspect a directory before it treats the disk as hung.
 inline constexpr std::chrono::seconds kTimeToLookAtDisk{5};
 
 // Returns false, at once, when a stop is requested.
@@ -22,8 +22,8 @@ inline bool SleepUnlessStopped(const std::stop_token& stop, Duration time) {
   return !stop.stop_requested();
 }
 
-// For work that a hung disk can make endless. Gives no value after `time`. The work then goes on by
-// itself, so it must own all that it uses.
+// Runs `work`, which a hung disk could block forever, on a new thread. Returns nullopt after
+// `time`. The thread then keeps running, so `work` must own everything that it uses.
 template <typename Work>
 auto UnlessHung(Duration time, Work work) -> std::optional<decltype(work())> {
   std::packaged_task<decltype(work())()> task(std::move(work));

@@ -1,5 +1,5 @@
-// Two ways to put many copies on a stream. Neither orders the pieces of one call among themselves.
-// The device's context must be current.
+// Two ways to put many copies ("pieces") on a CUDA stream: by DMA or by a kernel. The pieces of one
+// call may be copied in any order. The device's context must be current.
 #pragma once
 
 #include <memory>
@@ -16,12 +16,12 @@ namespace kvtier::gpu {
 // own offloading found the same threshold, 28 KiB, on an H100.
 inline constexpr Bytes kSmallestPieceForDma = KiB(32);
 
-// On the GPU's copy engines, which run beside other processes' kernels. One batched call where the
-// driver has it, and if `batch` allows; otherwise a call for each piece.
+// Copies with the GPU's copy engines, which run beside other processes' kernels. Makes one batched
+// call if the driver supports that and `batch` is set, and otherwise one call for each piece.
 absl::Status CopyByDma(std::span<const Piece> pieces, cuda::Stream stream, bool batch = true);
 
-// One launch for any number of pieces. It runs beside this process's other kernels, but takes time
-// slices from every other process on the GPU. Host memory must be pinned.
+// Copies any number of pieces with one launch. The kernel runs beside this process's other kernels,
+// but takes time slices from every other process on the GPU. Host memory must be pinned.
 //
 // Thread-safe.
 class CopyKernel {
@@ -31,8 +31,8 @@ class CopyKernel {
   // Enough threads to fill the bus, on a fraction of a large GPU.
   static constexpr unsigned kBlocksForBus = 32;
 
-  // The kernel reads its list from pinned buffers, which are added to `in_use`. Keep those until
-  // the stream has passed this point, and destroy them before this object.
+  // The kernel reads the list of pieces from pinned buffers, whose owners are appended to `in_use`.
+  // Keep the owners until the kernel has finished, and destroy them before this object.
   absl::Status Launch(std::span<const Piece> pieces, cuda::Stream stream,
                       std::vector<Owner>& in_use, unsigned blocks = kBlocksForBus);
 

@@ -10,7 +10,7 @@
 
 namespace kvtier::gpu {
 
-// The copies of one stage of a job.
+// Collects the copies of one stage of a CopyJob. Offsets are into the RAM tier's arena.
 class CopyList {
  public:
   explicit CopyList(PinnedArena& arena) : arena_(arena) {}
@@ -33,27 +33,28 @@ class CopyList {
   bool all_pinned_ = true;
 };
 
+// A transfer in stages, so that a caller can use the first layers while later ones are copied.
 struct CopyJob {
   size_t stages = 1;
-  std::function<void(size_t stage, CopyList& list)> plan;
-  // Optional: how many stages are on the stream, and how many are complete.
+  std::function<void(size_t stage, CopyList& list)> plan;  // Lists one stage's copies.
+  // Optional. Called with the number of stages that are on the stream, or complete, so far.
   std::function<void(uint32_t count)> queued;
   std::function<void(uint32_t count)> completed;
-  // Called once the device has stopped working on the job, also after an error. `busy` runs from
-  // when the stream got to the job.
+  // Called once the device has stopped working on the job, also after an error. `busy` excludes the
+  // time that the job waited behind earlier jobs.
   absl::AnyInvocable<void(const absl::Status& status, Duration busy)> done;
   // Once this is set, the stages that are not on the stream yet are skipped, and the job ends as
   // cancelled.
   const std::atomic<bool>* abandoned = nullptr;
 };
 
-// One stream, whose jobs run in order. One thread plans and submits while another waits for
-// events, so the stream has its next job before the current one ends.
+// Runs copy jobs in order on one CUDA stream. One thread plans and submits jobs while another waits
+// for them to complete, so the stream has its next job before the current one ends.
 //
-// Thread-safe. The destructor finishes the jobs.
+// Thread-safe. The destructor waits for the submitted jobs.
 class CopyLane {
  public:
-  // Without a kernel it copies by DMA.
+  // If `kernel` is null, the lane copies by DMA.
   CopyLane(const Device& device, Stream stream, PinnedArena& arena, CopyKernel* kernel)
       : device_(device), stream_(std::move(stream)), arena_(arena), kernel_(kernel) {}
 
@@ -64,7 +65,7 @@ class CopyLane {
     CopyJob job;
     Time submitted;
     std::vector<Owner> in_use;
-    absl::Status failure;  // Of a wait; the waiting thread's alone.
+    absl::Status failure;  // From waiting for a stage. Only `waiter_` touches it.
   };
 
   void Run(const std::shared_ptr<Running>& running);
@@ -76,7 +77,7 @@ class CopyLane {
   PinnedArena& arena_;
   CopyKernel* const kernel_;
   Time last_finish_;
-  // Few jobs are on the stream at once, since only the others can still be skipped.
+  // Kept small, because copies that are on the stream can no longer be cancelled.
   static constexpr size_t kMostJobsOnStream = 3;
   Mutex mutex_;
   Condition job_finished_;

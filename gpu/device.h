@@ -9,11 +9,11 @@
 
 namespace kvtier::gpu {
 
-// One GPU that this process can see. Devices live as long as the process. Between processes they
-// go by UUID, because ordinals depend on CUDA_VISIBLE_DEVICES.
+// One GPU that this process can see. Device objects live as long as the process. Processes name a
+// GPU to each other by its UUID, because ordinals depend on CUDA_VISIBLE_DEVICES.
 class Device {
  public:
-  // By ordinal; never empty.
+  // Every visible GPU, in order of ordinal. Having none is an error.
   static absl::StatusOr<std::vector<const Device*>> All();
   // `uuid` is as nvidia-smi -L prints it.
   static absl::StatusOr<const Device*> Find(std::string_view uuid);
@@ -28,7 +28,7 @@ class Device {
     Scope(const Scope&) = delete;
     Scope& operator=(const Scope&) = delete;
 
-    // A context is created at the first use, and takes some of the device's memory.
+    // Entering can fail: the first Scope creates the context, which needs device memory.
     const absl::Status& status() const { return status_; }
 
    private:
@@ -36,7 +36,7 @@ class Device {
     int capture_mode_ = cuda::kCaptureRelaxed;
   };
 
-  // Fails unless several processes may have a context on the device. It creates none.
+  // Fails if the device's compute mode keeps processes from sharing it. Creates no context.
   absl::Status CheckIsShared() const;
 
   int ordinal() const { return ordinal_; }

@@ -14,8 +14,8 @@ constexpr bool HasReached(uint32_t word, uint32_t value) {
   return static_cast<int32_t>(word - value) >= 0;
 }
 
-// One use of one of this process's words, which goes through `steps` steps. The word is reused only
-// once it has passed them all, so a stream that still refers to it sees no step undone.
+// Borrows one of this process's words, to count from step 0 to step `steps`. The word is lent again
+// only after its last step, and counts on from there, so a waiting stream never sees it go back.
 //
 // Thread-safe.
 class Flag {
@@ -31,11 +31,11 @@ class Flag {
   uint32_t word() const { return word_; }
   uint32_t last_value() const { return start_ + steps_; }
 
-  // Has `stream` raise it to the last step, after the stream's work so far.
+  // Makes `stream` raise the flag to its last step once the work queued so far is done.
   absl::Status RaiseAfter(cuda::Stream stream);
-  // From the host, and by one thread at a time. A step beyond the last counts as the last.
+  // Raises the flag from the host, one thread at a time. A step beyond the last counts as the last.
   void Raise(uint32_t step);
-  // Later work on `stream` waits until that step.
+  // Makes later work on `stream` wait until the flag has reached `step`.
   absl::Status HoldBack(cuda::Stream stream, uint32_t step) const;
 
  private:

@@ -14,6 +14,7 @@ namespace kvtier::gpu {
 
 using Owner = std::shared_ptr<void>;
 
+// Returns an owner whose last copy calls `free` with the device's context current.
 Owner FreedBy(const Device& device, absl::AnyInvocable<void()> free);
 
 inline Address AddressOf(const void* pointer) { return reinterpret_cast<Address>(pointer); }
@@ -25,8 +26,8 @@ struct Memory {
   static absl::StatusOr<Memory> Allocate(const Device& device, Bytes size);
   // Page-locked host memory that every device can reach at the same address.
   static absl::StatusOr<Memory> AllocatePinned(const Device& device, Bytes size);
-  // Page-locks memory that is already mapped. `address` is then the one to give to a GPU: where
-  // it differs from the host's, as under WSL2, the host's would break the context.
+  // Page-locks host memory that is already mapped. Give GPUs the result's `address`: it can differ
+  // from the host address, as under WSL2, and using the host address then breaks the context.
   static absl::StatusOr<Memory> Pin(const Device& device, std::span<std::byte> bytes);
   // Maps the whole of another process's allocation.
   static absl::StatusOr<Memory> OpenIpc(const Device& device, std::string_view handle);
@@ -39,7 +40,7 @@ struct Memory {
 // `base` must be the start of an allocation.
 absl::StatusOr<std::string> IpcHandleOf(const Device& device, Address base);
 
-// Does not wait for the default stream, nor it for this.
+// A non-blocking stream: it does not synchronise with CUDA's default stream.
 struct Stream {
   static absl::StatusOr<Stream> Create(const Device& device);
 
@@ -47,7 +48,8 @@ struct Stream {
   Owner owner;
 };
 
-// Never shared with another process: CUDA's interprocess events need one user and one /dev/shm.
+// A CUDA event for use within this process. Between processes use a Flag, because CUDA's
+// interprocess events work only if both run as the same user and see the same /dev/shm.
 class Event {
  public:
   // An event that completes after the work so far on `stream`.

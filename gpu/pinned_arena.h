@@ -11,11 +11,11 @@
 
 namespace kvtier::gpu {
 
-// Page-locks the arena for every GPU. That takes seconds for a large one, so it goes chunk by chunk
-// in the background, and a copy that gets ahead of it pins the chunk that it needs. A chunk that
-// cannot be pinned is tried again in the background, at growing intervals.
+// Page-locks ("pins") the RAM tier's memory for every GPU. Pinning a large arena takes seconds, so
+// a background thread pins it chunk by chunk, and a copy pins any chunk that it needs sooner. The
+// thread retries a chunk that could not be pinned, at growing intervals.
 //
-// Thread-safe. No copy may be running when it is destroyed.
+// Thread-safe. No copy may be running when this object is destroyed.
 class PinnedArena {
  public:
   // CUDA refuses a copy that spans two registrations, so copies are cut at multiples of this.
@@ -29,7 +29,7 @@ class PinnedArena {
 
   struct Place {
     Address address;
-    bool is_pinned;  // If not, only a single cuMemcpyAsync may be given the address.
+    bool is_pinned;  // If false, use the address only with cuMemcpyAsync: no batch, no kernel.
   };
   Place At(Bytes offset);
 

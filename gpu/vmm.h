@@ -16,8 +16,8 @@ struct SharedChunk {
 absl::StatusOr<Memory> MapChunks(const Device& device, std::span<const SharedChunk> chunks,
                                  int access = cuda::kAccessReadWrite);
 
-// One allocation of at least `size`, which can be exported as a file descriptor. Unlike an IPC
-// handle, that works between users.
+// Makes one allocation of at least `size` that can be exported as a file descriptor. Unlike an IPC
+// handle, a descriptor also works between processes of different users.
 absl::StatusOr<Memory> AllocateShareable(const Device& device, Bytes size);
 
 // Allocates `count` chunks of the smallest size, as engines do for sleep mode and expandable

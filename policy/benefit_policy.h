@@ -10,9 +10,9 @@
 
 namespace kvtier {
 
-// Keeps what saves the most time for its bytes. A copy's score is its hit density times the time
-// that one hit on it saves, over the bytes that dropping it frees. docs/operating/policy.md has the
-// method.
+// Keeps the segments that save the most time per byte. A segment's score in a tier is its expected
+// hits per second, times the seconds that one hit saves, over its size.
+// docs/operating/policy.md has the method.
 class BenefitPolicy final : public Policy {
  public:
   BenefitPolicy(const PolicyConfig& config, size_t most_remembered, const Costs& costs);
@@ -58,7 +58,8 @@ class BenefitPolicy final : public Policy {
     bool reused : 1 = false;
   };
 
-  // What one hit on a copy takes, and would take without it.
+  // The seconds that a request spends on a segment: to prefill it, to restore it from the tier
+  // being scored (`with`), and to get it in the next best way if that tier drops it (`without`).
   struct Stakes {
     double saved() const { return std::max(without - with, 0.0); }
 
@@ -86,13 +87,14 @@ class BenefitPolicy final : public Policy {
   History history_;
   WriteBudget budget_;
   std::deque<Entry> entries_;
-  std::vector<Ranking> pools_;  // One for each, and a last one for the spare copies of Pool::kRam.
+  // One ranking for each Pool, and a last one for the spare copies in Pool::kRam.
+  std::vector<Ranking> pools_;
   std::optional<Time> now_;
   Time scores_expire_;
-  double ssd_rent_ = 0;      // What the SSD's least valuable bytes earn, smoothed.
-  double usual_saving_ = 0;  // For each byte restored from the SSD, over recent segments.
-  double usual_weight_ = 0;
-  // What recent hits on the SSD would have taken with its queue, and without.
+  double ssd_rent_ = 0;      // The smoothed score of the SSD's victims: the price of space.
+  double usual_saving_ = 0;  // Seconds that SSD hits on recently added segments would save.
+  double usual_weight_ = 0;  // The bytes of those segments.
+  // The estimated time of recent restores from the SSD, with and without their wait in its queue.
   double ssd_seconds_queued_ = 0;
   double ssd_seconds_alone_ = 0;
   bool avoids_ssd_ = false;

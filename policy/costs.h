@@ -16,8 +16,8 @@ struct Work {
   Bytes bytes;
 };
 
-// How fast one tier delivers, as work done over the time that it had any to do. So overlapping
-// transfers are not counted twice, and whatever else slows the tier down is included.
+// Estimates how fast one tier delivers: the work done, over the time for which the tier was busy.
+// So overlapping transfers are not counted twice, and whatever slows the tier is included.
 class TierSpeed {
  public:
   TierSpeed() = default;
@@ -28,14 +28,14 @@ class TierSpeed {
   void End(Work work, Time now);
 
   double SecondsFor(Work work) const;
-  // Until the tier has finished what it was given or promised. A stall counts as it goes on.
+  // The time until the running and the promised work is done. It grows while the tier is stalled.
   double QueueSeconds(Time now) const;
 
   bool is_guess() const { return !fixed_ && weight_ == 0; }
   // Whether a transfer started now would refresh an estimate that has gone stale.
   bool WantsSample(Time now) const;
 
-  Work promised;  // To running loads, and not begun yet.
+  Work promised;  // Reads that running loads will need, but have not started yet.
 
  private:
   double per_byte_ = 0;
@@ -44,10 +44,10 @@ class TierSpeed {
   Time last_event_;
   double seconds_ = 0;
   double weight_ = 0;
-  double busy_seconds_ = 0;  // Since it was last idle.
+  double busy_seconds_ = 0;  // Since the tier was last idle.
 };
 
-// What a prefill and a restore cost.
+// Estimates of the time that a prefill takes in each namespace, and a restore from each tier.
 class Costs {
  public:
   explicit Costs(const PolicyConfig& config);
@@ -59,8 +59,8 @@ class Costs {
   uint64_t serial(SpaceId space) const { return spaces_[Index(space)].serial; }
 
   void NotePrefill(SpaceId space, Tokens start, Tokens length, Duration time);
-  // The namespace's own curve; without reports, that of all namespaces together, so that a quiet
-  // model's prefixes do not look cheap beside the others'; and without any, the default.
+  // The curve fitted to the namespace's reports. A namespace without reports gets the curve of all
+  // namespaces together, so that its prefixes do not look cheap, or the default if none has any.
   const PrefillCurve& Prefill(SpaceId space) const;
 
   PerTier<TierSpeed> speeds;

@@ -43,13 +43,13 @@ enum class Reason : uint8_t {
 std::string_view Name(Action action);
 std::string_view Name(Reason reason);
 
-// A term that played no part has no value. Times are for one segment, or for a whole restore.
+// The numbers behind a decision; unused ones are empty. Times are for a segment or a whole restore.
 struct Terms {
   std::optional<double> reuse_probability;
   std::optional<double> prefill_seconds;
   std::optional<double> restore_seconds;
   std::optional<double> queue_seconds;
-  // Both in seconds saved for each GiB held an hour, or for a write, for each GiB written.
+  // Both are in seconds saved per GiB held for an hour or, for a write, per GiB written.
   std::optional<double> score;
   std::optional<double> threshold;
 };
@@ -71,8 +71,8 @@ struct Decision {
   Terms terms;
 };
 
-// The latest decisions, oldest first. Like decisions of one moment share an entry, which keeps the
-// terms of the first, so a long chain does not push all else out.
+// The latest decisions, oldest first. Decisions of the same kind within a short time share one
+// entry, with the terms of the first, so that one long prompt does not fill the log.
 class DecisionLog {
  public:
   static constexpr size_t kCapacity = 1024;

@@ -10,26 +10,27 @@
 
 namespace kvtier {
 
-// Remembers when each position was last requested, whether or not it is stored, puts it in a class,
-// and feeds the reuse model. A position is counted once for each request that passes through it.
+// Remembers when each position of a prompt was last requested, even if it is not stored. It gives
+// the position a ReuseClass, and trains the ReuseModel on which positions are requested again.
 //
-// The positions of one request that share a class form a cohort, which ages as one. So the passing
-// of time costs work for each cohort and not for each key. The oldest cohorts are forgotten first.
+// The positions of one request that share a class form a cohort. Ages are kept per cohort, so the
+// passing of time costs no work per key. The oldest cohorts are forgotten first.
 class History {
  public:
-  // They grow with time.
+  // A later cohort has a higher id.
   using CohortId = uint64_t;
 
   struct Position {
     CohortId cohort : 40 = 0;
-    uint64_t uses : 10 = 0;
-    uint64_t turn : 10 = 0;
+    uint64_t uses : 10 = 0;     // Requests that included this position.
+    uint64_t turn : 10 = 0;     // Earlier requests in the same conversation.
     uint64_t children : 2 = 0;  // Different positions that have followed it, up to three.
-    uint64_t offered : 1 = 0;
-    uint32_t depth = 0;
+    uint64_t offered : 1 = 0;   // Whether a publish has included it.
+    uint32_t depth = 0;         // Positions before it in the prompt.
   } __attribute__((packed));
 
-  // A cohort whose request was continued from an earlier position, leaving its rest behind.
+  // A cohort that a new request branched away from, as when a user edits a message. The positions
+  // after the branch move from the class `was` to a class for such leftovers.
   struct Abandoned {
     CohortId cohort;
     ReuseClass was;
@@ -39,9 +40,10 @@ class History {
 
   void Pass(double seconds) { now_ += seconds; }
   std::optional<Abandoned> Requested(const Prompt& prompt);
-  // Unknown keys join the request that they continue, or count as one. Known ones are no reuse.
+  // Notes a publish, which never counts as a reuse. New keys take the class of the request that
+  // they continue, or else the class of a new request.
   void Offered(const Prompt& prompt);
-  // It starts as if requested just now, in a class of its own that learns how often they return.
+  // Notes a key found on the SSD at start-up as just requested. Such keys have their own class.
   void Recovered(SpaceId space, std::string_view key, std::string_view parent_key);
 
   std::optional<Position> Find(SpaceId space, std::string_view key) const;
@@ -64,7 +66,7 @@ class History {
   uint64_t FingerprintOf(SpaceId space, std::string_view key) const;
   CohortId end() const { return first_ + cohorts_.size(); }
   Cohort& At(CohortId id) { return cohorts_[id - first_]; }
-  // The entry of each key, made if need be. One that is not known has no uses.
+  // Finds or creates the entry of each key. A new or forgotten key's entry has `uses` of zero.
   std::vector<Position*> Enter(const Prompt& prompt);
   void Join(Position& position, ReuseClass kind, float weight, CohortId first_open);
   static ReuseModel::Waiting WaitingOf(const Cohort& cohort, uint32_t members);

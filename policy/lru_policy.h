@@ -8,9 +8,9 @@
 
 namespace kvtier {
 
-// Admits everything, restores all that is stored, and evicts the least recently used. Within one
-// request the deepest segment counts as the oldest, so every tier keeps a chain's head longest, and
-// a chain larger than RAM does not flush itself out of it.
+// Admits everything, restores all that is stored, and evicts the least recently used. The last
+// segment of a prompt counts as its oldest, so every tier keeps a prompt's head longest, and a
+// prompt larger than RAM does not evict its own head.
 class LruPolicy final : public Policy {
  public:
   void Add(const SegmentFacts& segment) override;

@@ -1,6 +1,6 @@
-// A policy ranks and judges segments; the cache core decides which of them may leave at all. So
-// budgets, leases, holds, pins and the leaves-first rule hold under every policy. Policies do no
-// I/O, read no clock and start no thread.
+// A policy decides what to admit, evict and restore. It chooses only among segments that the cache
+// core allows to leave, so no policy can break a budget, evict what is in use or pinned, or drop a
+// prompt's head before its tail. Policies do no I/O, read no clock and start no thread.
 #pragma once
 
 #include <memory>
@@ -11,10 +11,10 @@
 
 namespace kvtier {
 
-// Why the SSD is offered a segment that only RAM holds.
+// Why the core asks whether to write a segment from RAM to the SSD.
 enum class Occasion : uint8_t {
-  kUse,      // It was published or hit.
-  kLeaving,  // RAM needs its room, or a flush is asking.
+  kUse,      // The segment was just published or hit.
+  kLeaving,  // The segment is about to be evicted from RAM, or a flush is running.
 };
 
 class Policy {
@@ -23,49 +23,51 @@ class Policy {
 
   // The time never goes back.
   virtual void AdvanceTo(Time /*now*/) {}
-  // Once for each request, whatever is stored of it.
+  // Called once for each request, whether or not any of the prompt is stored.
   virtual void Requested(const Prompt& /*prompt*/) {}
-  // A publish begins, with or without a request before it.
+  // Called when a publish begins, whether or not a request for the prompt came first.
   virtual void Offered(const Prompt& /*prompt*/) {}
-  // Before Add, for a segment found at start-up. They come oldest first.
+  // Called before Add for each segment found on the SSD at start-up, oldest first.
   virtual void Recovered(const SegmentFacts& /*segment*/, std::string_view /*parent_key*/) {}
 
   virtual void Add(const SegmentFacts& segment) = 0;
   // A request or publish passed through these stored segments, given in prompt order.
   virtual void Use(std::span<const SegmentFacts> chain) = 0;
 
-  // Calls alternate for each pool and segment. A segment leaves every pool before its id is reused.
+  // For one pool and segment, Enter and Leave alternate. A segment leaves every pool before its id
+  // is reused.
   virtual void Enter(Pool pool, SegmentId segment, Copy copy) = 0;
   virtual void Leave(Pool pool, SegmentId segment) = 0;
   // The member of `pool` that is least worth keeping.
   virtual std::optional<SegmentId> Victim(Pool pool) = 0;
-  // A spare copy in Pool::kRam to take instead of waiting for the victim's write, if it prefers
-  // that.
+  // Asked when RAM's victim is not on the SSD yet. The policy may name a segment of Pool::kRam that
+  // the SSD already holds, to be evicted now while the victim is being written.
   virtual std::optional<SegmentId> SpareVictim() { return std::nullopt; }
   virtual Judgement WhyVictim(Pool pool, SegmentId segment) = 0;
 
   // `ssd_is_free` says that the write would evict nothing.
   virtual Judgement AdmitToSsd(SegmentId segment, Occasion occasion, bool ssd_is_free) = 0;
-  // As a write starts. False if a budget does not allow it after all.
+  // Charges a starting write to the budget. False skips the write, unless the segment is pinned.
   virtual bool SpendOnWrite(Bytes /*size*/) { return true; }
-  // Whether a new segment is worth RAM's room when `victim`, a last copy, has to leave for it.
-  // `ssd_is_free` has no value if the SSD takes no writes.
+  // Whether to store the new segment `offered` at the price of evicting `victim`, which only RAM
+  // holds. `ssd_is_free` is as for AdmitToSsd, and has no value if the SSD takes no writes.
   virtual Judgement AdmitToRam(const SegmentFacts& offered, SegmentId victim,
                                std::optional<bool> ssd_is_free) = 0;
   virtual Judgement PromoteToGpu(SegmentId segment, SegmentId victim) = 0;
 
-  // `options` is not empty. `now` is the transfers' clock, which AdvanceTo's need not be.
+  // Chooses how much of a hit to restore; the engine already has `have` positions. `options` is not
+  // empty. `now` is on the clock that times transfers, which may differ from AdvanceTo's clock.
   virtual Route ChooseRoute(const Prompt& prompt, uint32_t have,
                             std::span<const RouteOption> options, Time now) = 0;
-  // Whether it keeps from the SSD on an estimate, or has none, so that only a read ordered for the
-  // purpose can correct it.
+  // True if the policy avoids the SSD as too slow, or has no measurement of it. The core then
+  // orders a sample read now and then, since no restore would correct the estimate.
   virtual bool DoubtsSsd() const { return false; }
 
-  // Whether what a restore has read from the SSD and delivered competes for RAM at once, so that a
-  // long restore passes through without flushing it. Otherwise that stays until the lease ends.
+  // If true, a segment read from the SSD may leave RAM as soon as the worker has received it, so a
+  // long restore does not push everything else out of RAM. If false, it stays until its lease ends.
   virtual bool RecyclesRestores() const { return false; }
 
-  // Keys of which it keeps a history.
+  // The number of keys whose history the policy keeps. MakePolicy's `most_remembered` limits it.
   virtual size_t remembered() const { return 0; }
 };
 

@@ -21,9 +21,9 @@ struct PrefillCurve {
   double per_pair = 0;
 };
 
-// Fits a curve to workers' reports by least squares on relative errors; old reports fade. It also
-// fits a cost per call, and leaves that out of the curve, because a hit does not save it. Where the
-// reports cannot tell the terms apart, the typical shape decides.
+// Fits a curve to workers' reports by least squares on relative errors; old reports fade. The fit
+// includes a fixed cost per call, which the curve omits because a hit does not save it. Where the
+// reports cannot tell the terms apart, the fit follows PrefillCurve::Typical.
 class PrefillFit {
  public:
   void Add(Tokens start, Tokens length, Duration time);
@@ -36,7 +36,7 @@ class PrefillFit {
   using Row = std::array<double, kTerms>;
 
   struct Sums {
-    // Its error counts as a share of `scale`.
+    // Adds one observation, whose error is measured relative to `scale`.
     void Add(Tokens start, Tokens length, double seconds, double scale);
     void Fade(double kept);
     Row Solve(unsigned terms) const;
@@ -48,7 +48,7 @@ class PrefillFit {
   Sums sums_;
   PrefillCurve curve_;
   double per_call_ = 0;
-  // Of the reports, and what they would take under the typical shape at one second a token.
+  // The reports' total time, and what they would total under PrefillCurve::Typical(1).
   double seconds_ = 0;
   double typical_seconds_ = 0;
 };

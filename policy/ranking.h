@@ -11,10 +11,10 @@
 
 namespace kvtier {
 
-// Finds the lowest score among members whose scores change with time, without visiting them all.
-// Members of one queue differ in age alone. A score rises with age to a peak and then falls, so a
-// queue's lowest is at one of its ends, and only those are scored. Every call is O(log n), and a
-// tie goes to the oldest.
+// Finds the segment with the lowest score, although scores change with time, without scoring every
+// segment. The caller puts segments that differ only in age into one queue. A score rises with age
+// to a peak and then falls, so a queue's lowest score is at one of its two ends, and only the ends
+// are scored. Every call is O(log n), and a tie goes to the oldest segment.
 class Ranking {
  public:
   using QueueId = uint64_t;
@@ -32,7 +32,7 @@ class Ranking {
 
   void Insert(QueueId queue, Member member);
   void Erase(QueueId queue, Member member);
-  // Scores have changed. The next Lowest looks again at a bounded number of queues, in turn.
+  // Marks the scores as stale. The next Lowest rescores a bounded number of queues, round-robin.
   void Expire() { expired_ = true; }
   std::optional<SegmentId> Lowest();
 

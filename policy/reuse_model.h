@@ -6,18 +6,18 @@
 
 namespace kvtier {
 
-// Positions that are expected to behave alike; History says which is which.
+// A set of positions that are expected to be reused alike. history.cc defines the classes.
 enum class ReuseClass : uint8_t {};
 inline constexpr size_t kReuseClasses = 72;
 
 // Learns the rate at which positions are requested again, by class and by how long they have been
-// idle. The rate is reuses over time spent waiting, and those still waiting count, so a class does
-// not look good merely because its failures have not been seen yet. A class with little evidence
-// leans on all classes together, and with none at all the rate falls with age, which ranks as LRU
-// does. Times are in seconds.
+// idle. The rate is the number of reuses over the time spent waiting for one. Positions that are
+// still waiting count, or a class would look good until its failures were known. A class with
+// little evidence borrows from all classes together. With no evidence the rate falls with age,
+// which ranks as LRU does. Times are in seconds.
 class ReuseModel {
  public:
-  // Idle times fall in geometric buckets, from 30 ms to two days.
+  // An age is a bucket of idle times. The buckets grow geometrically, from 30 ms to two days.
   static constexpr size_t kAges = 44;
   static double StartOf(size_t age);
   static size_t AgeOf(double idle);
@@ -32,30 +32,30 @@ class ReuseModel {
 
   ReuseModel();
 
-  // They wait in their bucket from `from` to `until`.
+  // Record when the positions start and stop waiting in the bucket `waiting.age`.
   void BeginWait(const Waiting& waiting, double from);
   void EndWait(const Waiting& waiting, double until, bool reused);
-  // Keeps this share of the evidence so far, and brings the estimates up to date.
+  // Fades the evidence so far to the share `kept`, and recomputes the estimates.
   void Refit(double now, double kept);
 
-  // Hits for each second in the cache, if it is kept for the best length of time.
+  // Expected hits per second in the cache, if the position stays as long as maximises that rate.
   double HitDensity(ReuseClass kind, double idle) const;
-  // The chance of a hit in that time.
+  // The chance of a hit during that stay.
   double ReuseProbability(ReuseClass kind, double idle) const;
 
   struct Outlook {
     double probability = 0;  // Of a reuse within the stay.
     double stay = 0;         // Expected seconds until the reuse or the stay's end.
   };
-  // For the stay that gains most when each second costs `rent` of a hit.
+  // The outlook if the position stays for as long as its hit density is at least `rent`.
   Outlook OutlookAt(ReuseClass kind, double idle, double rent) const;
 
  private:
   struct Cell {
     double reuses = 0;
-    double waited = 0;  // By those that have left the bucket.
+    double waited = 0;  // Total time of the positions that have left the bucket.
     double waiting = 0;
-    double waiting_since = 0;  // Weighted sum of when they entered it.
+    double waiting_since = 0;  // Weighted sum of the entry times of those still waiting.
     // For one that enters the bucket: its chance of a reuse there, and its expected time there.
     double probability = 0;
     double stay = 0;

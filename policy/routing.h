@@ -1,3 +1,4 @@
+// Decides how much of a stored prefix to restore, and how much the engine should prefill instead.
 #pragma once
 
 #include <span>
@@ -7,8 +8,8 @@
 
 namespace kvtier {
 
-// A restore must win by this factor. It also delays the transfers that come after it, and without a
-// margin a busy tier fills up to the point where it saves nothing.
+// A restore must be this many times faster than a prefill. A restore also delays later transfers,
+// so without a margin a busy tier's queue would grow until the tier saved no time.
 inline constexpr double kRestoreMargin = 1.25;
 
 // A length at which every group's hit rule is met, and what restoring up to it takes.
@@ -25,8 +26,9 @@ struct Route {
   Judgement declined;  // For the stored positions beyond it, if there are any.
 };
 
-// The length with the least queueing, restoring and prefill of the rest. `options` ascend, and
-// `offset` is the number of positions before the chain's first key.
+// Picks the length that minimises the time to queue, restore, and prefill the rest. `options`
+// ascend by length. `offset` is the number of positions before the chain's first key, and `have` is
+// the number of the chain's positions that the engine already has.
 Route CheapestRoute(const Costs& costs, Time now, SpaceId space, uint32_t offset, uint32_t have,
                     std::span<const RouteOption> options);
 

@@ -1,4 +1,4 @@
-// What the cache core and the policies say to each other.
+// The types that the cache core and the policies share. A "space" is a namespace.
 #pragma once
 
 #include <cstdint>
@@ -11,38 +11,40 @@
 
 namespace kvtier {
 
-// Both are small and dense, so they can index an array, and are reused once their owner is gone.
+// Ids are small enough to index an array, and are reused once the segment or namespace is gone.
 enum class SegmentId : uint32_t {};
 enum class SpaceId : uint16_t {};
 
-// The sets from which the core takes victims.
+// The sets of segments that a policy ranks. The core decides which segments are in each pool, and
+// asks the policy for a pool's victim: the member that is least worth keeping.
 enum class Pool : uint8_t {
-  kRam,
+  kRam,  // Segments that may be evicted from RAM now.
   // Leased segments that the SSD also holds. They leave RAM only when nothing else can.
   kLeasedRam,
-  kSsd,
-  // Only in RAM, but with descendants on the SSD. They can leave RAM once they are written.
+  kSsd,  // Segments that may be evicted from the SSD now.
+  // Segments that only RAM holds, while later segments of their prompt are on the SSD. Dropping one
+  // would make those unreachable, so it must be written before it can leave RAM.
   kStrandedRam,
-  // Only for pricing. Each GPU has its own victims, so the core keeps their order itself.
+  // Has no members, and only selects the GPU tier's costs. The core ranks each GPU's segments.
   kGpu,
-  // Only in RAM, and to be offered to the SSD once more before they leave.
+  // Segments that the policy has kept off the SSD so far. It is asked again before they leave RAM.
   kProbation,
 };
 inline constexpr size_t kPoolCount = 6;
 
-// Whether a slower tier has the segment too.
+// A copy is spare if a slower tier holds the segment too, so that evicting the copy loses no hit.
 enum class Copy : uint8_t { kLast, kSpare };
 
 // What a policy knows of a namespace.
 struct SpaceFacts {
   std::string model;
   Tokens tokens_per_segment;
-  size_t slots = 1;     // Segments that share one position's prefill.
-  uint32_t window = 1;  // The longest of its trailing windows.
+  size_t slots = 1;     // Segments per position, over all groups and shards.
+  uint32_t window = 1;  // The longest sliding-attention window, in positions.
   bool has_full_attention = true;
 };
 
-// Differs between processes. Debian's Abseil is slow on std::string_view itself.
+// The hash differs between processes. Debian's Abseil hashes a std::string_view slowly.
 inline uint64_t HashOfKey(uint64_t salt, std::string_view key) {
   return absl::HashOf(salt, absl::string_view(key.data(), key.size()));
 }
@@ -57,7 +59,7 @@ struct SegmentFacts {
   SpaceId space{};
   std::string_view key;
   Bytes size;                      // As allocated.
-  bool stands_for_prefix = false;  // A snapshot, or part of a window.
+  bool stands_for_prefix = false;  // It belongs to a snapshot or sliding-window group.
 };
 
 enum class PolicyKind : uint8_t { kLru, kBenefit };
@@ -66,11 +68,11 @@ inline std::string_view Name(PolicyKind kind) { return NameFrom(kind, {"lru", "b
 
 struct PolicyConfig {
   PolicyKind kind = PolicyKind::kLru;
-  // For a prompt's first token, until workers report.
+  // The assumed prefill time of a prompt's first token, until workers report measurements.
   Duration prefill_per_token = std::chrono::microseconds(200);
   // Keep to the default costs, whatever is measured, so that decisions can be reproduced.
   bool fixed_costs = false;
-  // For modelled devices that take no time.
+  // Assume that restores take no time, for simulations with ideal devices.
   bool free_restores = false;
   Bytes writes_per_day;  // Zero for no limit.
 };

@@ -8,14 +8,14 @@ namespace kvtier {
 // so a busy hour may spend what a quiet night did not.
 class WriteBudget {
  public:
-  // Zero for no limit.
+  // A `per_day` of zero means no limit.
   explicit WriteBudget(Bytes per_day);
 
   void Accrue(double seconds);
   void Spend(Bytes size) { balance_ -= static_cast<double>(size.count()); }
 
   bool Allows(Bytes size) const;
-  // Zero while half of the savings are left, and without bound as they run out.
+  // A surcharge on writes: zero while the balance is at least half full, then rising without bound.
   double Scarcity() const;
 
  private:

@@ -18,7 +18,7 @@ class Arena {
   std::byte* at(Bytes offset) const { return mapping_.data() + offset.count(); }
   Bytes size() const { return mapping_.size(); }
   int fd() const { return fd_.get(); }
-  Bytes touched() const { return Bytes(touched_.load()); }
+  Bytes touched() const { return Bytes(touched_.load()); }  // The background thread's progress.
 
  private:
   Arena(UniqueFd fd, Mapping mapping);

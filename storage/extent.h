@@ -59,7 +59,7 @@ class ExtentCursor {
   Extent rest_;
 };
 
-// Where those bytes of the list lie.
+// The extents that hold the `size` bytes that follow the first `skip` bytes of `extents`.
 inline ExtentList PartOf(const ExtentList& extents, Bytes skip, Bytes size) {
   ExtentList part;
   ExtentCursor(extents, skip).Consume(size, [&](Extent piece) { part.push_back(piece); });

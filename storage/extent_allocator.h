@@ -20,13 +20,12 @@ class ExtentAllocator {
 
   // `size` is padded to whole pages. Gives nullopt, with nothing changed, if that much is not free.
   [[nodiscard]] std::optional<ExtentList> Allocate(Bytes size);
-  // Takes exactly these extents. Gives false, with nothing changed, unless all are aligned and
-  // free.
+  // Allocates exactly `extents`. Returns false, changing nothing, unless all are aligned and free.
   [[nodiscard]] bool Reserve(const ExtentList& extents);
-  // From the top down. `size` is whole pages, and free.
+  // Allocates the highest free addresses. `size` must be whole pages, and no more than free().
   ExtentList AllocateHighest(Bytes size);
   void Free(const ExtentList& extents);
-  // Does nothing unless `capacity` is larger.
+  // Grows the space to `capacity`. A smaller value is ignored.
   void Extend(Bytes capacity);
 
   Bytes capacity() const { return capacity_; }

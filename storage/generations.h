@@ -11,22 +11,23 @@
 
 namespace kvtier {
 
-// Each model's generation. Segments of any other generation are outdated.
+// Each model's generation: a number that `kvtier invalidate` and `kvtier clear` raise. A segment
+// that was stored under another generation than its model's current one is never served.
 //
-// A generation has two halves; see kOneInvalidation. A raise sets its half to the Unix time, or to
-// one more than it was if that is higher. So a later raise beats an earlier one even in a copy that
-// never saw the earlier one, and copies with different histories merge by taking the higher halves.
+// The low 32 bits rise with invalidations and the high 32 bits with clears. Raise sets its half to
+// the Unix time, or adds one if that gives more. So a later raise beats an earlier one even in a
+// copy that never saw the earlier one, and Merge need only take the higher value of each half.
 class Generations {
  public:
   uint64_t Of(std::string_view model) const;
-  // `step` is kOneInvalidation or kOneClear. An empty `model` stands for all.
+  // `step` is kOneInvalidation or kOneClear. An empty `model` raises every model.
   void Raise(std::string_view model, uint64_t step, std::chrono::system_clock::time_point now);
   // Returns whether anything has changed.
   bool Merge(const Generations& other);
-  // Without all but the `count` models that were raised last.
+  // A copy that keeps its own entry only for the `count` models that were raised most recently.
   Generations Latest(size_t count) const;
 
-  // As the manifest and the ledger store it.
+  // The binary form that the SSD's manifest and the daemon's Ledger store.
   std::string Encode() const;
   static std::optional<Generations> Decode(std::string_view bytes);
 
@@ -35,8 +36,8 @@ class Generations {
  private:
   uint64_t Of(const Digest& model) const;
 
-  std::map<Digest, uint64_t> by_model_;  // By the SHA-256 of the name.
-  uint64_t of_others_ = 0;
+  std::map<Digest, uint64_t> by_model_;  // Keyed by the SHA-256 of the model's name.
+  uint64_t of_others_ = 0;               // The generation of every model without an entry.
 };
 
 }  // namespace kvtier

@@ -13,7 +13,7 @@ namespace kvtier {
 // No value if there is no such file. Any other failure has the code kUnavailable.
 absl::StatusOr<std::optional<std::string>> ReadSmallFile(const std::filesystem::path& path);
 
-// Atomic, and durable on return. It writes `path`.new first. One call at a time for a path.
+// Atomic, and durable on return. It writes `path`.new first, so calls for a path must not overlap.
 absl::Status ReplaceSmallFile(const std::filesystem::path& path, std::string_view content);
 
 // Creates the directory and its missing ancestors, durably and with mode 0700.

@@ -1,5 +1,5 @@
-// The handlers of the Cache service. Each validates, calls the core and translates the answer.
-// They see gRPC only through Call, which keeps its headers out of their files.
+// The handlers of the Cache service. Each validates a request, calls the cache core and translates
+// the answer. Handlers see gRPC only through Call, so their files need no gRPC headers.
 #pragma once
 
 #include <functional>
@@ -57,15 +57,16 @@ absl::Status ServeWrite(const Call& call, Reader<v1::WriteRequest> read, v1::Pub
 
 // ---- Shared by the handlers, in calls.cc ----
 
+// The errors for requests that need a feature which is off or unsupported.
 absl::Status ArenaViewIsOff();
 absl::Status GpuPoolIsNotShared();
 absl::Status EventsAreRefused();
 
 absl::StatusOr<Digest> NamespaceIdOf(const std::string& id);
-// Points into `chain`.
+// The result points into `chain`, which must outlive it.
 absl::StatusOr<ChainRef> ChainOf(const v1::Chain& chain);
 
-// One that is past the limit on a segment counts as that limit, and is refused by the core.
+// The total size. An oversized segment counts as kMaxSegmentBytes; the core refuses it later.
 Bytes SizeOf(const std::vector<SegmentRef>& segments);
 
 struct ResolvedPlacements {
@@ -78,13 +79,13 @@ struct ResolvedPlacements {
 absl::StatusOr<ResolvedPlacements> Resolve(
     const Worker& worker, const google::protobuf::RepeatedPtrField<v1::Placement>& placements);
 
-// Waits for the worker's flag, and calls `meanwhile` every few milliseconds. It waits here and not
-// on a stream, where a flag that a stalled or dead worker never raises would hold up every other
-// worker's copies.
+// Waits until the worker's GPU work has raised `flag` (see gpu/flags.h), and calls `meanwhile`
+// every few milliseconds. The wait is on this thread, not on a CUDA stream, where a flag that a
+// stalled or dead worker never raises would hold up every other worker's copies.
 absl::Status AwaitFlag(const Call& call, const Worker& worker, const ResolvedPlacements& resolved,
                        const v1::Flag& flag, absl::FunctionRef<void()> meanwhile);
 
-// Fails once the caller has given up.
+// Waits for the transfer's next message. Fails if the call is cancelled or its deadline passes.
 absl::StatusOr<Transfer::Message> Await(const Call& call, Transfer& transfer);
 
 }  // namespace kvtier::daemon

@@ -18,12 +18,12 @@ struct DaemonFacts;
 // The destructor cancels the running calls and waits for their handlers.
 class GrpcServers {
  public:
-  // All that it is given must outlive the servers.
+  // The arguments must outlive the servers.
   static absl::StatusOr<std::unique_ptr<GrpcServers>> Start(Listener& cache, Listener& admin,
                                                             Driver& driver, Upkeep& upkeep,
                                                             const DaemonFacts& facts);
-  // Makes a worker's call, which takes the core's lock, over a new connection to the cache.sock at
-  // `path`. It leaves no trace in the metrics.
+  // Checks that the daemon answers: connects to the cache.sock at `path` and makes a call that
+  // takes the core's lock. The call does not show in the metrics.
   static absl::Status Ping(const std::string& path, Time deadline);
   virtual ~GrpcServers() = default;
 

@@ -25,9 +25,9 @@ class Listener {
   // Fails unless the path still leads to this socket.
   absl::Status Check() const;
 
-  // Always the same, and readable while a connection waits.
+  // A descriptor to poll: readable while a connection waits. Bind does not change it.
   int fd() const { return ready_.get(); }
-  // A non-blocking connection, or none.
+  // Returns a non-blocking connection, or an invalid descriptor if none is waiting.
   UniqueFd Accept();
 
  private:

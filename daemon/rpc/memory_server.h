@@ -13,13 +13,13 @@ namespace kvtier::daemon {
 class Driver;
 struct Worker;
 
-// Serves memory.sock; see memory.proto. One thread serves all connections and blocks on none. The
-// process that first uses a worker's token here is taken to be that worker, and its exit ends the
-// worker.
+// Serves memory.sock, which passes file descriptors because gRPC cannot; see memory.proto. One
+// thread serves all connections and blocks on none. The first process to present a worker's token
+// here is taken to be that worker, and the worker is detached when that process exits.
 class MemoryServer {
  public:
   MemoryServer(Listener& listener, Driver& driver, bool arena_view);
-  // Has the server at `path` answer a request.
+  // Checks that the server at `path` answers a request by the deadline.
   static absl::Status Ping(const std::string& path, Time deadline);
   ~MemoryServer();
 

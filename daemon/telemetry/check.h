@@ -1,3 +1,4 @@
+// Computes the verdict of `kvtier check` from recent latencies and hits.
 #pragma once
 
 #include <optional>
@@ -8,6 +9,7 @@
 
 namespace kvtier::daemon {
 
+// With fewer samples than this, a criterion's verdict is kNoData.
 inline constexpr uint64_t kLeastSamples = 20;
 
 // From best to worst.
@@ -23,7 +25,8 @@ struct Finding {
   uint64_t samples = 0;
   std::optional<double> value;  // Only with enough samples.
   double limit = 0;
-  bool is_latency = true;  // In seconds, to stay under the limit; otherwise a share, to exceed it.
+  // A latency is in seconds and must stay under `limit`. A hit rate must exceed `limit`.
+  bool is_latency = true;
 };
 
 // One finding for every criterion of every tier in `tiers`. The list follows from the tiers alone,

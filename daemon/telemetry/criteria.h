@@ -4,7 +4,7 @@
 
 namespace kvtier::daemon {
 
-// What `kvtier check` and the goodput metrics judge by. The settings hold the defaults.
+// The limits that `kvtier check` and the goodput metrics apply. settings.cc holds the defaults.
 struct Criteria {
   Duration window{};
   Duration ssd_write_p95{};

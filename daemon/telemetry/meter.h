@@ -13,7 +13,7 @@
 
 namespace kvtier::daemon {
 
-// Upper bounds in seconds. They include the check's default limits.
+// The histogram buckets' upper bounds in seconds. They include `kvtier check`'s default limits.
 inline constexpr std::array kLatencyBounds = {1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 0.01,
                                               0.02, 0.03, 0.05, 0.1,  0.15, 0.2,  0.5,
                                               1.0,  2.0,  5.0,  10.0, 30.0};
@@ -35,14 +35,14 @@ inline std::string_view Name(TierOp op) { return NameFrom(op, {"read", "write"})
 template <typename Value>
 using PerTierAndOp = PerTier<EnumArray<TierOp, kTierOps.size(), Value>>;
 
-// Segments that move together, out of one tier and into another. A worker's memory is no tier.
+// Segments that are transferred together. `from` or `to` is empty where it is a worker's memory.
 struct Movement {
   std::optional<Tier> from;
   std::optional<Tier> to;
   Cause cause = Cause::kRequest;
   uint64_t segments = 1;
   Bytes bytes;
-  Time since;  // When it began to wait.
+  Time since;  // When the transfer was requested, so its latency includes queueing.
 };
 
 // How a movement went. Times are for all of its segments together.
@@ -52,16 +52,16 @@ struct Completion {
   Duration device{};  // At the SSD or on a GPU.
   Duration host{};    // On a CPU, copying or computing checksums.
   bool copied = false;
-  // For a move between RAM and the SSD: RAM's own part of it, so that a slow disk does not read as
-  // slow RAM.
+  // For a transfer between RAM and the SSD, the part of the latency that is charged to RAM, so that
+  // a slow disk does not make RAM look slow.
   std::optional<Duration> ram_latency;
-  // The worker gave up before it was made, so it says nothing about a tier.
+  // The worker gave up before the transfer was made, so the meter does not count it.
   bool abandoned = false;
-  std::optional<Bytes> on_ssd;  // What the SSD moved, which a codec makes less than RAM's side.
+  std::optional<Bytes> on_ssd;  // The size on the SSD, which compression may reduce.
 };
 
-// Records every transfer, whatever caused it. A transfer is announced when it is ordered, so one
-// that never ends shows too.
+// Records every transfer, whatever caused it. Begin is called as soon as a transfer is ordered, so
+// a transfer that hangs is visible too.
 //
 // Thread-safe.
 class Meter {
@@ -107,23 +107,22 @@ class Meter {
 
   explicit Meter(const Criteria& criteria) : criteria_(criteria), recent_(criteria.window) {}
 
-  // One order's movements: more than one only if its segments come from several tiers.
+  // One transfer has several movements only if its segments come from several tiers.
   using Movements = absl::InlinedVector<Movement, 1>;
   Ticket Begin(Movements movements);
   void End(Ticket ticket, const Completion& completion, Time now);
-  // Both at once.
   void Record(const Movement& movement, const Completion& completion, Time now) {
     End(Begin({movement}), completion, now);
   }
 
   void RecordPhase(Phase phase, Duration time);
-  // Takes the core's running totals.
+  // `counters` are the cache core's running totals. The meter records their growth.
   void RecordCounters(const CacheCounters& counters, Time now);
 
   void RecordReport(const RequestReport& report);
 
   Criteria criteria() const;
-  // Takes all but the window, which is fixed.
+  // Replaces the criteria, except for `window`, which is fixed at construction.
   void SetLimits(Criteria criteria);
 
   Totals Read() const;

@@ -19,7 +19,7 @@ class MetricsServer {
   void Serve(std::function<Snapshot()> take_snapshot,
              std::function<absl::StatusOr<std::string>()> health);
 
-  // With the real port, if 0 was asked for.
+  // The address being served. If port 0 was requested, this has the port that the kernel chose.
   const std::string& address() const { return address_; }
 
  private:

@@ -1,4 +1,4 @@
-// What happened lately, for `kvtier check`.
+// Statistics over a sliding window of time, for `kvtier check`.
 #pragma once
 
 #include <array>

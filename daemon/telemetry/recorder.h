@@ -19,7 +19,7 @@ namespace kvtier::daemon {
 // Thread-safe.
 class Recorder {
  public:
-  // These bound its memory. A recording ends when it passes either.
+  // These limits bound the recorder's memory. A recording ends when it exceeds either.
   static constexpr size_t kMostKeys = 1 << 22;
   static constexpr size_t kMostUnsentIds = 1 << 21;
 
@@ -31,13 +31,13 @@ class Recorder {
   struct Batch {
     std::vector<Request> requests;
     Tokens tokens_per_segment;
-    uint64_t left_out = 0;
-    absl::Status end;  // Why no more will come.
+    uint64_t left_out = 0;  // Requests skipped because their tokens per segment differ.
+    absl::Status end;       // OK, or the reason why the recording has ended.
   };
 
-  // An empty `model` stands for all.
+  // Records the requests for `model`, or for every model if it is empty. One recording at a time.
   absl::Status Start(std::string model, Time now);
-  // What has come since the last call.
+  // Returns the requests recorded since the last call. Only valid between Start and Stop.
   Batch Take();
   void Stop();
 

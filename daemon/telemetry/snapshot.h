@@ -19,6 +19,7 @@ struct GpuSnapshot {
     std::optional<double> utilization;
   };
 
+  // Which copy path, such as "staged", a worker uses on one GPU, and why.
   struct Path {
     std::string worker;
     std::string device;

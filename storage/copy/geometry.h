@@ -10,8 +10,8 @@
 
 namespace kvtier {
 
-// A region's layout, proven to lie within its buffers. It turns block ids into the fewest copies,
-// and touches no memory itself.
+// The layout of a worker's region, checked once to lie within the region's buffers. It turns block
+// ids into the fewest contiguous copies, and touches no memory itself.
 class Geometry {
  public:
   static absl::StatusOr<Geometry> Create(Layout layout, std::vector<Bytes> buffer_sizes);
@@ -22,14 +22,14 @@ class Geometry {
   size_t plane_count() const { return layout_.planes.size(); }
   // The mean size of a block's contiguous pieces; no value without a layout.
   std::optional<Bytes> MeanPiece() const;
-  // The bytes that planes `first` up to `end` take in a segment of that many blocks.
+  // Where planes [first, end) lie within a segment of `blocks` blocks.
   Extent PartOfPlanes(size_t first, size_t end, size_t blocks) const {
     return {bytes_before_plane_[first] * blocks,
             (bytes_before_plane_[end] - bytes_before_plane_[first]) * blocks};
   }
 
-  // Pairs bytes `part` of a segment in the region with the same bytes in a tier, where the segment
-  // lies in `extents`. Neighbouring runs are merged. `footprint` must have passed Measure.
+  // Calls `visit` for each contiguous copy of the bytes `part` of a segment, between `footprint` in
+  // the region and `extents` in a tier. Adjacent runs merge. `footprint` must have passed Measure.
   void ForEachCopy(const Footprint& footprint, const ExtentList& extents, Extent part,
                    absl::FunctionRef<void(const Range& in_region, Bytes tier_offset)> visit) const;
 

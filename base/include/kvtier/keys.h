@@ -1,3 +1,5 @@
+// Keys name cached KV. A prompt is cut into runs of tokens of equal length, called positions, and
+// the KV of one position is stored as a segment. A prompt's keys, in order, are its chain.
 #pragma once
 
 #include <cstddef>
@@ -13,8 +15,8 @@ namespace kvtier {
 
 inline constexpr size_t kMaxKeyBytes = 64;
 
-// Keys of one size, back to back in prompt order. Each stands for the whole prefix so far and is
-// the parent of the next. Does not own the bytes.
+// Keys of one size, back to back in prompt order. Each key stands for the whole prompt up to the
+// end of its position, and is the parent of the next key. A KeySpan does not own the bytes.
 struct KeySpan {
   std::string_view packed;
   size_t key_bytes = 1;
@@ -27,7 +29,7 @@ struct KeySpan {
   KeySpan From(size_t position) const { return {packed.substr(position * key_bytes), key_bytes}; }
 };
 
-// The same, owning its bytes. An engine with hashes of its own fills it directly.
+// A KeySpan that owns its bytes. An engine that computes its own hashes fills it directly.
 struct KeyChain {
   std::string packed;
   size_t key_bytes = 32;
@@ -44,7 +46,7 @@ struct Media {
 
 // What changes a prompt's KV besides its tokens and its namespace.
 struct KeyContext {
-  // A digest of the adapter's content and scale. A name is not enough: it can be reloaded.
+  // A digest of the LoRA adapter's weights and scale. A name could be reused for other weights.
   std::string adapter;
   std::string salt;
   std::vector<Media> media;

@@ -1,3 +1,4 @@
+// Describes where KV lies in a region: a set of buffers that a worker shares with the daemon.
 #pragma once
 
 #include <cstdint>
@@ -38,7 +39,7 @@ struct Range {
   bool operator==(const Range&) const = default;
 };
 
-// The part of a region that holds one segment: blocks or ranges, not both.
+// The part of a region that holds one segment. Give either block ids or byte ranges, not both.
 struct Footprint {
   std::vector<uint32_t> blocks;
   std::vector<Range> ranges;

@@ -1,3 +1,4 @@
+// A namespace holds the segments of workers that produce identical KV for the same prompt.
 #pragma once
 
 #include <array>
@@ -13,10 +14,11 @@ namespace kvtier {
 
 using Digest = std::array<unsigned char, 32>;
 
+// Which segments must be stored for a prefix to count as a hit.
 enum class HitRule : uint8_t {
-  kEverySegment,    // Full attention.
-  kTrailingWindow,  // Sliding attention.
-  kSnapshot,        // Recurrent state.
+  kEverySegment,    // Full attention: every segment of the prefix.
+  kTrailingWindow,  // Sliding attention: the last `window_segments` of the prefix.
+  kSnapshot,        // Recurrent state: the segment at the end of the prefix.
 };
 
 // Layers that share a hit rule.

@@ -9,7 +9,7 @@ namespace kvtier {
 
 // What only the worker knows about one request. Leave out what was not measured.
 struct RequestReport {
-  std::optional<Duration> ttft;
+  std::optional<Duration> ttft;         // The time to first token.
   std::optional<Duration> tpot;         // The mean time per output token after the first.
   std::vector<Duration> decode_events;  // Each decode step's time.
   Tokens output_tokens;

@@ -24,10 +24,11 @@ struct TierRun {
   bool operator==(const TierRun&) const = default;
 };
 
+// How much of a prompt is cached, and in which tiers.
 struct Hit {
-  // Positions from the start of the chain. On a miss, the length that the engine already had.
+  // In positions from the start of the chain. On a miss, the length that the engine already had.
   uint32_t length = 0;
-  // Covers the positions that the hit adds.
+  // Covers only the positions beyond those that the engine already had.
   std::vector<TierRun> tiers;
 
   uint32_t PositionsIn(Tier tier) const;

@@ -2,13 +2,14 @@
 #include "base/errors.h"
 #include "base/limits.h"
 #include "base/runtime_dir.h"
-#include "bench/demo.h"
 #include "bench/gate/command.h"
 #include "bench/gpu/command.h"
-#include "bench/reports.h"
-#include "bench/scale.h"
+#include "bench/harness/trace_flags.h"
+#include "bench/replay/demo.h"
+#include "bench/replay/report.h"
 #include "bench/simulate/command.h"
-#include "bench/trace_flags.h"
+#include "bench/speed/report.h"
+#include "bench/speed/scale.h"
 
 namespace kvtier::bench {
 namespace {

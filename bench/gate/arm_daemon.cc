@@ -10,7 +10,7 @@
 
 #include "absl/strings/ascii.h"
 #include "base/errors.h"
-#include "bench/daemon_process.h"
+#include "bench/harness/daemon_process.h"
 
 namespace kvtier::bench::gate {
 namespace {

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "bench/gate/samples.h"
-#include "bench/temp_dir.h"
+#include "bench/harness/temp_dir.h"
 
 namespace kvtier::bench {
 struct DaemonProcess;

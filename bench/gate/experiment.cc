@@ -8,7 +8,7 @@
 #include "base/limits.h"
 #include "base/size_text.h"
 #include "base/text.h"
-#include "bench/process.h"
+#include "bench/harness/process.h"
 
 namespace kvtier::bench::gate {
 namespace {

@@ -1,8 +1,8 @@
 #include <fmt/format.h>
 
-#include "bench/chart.h"
 #include "bench/gate/report.h"
 #include "bench/gate/tables.h"
+#include "bench/harness/chart.h"
 
 namespace kvtier::bench::gate {
 namespace {

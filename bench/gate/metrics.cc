@@ -6,7 +6,7 @@
 #include <numeric>
 
 #include "absl/strings/ascii.h"
-#include "bench/statistics.h"
+#include "bench/harness/statistics.h"
 
 namespace kvtier::bench::gate {
 namespace {

@@ -15,7 +15,7 @@
 #include "bench/gate/engine.h"
 #include "bench/gate/geometry.h"
 #include "bench/gate/modelled_device.h"
-#include "bench/process.h"
+#include "bench/harness/process.h"
 #include "kvtier/client.h"
 
 namespace kvtier::bench::gate {

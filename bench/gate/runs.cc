@@ -10,7 +10,7 @@
 #include "absl/strings/str_replace.h"
 #include "base/errors.h"
 #include "base/posix.h"
-#include "bench/process.h"
+#include "bench/harness/process.h"
 
 namespace kvtier::bench::gate {
 namespace {

@@ -6,7 +6,7 @@
 
 #include "absl/strings/ascii.h"
 #include "base/size_text.h"
-#include "bench/statistics.h"
+#include "bench/harness/statistics.h"
 
 namespace kvtier::bench::gate {
 namespace {

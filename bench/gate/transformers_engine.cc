@@ -8,8 +8,8 @@
 #include "absl/strings/ascii.h"
 #include "base/errors.h"
 #include "bench/gate/engine.h"
-#include "bench/process.h"
-#include "bench/statistics.h"
+#include "bench/harness/process.h"
+#include "bench/harness/statistics.h"
 #include "gpu/utilization.h"
 
 namespace kvtier::bench::gate {

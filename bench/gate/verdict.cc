@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "bench/gate/metrics.h"
-#include "bench/statistics.h"
+#include "bench/harness/statistics.h"
 
 namespace kvtier::bench::gate {
 namespace {

@@ -14,7 +14,7 @@
 #include "base/text.h"
 #include "bench/gpu/parts.h"
 #include "bench/gpu/rig.h"
-#include "bench/temp_dir.h"
+#include "bench/harness/temp_dir.h"
 
 namespace kvtier::bench {
 namespace {

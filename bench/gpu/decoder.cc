@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "base/errors.h"
-#include "bench/device_bytes.h"
-#include "bench/statistics.h"
+#include "bench/harness/device_bytes.h"
+#include "bench/harness/statistics.h"
 #include "gpu/copy_kernel.h"
 
 namespace kvtier::bench {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "bench/speed_pairs.h"
+#include "bench/speed/pairs.h"
 #include "gpu/handles.h"
 
 namespace kvtier::bench {

@@ -2,8 +2,8 @@
 
 #include "base/errors.h"
 #include "base/posix.h"
-#include "bench/payload.h"
-#include "bench/trace.h"
+#include "bench/harness/payload.h"
+#include "bench/harness/trace.h"
 
 namespace kvtier::bench {
 

@@ -4,8 +4,8 @@
 
 #include "base/errors.h"
 #include "base/size_text.h"
-#include "bench/device_bytes.h"
 #include "bench/gpu/checks.h"
+#include "bench/harness/device_bytes.h"
 
 namespace kvtier::bench {
 namespace {

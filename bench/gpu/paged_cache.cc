@@ -6,7 +6,7 @@
 #include <random>
 
 #include "base/errors.h"
-#include "bench/payload.h"
+#include "bench/harness/payload.h"
 #include "gpu/vmm.h"
 
 namespace kvtier::bench {

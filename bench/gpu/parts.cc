@@ -7,7 +7,7 @@
 #include "bench/gpu/checks.h"
 #include "bench/gpu/machine.h"
 #include "bench/gpu/speeds.h"
-#include "bench/speed_worker.h"
+#include "bench/speed/worker.h"
 
 namespace kvtier::bench {
 namespace {

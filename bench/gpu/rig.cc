@@ -8,7 +8,7 @@
 #include <thread>
 
 #include "base/errors.h"
-#include "bench/speed_worker.h"
+#include "bench/speed/worker.h"
 #include "gpu/copy_engines.h"
 #include "gpu/vmm.h"
 

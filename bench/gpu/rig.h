@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "absl/functional/function_ref.h"
-#include "bench/daemon_process.h"
 #include "bench/gpu/engine.h"
+#include "bench/harness/daemon_process.h"
 
 namespace kvtier::bench {
 

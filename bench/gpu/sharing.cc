@@ -1,6 +1,6 @@
 #include "base/errors.h"
 #include "bench/gpu/checks.h"
-#include "bench/speed_worker.h"
+#include "bench/speed/worker.h"
 
 namespace kvtier::bench {
 namespace {

@@ -5,8 +5,8 @@
 #include "base/errors.h"
 #include "bench/gpu/checks.h"
 #include "bench/gpu/decoder.h"
-#include "bench/speed.h"
-#include "bench/speed_worker.h"
+#include "bench/speed/speed.h"
+#include "bench/speed/worker.h"
 
 namespace kvtier::bench {
 namespace {

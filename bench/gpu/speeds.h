@@ -7,7 +7,7 @@
 #include "bench/gpu/options.h"
 #include "bench/gpu/results.h"
 #include "bench/gpu/rig.h"
-#include "bench/speed_pairs.h"
+#include "bench/speed/pairs.h"
 
 namespace kvtier::bench {
 

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "bench/harness/trace_flags.h"
 #include "bench/simulate/results.h"
-#include "bench/trace_flags.h"
 
 namespace kvtier::bench {
 

@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "bench/trace.h"
+#include "bench/harness/trace.h"
 
 namespace kvtier::bench {
 

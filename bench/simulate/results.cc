@@ -9,8 +9,8 @@
 
 #include "base/size_text.h"
 #include "base/text.h"
-#include "bench/chart.h"
-#include "bench/statistics.h"
+#include "bench/harness/chart.h"
+#include "bench/harness/statistics.h"
 
 namespace kvtier::bench {
 namespace {

@@ -1,4 +1,4 @@
-#include "bench/cpu_ticks.h"
+#include "bench/harness/cpu_ticks.h"
 
 #include <catch2/catch.hpp>
 #include <sstream>

@@ -3,7 +3,7 @@
 #include <random>
 
 #include "bench/gate/report.h"
-#include "bench/statistics.h"
+#include "bench/harness/statistics.h"
 #include "tests/support/checks.h"
 
 namespace kvtier::bench::gate {

@@ -1,6 +1,6 @@
 // These compare modelled figures, which do not depend on the machine.
+#include "bench/harness/statistics.h"
 #include "bench/simulate/simulation.h"
-#include "bench/statistics.h"
 #include "tests/support/checks.h"
 
 namespace kvtier::bench {

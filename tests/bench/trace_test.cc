@@ -1,8 +1,8 @@
-#include "bench/trace.h"
+#include "bench/harness/trace.h"
 
 #include <sstream>
 
-#include "bench/payload.h"
+#include "bench/harness/payload.h"
 #include "tests/support/checks.h"
 
 namespace kvtier::bench {

@@ -5,7 +5,7 @@
 #include <thread>
 
 #include "base/limits.h"
-#include "bench/payload.h"
+#include "bench/harness/payload.h"
 #include "tests/support/checks.h"
 #include "tests/support/test_daemon.h"
 #include "tests/support/test_worker.h"

@@ -1,7 +1,7 @@
 // A trace is refused with a message, or it survives being written and read again.
 #include <sstream>
 
-#include "bench/trace.h"
+#include "bench/harness/trace.h"
 #include "tests/fuzz/input.h"
 
 namespace kvtier::bench {

@@ -2,8 +2,8 @@
 
 #include <cstring>
 
-#include "bench/device_bytes.h"
-#include "bench/payload.h"
+#include "bench/harness/device_bytes.h"
+#include "bench/harness/payload.h"
 #include "tests/support/checks.h"
 #include "tests/support/test_worker.h"
 

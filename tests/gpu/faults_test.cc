@@ -7,7 +7,7 @@
 #include <nlohmann/json.hpp>
 #include <thread>
 
-#include "bench/device_bytes.h"
+#include "bench/harness/device_bytes.h"
 #include "gpu/flags.h"
 #include "gpu/vmm.h"
 #include "tests/gpu/device_worker.h"

@@ -4,7 +4,7 @@
 #include <catch2/catch.hpp>
 
 #include "base/errors.h"
-#include "bench/temp_dir.h"
+#include "bench/harness/temp_dir.h"
 #include "gpu/device.h"
 
 int main(int argc, char** argv) {

@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <csignal>
 
-#include "bench/device_bytes.h"
+#include "bench/harness/device_bytes.h"
 #include "gpu/vmm.h"
 #include "tests/gpu/device_worker.h"
 #include "tests/support/checks.h"

@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "bench/daemon_process.h"
-#include "bench/temp_dir.h"
+#include "bench/harness/daemon_process.h"
+#include "bench/harness/temp_dir.h"
 #include "daemon/daemon.h"
 #include "tests/support/faulty_disk.h"
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "bench/payload.h"
+#include "bench/harness/payload.h"
 #include "tests/support/checks.h"
 
 namespace kvtier {

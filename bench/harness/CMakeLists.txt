@@ -1,0 +1,7 @@
+kvtier_library(kvtier_trace SOURCES trace.cc PUBLIC kvtier_base PRIVATE nlohmann_json::nlohmann_json)
+
+# What several benchmarks share. The tests use it too.
+kvtier_library(kvtier_harness
+  SOURCES chart.cc cpu_ticks.cc daemon_process.cc device_bytes.cc payload.cc process.cc statistics.cc
+          temp_dir.cc workloads.cc
+  PUBLIC kvtier_admin kvtier_gpu kvtier_trace)

@@ -1,0 +1,58 @@
+#include "bench/speed/direct_io.h"
+
+#include <fcntl.h>
+#include <liburing.h>
+#include <unistd.h>
+
+#include "base/errors.h"
+#include "base/posix.h"
+
+namespace kvtier::bench {
+namespace {
+
+constexpr size_t kCallSize = MiB(1).count();
+constexpr size_t kDepth = 32;
+
+absl::Status Transfer(const std::string& path, std::span<std::byte> memory, bool write) {
+  const UniqueFd file(
+      open(path.c_str(), (write ? O_WRONLY | O_CREAT : O_RDONLY) | O_DIRECT | O_CLOEXEC, 0600));
+  if (!file.valid())
+    return SystemError(errno, "cannot open {} with O_DIRECT; choose a --dir on a disk", path);
+  io_uring ring{};
+  if (const int error = io_uring_queue_init(kDepth, &ring, 0); error < 0)
+    return SystemError(-error, "the baseline needs io_uring");
+  size_t requested = 0;
+  size_t moved = 0;
+  for (size_t in_flight = 0; requested < memory.size() || in_flight > 0;) {
+    for (; requested < memory.size() && in_flight < kDepth; ++in_flight) {
+      const size_t size = std::min(kCallSize, memory.size() - requested);
+      io_uring_prep_rw(write ? IORING_OP_WRITE : IORING_OP_READ, io_uring_get_sqe(&ring),
+                       file.get(), memory.data() + requested, size, requested);
+      requested += size;
+    }
+    io_uring_submit_and_wait(&ring, 1);
+    for (io_uring_cqe* done = nullptr; io_uring_peek_cqe(&ring, &done) == 0; --in_flight) {
+      moved += std::max(done->res, 0);
+      io_uring_cqe_seen(&ring, done);
+    }
+  }
+  io_uring_queue_exit(&ring);
+  if (moved != memory.size()) {
+    return Error(Code::kDataLoss, "{} only {} of {} bytes of {}", write ? "wrote" : "read", moved,
+                 memory.size(), path);
+  }
+  return !write || fdatasync(file.get()) == 0 ? absl::OkStatus()
+                                              : SystemError(errno, "cannot sync {}", path);
+}
+
+}  // namespace
+
+absl::Status ReadDirectly(const std::string& path, std::span<std::byte> out) {
+  return Transfer(path, out, /*write=*/false);
+}
+
+absl::Status WriteDirectly(const std::string& path, std::span<std::byte> in) {
+  return Transfer(path, in, /*write=*/true);
+}
+
+}  // namespace kvtier::bench

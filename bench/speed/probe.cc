@@ -1,0 +1,87 @@
+// The cost of a long lookup in a crowded daemon, against a call that does nothing.
+#include <random>
+
+#include "base/errors.h"
+#include "base/runtime_dir.h"
+#include "bench/harness/statistics.h"
+#include "bench/speed/crowded_daemon.h"
+#include "bench/speed/speed.h"
+#include "bench/speed/worker.h"
+#include "kvtier/v1/cache.pb.h"
+#include "storage/extent.h"
+
+namespace kvtier::bench {
+namespace {
+
+constexpr uint32_t kKeys = 1200;
+// Chains grow in turns, as conversations do, so that none lies in one stretch of the heap.
+constexpr uint32_t kKeysInATurn = 100;
+// A million segments at the default prefix.
+constexpr Bytes kPrefixPerSegment = KiB(1);
+
+absl::Status Fill(CrowdedDaemon& daemon, const std::vector<KeyChain>& chains) {
+  for (uint32_t from = 0; from < kKeys; from += kKeysInATurn) {
+    for (const KeySpan chain : chains)
+      KVTIER_RETURN_IF_ERROR(daemon.Publish(chain.First(from + kKeysInATurn), kPageSize, from));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Sample> MedianOf(size_t calls, absl::FunctionRef<absl::Status()> call) {
+  std::vector<double> seconds;
+  while (seconds.size() < calls) {
+    const Time start = Clock::now();
+    KVTIER_RETURN_IF_ERROR(call());
+    seconds.push_back(Seconds(Clock::now() - start));
+  }
+  return Sample{Quantile(std::move(seconds), 0.5)};
+}
+
+}  // namespace
+
+absl::Status MeasureProbeSpeed(const TempDir& parent, const SpeedOptions& options,
+                               SpeedReport& report) {
+  std::vector<KeyChain> chains(options.prefix / kPrefixPerSegment / kKeys);
+  for (size_t number = 0; number < chains.size(); ++number)
+    chains[number] = CrowdedDaemon::Chain(number, kKeys);
+  const size_t segments = chains.size() * kKeys;
+  KVTIER_ASSIGN_OR_RETURN(TempDir dir, TempDir::Create(parent.path()));
+  CrowdedDaemon daemon(std::move(dir),
+                       {"--ram", SizeFlag(kPageSize * segments), "--ssd", "0", "--policy", "lru",
+                        "--max-segments", std::to_string(2 * segments)});
+  KVTIER_RETURN_IF_ERROR(daemon.Restart().status());
+  KVTIER_RETURN_IF_ERROR(Fill(daemon, chains));
+
+  KVTIER_ASSIGN_OR_RETURN(const client::Channel channel,
+                          client::Channel::Connect(SocketPath(daemon.runtime_dir(), kCacheSocket)));
+  const std::unique_ptr<client::Stream> attachment =
+      channel.Open("/kvtier.v1.Cache/Attach", Time::max());
+  v1::AttachReply attached;
+  if (!attachment->Write(v1::AttachRequest()) || !attachment->Read(attached))
+    return attachment->Finish();
+  // The cheapest call that succeeds: it cancels a transfer of no worker.
+  v1::CancelRequest nothing;
+  nothing.set_boot_id(attached.boot_id());
+  nothing.set_transfer_id(1);
+  const auto empty_call = [&] {
+    v1::CancelReply reply;
+    return channel.Call("/kvtier.v1.Cache/Cancel", nothing, reply, Time::max());
+  };
+  std::mt19937_64 random(1);
+  std::vector<double> lookups;
+  const auto probe = [&] {
+    const ProbeResult result =
+        daemon.client().Probe(daemon.space(), chains[random() % chains.size()]);
+    lookups.push_back(Seconds(result.timings[Phase::kLookup].value_or(Duration())));
+    return result.hit.length == kKeys ? absl::OkStatus()
+                                      : absl::InternalError("a stored chain is missing");
+  };
+  KVTIER_RETURN_IF_ERROR(report.AddCost(
+      std::string(kProbe), kPageSize, [&] { return MedianOf(options.steps, probe); },
+      [&] { return MedianOf(options.steps, empty_call); }));
+  report.comparisons.back().note =
+      fmt::format("the lookup itself took {:.3f} ms", Quantile(lookups, 0.5) * 1e3);
+  return absl::OkStatus();
+}
+
+}  // namespace kvtier::bench

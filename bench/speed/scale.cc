@@ -1,0 +1,128 @@
+#include "bench/speed/scale.h"
+
+#include <random>
+
+#include "base/errors.h"
+#include "base/size_text.h"
+#include "bench/harness/statistics.h"
+#include "bench/speed/crowded_daemon.h"
+#include "bench/speed/worker.h"
+#include "storage/extent.h"
+
+namespace kvtier::bench {
+namespace {
+
+constexpr size_t kChain = 100;
+constexpr size_t kSamples = 200;
+// The index gets 1/64 of the budget and charges 348 bytes a row. Little of the rest is used.
+constexpr Bytes kBudgetPerSegment = KiB(24);
+constexpr Bytes kFixedMemory = MiB(64);
+constexpr Bytes kMemoryPerSegment{300};
+constexpr const char* kRow = "{:<8}{:>10}{:>12}{:>12}{:>12}{:>14}{:>14}\n";
+
+// Microseconds for each key.
+absl::StatusOr<double> MedianOf(const std::function<KeyChain(size_t)>& chain,
+                                const std::function<absl::Status(KeySpan)>& call) {
+  std::vector<double> times;
+  for (size_t sample = 0; sample < kSamples; ++sample) {
+    const KeyChain keys = chain(sample);
+    const Time start = Clock::now();
+    KVTIER_RETURN_IF_ERROR(call(keys));
+    times.push_back(Seconds(Clock::now() - start) * 1e6 / kChain);
+  }
+  return Quantile(times, 0.5);
+}
+
+absl::Status MeasureSize(const ScaleOptions& options, const std::string& policy,
+                         uint64_t segments) {
+  KVTIER_ASSIGN_OR_RETURN(const TempDir dir, TempDir::Create(options.dir));
+  CrowdedDaemon daemon(
+      dir, {"--ram", "16MiB", "--ssd", SizeFlag(kBudgetPerSegment * segments + MiB(16)), "--policy",
+            policy, "--max-segments", std::to_string(segments + kChain + 1)});
+  KVTIER_RETURN_IF_ERROR(daemon.Restart().status());
+  const uint64_t chains = segments / kChain;
+  for (uint64_t number = 0; number < chains; ++number) {
+    KVTIER_RETURN_IF_ERROR(daemon.Publish(CrowdedDaemon::Chain(number, kChain), kPageSize));
+    if (number % 16 == 0 || number + 1 == chains)
+      KVTIER_RETURN_IF_ERROR(daemon.admin().Flush().status());
+  }
+  KVTIER_ASSIGN_OR_RETURN(const Duration start_up, daemon.Restart());
+
+  std::mt19937_64 random(1);
+  KVTIER_ASSIGN_OR_RETURN(
+      const double lookup,
+      MedianOf([&](size_t) { return CrowdedDaemon::Chain(random() % chains, kChain); },
+               [&](KeySpan keys) {
+                 return daemon.client().Probe(daemon.space(), keys).hit.length == kChain
+                            ? absl::OkStatus()
+                            : absl::InternalError("a stored chain is missing");
+               }));
+  // At --max-segments, each new segment evicts one.
+  KVTIER_ASSIGN_OR_RETURN(
+      const double eviction,
+      MedianOf([&](size_t sample) { return CrowdedDaemon::Chain(chains + sample, kChain); },
+               [&](KeySpan keys) { return daemon.Publish(keys, kPageSize); }));
+  KVTIER_ASSIGN_OR_RETURN(const uint64_t kibibytes, daemon.ProcNumber("status", "RssAnon:"));
+  KVTIER_ASSIGN_OR_RETURN(const v1::StatusReply status, daemon.admin().Status());
+  const Bytes bound =
+      kFixedMemory + kMemoryPerSegment * std::max(segments, status.remembered_keys());
+  fmt::print(kRow, policy, segments, fmt::format("{:.2f}", Seconds(start_up)),
+             FormatSize(KiB(kibibytes)), FormatSize(bound), fmt::format("{:.2f}", lookup),
+             fmt::format("{:.2f}", eviction));
+  std::fflush(stdout);
+  return KiB(kibibytes) <= bound ? absl::OkStatus()
+                                 : absl::InternalError("the daemon's memory is over its bound");
+}
+
+// What the kernel counts as written by the daemon, over the segments' own bytes. Hits scatter the
+// evictions over the index.
+absl::StatusOr<double> Amplification(CrowdedDaemon& daemon, Bytes volume, bool mixed,
+                                     uint64_t& number) {
+  const auto written = [&]() -> absl::StatusOr<std::pair<uint64_t, uint64_t>> {
+    KVTIER_RETURN_IF_ERROR(daemon.admin().Flush().status());
+    KVTIER_ASSIGN_OR_RETURN(const v1::StatusReply status, daemon.admin().Status());
+    KVTIER_ASSIGN_OR_RETURN(const uint64_t by_kernel, daemon.ProcNumber("io", "write_bytes:"));
+    return std::pair(
+        by_kernel, TierIn(status, Tier::kSsd).written_bytes() - status.ssd().index_written_bytes());
+  };
+  KVTIER_ASSIGN_OR_RETURN(const auto before, written());
+  std::mt19937_64 random(number);
+  for (Bytes sent; sent < volume; ++number) {
+    const Bytes segment =
+        mixed ? (KiB(256) + kPageSize * (random() % 64)) * (1 << random() % 4) : KiB(256);
+    const size_t length = mixed ? 1 + random() % 16 : 64;
+    KVTIER_RETURN_IF_ERROR(daemon.Publish(CrowdedDaemon::Chain(number, length), segment));
+    if (mixed)
+      daemon.client().Acquire(daemon.space(), CrowdedDaemon::Chain(number - random() % 128, 4));
+    sent += segment * length;
+  }
+  KVTIER_ASSIGN_OR_RETURN(const auto after, written());
+  return static_cast<double>(after.first - before.first) /
+         static_cast<double>(after.second - before.second);
+}
+
+}  // namespace
+
+absl::Status MeasureScale(const ScaleOptions& options) {
+  fmt::print(kRow, "policy", "segments", "start-up s", "memory", "its bound", "lookup us/key",
+             "evict us/key");
+  for (const char* policy : {"lru", "benefit"}) {
+    for (const uint64_t share : {100, 10, 1})
+      KVTIER_RETURN_IF_ERROR(MeasureSize(options, policy, options.segments / share));
+  }
+  const Bytes churn = MiB(options.churn_mib);
+  KVTIER_ASSIGN_OR_RETURN(const TempDir dir, TempDir::Create(options.dir));
+  CrowdedDaemon daemon(dir, {"--ram", "256MiB", "--ssd", SizeFlag(churn / 8), "--policy", "lru"});
+  KVTIER_RETURN_IF_ERROR(daemon.Restart().status());
+  uint64_t number = 0;
+  KVTIER_ASSIGN_OR_RETURN(const double sustained, Amplification(daemon, churn / 2, false, number));
+  KVTIER_RETURN_IF_ERROR(Amplification(daemon, churn, true, number).status());
+  KVTIER_ASSIGN_OR_RETURN(const double churned, Amplification(daemon, churn / 4, true, number));
+  fmt::print(
+      "\nWrite amplification: {:.3f} under a sustained load of 256 KiB segments, and {:.3f} for\n"
+      "256 KiB to 4 MiB after {} of such churn.\n",
+      sustained, churned, FormatSize(churn));
+  return absl::OkStatus();
+}
+
+}  // namespace kvtier::bench

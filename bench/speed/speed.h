@@ -1,0 +1,61 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "bench/harness/temp_dir.h"
+#include "bench/speed/pairs.h"
+
+namespace kvtier::bench {
+
+inline constexpr std::string_view kRamRestore = "ram_restore_vs_memcpy";
+inline constexpr std::string_view kPublish = "publish_vs_memcpy";
+inline constexpr std::string_view kSsdRestore = "ssd_restore_vs_direct_read";
+inline constexpr std::string_view kSsdPersist = "ssd_persist_vs_direct_write";
+inline constexpr std::string_view kProbe = "probe_vs_empty_rpc";
+inline constexpr std::string_view kWarmUnderWrites = "warm_p99_under_writes_vs_idle";
+inline constexpr std::string_view kTelemetry = "telemetry_share_of_restore";
+
+inline constexpr Bytes kLargestSpeedSegment = MiB(32);
+
+struct SpeedOptions {
+  bool Wants(std::string_view host_ratio) const {
+    return only.empty() || only == "host" || only == host_ratio;
+  }
+
+  std::string dir;  // On the disk to measure; empty for TempDir's default.
+  Bytes prefix = GiB(1);
+  uint64_t pairs = 9;
+  std::string only;  // "host", "gpu", a host ratio, or empty for all that can run.
+  // The most that the neighbour streams in each of its decode steps.
+  Bytes weights = GiB(4);
+  uint64_t steps = 300;  // The fewest decode steps, warm hits or probes that give one figure.
+};
+
+struct SpeedReport {
+  absl::Status Add(std::string name, Bytes segment, Measurement ours, Measurement baseline);
+  // For latencies: the ratio is our time over the baseline's, so lower is better.
+  absl::Status AddCost(std::string name, Bytes segment, Measurement ours, Measurement baseline);
+  // By name, the worst over the segment sizes.
+  std::map<std::string, double> Ratios() const;
+
+  Bytes prefix;
+  size_t pairs = 0;
+  std::vector<Comparison> comparisons;
+  std::string gpu;
+  std::string not_measured;  // What and why.
+};
+
+// Starts daemons of its own and acts as their worker; docs/reference/benchmarks.md gives the
+// method.
+absl::StatusOr<SpeedReport> MeasureSpeed(const SpeedOptions& options);
+
+// Its parts.
+absl::Status MeasureHostSpeed(const TempDir& parent, const SpeedOptions& options,
+                              SpeedReport& report);
+absl::Status MeasureProbeSpeed(const TempDir& parent, const SpeedOptions& options,
+                               SpeedReport& report);
+absl::Status MeasureGpuSpeed(const TempDir& dir, const SpeedOptions& options, SpeedReport& report);
+
+}  // namespace kvtier::bench

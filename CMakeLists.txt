@@ -5,6 +5,7 @@ include(cmake/Toolchain.cmake)
 include(cmake/Dependencies.cmake)
 
 option(KVTIER_BUILD_TESTS "Build the test suites" ON)
+option(KVTIER_CORE_TESTS_ONLY "Leave out the tests of whole programs and of kvtier-bench" OFF)
 
 add_subdirectory(base)
 add_subdirectory(proto)
@@ -20,4 +21,9 @@ if(KVTIER_SANITIZE MATCHES fuzzer)
 elseif(KVTIER_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests)
+endif()
+
+if(CMAKE_UNITY_BUILD)
+  include(cmake/UnityBatches.cmake)
+  kvtier_batch_directory(${PROJECT_SOURCE_DIR})
 endif()

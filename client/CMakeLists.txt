@@ -3,7 +3,7 @@ kvtier_library(kvtier_client
           publish.cc region.cc restore.cc session.cc session_regions.cc shared_memory.cc
           staged_transfer.cc staging.cc store.cc stream_order.cc
   PUBLIC kvtier_base
-  PRIVATE kvtier_gpu_handles kvtier_host_copy kvtier_messages PkgConfig::grpc)
+  PRIVATE kvtier_gpu_handles kvtier_host_copy kvtier_messages gRPC::grpc++)
 target_include_directories(kvtier_client PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
 add_library(kvtier::client ALIAS kvtier_client)
 

@@ -7,11 +7,11 @@ find_package(fmt CONFIG REQUIRED)
 find_package(nlohmann_json CONFIG REQUIRED)
 find_package(OpenSSL REQUIRED COMPONENTS Crypto)
 find_package(Protobuf REQUIRED)
+find_package(gRPC CONFIG REQUIRED) # pkg-config takes many seconds over gRPC's dependencies.
 find_package(spdlog CONFIG REQUIRED)
 find_package(SQLite3 REQUIRED)
 
 find_package(PkgConfig REQUIRED)
-pkg_check_modules(grpc REQUIRED IMPORTED_TARGET grpc++)
 pkg_check_modules(prometheus REQUIRED IMPORTED_TARGET prometheus-cpp-core)
 pkg_check_modules(systemd REQUIRED IMPORTED_TARGET libsystemd)
 pkg_check_modules(toml REQUIRED IMPORTED_TARGET tomlplusplus)

@@ -22,4 +22,4 @@ kvtier_library(kvtier_messages
 
 kvtier_library(kvtier_services
   SOURCES ${generated}/kvtier/v1/cache.grpc.pb.cc ${generated}/kvtier/v1/admin.grpc.pb.cc
-  PUBLIC kvtier_messages PkgConfig::grpc)
+  PUBLIC kvtier_messages gRPC::grpc++)

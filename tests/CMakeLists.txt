@@ -10,20 +10,13 @@ kvtier_library(kvtier_test_support
 target_compile_options(kvtier_test_support PUBLIC -O0)
 target_compile_definitions(kvtier_test_support PUBLIC KVTIER_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 
-file(GLOB suites CONFIGURE_DEPENDS
-  base/*.cc bench/*.cc client/*.cc daemon/*.cc end_to_end/*.cc faults/*.cc policy/*.cc storage/*.cc)
+# The core suites test the cache, its tiers and the transfers. None of them may need kvtier-bench.
+file(GLOB suites CONFIGURE_DEPENDS base/*.cc client/*.cc daemon/*.cc faults/*.cc policy/*.cc storage/*.cc)
 add_executable(kvtier-tests support/main.cc ${suites})
-target_link_libraries(kvtier-tests PRIVATE kvtier_test_support kvtier_gate kvtier_simulator SQLite::SQLite3)
-add_dependencies(kvtier-tests kvtier kvtier-bench kvtier-example kvtier_test_device kvtierd)
+target_link_libraries(kvtier-tests PRIVATE kvtier_test_support SQLite::SQLite3)
+add_dependencies(kvtier-tests kvtier kvtier_test_device kvtierd)
 # Hides any GPU: these tests are about a machine without one.
 catch_discover_tests(kvtier-tests PROPERTIES ENVIRONMENT CUDA_VISIBLE_DEVICES=-1)
-
-# Preloaded into a daemon, ahead of any sanitizer's runtime.
-add_library(kvtier_gate_plant MODULE bench/gate_plant/plant.cc)
-target_compile_options(kvtier_gate_plant PRIVATE -fno-sanitize=all)
-target_link_options(kvtier_gate_plant PRIVATE -fno-sanitize=all)
-set_target_properties(kvtier_gate_plant PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/test-gate)
-add_dependencies(kvtier-tests kvtier_gate_plant)
 
 add_library(kvtier_test_device SHARED
   gpu/test_device/address_space.cc gpu/test_device/contexts.cc gpu/test_device/copies.cc
@@ -43,15 +36,33 @@ add_dependencies(kvtier_test_device kvtier_test_nvml)
 file(GLOB device_suites CONFIGURE_DEPENDS gpu/*.cc)
 add_executable(kvtier-device-tests ${device_suites})
 target_link_libraries(kvtier-device-tests PRIVATE kvtier_test_support)
-add_dependencies(kvtier-device-tests kvtier-bench kvtier_test_device kvtierd)
+add_dependencies(kvtier-device-tests kvtier kvtier_test_device kvtierd)
 add_test(NAME "device regions on a real GPU" COMMAND kvtier-device-tests)
-add_test(NAME "device regions on the test device" COMMAND kvtier-device-tests)
-add_test(NAME "device faults on the test device" COMMAND kvtier-device-tests [faults])
-add_test(NAME "kvtier-bench gpu on the test device" COMMAND kvtier-device-tests [bench])
 set_tests_properties("device regions on a real GPU" PROPERTIES SKIP_RETURN_CODE 77 RUN_SERIAL ON)
-set_tests_properties("device regions on the test device" "device faults on the test device"
-  "kvtier-bench gpu on the test device" PROPERTIES
-  ENVIRONMENT "LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/test-device;CUDA_VISIBLE_DEVICES=0,1")
+
+# The arguments after `name` select the tests, in Catch2's syntax.
+function(kvtier_test_on_test_device name)
+  add_test(NAME "${name} on the test device" COMMAND kvtier-device-tests ${ARGN})
+  set_tests_properties("${name} on the test device" PROPERTIES
+    ENVIRONMENT "LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/test-device;CUDA_VISIBLE_DEVICES=0,1")
+endfunction()
+kvtier_test_on_test_device("device regions")
+kvtier_test_on_test_device("device faults" [faults]~*benchmarks*)
+
+if(NOT KVTIER_CORE_TESTS_ONLY)
+  file(GLOB program_suites CONFIGURE_DEPENDS bench/*.cc end_to_end/*.cc)
+  target_sources(kvtier-tests PRIVATE ${program_suites})
+  target_link_libraries(kvtier-tests PRIVATE kvtier_gate kvtier_simulator)
+  add_dependencies(kvtier-tests kvtier-bench kvtier-example kvtier_gate_plant)
+  add_dependencies(kvtier-device-tests kvtier-bench)
+  kvtier_test_on_test_device("kvtier-bench gpu" [bench],[faults]*benchmarks*)
+endif()
+
+# Preloaded into a daemon, ahead of any sanitizer's runtime.
+add_library(kvtier_gate_plant MODULE bench/gate_plant/plant.cc)
+target_compile_options(kvtier_gate_plant PRIVATE -fno-sanitize=all)
+target_link_options(kvtier_gate_plant PRIVATE -fno-sanitize=all)
+set_target_properties(kvtier_gate_plant PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/test-gate)
 
 # The fuzz preset links these. Listing them here puts them in the compile database, for the linter.
 add_library(kvtier_fuzzers OBJECT EXCLUDE_FROM_ALL

@@ -1,10 +1,10 @@
 kvtier_library(kvtier_cache
-  SOURCES cache/cache.cc cache/gpu_space.cc cache/promotions.cc
-          cache/hit_rules.cc cache/holds.cc cache/inventory.cc cache/leases.cc
-          cache/loads.cc cache/namespaces.cc cache/ram_space.cc cache/reads.cc
-          cache/segment_refs.cc cache/ssd_space.cc cache/tiers.cc cache/tree.cc
-          cache/ssd_attachment.cc
-          cache/ssd_health.cc cache/ssd_sizer.cc cache/sweeper.cc cache/write_behind.cc
+  SOURCES cache/cache.cc cache/chains.cc cache/gpu_space.cc cache/hit_rules.cc cache/holds.cc
+          cache/inventory.cc cache/leases.cc cache/loads.cc cache/namespaces.cc cache/promotions.cc
+          cache/ram_space.cc cache/reads.cc cache/segment_refs.cc cache/sweeper.cc cache/tree.cc
+          cache/ssd/attachment.cc cache/ssd/flushes.cc cache/ssd/health.cc cache/ssd/placement.cc
+          cache/ssd/sizer.cc cache/ssd/space.cc cache/ssd/tier.cc cache/ssd/usage_saver.cc
+          cache/ssd/write_queue.cc
   PUBLIC kvtier_extents kvtier_policy)
 
 kvtier_library(kvtier_meter
@@ -21,7 +21,7 @@ kvtier_library(kvtier_daemon
           telemetry/metrics_server.cc telemetry/recorder.cc
           transfer/driver.cc transfer/driver_orders.cc transfer/host_copies.cc transfer/regions.cc
           transfer/gpus.cc transfer/region_mapper.cc transfer/transfer.cc transfer/upkeep.cc
-          transfer/ssd_keeper.cc transfer/worker.cc
+          transfer/ssd_shares.cc transfer/store_keeper.cc transfer/store_runner.cc transfer/worker.cc
   PUBLIC kvtier_meter kvtier_gpu kvtier_host_copy kvtier_storage
   PRIVATE ${GRPC_REFLECTION_LIBRARY} kvtier_services absl::strings absl::synchronization spdlog::spdlog
           PkgConfig::prometheus civetweb::civetweb-cpp PkgConfig::systemd PkgConfig::toml)

@@ -13,7 +13,7 @@
 #include "daemon/waiting.h"
 #include "storage/extent.h"
 #include "storage/small_file.h"
-#include "storage/ssd/directories.h"
+#include "storage/ssd/directory.h"
 
 namespace kvtier::daemon {
 namespace {

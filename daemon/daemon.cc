@@ -14,14 +14,16 @@
 #include "daemon/rpc/memory_server.h"
 #include "daemon/runtime_home.h"
 #include "daemon/telemetry/metrics_server.h"
-#include "daemon/transfer/ssd_keeper.h"
+#include "daemon/transfer/ssd_shares.h"
+#include "daemon/transfer/store_keeper.h"
+#include "daemon/transfer/store_runner.h"
 #include "daemon/waiting.h"
 
 namespace kvtier::daemon {
 namespace {
 
 constexpr std::chrono::seconds kTimeForRunningTransfers{5};
-// The start goes on without the SSD once opening it has stood still for this long.
+// The start goes on without a store once opening it has stood still for this long.
 constexpr std::chrono::seconds kLongestWaitForSsd{10};
 
 }  // namespace
@@ -34,14 +36,20 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const Config& config) {
   std::unique_ptr<Daemon> daemon(new Daemon());
   daemon->facts_ = std::make_unique<DaemonFacts>(DaemonFacts{config, Clock::now()});
   KVTIER_ASSIGN_OR_RETURN(daemon->home_, RuntimeHome::Claim(config.runtime_dir));
-  // Opening the tiers can shrink the store, so whatever else may be refused comes first.
+  // Opening the tiers can shrink the stores, so whatever else may be refused comes first.
   KVTIER_RETURN_IF_ERROR(daemon->StartMetrics());
   KVTIER_RETURN_IF_ERROR(Combined(SsdRefusals(config.ssd, /*mind_locks=*/true)));
   KVTIER_ASSIGN_OR_RETURN(daemon->driver_, Driver::Open(config));
   for (const std::string& warning : config.warnings) WriteLog(Level::kWarning, warning);
-  if (daemon->driver_->ssd() != nullptr) {
-    daemon->ssd_keeper_ =
-        std::make_unique<SsdKeeper>(*daemon->driver_, config.ssd.directories, kLongestWaitForSsd);
+  if (SsdShares* shares = daemon->driver_->shares()) {
+    shares->BeginOpening();  // So that the keepers leave the first shares to Settle.
+    for (const auto& store : daemon->driver_->stores())
+      daemon->store_keepers_.push_back(
+          std::make_unique<StoreKeeper>(*daemon->driver_, *store, config.ssd));
+    for (const auto& keeper : daemon->store_keepers_) keeper->AwaitFirstTry(kLongestWaitForSsd);
+    const Time deadline = Clock::now() + kLongestWaitForSsd;
+    shares->Settle([deadline] { return Clock::now() >= deadline; });
+    shares->EndOpening(/*opened=*/false);
   }
   daemon->upkeep_ = std::make_unique<Upkeep>(*daemon->driver_);
   daemon->reloader_ = std::make_unique<Reloader>(config, *daemon->driver_, *daemon->upkeep_);
@@ -58,11 +66,11 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const Config& config) {
   }
 
   const CacheStatus cache = daemon->driver_->CacheNow();
-  const std::string ssd =
-      config.ssd.directories.empty()
-          ? "no SSD tier"
-          : fmt::format("SSD {} with {} segments recovered", FormatSize(config.ssd.budget),
-                        cache.counters.tiers[Tier::kSsd].segments);
+  const std::string ssd = config.ssd.directories.empty()
+                              ? "no SSD tier"
+                              : fmt::format("SSD {} with {} segments recovered",
+                                            FormatSize(daemon->driver_->shares()->total()),
+                                            cache.counters.tiers[Tier::kSsd].segments);
   Log(Level::kInfo, "serving in {}: RAM {}, {}, policy {}", config.runtime_dir,
       FormatSize(config.ram), ssd, Name(config.policy.kind));
   return daemon;
@@ -108,9 +116,11 @@ absl::StatusOr<std::string> Daemon::Health() const {
 
 std::vector<std::string> Daemon::Troubles(const CacheStatus& cache) const {
   std::vector<std::string> troubles;
-  if (cache.ssd_condition != SsdCondition::kInService) {
-    troubles.push_back(fmt::format("the SSD tier is {}: {}", Name(cache.ssd_condition),
-                                   Message(cache.ssd_reason)));
+  for (const auto& runner : driver_->stores()) {
+    if (const StoreStatus& store = cache.stores[runner->id()];
+        store.condition != SsdCondition::kInService)
+      troubles.push_back(fmt::format("{} is {}: {}", runner->name(), Name(store.condition),
+                                     Message(store.reason)));
   }
   if (const absl::Status saved = driver_->ledger().health(); !saved.ok())
     troubles.push_back(fmt::format("invalidations are not saved: {}", Message(saved)));
@@ -149,10 +159,15 @@ absl::Status Daemon::Drain() {
   grpc_->ReportStopping();
   driver_->Quiesce(Clock::now() + std::min<Duration>(time / 2, kTimeForRunningTransfers));
   StopServers();
-  if (!ssd_keeper_) return absl::OkStatus();
+  const std::vector<StoreStatus> stores = driver_->CacheNow().stores;
+  if (std::ranges::any_of(stores, &StoreStatus::attached))
+    KVTIER_RETURN_IF_ERROR(driver_->Flush([deadline] { return Clock::now() >= deadline; }));
   // Nothing waits for a store that is not open.
-  if (!driver_->CacheNow().ssd_attached) return ssd_keeper_->Stop(Clock::now() + kTimeToLookAtDisk);
-  return driver_->Flush([deadline] { return Clock::now() >= deadline; });
+  const Time last_look = Clock::now() + kTimeToLookAtDisk;
+  for (size_t id = 0; id < stores.size(); ++id) {
+    if (!stores[id].attached) KVTIER_RETURN_IF_ERROR(store_keepers_[id]->Stop(last_look));
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace kvtier::daemon

@@ -14,7 +14,7 @@ class MemoryServer;
 class MetricsServer;
 class Reloader;
 class RuntimeHome;
-class SsdKeeper;
+class StoreKeeper;
 class Upkeep;
 struct CacheStatus;
 struct DaemonFacts;
@@ -54,7 +54,7 @@ class Daemon {
   std::unique_ptr<RuntimeHome> home_;
   std::unique_ptr<DaemonFacts> facts_;
   std::unique_ptr<Driver> driver_;
-  std::unique_ptr<SsdKeeper> ssd_keeper_;
+  std::vector<std::unique_ptr<StoreKeeper>> store_keepers_;
   std::unique_ptr<Upkeep> upkeep_;
   std::unique_ptr<Reloader> reloader_;
   std::unique_ptr<MetricsServer> metrics_;

@@ -16,7 +16,7 @@
 #include "storage/extent.h"
 #include "storage/small_file.h"
 #include "storage/ssd/budget.h"
-#include "storage/ssd/directories.h"
+#include "storage/ssd/directory.h"
 
 namespace kvtier::daemon {
 namespace {
@@ -140,7 +140,10 @@ absl::Status FitDefaultBudget(const Disks& disks, Config& config) {
     stored += disk.stored;
     data += disk.data;
   }
-  const Bytes keeps = BudgetThatKeeps(stored, data, ssd.directories.size());
+  const size_t count = ssd.directories.size();
+  const Bytes keeps = RoundUp(
+      data == Bytes(0) ? stored : std::max(stored, ShareThatKeeps(data / count, {}, count) * count),
+      MiB(1));
   // As after "kvtier limits". Refusing would keep a service down after its next restart.
   if (stored > ssd.budget) {
     config.warnings.push_back(fmt::format(
@@ -152,7 +155,7 @@ absl::Status FitDefaultBudget(const Disks& disks, Config& config) {
   }
   if (budget == ssd.budget) return absl::OkStatus();
   budget = std::min(ssd.budget, std::max(RoundDown(budget, MiB(1)), keeps));
-  if (!SsdBudget::Divide(budget, ssd.directories.size()).ok()) {
+  if (!CheckBudget(budget, count).ok()) {
     config.warnings.push_back(fmt::format("no SSD tier: {} has no room above --min-free {}",
                                           ssd.directories.front(), FormatSize(ssd.min_free)));
     ssd.directories.clear();
@@ -176,8 +179,9 @@ absl::Status FitSegments(Bytes room, const MemoryLimit& cgroup, Config& config) 
   }
   const Bytes index = config.ssd.directories.empty()
                           ? Bytes(0)
-                          : SsdBudget::Divide(config.ssd.budget, 1).value_or(SsdBudget()).index;
-  if (CacheConfig::For(config.ram, {}, index).max_entries <= room / each) return absl::OkStatus();
+                          : SsdBudget::Divide(std::max(config.ssd.budget, kSmallestShare)).index;
+  if (CacheConfig::For(config.ram, {{.index = index}}).max_entries <= room / each)
+    return absl::OkStatus();
   return Invalid(
       "{} {} can take {}, and the cgroup's limit of {} in {} leaves {}; lower it to {}, or lower "
       "--ram",
@@ -190,11 +194,13 @@ absl::Status FitMemory(const std::optional<MemoryLimit>& cgroup, size_t gpus, Co
   const Bytes installed = Bytes(sysconf(_SC_PAGESIZE)) * sysconf(_SC_PHYS_PAGES);
   const bool confined = cgroup && cgroup->size < installed;
   const Bytes limit = confined ? cgroup->size : installed;
-  // The codec's buffers hold one window of writes.
+  // The codec's buffers hold each store's window of writes.
+  const size_t stores = std::max<size_t>(config.ssd.directories.size(), 1);
+  const Bytes buffers =
+      CacheConfig::For(std::min(config.ram, limit), std::vector<StoreSize>(stores)).write_window *
+      stores;
   const Bytes overhead = kOverhead + kPerGpu * (config.gpu.copy == GpuCopy::kHost ? 0 : gpus) +
-                         (config.ssd.codec == SsdCodec::kNone
-                              ? Bytes(0)
-                              : CacheConfig::For(std::min(config.ram, limit), {}, {}).io_window);
+                         (config.ssd.codec == SsdCodec::kNone ? Bytes(0) : buffers);
   const Bytes room = limit - std::min(limit, overhead);
   // The other half is for the segments' metadata and the running calls.
   const Bytes share = std::max(RoundDown(room / 2, MiB(1)), MiB(1));
@@ -270,13 +276,18 @@ absl::Status FitRam(const std::optional<MemoryLimit>& cgroup, size_t gpus, Confi
 absl::Status FitSsd(Config& config) {
   const SsdConfig& ssd = config.ssd;
   if (ssd.directories.empty()) return absl::OkStatus();
+  if (ssd.directories.size() > kMaxStores) {
+    return Invalid("{}: {} directories are named, and the limit is {}",
+                   config.given.at("ssd-dir").source, ssd.directories.size(), kMaxStores);
+  }
   const Given& given = config.given.at("ssd");
-  KVTIER_RETURN_IF_ERROR(
-      Within(given.source, SsdBudget::Divide(ssd.budget, ssd.directories.size()).status()));
+  KVTIER_RETURN_IF_ERROR(Within(given.source, CheckBudget(ssd.budget, ssd.directories.size())));
   const absl::StatusOr<Disks> disks = DisksOf(ssd.directories);
   if (absl::IsUnavailable(disks.status())) {
     config.warnings.push_back(
-        fmt::format("the SSD tier cannot be used now: {}", Message(disks.status())));
+        fmt::format("{} cannot be used now: {}",
+                    ssd.directories.size() == 1 ? "the SSD tier" : "a store of the SSD tier",
+                    Message(disks.status())));
     return absl::OkStatus();
   }
   KVTIER_RETURN_IF_ERROR(Within(config.given.at("ssd-dir").source, disks.status()));
@@ -295,6 +306,18 @@ absl::Status FitSsd(Config& config) {
     if (needed > disk.size && disk.looks_unmounted) {
       config.warnings.push_back(lack +
                                 "; the SSD tier waits for a larger disk to be mounted there");
+      continue;
+    }
+    // Nor must a dead disk that has been left out, whose share now falls to the others. A budget
+    // that no number of such disks could have held is a mistake.
+    if (const Bytes room = disk.free + disk.stored;
+        needed > disk.size && disk.data > Bytes(0) && ssd.budget / kMaxStores <= disk.size) {
+      const Bytes share =
+          std::max(room - std::min(room, ssd.min_free), disk.stored) / disk.directories;
+      config.ssd.budget =
+          std::max(RoundDown(share, MiB(1)), kSmallestShare) * ssd.directories.size();
+      config.warnings.push_back(
+          fmt::format("{}; the SSD tier takes {}", lack, FormatSize(ssd.budget)));
       continue;
     }
     if (needed > disk.size)

@@ -7,13 +7,19 @@
 #include "daemon/telemetry/metrics_server.h"
 #include "daemon/transfer/gpus.h"
 #include "daemon/waiting.h"
-#include "storage/ssd/directories.h"
+#include "storage/ssd/directory.h"
 
 namespace kvtier::daemon {
 
 Problems SsdRefusals(const SsdConfig& config, bool mind_locks) {
-  return UnlessHung(kTimeToLookAtDisk, [=] { return Directories::Refusals(config, mind_locks); })
-      .value_or(Problems());
+  Problems problems;
+  for (const std::string& directory : config.directories) {
+    problems.push_back(UnlessHung(kTimeToLookAtDisk, [=] {
+                         return Directory::Refusal(directory, mind_locks);
+                       }).value_or(absl::OkStatus()));
+  }
+  std::erase(problems, absl::OkStatus());
+  return problems;
 }
 
 Problems StartRefusals(Config& config) {

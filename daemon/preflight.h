@@ -5,7 +5,7 @@
 
 namespace kvtier::daemon {
 
-// The problems with the SSD directories; see Directories::Refusals. With `mind_locks`, a directory
+// The problems with the SSD directories; see Directory::Refusal. With `mind_locks`, a directory
 // that another process has locked is a problem. Returns no problems if a disk hangs.
 Problems SsdRefusals(const SsdConfig& config, bool mind_locks);
 

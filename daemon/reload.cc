@@ -17,7 +17,7 @@ bool Reloader::Differs(const Setting& setting, const Config& next) const {
 
 absl::StatusOr<Reloaded> Reloader::Apply(const Config& next) {
   // The SSD's limits are live only for the tier that is running.
-  const bool same_ssd = driver_.ssd() != nullptr && !next.ssd.directories.empty() &&
+  const bool same_ssd = driver_.shares() != nullptr && !next.ssd.directories.empty() &&
                         in_force_.at("ssd-dir").values == next.given.at("ssd-dir").values;
   Reloaded result;
   std::set<std::string_view> live;

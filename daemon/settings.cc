@@ -94,7 +94,7 @@ constexpr std::array kSettings = {
             [](Text text, Config& config) { return StorePath(config.state_dir, text); }},
     Setting{"ram", "SIZE", "1GiB", "Size of the RAM tier; a tight cgroup limit lowers the default",
             [](Text text, Config& config) { return Store(config.ram, ParseRam(text)); }},
-    Setting{"ssd-dir", "DIR", "", "Turns the SSD tier on; repeat it to stripe over several disks",
+    Setting{"ssd-dir", "DIR", "", "Turns the SSD tier on; repeat it for each disk",
             [](Text text, Config& config) {
               return StorePath(config.ssd.directories.emplace_back(), text);
             },

@@ -43,7 +43,7 @@ groups:
         expr: avg_over_time(kvtier_ssd_state{state="out_of_service"}[5m]) > 0.5
         labels: {severity: critical}
         annotations:
-          summary: "The SSD on {{ $labels.instance }} fails or hangs, so only RAM serves; kvtier status says why."
+          summary: "An SSD on {{ $labels.instance }} fails or hangs, so what it holds is a miss; kvtier status says why."
 
       - alert: KvtierSsdStalled
         expr: >-

@@ -21,6 +21,7 @@ constexpr double kLongestQueue = 8;
 constexpr double kRentSmoothing = 0.02;
 constexpr std::chrono::seconds kScoreLifetime{1};
 
+constexpr size_t kFirstStore = kPoolCount + 1;  // Among the rankings.
 constexpr unsigned kDepthBits = 24;
 constexpr unsigned kBandBits = 24;
 constexpr double kPerGiB = 1 << 30;
@@ -40,12 +41,13 @@ Ranking::QueueId FirstQueue(SpaceId space, size_t kind) {
 
 BenefitPolicy::BenefitPolicy(const PolicyConfig& config, size_t most_remembered, const Costs& costs)
     : costs_(costs), history_(costs, most_remembered), budget_(config.writes_per_day) {
-  for (size_t pool = 0; pool <= kPoolCount; ++pool) {
-    pools_.emplace_back([this, pool](SegmentId segment) {
-      return Score(entries_[Index(segment)],
-                   pool == kPoolCount ? Pool::kRam : static_cast<Pool>(pool));
-    });
-  }
+  while (pools_.size() < kPoolCount) AddRanking(static_cast<Pool>(pools_.size()));
+  AddRanking(Pool::kRam);
+}
+
+void BenefitPolicy::AddRanking(Pool pool) {
+  pools_.emplace_back(
+      [this, pool](SegmentId segment) { return Score(entries_[Index(segment)], pool); });
 }
 
 void BenefitPolicy::AdvanceTo(Time now) {
@@ -81,7 +83,7 @@ BenefitPolicy::Entry BenefitPolicy::EntryFor(const SegmentFacts& segment) const 
   return {.cohort = position.cohort,
           .depth = position.depth,
           .stands_for_prefix = segment.stands_for_prefix,
-          .size = static_cast<uint32_t>(segment.size.count()),
+          .size_units = static_cast<uint32_t>(segment.size / kSizeUnit),
           .space = segment.space,
           .kind = history_.ClassOf(position.cohort).value_or(ReuseClass()),
           .reused = position.uses > 1};
@@ -91,7 +93,12 @@ void BenefitPolicy::Add(const SegmentFacts& segment) {
   if (Index(segment.id) >= entries_.size()) entries_.resize(Index(segment.id) + 1);
   const Entry& entry = entries_[Index(segment.id)] = EntryFor(segment);
   usual_saving_ = usual_saving_ * kKeptPerSegment + StakesOf(entry, Pool::kSsd).saved();
-  usual_weight_ = usual_weight_ * kKeptPerSegment + entry.size;
+  usual_weight_ = usual_weight_ * kKeptPerSegment + static_cast<double>(entry.size().count());
+}
+
+void BenefitPolicy::Recover(const SegmentFacts& segment, std::string_view parent_key, Usage usage) {
+  history_.Recovered(segment.space, segment.key, parent_key, usage.reuse);
+  Add(segment);
 }
 
 void BenefitPolicy::Use(std::span<const SegmentFacts> chain) {
@@ -110,8 +117,10 @@ void BenefitPolicy::Replace(SegmentId segment, Entry entry) {
   entry.pools = 0;
   old = entry;
   for (size_t pool = 0; pool < kPoolCount; ++pool) {
-    if ((was.pools >> pool & 1) != 0)
-      Enter(static_cast<Pool>(pool), segment, was.spare_in_ram ? Copy::kSpare : Copy::kLast);
+    if ((was.pools >> pool & 1) == 0) continue;
+    const bool on_ssd = was.spare_in_ram || pool == Index(Pool::kSsd);
+    Enter(static_cast<Pool>(pool), segment,
+          on_ssd ? std::optional<StoreId>(was.store) : std::nullopt);
   }
 }
 
@@ -122,11 +131,20 @@ void BenefitPolicy::UpdateClass(SegmentId segment) {
 }
 
 Ranking& BenefitPolicy::RankingOf(const Entry& entry, Pool pool) {
-  return pool == Pool::kRam && entry.spare_in_ram ? pools_.back() : pools_[Index(pool)];
+  if (pool != Pool::kSsd)
+    return pools_[pool == Pool::kRam && entry.spare_in_ram ? kPoolCount : Index(pool)];
+  while (pools_.size() <= kFirstStore + entry.store) AddRanking(Pool::kSsd);
+  return pools_[kFirstStore + entry.store];
 }
 
-std::optional<SegmentId> BenefitPolicy::Victim(Pool pool) {
-  const std::optional<SegmentId> last = pools_[Index(pool)].Lowest();
+std::optional<SegmentId> BenefitPolicy::Victim(Pool pool, std::optional<StoreId> store) {
+  std::optional<SegmentId> last = pools_[Index(pool)].Lowest();
+  for (size_t id = 0; pool == Pool::kSsd && kFirstStore + id < pools_.size(); ++id) {
+    const auto lowest = store.value_or(id) == id ? pools_[kFirstStore + id].Lowest() : std::nullopt;
+    if (!last ||
+        (lowest && Score(entries_[Index(*lowest)], pool) < Score(entries_[Index(*last)], pool)))
+      last = lowest;
+  }
   const std::optional<SegmentId> spare = pool == Pool::kRam ? SpareVictim() : std::nullopt;
   if (!last || !spare) return last ? last : spare;
   return Score(entries_[Index(*last)], pool) < Score(entries_[Index(*spare)], pool) ? last : spare;
@@ -134,7 +152,7 @@ std::optional<SegmentId> BenefitPolicy::Victim(Pool pool) {
 
 Ranking::QueueId BenefitPolicy::QueueOf(const Entry& entry) {
   return FirstQueue(entry.space, Index(entry.kind)) | (entry.stands_for_prefix ? 1U << 16 : 0) |
-         std::bit_width(entry.depth / 16U) << 8 | SizeBand(entry.size);
+         std::bit_width(entry.depth / 16U) << 8 | SizeBand(entry.size().count());
 }
 
 // Within a cohort the deepest counts as the oldest, so every tier keeps a chain's head longest.
@@ -142,11 +160,12 @@ Ranking::Member BenefitPolicy::MemberOf(const Entry& entry, SegmentId segment) {
   return {((uint64_t{entry.cohort} + 1) << kDepthBits) - 1 - entry.depth, segment};
 }
 
-void BenefitPolicy::Enter(Pool pool, SegmentId segment, Copy copy) {
+void BenefitPolicy::Enter(Pool pool, SegmentId segment, std::optional<StoreId> copy) {
   UpdateClass(segment);
   Entry& entry = entries_[Index(segment)];
   entry.pools |= 1U << Index(pool);
-  if (pool == Pool::kRam) entry.spare_in_ram = copy == Copy::kSpare;
+  if (pool == Pool::kRam) entry.spare_in_ram = copy.has_value();
+  if (pool == Pool::kSsd) entry.store = *copy;
   RankingOf(entry, pool).Insert(QueueOf(entry), MemberOf(entry, segment));
 }
 
@@ -167,9 +186,7 @@ BenefitPolicy::Stakes BenefitPolicy::StakesOf(const Entry& entry, Pool pool) con
       static_cast<double>(space.slots * (entry.stands_for_prefix
                                              ? std::min<uint64_t>(space.window, positions)
                                              : positions));
-  const auto from = [&](Tier tier) {
-    return costs_.speeds[tier].SecondsFor({1, Bytes(entry.size)});
-  };
+  const auto from = [&](Tier tier) { return costs_.speeds[tier].SecondsFor({1, entry.size()}); };
   // The SSD is priced as routing finds it: with the margin, and behind its usual queue. A mere
   // guess must not keep it empty, or it could never be measured.
   double ssd = from(Tier::kSsd) * kRestoreMargin *
@@ -185,7 +202,8 @@ BenefitPolicy::Stakes BenefitPolicy::StakesOf(const Entry& entry, Pool pool) con
 double BenefitPolicy::Score(const Entry& entry, Pool pool) const {
   const Stakes stakes = StakesOf(entry, pool);
   return history_.model().HitDensity(entry.kind, history_.IdleSeconds(entry.cohort)) *
-         std::max(stakes.saved(), kLeastShareSaved * stakes.prefill) / entry.size;
+         std::max(stakes.saved(), kLeastShareSaved * stakes.prefill) /
+         static_cast<double>(entry.size().count());
 }
 
 Terms BenefitPolicy::TermsOf(const Entry& entry, Pool pool) const {
@@ -217,11 +235,12 @@ Judgement BenefitPolicy::JudgeWrite(const Entry& entry, Occasion occasion, bool 
     avoids_ssd_ = true;
     return {false, Reason::kSlowerThanPrefill, terms};
   }
-  if (!budget_.Allows(Bytes(entry.size))) return {false, Reason::kWriteBudget, terms};
-  if (const std::optional<SegmentId> victim = ssd_is_free ? std::nullopt : Victim(Pool::kSsd))
+  if (!budget_.Allows(entry.size())) return {false, Reason::kWriteBudget, terms};
+  if (const std::optional<SegmentId> victim =
+          ssd_is_free ? std::nullopt : Victim(Pool::kSsd, std::nullopt))
     ssd_rent_ += (Score(entries_[Index(*victim)], Pool::kSsd) - ssd_rent_) * kRentSmoothing;
   const double rent = ssd_is_free ? 0 : ssd_rent_;
-  const double saving = stakes.saved() / entry.size;
+  const double saving = stakes.saved() / static_cast<double>(entry.size().count());
   const ReuseModel::Outlook outlook =
       history_.model().OutlookAt(entry.kind, history_.IdleSeconds(entry.cohort), rent / saving);
   const double gain = outlook.probability * saving - outlook.stay * rent;

@@ -20,16 +20,14 @@ class BenefitPolicy final : public Policy {
   void AdvanceTo(Time now) override;
   void Requested(const Prompt& prompt) override;
   void Offered(const Prompt& prompt) override { history_.Offered(prompt); }
-  void Recovered(const SegmentFacts& segment, std::string_view parent_key) override {
-    history_.Recovered(segment.space, segment.key, parent_key);
-  }
 
   void Add(const SegmentFacts& segment) override;
+  void Recover(const SegmentFacts& segment, std::string_view parent_key, Usage usage) override;
   void Use(std::span<const SegmentFacts> chain) override;
-  void Enter(Pool pool, SegmentId segment, Copy copy) override;
+  void Enter(Pool pool, SegmentId segment, std::optional<StoreId> copy) override;
   void Leave(Pool pool, SegmentId segment) override;
-  std::optional<SegmentId> Victim(Pool pool) override;
-  std::optional<SegmentId> SpareVictim() override { return pools_.back().Lowest(); }
+  std::optional<SegmentId> Victim(Pool pool, std::optional<StoreId> store) override;
+  std::optional<SegmentId> SpareVictim() override { return pools_[kPoolCount].Lowest(); }
   Judgement WhyVictim(Pool pool, SegmentId segment) override;
 
   Judgement AdmitToSsd(SegmentId segment, Occasion occasion, bool ssd_is_free) override;
@@ -43,14 +41,24 @@ class BenefitPolicy final : public Policy {
   bool DoubtsSsd() const override { return avoids_ssd_ || costs_.speeds[Tier::kSsd].is_guess(); }
 
   bool RecyclesRestores() const override { return true; }
+  uint32_t ReuseOf(const SegmentFacts& segment) const override {
+    return history_.ReuseOf(segment.space, segment.key);
+  }
+  std::string Learned() const override { return history_.Learned(); }
+  void Relearn(std::string_view learned) override { history_.Relearn(learned); }
   size_t remembered() const override { return history_.size(); }
 
  private:
+  static constexpr Bytes kSizeUnit = KiB(4);  // Of which every allocation is a multiple.
+
   struct Entry {
+    Bytes size() const { return kSizeUnit * size_units; }
+
     History::CohortId cohort : 40 = 0;
     uint64_t depth : 23 = 0;
     bool stands_for_prefix : 1 = false;
-    uint32_t size = 0;
+    uint32_t size_units : 24 = 0;
+    StoreId store : 8 = 0;
     SpaceId space{};
     ReuseClass kind{};
     uint8_t pools : kPoolCount = 0;
@@ -71,6 +79,7 @@ class BenefitPolicy final : public Policy {
   Entry EntryFor(const SegmentFacts& segment) const;
   void Replace(SegmentId segment, Entry entry);
   void UpdateClass(SegmentId segment);
+  void AddRanking(Pool pool);
   Ranking& RankingOf(const Entry& entry, Pool pool);
   static Ranking::QueueId QueueOf(const Entry& entry);
   static Ranking::Member MemberOf(const Entry& entry, SegmentId segment);
@@ -87,8 +96,9 @@ class BenefitPolicy final : public Policy {
   History history_;
   WriteBudget budget_;
   std::deque<Entry> entries_;
-  // One ranking for each Pool, and a last one for the spare copies in Pool::kRam.
-  std::vector<Ranking> pools_;
+  // One ranking for each Pool. Then one for the spare copies in Pool::kRam, which are those that
+  // the SSD holds too. Then one for each store, in place of that for Pool::kSsd.
+  std::deque<Ranking> pools_;
   std::optional<Time> now_;
   Time scores_expire_;
   double ssd_rent_ = 0;      // The smoothed score of the SSD's victims: the price of space.

@@ -51,7 +51,7 @@ double TierSpeed::SecondsFor(Work work) const { return per_byte_ * WeightOf(work
 
 double TierSpeed::QueueSeconds(Time now) const {
   const double stalled = fixed_ || running_.segments == 0 ? 0 : Seconds(now - last_event_);
-  return std::max(SecondsFor(running_), stalled) + SecondsFor(promised);
+  return std::max(SecondsFor(running_), stalled) + SecondsFor(expected);
 }
 
 bool TierSpeed::WantsSample(Time now) const {

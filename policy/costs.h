@@ -28,14 +28,14 @@ class TierSpeed {
   void End(Work work, Time now);
 
   double SecondsFor(Work work) const;
-  // The time until the running and the promised work is done. It grows while the tier is stalled.
+  // The time until the running and the expected work is done. It grows while the tier is stalled.
   double QueueSeconds(Time now) const;
 
   bool is_guess() const { return !fixed_ && weight_ == 0; }
   // Whether a transfer started now would refresh an estimate that has gone stale.
   bool WantsSample(Time now) const;
 
-  Work promised;  // Reads that running loads will need, but have not started yet.
+  Work expected;  // Reads that running loads will need, but have not started yet.
 
  private:
   double per_byte_ = 0;

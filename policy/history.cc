@@ -187,15 +187,25 @@ void History::Offered(const Prompt& prompt) {
   }
 }
 
-void History::Recovered(SpaceId space, std::string_view key, std::string_view parent_key) {
+void History::Recovered(SpaceId space, std::string_view key, std::string_view parent_key,
+                        uint32_t reuse) {
   MakeRoom(1);
   const std::optional<Position> parent = Find(space, parent_key);
   Position& position = keys_[FingerprintOf(space, key)];
   if (position.cohort >= first_) return;  // Another group or shard of it came first.
-  position = {.uses = 1, .offered = 1, .depth = parent ? std::min(parent->depth + 1, kDeepest) : 0};
+  position = {.uses = std::max<uint64_t>(reuse & kMostCounted, 1),
+              .turn = reuse >> 10 & kMostCounted,
+              .children = reuse >> 20 & 3,
+              .offered = 1,
+              .depth = parent ? std::min(parent->depth + 1, kDeepest) : 0};
   // Many cohorts keep the order of writing, which stands in for the order of use.
   const bool has_room = !cohorts_.empty() && cohorts_.back().members < kTypicalPositions;
   Join(position, kRecovered, WeightIn(kTypicalPositions), has_room ? end() - 1 : end());
+}
+
+uint32_t History::ReuseOf(SpaceId space, std::string_view key) const {
+  const Position position = Find(space, key).value_or(Position());
+  return position.uses | position.turn << 10 | position.children << 20;
 }
 
 void History::Age() {

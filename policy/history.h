@@ -44,7 +44,12 @@ class History {
   // they continue, or else the class of a new request.
   void Offered(const Prompt& prompt);
   // Notes a key found on the SSD at start-up as just requested. Such keys have their own class.
-  void Recovered(SpaceId space, std::string_view key, std::string_view parent_key);
+  // `reuse` is what ReuseOf gave before the restart.
+  void Recovered(SpaceId space, std::string_view key, std::string_view parent_key, uint32_t reuse);
+  // The position's uses, turn and children in one number; zero if it is unknown.
+  uint32_t ReuseOf(SpaceId space, std::string_view key) const;
+  std::string Learned() const { return model_.Evidence(now_); }
+  void Relearn(std::string_view learned) { model_.AdoptEvidence(learned, now_); }
 
   std::optional<Position> Find(SpaceId space, std::string_view key) const;
   // A forgotten cohort has no class, and counts as older than any other.

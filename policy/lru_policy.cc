@@ -2,9 +2,15 @@
 
 namespace kvtier {
 
-void LruPolicy::Add(const SegmentFacts& segment) {
-  if (Index(segment.id) >= entries_.size()) entries_.resize(Index(segment.id) + 1);
-  Use({&segment, 1});
+LruPolicy::Entry& LruPolicy::EntryOf(SegmentId segment) {
+  if (Index(segment) >= entries_.size()) entries_.resize(Index(segment) + 1);
+  return entries_[Index(segment)];
+}
+
+void LruPolicy::Add(const SegmentFacts& segment) { EntryOf(segment.id).last_use = ++uses_; }
+
+void LruPolicy::Recover(const SegmentFacts& segment, std::string_view /*parent_key*/, Usage usage) {
+  EntryOf(segment.id).last_use = usage.last_use.count();
 }
 
 void LruPolicy::Use(std::span<const SegmentFacts> chain) {
@@ -13,30 +19,39 @@ void LruPolicy::Use(std::span<const SegmentFacts> chain) {
     ++uses_;
     for (size_t pool = 0; pool < kPoolCount; ++pool) {
       if ((entry.pools >> pool & 1) == 0) continue;
-      auto& members = by_last_use_[pool];
-      members.erase(uint64_t{entry.last_use});
+      Members& members = MembersOf(static_cast<Pool>(pool), entry);
+      members.erase({uint64_t{entry.last_use}, segment->id});
       members.emplace_hint(members.end(), uses_, segment->id);
     }
     entry.last_use = uses_;
   }
 }
 
-void LruPolicy::Enter(Pool pool, SegmentId segment, Copy /*copy*/) {
+void LruPolicy::Enter(Pool pool, SegmentId segment, std::optional<StoreId> copy) {
   Entry& entry = entries_[Index(segment)];
   entry.pools |= 1U << Index(pool);
-  by_last_use_[Index(pool)].emplace(uint64_t{entry.last_use}, segment);
+  if (pool == Pool::kSsd) {
+    entry.store = *copy;
+    if (*copy >= on_stores_.size()) on_stores_.resize(*copy + 1);
+  }
+  MembersOf(pool, entry).emplace(uint64_t{entry.last_use}, segment);
 }
 
 void LruPolicy::Leave(Pool pool, SegmentId segment) {
   Entry& entry = entries_[Index(segment)];
   entry.pools &= ~(1U << Index(pool));
-  by_last_use_[Index(pool)].erase(uint64_t{entry.last_use});
+  MembersOf(pool, entry).erase({uint64_t{entry.last_use}, segment});
 }
 
-std::optional<SegmentId> LruPolicy::Victim(Pool pool) {
-  const auto& members = by_last_use_[Index(pool)];
-  if (members.empty()) return std::nullopt;
-  return members.begin()->second;
+std::optional<SegmentId> LruPolicy::Victim(Pool pool, std::optional<StoreId> store) {
+  const Members* oldest = &in_pools_[Index(pool)];
+  for (size_t id = 0; pool == Pool::kSsd && id < on_stores_.size(); ++id) {
+    const Members& members = on_stores_[id];
+    if (store.value_or(id) == id && !members.empty() &&
+        (oldest->empty() || *members.begin() < *oldest->begin()))
+      oldest = &members;
+  }
+  return oldest->empty() ? std::nullopt : std::optional(oldest->begin()->second);
 }
 
 }  // namespace kvtier

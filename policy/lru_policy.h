@@ -1,8 +1,9 @@
 #pragma once
 
 #include <deque>
+#include <vector>
 
-#include "absl/container/btree_map.h"
+#include "absl/container/btree_set.h"
 #include "base/enum_array.h"
 #include "policy/policy.h"
 
@@ -14,10 +15,11 @@ namespace kvtier {
 class LruPolicy final : public Policy {
  public:
   void Add(const SegmentFacts& segment) override;
+  void Recover(const SegmentFacts& segment, std::string_view parent_key, Usage usage) override;
   void Use(std::span<const SegmentFacts> chain) override;
-  void Enter(Pool pool, SegmentId segment, Copy copy) override;
+  void Enter(Pool pool, SegmentId segment, std::optional<StoreId> copy) override;
   void Leave(Pool pool, SegmentId segment) override;
-  std::optional<SegmentId> Victim(Pool pool) override;
+  std::optional<SegmentId> Victim(Pool pool, std::optional<StoreId> store) override;
 
   Judgement WhyVictim(Pool /*pool*/, SegmentId /*segment*/) override {
     return {true, Reason::kLeastRecentlyUsed};
@@ -37,14 +39,26 @@ class LruPolicy final : public Policy {
   }
 
  private:
+  // By last use, oldest first.
+  using Members = absl::btree_set<std::pair<uint64_t, SegmentId>>;
+
   struct Entry {
-    uint64_t last_use : 56 = 0;
-    uint64_t pools : 8 = 0;  // One bit for each pool that it is in.
+    uint64_t last_use : 50 = 0;
+    uint64_t store : 8 = 0;
+    uint64_t pools : kPoolCount = 0;  // One bit for each pool that it is in.
   };
 
-  uint64_t uses_ = 0;
+  Entry& EntryOf(SegmentId segment);
+  Members& MembersOf(Pool pool, const Entry& entry) {
+    return pool == Pool::kSsd ? on_stores_[entry.store] : in_pools_[Index(pool)];
+  }
+
+  // A recovered segment's last use is its Unix time in milliseconds. Uses count on from beyond
+  // those.
+  uint64_t uses_ = uint64_t{1} << 48;
   std::deque<Entry> entries_;
-  std::array<absl::btree_map<uint64_t, SegmentId>, kPoolCount> by_last_use_;
+  std::array<Members, kPoolCount> in_pools_;
+  std::vector<Members> on_stores_;
 };
 
 }  // namespace kvtier

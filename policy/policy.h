@@ -27,19 +27,20 @@ class Policy {
   virtual void Requested(const Prompt& /*prompt*/) {}
   // Called when a publish begins, whether or not a request for the prompt came first.
   virtual void Offered(const Prompt& /*prompt*/) {}
-  // Called before Add for each segment found on the SSD at start-up, oldest first.
-  virtual void Recovered(const SegmentFacts& /*segment*/, std::string_view /*parent_key*/) {}
 
   virtual void Add(const SegmentFacts& segment) = 0;
+  // In place of Add, for a segment that a store's index lists. Each store's come in order of
+  // writing.
+  virtual void Recover(const SegmentFacts& segment, std::string_view parent_key, Usage usage) = 0;
   // A request or publish passed through these stored segments, given in prompt order.
   virtual void Use(std::span<const SegmentFacts> chain) = 0;
 
   // For one pool and segment, Enter and Leave alternate. A segment leaves every pool before its id
-  // is reused.
-  virtual void Enter(Pool pool, SegmentId segment, Copy copy) = 0;
+  // is reused. `copy` is the store that has a copy of the segment, if any has.
+  virtual void Enter(Pool pool, SegmentId segment, std::optional<StoreId> copy) = 0;
   virtual void Leave(Pool pool, SegmentId segment) = 0;
-  // The member of `pool` that is least worth keeping.
-  virtual std::optional<SegmentId> Victim(Pool pool) = 0;
+  // The member of `pool` that is least worth keeping. `store` narrows Pool::kSsd to one store.
+  virtual std::optional<SegmentId> Victim(Pool pool, std::optional<StoreId> store) = 0;
   // Asked when RAM's victim is not on the SSD yet. The policy may name a segment of Pool::kRam that
   // the SSD already holds, to be evicted now while the victim is being written.
   virtual std::optional<SegmentId> SpareVictim() { return std::nullopt; }
@@ -66,6 +67,12 @@ class Policy {
   // If true, a segment read from the SSD may leave RAM as soon as the worker has received it, so a
   // long restore does not push everything else out of RAM. If false, it stays until its lease ends.
   virtual bool RecyclesRestores() const { return false; }
+
+  // What the policy has learned, in its own encoding, for the indexes to keep across a restart: of
+  // one segment, and of the traffic as a whole. Relearn must ignore what it cannot decode.
+  virtual uint32_t ReuseOf(const SegmentFacts& /*segment*/) const { return 0; }
+  virtual std::string Learned() const { return {}; }
+  virtual void Relearn(std::string_view /*learned*/) {}
 
   // The number of keys whose history the policy keeps. MakePolicy's `most_remembered` limits it.
   virtual size_t remembered() const { return 0; }

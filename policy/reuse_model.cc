@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
+#include "base/binary.h"
 #include "base/enum_array.h"
 
 namespace kvtier {
@@ -16,6 +18,9 @@ const std::array<double, ReuseModel::kAges + 1> kStarts = [] {
   for (size_t age = 2; age < starts.size(); ++age) starts[age] = starts[age - 1] * kBucketGrowth;
   return starts;
 }();
+
+// Change it with the meaning of a class or an age.
+constexpr std::string_view kEvidenceTag = "reuse1";
 
 // Each prior counts as this many reuses.
 constexpr double kPooledPriorWeight = 1;
@@ -70,6 +75,30 @@ void ReuseModel::Refit(double now, double kept) {
     pooled[age] = reuses / exposure;
   }
   for (Row& row : classes_) Fit(row, pooled, now);
+}
+
+std::string ReuseModel::Evidence(double now) const {
+  std::string evidence(kEvidenceTag);
+  for (const Row& row : classes_) {
+    for (const Cell& cell : row) {
+      for (const double value : {cell.reuses, Exposure(cell, now)})
+        AppendBinary(evidence, std::bit_cast<uint32_t>(static_cast<float>(value)));
+    }
+  }
+  return evidence;
+}
+
+void ReuseModel::AdoptEvidence(std::string_view evidence, double now) {
+  if (!evidence.starts_with(kEvidenceTag) || std::exchange(has_adopted_, true)) return;
+  evidence.remove_prefix(kEvidenceTag.size());
+  std::array<uint32_t, 2> values{};
+  for (Row& row : classes_) {
+    for (size_t age = 0; age < kAges && ConsumeBinary(evidence, values); ++age) {
+      row[age].reuses += std::bit_cast<float>(values[0]);
+      row[age].waited += std::bit_cast<float>(values[1]);
+    }
+  }
+  Refit(now, 1);
 }
 
 // The class's prior is the pooled curve, scaled by how many more reuses it has had than that curve

@@ -3,6 +3,8 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <string>
+#include <string_view>
 
 namespace kvtier {
 
@@ -37,6 +39,10 @@ class ReuseModel {
   void EndWait(const Waiting& waiting, double until, bool reused);
   // Fades the evidence so far to the share `kept`, and recomputes the estimates.
   void Refit(double now, double kept);
+  // Each bucket's reuses and time waited, for AdoptEvidence in a later process. A model adopts
+  // evidence once, since every store offers its own copy.
+  std::string Evidence(double now) const;
+  void AdoptEvidence(std::string_view evidence, double now);
 
   // Expected hits per second in the cache, if the position stays as long as maximises that rate.
   double HitDensity(ReuseClass kind, double idle) const;
@@ -68,6 +74,7 @@ class ReuseModel {
   static double Exposure(const Cell& cell, double now);
 
   std::array<Row, kReuseClasses> classes_{};
+  bool has_adopted_ = false;
 };
 
 }  // namespace kvtier

@@ -7,6 +7,7 @@
 
 #include "absl/hash/hash.h"
 #include "base/enum_array.h"
+#include "base/usage.h"
 #include "kvtier/keys.h"
 
 namespace kvtier {
@@ -15,25 +16,25 @@ namespace kvtier {
 enum class SegmentId : uint32_t {};
 enum class SpaceId : uint16_t {};
 
+// Numbers the SSD tier's stores, in the order of their directories.
+using StoreId = uint8_t;
+
 // The sets of segments that a policy ranks. The core decides which segments are in each pool, and
 // asks the policy for a pool's victim: the member that is least worth keeping.
 enum class Pool : uint8_t {
   kRam,  // Segments that may be evicted from RAM now.
   // Leased segments that the SSD also holds. They leave RAM only when nothing else can.
   kLeasedRam,
-  kSsd,  // Segments that may be evicted from the SSD now.
+  kSsd,  // Segments that may be evicted from the SSD now. Each store has its own.
   // Segments that only RAM holds, while later segments of their prompt are on the SSD. Dropping one
   // would make those unreachable, so it must be written before it can leave RAM.
-  kStrandedRam,
+  kUnwrittenAncestors,
   // Has no members, and only selects the GPU tier's costs. The core ranks each GPU's segments.
   kGpu,
   // Segments that the policy has kept off the SSD so far. It is asked again before they leave RAM.
   kProbation,
 };
 inline constexpr size_t kPoolCount = 6;
-
-// A copy is spare if a slower tier holds the segment too, so that evicting the copy loses no hit.
-enum class Copy : uint8_t { kLast, kSpare };
 
 // What a policy knows of a namespace.
 struct SpaceFacts {

@@ -43,10 +43,15 @@ absl::Status ReplaceSmallFile(const fs::path& path, std::string_view content) {
   if (!file.valid()) return SystemError(errno, "cannot create {}", draft);
   errno = ENOSPC;  // What a short write means; it sets no errno.
   if (write(file.get(), content.data(), content.size()) != std::ssize(content) ||
-      fsync(file.get()) != 0 || rename(draft.c_str(), path.c_str()) != 0 || !SyncParentOf(path)) {
+      fsync(file.get()) != 0) {
     return SystemError(errno, "cannot write {}", path.string());
   }
-  return absl::OkStatus();
+  return RenameDurably(draft, path);
+}
+
+absl::Status RenameDurably(const fs::path& from, const fs::path& to) {
+  if (rename(from.c_str(), to.c_str()) == 0 && SyncParentOf(to)) return absl::OkStatus();
+  return SystemError(errno, "cannot write {}", to.string());
 }
 
 absl::Status CreatePrivateDirectory(const fs::path& path) {

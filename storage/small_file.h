@@ -16,6 +16,9 @@ absl::StatusOr<std::optional<std::string>> ReadSmallFile(const std::filesystem::
 // Atomic, and durable on return. It writes `path`.new first, so calls for a path must not overlap.
 absl::Status ReplaceSmallFile(const std::filesystem::path& path, std::string_view content);
 
+// Atomic, and durable on return. Both paths lie in one directory.
+absl::Status RenameDurably(const std::filesystem::path& from, const std::filesystem::path& to);
+
 // Creates the directory and its missing ancestors, durably and with mode 0700.
 absl::Status CreatePrivateDirectory(const std::filesystem::path& path);
 

@@ -50,12 +50,7 @@ void ModelledTiers::ExecuteOrders() {
 void ModelledTiers::Execute(const daemon::Order& order) {
   std::visit(
       Overloaded{
-          [&](const daemon::ReadSegment& read) {
-            reads_.push_back({read.segment, TotalSize(read.ssd)});
-          },
-          [&](const daemon::WriteSegment& write) {
-            writes_.push_back({write.segment, TotalSize(write.ssd)});
-          },
+          [&](const daemon::StoreOrder& of_store) { Execute(of_store.job); },
           [&](const daemon::CopySegments& copy) {
             Bytes size;
             for (const daemon::CopyItem& item : copy.items) size += item.size;
@@ -63,17 +58,28 @@ void ModelledTiers::Execute(const daemon::Order& order) {
                 copy.direction == daemon::Direction::kToWorker ? restores_done_ : publishes_done_;
             done = std::max({done, restores_done_, now_}) + TimeFor(size, &DeviceSpeeds::ram, {});
             At(done, [this, id = copy.transfer, batch = copy.batch] {
-              cache_.CopyDone(id, batch, true);
+              cache_.Complete(daemon::CopyDone{id, batch, true});
             });
           },
-          [&](const daemon::ChangeIndex&) {
-            ++changes_;
-            ScheduleCommit(kCommitInterval);
-          },
-          [&](const daemon::CommitIndex&) { ScheduleCommit(kCommitTime); },
           [&](const daemon::Notice& notice) { listener_(notice.transfer, notice.event); },
-          [](const auto& /*needs a GPU, a view, a fault or an operator*/) {}},
+          [](const auto& /*needs a GPU or a view*/) {}},
       order);
+}
+
+void ModelledTiers::Execute(const daemon::StoreJob& job) {
+  std::visit(Overloaded{[&](const daemon::ReadSegment& read) {
+                          reads_.push_back({read.segment, TotalSize(read.ssd)});
+                        },
+                        [&](const daemon::WriteSegment& write) {
+                          writes_.push_back({write.segment, TotalSize(write.ssd)});
+                        },
+                        [&](const daemon::ChangeIndex&) {
+                          ++changes_;
+                          ScheduleCommit(kCommitInterval);
+                        },
+                        [&](const daemon::CommitIndex&) { ScheduleCommit(kCommitTime); },
+                        [](const auto& /*needs a fault or an operator*/) {}},
+             job);
 }
 
 void ModelledTiers::StartDisk() {
@@ -89,8 +95,8 @@ void ModelledTiers::StartDisk() {
                       kDiskLatency),
        [this, is_read, segment = job.segment] {
          disk_busy_ = false;
-         is_read ? cache_.ReadDone(segment, absl::OkStatus(), {})
-                 : cache_.WriteDone(segment, uint64_t{0});
+         cache_.Complete(is_read ? daemon::OrderDone(daemon::ReadDone{segment})
+                                 : daemon::WriteDone{segment});
        });
   }
 }
@@ -102,7 +108,7 @@ void ModelledTiers::ScheduleCommit(Duration delay) {
   At(due, [this] {
     if (now_ != next_commit_) return;
     next_commit_ = Time::max();
-    cache_.IndexCommitted(changes_, absl::OkStatus());
+    cache_.Complete(daemon::CommitDone{.changes = changes_});
   });
 }
 

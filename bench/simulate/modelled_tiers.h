@@ -52,6 +52,7 @@ class ModelledTiers {
   Duration TimeFor(Bytes size, Bytes DeviceSpeeds::*speed, Duration latency) const;
   void ExecuteOrders();
   void Execute(const daemon::Order& order);
+  void Execute(const daemon::StoreJob& job);
   void StartDisk();
   void ScheduleCommit(Duration delay);
 

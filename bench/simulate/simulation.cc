@@ -23,21 +23,23 @@ constexpr std::chrono::milliseconds kTick{50};
 constexpr size_t kKeyBytes = 32;
 
 absl::StatusOr<CacheConfig> ConfigFor(const SimulatedNode& node) {
-  SsdBudget budget{.data = RoundDown(node.ssd, kPageSize), .index = GiB(1024)};
-  if (node.ssd > Bytes(0) && !node.ideal_devices) {
-    KVTIER_ASSIGN_OR_RETURN(budget, SsdBudget::Divide(node.ssd, 1));
+  std::vector<daemon::StoreSize> stores;
+  if (node.ssd > Bytes(0) && node.ideal_devices) {
+    stores.push_back({.data = RoundDown(node.ssd, kPageSize), .index = GiB(1024)});
+  } else if (node.ssd > Bytes(0)) {
+    KVTIER_RETURN_IF_ERROR(CheckBudget(node.ssd, 1));
+    const SsdBudget budget = SsdBudget::Divide(node.ssd);
+    stores.push_back(daemon::StoreSize::For(budget.data, budget.records));
   }
-  CacheConfig config = CacheConfig::For(RoundDown(node.ram, kPageSize), budget.data,
-                                        node.ssd > Bytes(0) ? budget.records() : Bytes(0));
+  CacheConfig config = CacheConfig::For(RoundDown(node.ram, kPageSize), stores);
   config.max_entries = std::min(config.max_entries, kDefaultMaxSegments);
   config.policy = node.policy;
   config.ssd_timeout = Duration::max();
   config.given_policy_clock = node.settle || node.ideal_devices;
   if (node.ideal_devices) {
-    config.ssd_headroom = {};
     config.policy.free_restores = true;
     // Nothing is gained by pacing transfers that take no time.
-    config.io_window = config.copy_window = config.ram / 4;
+    config.read_window = config.write_window = config.copy_window = config.ram / 4;
   }
   return config;
 }

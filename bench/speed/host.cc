@@ -10,7 +10,7 @@
 #include "bench/speed/speed.h"
 #include "bench/speed/worker.h"
 #include "daemon/telemetry/meter.h"
-#include "storage/ssd/directories.h"
+#include "storage/ssd/directory.h"
 
 namespace kvtier::bench {
 namespace {

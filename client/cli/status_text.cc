@@ -56,10 +56,17 @@ std::string SsdLines(const v1::SsdStatus& ssd) {
       Size(ssd.unwritten_bytes()), ssd.damaged_segments());
   if (!ssd.fallback_reason().empty())
     text += fmt::format("SSD is slower than it could be: {}\n", ssd.fallback_reason());
-  if (!ssd.state_reason().empty())
-    text +=
-        fmt::format("SSD is {}: {}\n", ssd.state() == "read_only" ? "read-only" : "out of service",
-                    ssd.state_reason());
+  for (const v1::StoreStatus& store : ssd.stores()) {
+    const bool several = ssd.stores_size() > 1;
+    if (several) {
+      text += fmt::format("  {}: {} segments, {} of a share of {}\n", store.directory(),
+                          store.segments(), Size(store.used_bytes()), Size(store.share_bytes()));
+    }
+    if (store.state_reason().empty()) continue;
+    text += fmt::format("{} is {}: {}\n", several ? "    This store" : "SSD",
+                        store.state() == "read_only" ? "read-only" : "out of service",
+                        store.state_reason());
+  }
   if (!ssd.write_error().empty() && ssd.write_error() != ssd.state_reason())
     text += fmt::format("SSD writes are failing: {}\n", ssd.write_error());
   return text;

@@ -6,25 +6,29 @@
 #include "daemon/cache/holds.h"
 #include "daemon/cache/loads.h"
 #include "daemon/cache/namespaces.h"
-#include "daemon/cache/ssd_attachment.h"
+#include "daemon/cache/ssd/attachment.h"
 #include "daemon/cache/sweeper.h"
 
 namespace kvtier::daemon {
 
-CacheConfig CacheConfig::For(Bytes ram, Bytes ssd, Bytes index) {
+CacheConfig CacheConfig::For(Bytes ram, std::vector<StoreSize> stores) {
+  Bytes index;
+  for (const StoreSize& store : stores) index += store.index;
   // Twice the segments that can fit, for nodes without one, and room for the longest chain.
   const size_t entries = 2 * (ram / kPageSize + index / IndexCost(1, 1) + kMaxKeysPerCall);
+  const size_t writers = std::max<size_t>(stores.size(), 1);
   return {.ram = ram,
-          .ssd = ssd,
-          .index = index,
-          .ssd_headroom = std::min(ssd / 256, MiB(256)),
-          .io_window = std::min(ram / 4, MiB(128)),
+          .stores = std::move(stores),
+          .read_window = std::min(ram / 4, MiB(128)),
+          .write_window = std::min(ram / 4 / writers, MiB(128)),
           .max_entries = entries};
 }
 
+// Each part is given the parts that it uses, which are declared before it.
 struct Cache::Parts {
-  explicit Parts(const CacheConfig& config) : tiers(config) {
-    while (promotions.size() < config.gpu_pools) promotions.emplace_back(tiers, promotions.size());
+  explicit Parts(const CacheConfig& config) : context{config} {
+    while (attachments.size() < config.stores.size())
+      attachments.emplace_back(ssd, attachments.size(), spaces);
   }
 
   void EndLease(LeaseId lease) {
@@ -47,7 +51,7 @@ struct Cache::Parts {
   absl::StatusOr<std::shared_ptr<Lease>> ResolveLease(LeaseId id) {
     std::shared_ptr<Lease> lease = leases.Find(id);
     if (lease && !lease->space.invalidated) return lease;
-    tiers.context.counters.Count(Tier::kRam, Tally::kColdLeaseGone);
+    context.counters.Count(Tier::kRam, Tally::kColdLeaseGone);
     if (lease) return Invalidated();
     return absl::NotFoundError(
         "lease is unknown: it has expired, was released, or is from before a restart; call Acquire "
@@ -55,20 +59,20 @@ struct Cache::Parts {
   }
 
   void Expire(LeaseId lease) {
-    leases.Find(lease)->CountExpiry(tiers.context.counters);
+    leases.Find(lease)->CountExpiry(context.counters);
     EndLease(lease);
   }
 
   void EndIdleClaims() {
-    const auto starved = tiers.ram.TakeStarved();
-    const Time now = tiers.context.now;
+    const auto starved = ram.TakeStarved();
+    const Time now = context.now;
     if (!starved || (!starved->is_news && now < next_look_at_claims)) return;
     next_look_at_claims = now + kIdleClaimTime / 8;
     std::vector<IdleClaim> claims;
     leases.ListIdle(starved->worker, now - kIdleClaimTime, claims);
     holds.ListIdle(starved->worker, now - kIdleClaimTime, claims);
-    for (const IdleClaim& claim : ClaimsToEnd(std::move(claims), tiers.ram.capacity())) {
-      ++tiers.context.counters.revoked_claims;
+    for (const IdleClaim& claim : ClaimsToEnd(std::move(claims), ram.capacity())) {
+      ++context.counters.revoked_claims;
       std::visit(Overloaded{[&](LeaseId lease) { Expire(lease); },
                             [&](TransferId hold) { holds.Cancel(hold); }},
                  claim.id);
@@ -76,56 +80,71 @@ struct Cache::Parts {
   }
 
   void SampleSsd(Segment* declined) {
-    if (!tiers.health.serves() || !tiers.policy->DoubtsSsd() ||
-        !tiers.context.costs.speeds[Tier::kSsd].WantsSample(tiers.context.now))
+    if (!context.costs.ssd_serves || !ssd.exists() || !policy->DoubtsSsd() ||
+        !context.costs.speeds[Tier::kSsd].WantsSample(context.now))
       return;
-    if (Segment* segment = declined != nullptr ? declined : tiers.inventory.Victim(Pool::kSsd))
+    if (Segment* segment = declined != nullptr ? declined : inventory.Victim(Pool::kSsd))
       reads.Sample(*segment);
   }
 
+  void NoteServingStores() {
+    const StoreSet before = std::exchange(serving, ssd.serving());
+    context.costs.ssd_serves = serving != 0 || !ssd.exists();
+    if ((before & ~serving) != 0) loads.GiveUpOnStores();
+  }
+
+  CoreContext context;
+  const std::unique_ptr<Policy> policy =
+      MakePolicy(context.config.policy, context.config.max_entries, context.costs);
+  Inventory inventory{*policy, context.counters, context.config.stores.size(),
+                      [this](const Segment& segment) { gpu.Reconcile(segment); }};
+  SsdTier ssd{context, inventory};
+  RamSpace ram{context, inventory, ssd};
+  GpuSpace gpu{context, inventory};
+  Namespaces spaces{context.costs};
+  Chains chains{context, inventory, ssd};
+  Leases leases{context, inventory, ssd, chains};
+  Reads reads{context, inventory, ssd, ram};
+  Loads loads{context, inventory, ssd, ram, gpu, reads};
+  Holds holds{context, inventory, ssd, ram, chains};
+  Sweeper sweeper{context, inventory, ssd, ram, spaces};
+  std::deque<StoreAttachment> attachments;  // By store.
+  StoreSet serving = ssd.serving();
   Time policy_clock;
   Time next_look_at_claims;
-  bool ssd_served = true;
-  Tiers tiers;
-  Namespaces spaces{tiers.context.costs};
-  Leases leases{tiers};
-  Reads reads{tiers};
-  std::deque<Promotions> promotions;
-  Loads loads{tiers, reads, promotions};
-  Holds holds{tiers};
-  Sweeper sweeper{tiers, spaces};
-  SsdAttachment attachment{tiers, spaces};
 };
 
 Cache::Cache(const CacheConfig& config) : parts_(std::make_unique<Parts>(config)) {}
 
 Cache::~Cache() = default;
 
-void Cache::DetachSsd(absl::Status why) { parts_->attachment.Detach(std::move(why)); }
+void Cache::DetachStore(StoreId store, absl::Status why) {
+  parts_->attachments[store].Detach(std::move(why));
+}
 
-bool Cache::SsdIsIdle() const { return parts_->tiers.health.idle(); }
+bool Cache::StoreIsIdle(StoreId store) const { return parts_->attachments[store].idle(); }
 
-bool Cache::ForgetSsd() { return parts_->attachment.Forget(); }
+bool Cache::ForgetStore(StoreId store) { return parts_->attachments[store].Forget(); }
 
-absl::Status Cache::Recover(absl::FunctionRef<absl::Status(const RecordFilters&)> scan,
+absl::Status Cache::Recover(StoreId store,
+                            absl::FunctionRef<absl::Status(const RecordFilters&)> scan,
                             Bytes addresses, bool can_punch) {
-  absl::Status status = scan(parts_->attachment.BeginRecovery(addresses, can_punch));
-  parts_->attachment.EndRecovery();
-  if (status.ok()) parts_->attachment.Attach();
+  StoreAttachment& attachment = parts_->attachments[store];
+  absl::Status status = scan(attachment.BeginRecovery(addresses, can_punch));
+  attachment.EndRecovery();
+  if (status.ok()) attachment.Attach();
   return status;
 }
 
 void Cache::AdvanceTo(Time now) {
-  CoreContext& context = parts_->tiers.context;
-  if (parts_->tiers.writes.working()) {
+  CoreContext& context = parts_->context;
+  if (parts_->ssd.working()) {
     context.counters.blocked +=
         (now - context.now) *
         static_cast<int64_t>(parts_->loads.short_of_ram() + parts_->holds.short_of_ram());
   }
-  const Duration passed = now - std::exchange(context.now, now);
-  const SsdSpace& ssd = parts_->tiers.ssd;
-  parts_->tiers.health.Tick(passed, ssd.committed() < ssd.changes());
-  if (!context.config.given_policy_clock) parts_->tiers.policy->AdvanceTo(now);
+  parts_->ssd.Tick(now - std::exchange(context.now, now));
+  if (!context.config.given_policy_clock) parts_->policy->AdvanceTo(now);
   for (const LeaseId lease : parts_->leases.Expired()) parts_->Expire(lease);
   parts_->sweeper.Tick();
   parts_->holds.CancelExpired();
@@ -133,33 +152,50 @@ void Cache::AdvanceTo(Time now) {
 
 void Cache::SetPolicyClock(Time now) {
   parts_->policy_clock = std::max(parts_->policy_clock, now);
-  parts_->tiers.policy->AdvanceTo(parts_->policy_clock);
+  parts_->policy->AdvanceTo(parts_->policy_clock);
 }
 
 std::vector<Order> Cache::TakeOrders() {
-  std::vector<Order>& orders = parts_->tiers.context.orders;
-  WriteBehind& writes = parts_->tiers.writes;
-  const bool serves = parts_->tiers.health.serves();
-  if (std::exchange(parts_->ssd_served, serves) && !serves) parts_->loads.GiveUpOnSsd();
-  parts_->tiers.sizer.Pump();
-  writes.Pump();
+  std::vector<Order>& orders = parts_->context.orders;
+  SsdTier& ssd = parts_->ssd;
+  parts_->NoteServingStores();
+  ssd.PumpResizes([this](StoreId store) { return parts_->sweeper.ShrinkSsd(store); });
+  ssd.PumpWrites();
   // Each can unblock another: a skipped write frees a victim, and a finished hold its chain.
   for (bool moved = true; moved;) {
     const size_t ordered = orders.size();
     parts_->EndIdleClaims();
     parts_->loads.Retry();
     parts_->holds.Retry();
-    const Bytes unwritten = writes.unwritten();
-    writes.Pump();
-    moved =
-        orders.size() > ordered || writes.unwritten() < unwritten || parts_->tiers.ram.has_news();
+    const Bytes unwritten = ssd.unwritten();
+    ssd.PumpWrites();
+    moved = orders.size() > ordered || ssd.unwritten() < unwritten || parts_->ram.has_news();
   }
   return std::exchange(orders, {});
 }
 
+void Cache::Complete(const OrderDone& done) {
+  Parts& parts = *parts_;
+  std::visit(Overloaded{[&](const ReadDone& read) { parts.loads.Complete(read); },
+                        [&](const PromotionDone& promotion) {
+                          if (!promotion.succeeded) parts.gpu.DropAll(promotion.pool);
+                          parts.loads.Complete(promotion);
+                        },
+                        [&](const CopyDone& copy) {
+                          if (copy.broken_pool) parts.gpu.DropAll(*copy.broken_pool);
+                          if (!parts.loads.Complete(copy)) parts.holds.Complete(copy);
+                        },
+                        [&](const auto& of_store) { parts.ssd.Complete(of_store); }},
+             done);
+}
+
 absl::Status Cache::OpenNamespace(WorkerId worker, NamespaceRecord record) {
-  return parts_->spaces.Open(worker, std::move(record),
-                             [this](const Namespace& unused) { parts_->sweeper.Evict(unused); });
+  const Digest digest = record.digest;
+  KVTIER_RETURN_IF_ERROR(
+      parts_->spaces.Open(worker, std::move(record),
+                          [this](const Namespace& unused) { parts_->sweeper.Evict(unused); }));
+  parts_->ssd.NoteTenant(**parts_->spaces.Resolve(worker, {digest}));
+  return absl::OkStatus();
 }
 
 void Cache::CloseNamespace(WorkerId worker, const Digest& space) {
@@ -177,8 +213,7 @@ absl::StatusOr<Hit> Cache::Probe(WorkerId worker, const ChainRef& chain, uint32_
                                  const LoaderPools& pools) const {
   KVTIER_ASSIGN_OR_RETURN(const Namespace* space,
                           parts_->ResolveLookup(worker, chain, have, pools));
-  return LongestHit(*space, space->Find(chain.keys), have,
-                    {*space, parts_->tiers.health.serves(), pools});
+  return LongestHit(*space, space->Find(chain.keys), have, {*space, parts_->ssd.serving(), pools});
 }
 
 absl::StatusOr<Acquired> Cache::Acquire(const AcquireCall& call) {
@@ -223,13 +258,13 @@ absl::Status Cache::StartPublish(const PublishCall& call) {
 }
 
 void Cache::StartFlush(TransferId flush, bool queued_only) {
-  parts_->tiers.writes.Flush(flush, !queued_only);
+  parts_->ssd.StartFlush(flush, queued_only);
 }
 
 absl::Status Cache::NotePrefill(WorkerId worker, const Digest& space, Tokens start, Tokens length,
                                 Duration time) {
   KVTIER_ASSIGN_OR_RETURN(const Namespace* found, parts_->spaces.Resolve(worker, {space}));
-  parts_->tiers.context.costs.NotePrefill(found->id(), start, length, time);
+  parts_->context.costs.NotePrefill(found->id(), start, length, time);
   return absl::OkStatus();
 }
 
@@ -238,26 +273,25 @@ const NamespaceRecord* Cache::RecordOf(WorkerId worker, const Digest& space) con
   return found.ok() ? &(*found)->record : nullptr;
 }
 
-SsdCondition Cache::ssd_condition() const { return parts_->tiers.health.condition(); }
-
 std::vector<std::string> Cache::Models() const { return parts_->spaces.Models(); }
 
-const DecisionLog& Cache::decisions() const { return parts_->tiers.context.decisions; }
+const DecisionLog& Cache::decisions() const { return parts_->context.decisions; }
 
-void Cache::StartSsdResize(TransferId resize, const CacheConfig& sizes, bool give_back) {
-  CacheConfig& config = parts_->tiers.context.config;
-  config.ssd = sizes.ssd;
-  config.index = sizes.index;
-  config.ssd_headroom = sizes.ssd_headroom;
-  config.max_entries = std::max(config.max_entries, sizes.max_entries);
-  parts_->tiers.sizer.Start(resize, give_back);
+void Cache::StartResize(TransferId resize, StoreId store, const StoreSize& size, bool give_back) {
+  parts_->ssd.StartResize(resize, store, size, give_back);
 }
 
-void Cache::SetSsdReserve(const absl::Status& status) { parts_->tiers.health.SetReserve(status); }
+void Cache::RaiseEntryLimit(size_t entries) {
+  parts_->context.config.max_entries = std::max(parts_->context.config.max_entries, entries);
+}
+
+void Cache::SetReserve(StoreId store, const absl::Status& status) {
+  parts_->ssd.SetReserve(store, status);
+}
 
 void Cache::Outdate(absl::FunctionRef<uint64_t(std::string_view)> generation_of) {
   parts_->spaces.Outdate(generation_of);
-  parts_->attachment.Outdate(generation_of);
+  for (StoreAttachment& attachment : parts_->attachments) attachment.Outdate(generation_of);
   parts_->holds.CancelOutdated();
 }
 
@@ -265,7 +299,7 @@ bool Cache::Continue(Sweep& sweep) { return parts_->sweeper.Continue(sweep); }
 
 void Cache::NoteFailedRestore(LeaseId lease, Shortfall why) {
   if (const auto live = parts_->leases.Find(lease))
-    live->CountRestore({live->have, why}, parts_->tiers.context.counters);
+    live->CountRestore({live->have, why}, parts_->context.counters);
 }
 
 void Cache::Confirm(TransferId publish) { parts_->holds.Confirm(publish); }
@@ -278,68 +312,30 @@ bool Cache::IsOpenView(WorkerId worker, TransferId view) const {
   return parts_->loads.IsOpenView(view, worker);
 }
 
-void Cache::CopyDone(TransferId transfer, size_t batch, bool succeeded) {
-  if (parts_->loads.CopyDone(transfer, batch, succeeded)) return;
-  if (!succeeded) parts_->holds.Cancel(transfer);
-  parts_->holds.CopyDone(transfer, batch);
-}
+const CacheCounters& Cache::counters() const { return parts_->context.counters; }
 
-void Cache::PromotionDone(GpuPoolId pool, SegmentId segment, bool succeeded) {
-  parts_->promotions[pool].Done(parts_->tiers.inventory[segment], succeeded);
-}
-
-void Cache::EmptyGpuPool(GpuPoolId pool) { parts_->tiers.gpu.DropAll(pool); }
-
-void Cache::SsdProbeDone(const absl::Status& status) { parts_->tiers.health.ProbeDone(status); }
-
-void Cache::SsdResizeDone(const absl::Status& status) { parts_->tiers.sizer.Done(status); }
-
-void Cache::ReadDone(SegmentId segment, const absl::Status& status, const Timings& timings) {
-  parts_->loads.ReadDone(parts_->tiers.inventory[segment], status, timings);
-}
-
-void Cache::WriteDone(SegmentId segment, const absl::StatusOr<uint64_t>& checksum, Bytes unused) {
-  parts_->tiers.writes.WriteDone(parts_->tiers.inventory[segment], checksum, unused);
-}
-
-void Cache::IndexCommitted(uint64_t changes, const absl::Status& status) {
-  parts_->tiers.ssd.Committed(changes);
-  parts_->tiers.writes.CommitDone(status);
-  if (!status.ok()) parts_->tiers.sizer.CommitFailed(status);
-}
-
-const CacheCounters& Cache::counters() const { return parts_->tiers.context.counters; }
-
-uint64_t Cache::WritesQueuedBefore(Time time) const {
-  return parts_->tiers.writes.QueuedBefore(time);
-}
+uint64_t Cache::WritesQueuedBefore(Time time) const { return parts_->ssd.QueuedBefore(time); }
 
 CacheStatus Cache::Status() const {
-  const Tiers& tiers = parts_->tiers;
-  CacheStatus status{.counters = tiers.context.counters,
-                     .unique = tiers.inventory.unique_bytes(),
-                     .erasing = tiers.ssd.erasing(),
-                     .live_rows = tiers.ssd.live_rows(),
-                     .unwritten = tiers.writes.unwritten(),
-                     .write_error = tiers.writes.last_error(),
-                     .ssd_condition = tiers.health.condition(),
-                     .ssd_reason = tiers.health.reason(),
-                     .ssd_attached = tiers.health.attached(),
-                     .ssd_excess = tiers.ssd.excess(),
-                     .pinned = tiers.inventory.pinned_bytes(),
-                     .pin_limit = tiers.PinLimit(),
-                     .entries = tiers.inventory.entries(),
-                     .remembered = tiers.policy->remembered(),
-                     .namespaces = parts_->spaces.size(),
-                     .leases = parts_->leases.size(),
-                     .loads = parts_->loads.size(),
-                     .holds = parts_->holds.size()};
-  status.capacity[Tier::kGpu] = tiers.context.config.gpu * tiers.context.config.gpu_pools;
-  status.used[Tier::kGpu] = tiers.gpu.used();
-  status.capacity[Tier::kRam] = tiers.ram.capacity();
-  status.capacity[Tier::kSsd] = tiers.context.config.ssd;
-  status.used[Tier::kRam] = tiers.ram.used();
-  status.used[Tier::kSsd] = tiers.ssd.used();
+  const Parts& parts = *parts_;
+  CacheStatus status{.counters = parts.context.counters,
+                     .stores = parts.ssd.Status(),
+                     .unique = parts.inventory.unique_bytes(),
+                     .unwritten = parts.ssd.unwritten(),
+                     .pinned = parts.inventory.pinned_bytes(),
+                     .pin_limit = parts.ssd.PinLimit(),
+                     .entries = parts.inventory.entries(),
+                     .remembered = parts.policy->remembered(),
+                     .namespaces = parts.spaces.size(),
+                     .leases = parts.leases.size(),
+                     .loads = parts.loads.size(),
+                     .holds = parts.holds.size()};
+  status.capacity[Tier::kGpu] = parts.context.config.gpu * parts.context.config.gpu_pools;
+  status.capacity[Tier::kRam] = parts.ram.capacity();
+  status.capacity[Tier::kSsd] = parts.ssd.capacity();
+  status.used[Tier::kGpu] = parts.gpu.used();
+  status.used[Tier::kRam] = parts.ram.used();
+  status.used[Tier::kSsd] = parts.ssd.used();
   return status;
 }
 

@@ -6,32 +6,10 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "daemon/cache/orders.h"
+#include "daemon/cache/status.h"
 #include "daemon/cache/sweep.h"
 
 namespace kvtier::daemon {
-
-struct CacheStatus {
-  CacheCounters counters;
-  PerTier<Bytes> capacity;
-  PerTier<Bytes> used;
-  Bytes unique;
-  Bytes erasing;    // Evicted from the SSD, and reusable after the next commit.
-  Bytes live_rows;  // What the index's rows take by themselves.
-  Bytes unwritten;
-  absl::Status write_error;
-  SsdCondition ssd_condition = SsdCondition::kInService;
-  absl::Status ssd_reason;
-  bool ssd_attached = true;
-  Bytes ssd_excess;  // Beyond a lowered size, and still in use.
-  Bytes pinned;
-  Bytes pin_limit;
-  size_t entries = 0;
-  size_t remembered = 0;
-  size_t namespaces = 0;
-  size_t leases = 0;
-  size_t loads = 0;
-  size_t holds = 0;
-};
 
 // The cache core: a state machine. Calls and completions go in; decisions come back, and orders
 // come out of TakeOrders. It does no I/O, copies no payload and reads no clock, so the daemon and
@@ -43,24 +21,26 @@ class Cache {
   explicit Cache(const CacheConfig& config);
   ~Cache();
 
-  // To change the SSD's store: detach it, wait until it is idle, and call ForgetSsd until that
-  // returns false. See SsdAttachment.
-  void DetachSsd(absl::Status why);
-  bool SsdIsIdle() const;
-  bool ForgetSsd();
-  // Attaches a store to a new cache, or to one that has forgotten the last. `scan` passes the
-  // index's records to the filters, and may let other calls in between. The data files may reach
-  // beyond the SSD's size, up to `addresses`; StartSsdResize then shrinks them.
-  absl::Status Recover(absl::FunctionRef<absl::Status(const RecordFilters&)> scan,
+  // To close a store: detach it, wait until it is idle, and call ForgetStore until that returns
+  // false. See StoreAttachment.
+  void DetachStore(StoreId store, absl::Status why);
+  bool StoreIsIdle(StoreId store) const;
+  bool ForgetStore(StoreId store);
+  // Attaches a store that is new or forgotten. `scan` passes the index's records to the filters,
+  // and may let other calls in between. The data file may reach beyond the store's size, up to
+  // `addresses`; StartResize then shrinks it.
+  absl::Status Recover(StoreId store, absl::FunctionRef<absl::Status(const RecordFilters&)> scan,
                        Bytes addresses = {}, bool can_punch = true);
 
   // Sets the time, which never goes back, and ends the leases and holds that have expired. Call it
-  // regularly: retries and patience also depend on it.
+  // regularly: retries and timeouts also depend on it.
   void AdvanceTo(Time now);
   // With `given_policy_clock` only. An earlier time than before has no effect.
   void SetPolicyClock(Time now);
   // Lets waiting work go on. Call it after every other call, or group of calls.
   std::vector<Order> TakeOrders();
+  // Reports the result of an order.
+  void Complete(const OrderDone& done);
 
   absl::Status OpenNamespace(WorkerId worker, NamespaceRecord record);
   void CloseNamespace(WorkerId worker, const Digest& space);
@@ -83,16 +63,18 @@ class Cache {
   absl::Status StartLoad(const LoadCall& call);
   absl::Status StartView(const ViewCall& call);
   absl::Status StartPublish(const PublishCall& call);
-  // Unless `queued_only`, segments on probation are offered to the SSD first.
+  // Unless `queued_only`, segments that the policy has kept off the SSD so far are offered again.
   void StartFlush(TransferId flush, bool queued_only = false);
 
   absl::Status NotePrefill(WorkerId worker, const Digest& space, Tokens start, Tokens length,
                            Duration time);
 
-  // Takes the SSD's sizes from `sizes`, and ends with FlushFinished. See SsdSizer.
-  void StartSsdResize(TransferId resize, const CacheConfig& sizes, bool give_back);
-  // Not OK while the SSD's file system is at its reserve.
-  void SetSsdReserve(const absl::Status& status);
+  // Ends with FlushFinished. See StoreSizer.
+  void StartResize(TransferId resize, StoreId store, const StoreSize& size, bool give_back);
+  // Does nothing unless that is more than CacheConfig::max_entries.
+  void RaiseEntryLimit(size_t entries);
+  // Not OK while the store's file system has no more free than the operator's reserve.
+  void SetReserve(StoreId store, const absl::Status& status);
   // Makes what is of any other generation unreachable, and cancels its publishes.
   void Outdate(absl::FunctionRef<uint64_t(std::string_view model)> generation_of);
   // Returns false when the sweep is done.
@@ -106,24 +88,9 @@ class Cache {
   // Whether the view's bytes have stayed in place since ViewReady. Cancel closes it.
   bool IsOpenView(WorkerId worker, TransferId view) const;
 
-  // A failed copy ends its transfer.
-  void CopyDone(TransferId transfer, size_t batch, bool succeeded);
-  void PromotionDone(GpuPoolId pool, SegmentId segment, bool succeeded);
-  // After a device error. RAM or the SSD still has every segment.
-  void EmptyGpuPool(GpuPoolId pool);
-  // kDataLoss says that the segment is damaged.
-  void ReadDone(SegmentId segment, const absl::Status& status, const Timings& timings);
-  void SsdProbeDone(const absl::Status& status);
-  void SsdResizeDone(const absl::Status& status);
-  // `unused` is how much of the ordered space, at its end, the codec has saved.
-  void WriteDone(SegmentId segment, const absl::StatusOr<uint64_t>& checksum, Bytes unused = {});
-  // `changes` counts all that are durable so far, whether or not this commit succeeded.
-  void IndexCommitted(uint64_t changes, const absl::Status& status);
-
   CacheStatus Status() const;
   const CacheCounters& counters() const;
   const DecisionLog& decisions() const;
-  SsdCondition ssd_condition() const;
   std::vector<std::string> Models() const;
   // Valid until the next call. Null unless the worker has opened it.
   const NamespaceRecord* RecordOf(WorkerId worker, const Digest& space) const;

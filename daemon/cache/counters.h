@@ -83,7 +83,7 @@ inline constexpr std::array<TallyName, Index(Tally::kColdDeviceError) + 1> kTall
     {Tally::kEvictedByOperator, "eviction", "operator", "ram ssd"},
     {Tally::kEvictedDamaged, "eviction", "damaged", "ssd"},
     {Tally::kEvictedLastCopyGone, "eviction", "last_copy_gone", "gpu"},
-    {Tally::kEvictedDeviceError, "eviction", "device_error", "gpu"},
+    {Tally::kEvictedDeviceError, "eviction", "device_error", "gpu ssd"},
     {Tally::kColdNotStored, "cold_fallback", "not_stored", "ram"},
     {Tally::kColdSlowerThanPrefill, "cold_fallback", "slower_than_prefill", "ram ssd"},
     {Tally::kColdQueueTooLong, "cold_fallback", "queue_too_long", "ram ssd"},

@@ -11,43 +11,41 @@
 
 namespace kvtier::daemon {
 
-// Accounts for the GPU tier: a pool on each GPU, which only workers on that GPU load from. Pools
-// only hold copies of what RAM or the SSD also has, so evicting one moves nothing, and a device
-// error loses nothing. A pool's victim is the copy that its own GPU has used least recently, and
-// the policy says whether a newcomer is worth that one's room.
+// Accounts for the GPU tier: a pool of memory on each GPU, which only workers on that GPU load
+// from. A pool only holds copies of what RAM or the SSD also has, so evicting a copy moves nothing,
+// and a device error loses nothing. A pool's victim is the copy that its own GPU has used least
+// recently, and the policy says whether a new copy is worth the victim's room.
 class GpuSpace {
  public:
   GpuSpace(CoreContext& context, Inventory& inventory);
 
-  static bool Serves(GpuPoolId pool, const Segment& segment) {
-    return (segment.gpus >> pool & 1) != 0;
-  }
-
-  // Gives `count` moments for Use and Claim, later than all before, and returns the first.
+  // Uses are ordered by a counter. This takes its next `count` values, and returns the first.
   uint64_t NextUses(size_t count) { return std::exchange(uses_, uses_ + count); }
   // False if the pool has no copy, finished or not.
   bool Use(GpuPoolId pool, Segment& segment, uint64_t moment);
   // Gives the segment room, evicting for it, and locks the new copy until Filled.
   [[nodiscard]] bool Claim(GpuPoolId pool, Segment& segment, uint64_t moment);
-  // The caller settles the segment after each of these three.
   void Filled(GpuPoolId pool, Segment& segment, bool succeeded);
   void Lock(GpuPoolId pool, Segment& segment);
   void Unlock(GpuPoolId pool, Segment& segment);
   void DropAll(GpuPoolId pool);
-  // For Inventory alone.
-  void Settle(Segment& segment);
+  // Brings the pools in line with the segment. Inventory calls it after each change.
+  void Reconcile(const Segment& segment);
 
   const ExtentList& ExtentsOf(GpuPoolId pool, const Segment& segment) const {
-    return pools_[pool].copies.at(segment.id).extents;
+    return pools_[pool].copies.at(segment.id()).extents;
   }
   Bytes used() const;
 
  private:
+  // A leaving copy is unusable, and is freed when its last lock goes.
+  enum class State : uint8_t { kFilling, kUsable, kLeaving };
+
   struct Copy {
     ExtentList extents;
     uint64_t last_use = 0;
     uint32_t locks = 0;
-    bool is_leaving = false;  // Unusable, and freed when its last lock goes.
+    State state = State::kFilling;
   };
 
   struct DevicePool {
@@ -58,7 +56,7 @@ class GpuSpace {
   };
 
   void Drop(GpuPoolId pool, Segment& segment, Tally why);
-  void Settle(GpuPoolId pool, Segment& segment);
+  void Reconcile(GpuPoolId pool, const Segment& segment);
 
   CoreContext& context_;
   Inventory& inventory_;

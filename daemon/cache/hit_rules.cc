@@ -56,8 +56,8 @@ void ForEachHit(const Namespace& space, const std::vector<Node*>& chain, uint32_
 
 }  // namespace
 
-Reach::Reach(const Namespace& space, bool ssd_serves, const LoaderPools& pools)
-    : ssd_serves_(ssd_serves), pools_by_slot_(pools.empty() ? 0 : space.slot_count()) {
+Reach::Reach(const Namespace& space, StoreSet serving, const LoaderPools& pools)
+    : serving_(serving), pools_by_slot_(pools.empty() ? 0 : space.slot_count()) {
   for (uint32_t shard = 0; !pools.empty() && shard < space.shape().shards(); ++shard) {
     const uint32_t bit = 1U << pools[pools.size() == 1 ? 0 : shard].value_or(8 * sizeof(GpuSet));
     for (size_t group = 0; group < space.shape().groups.size(); ++group)
@@ -93,7 +93,7 @@ std::vector<RouteOption> RouteOptions(const Namespace& space, const std::vector<
     for (size_t slot = space.FirstSlot(group); slot < space.FirstSlot(group + 1); ++slot) {
       const Segment& segment = *chain[position]->at(slot);
       const bool coming = reach.FastestTier(segment) == Tier::kSsd &&
-                          (segment.promised || segment.ram == RamState::kReading);
+                          (segment.read_expected() || segment.is<Reading>());
       if (coming) add ? ++awaited : --awaited;
       Work& in_tier = work[coming ? Tier::kRam : reach.FastestTier(segment)];
       add ? in_tier += {1, segment.size()} : in_tier -= {1, segment.size()};

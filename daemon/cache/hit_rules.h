@@ -1,3 +1,5 @@
+// Finds how much of a prompt is a hit. `chain` has the node of each position, or null, and `have`
+// is the number of leading positions that the engine has already.
 #pragma once
 
 #include <vector>
@@ -12,22 +14,24 @@ namespace kvtier::daemon {
 // Which copies are of use to the workers that will load a hit.
 class Reach {
  public:
-  // Unless `ssd_serves`, what only the SSD has does not count. `pools` must fit the namespace.
-  Reach(const Namespace& space, bool ssd_serves, const LoaderPools& pools);
+  // Only the `serving` stores count. `pools` must fit the namespace.
+  Reach(const Namespace& space, StoreSet serving, const LoaderPools& pools);
 
   bool Serves(const Segment* segment) const {
     return segment != nullptr &&
-           (segment->ram == RamState::kPresent || (ssd_serves_ && segment->stored()));
+           (segment->in_ram() ||
+            (segment->on_ssd() && (serving_ >> segment->ssd().store & 1) != 0));
   }
   // The GPU tier only if each worker that loads the segment has it in its own GPU's pool.
   Tier FastestTier(const Segment& segment) const {
-    if (!pools_by_slot_.empty() && (pools_by_slot_[segment.slot] & ~uint32_t{segment.gpus}) == 0)
+    if (!pools_by_slot_.empty() &&
+        (pools_by_slot_[segment.slot()] & ~uint32_t{segment.gpus()}) == 0)
       return Tier::kGpu;
-    return segment.ram == RamState::kPresent ? Tier::kRam : Tier::kSsd;
+    return segment.in_ram() ? Tier::kRam : Tier::kSsd;
   }
 
  private:
-  bool ssd_serves_;
+  StoreSet serving_;
   std::vector<uint32_t> pools_by_slot_;  // A GpuSet, and a higher bit for a worker without a pool.
 };
 
@@ -38,7 +42,7 @@ uint32_t FirstNeeded(const Group& group, uint32_t have, uint32_t length);
 Hit LongestHit(const Namespace& space, const std::vector<Node*>& chain, uint32_t have,
                const Reach& reach);
 
-// Every length beyond `have` that does, in ascending order.
+// Every such length beyond `have`, in ascending order.
 std::vector<RouteOption> RouteOptions(const Namespace& space, const std::vector<Node*>& chain,
                                       uint32_t have, const Reach& reach);
 

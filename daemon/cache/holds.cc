@@ -25,11 +25,11 @@ absl::Status Holds::CheckItems(const PublishCall& call,
       return refuse(fmt::format("the segment has {} bytes; the limit is {}", ref.size.count(),
                                 FormatSize(kMaxSegmentBytes)));
     }
-    if (ref.size > tiers_.ram.capacity()) {
+    if (ref.size > ram_.capacity()) {
       return refuse(
           fmt::format("the segment of {} bytes is larger than the RAM tier of {}; use fewer tokens "
                       "per segment or raise --ram",
-                      ref.size.count(), FormatSize(tiers_.ram.capacity())));
+                      ref.size.count(), FormatSize(ram_.capacity())));
     }
   }
   return absl::OkStatus();
@@ -41,19 +41,19 @@ absl::Status Holds::Begin(const PublishCall& call, Namespace& space) {
                           ItemsByPosition(space.shape(), call.segments, call.field));
   KVTIER_RETURN_IF_ERROR(CheckItems(call, items));
   const KeySpan keys = call.chain.keys;
-  KVTIER_ASSIGN_OR_RETURN(std::vector<Node*> chain, tiers_.FindChain(space, keys));
+  KVTIER_ASSIGN_OR_RETURN(std::vector<Node*> chain, chains_.Find(space, keys));
 
-  for (const SegmentRef& segment : call.segments) tiers_.context.counters.offered += segment.size;
+  for (const SegmentRef& segment : call.segments) context_.counters.offered += segment.size;
 
   // New nodes cannot be evicted while held, so holds together get half of the cap. A chain that
   // needs more keeps its head.
   size_t added = 0;
   for (size_t i = 0; i < chain.size(); ++i) {
     if (chain[i] != nullptr) continue;
-    if (added_nodes_ + added >= tiers_.context.config.max_entries / 2) {
+    if (added_nodes_ + added >= context_.config.max_entries / 2) {
       chain.resize(i);
     } else {
-      chain[i] = &tiers_.inventory.AddNode(space, keys[i]);
+      chain[i] = &inventory_.AddNode(space, keys[i]);
       ++added;
     }
   }
@@ -65,22 +65,22 @@ absl::Status Holds::Begin(const PublishCall& call, Namespace& space) {
     return absl::OkStatus();
   }
   added_nodes_ += added;
-  tiers_.policy->Offered({space.id(), keys});
-  tiers_.Link(chain);
-  tiers_.inventory.AddDependant(*chain.back());
+  inventory_.policy().Offered({space.id(), keys});
+  chains_.Link(chain);
+  inventory_.AddDependant(*chain.back());
   by_deadline_.emplace(call.deadline, call.transfer);
-  Hold& hold = holds_[call.transfer] = {
-      call.transfer,    call.worker,         call.shard,
-      call.deadline,    std::move(chain),    added,
-      std::move(items), std::move(outcomes), {tiers_.context.config, call.site}};
-  hold.patience.worker = call.worker;
+  Hold& hold =
+      holds_[call.transfer] = {call.transfer,    call.worker,         call.shard,
+                               call.deadline,    std::move(chain),    added,
+                               std::move(items), std::move(outcomes), {context_.config, call.site}};
+  hold.attempts.worker = call.worker;
   Advance(hold);
   return absl::OkStatus();
 }
 
 bool Holds::Advance(Hold& hold) {
   short_of_ram_.erase(hold.id);
-  hold.last_active = tiers_.context.now;
+  hold.last_active = context_.now;
   Staging last = Staging::kDone;
   const auto can_stage = [&] {
     return hold.step == Step::kStaging && hold.next < hold.items.size() && last == Staging::kDone;
@@ -92,13 +92,13 @@ bool Holds::Advance(Hold& hold) {
       last = StageNext(hold, batch);
     if (batch.items.empty()) continue;
     hold.batches.emplace(batch.batch, hold.copying - before);
-    tiers_.context.orders.emplace_back(std::move(batch));
+    context_.orders.emplace_back(std::move(batch));
   }
   if (!hold.batches.empty() || hold.step == Step::kAwaitingConfirmation) return false;
 
   if (hold.step == Step::kStaging && hold.staged > Bytes(0)) {
     hold.step = Step::kAwaitingConfirmation;
-    tiers_.context.Notify(hold.id, PublishStaged{hold.next == hold.items.size()});
+    context_.Notify(hold.id, PublishStaged{hold.next == hold.items.size()});
   } else if (last == Staging::kShortOfRam || last == Staging::kAwaitsWrite) {
     short_of_ram_.insert(hold.id);
     return last == Staging::kAwaitsWrite;
@@ -108,14 +108,15 @@ bool Holds::Advance(Hold& hold) {
   return false;
 }
 
-// One that the index gives another size than the worker does has a damaged row, and is dropped.
+// If the index gives a segment another size than the worker does, its row is damaged and is
+// dropped.
 Segment* Holds::StoredCopy(const Hold& hold, const TransferItem& item) {
   const Node& node = *hold.chain[item.ref.position];
   Segment* stored = node.StoredAt(node.space->SlotOf(item.ref.group, hold.shard));
-  if (stored == nullptr || !stored->unverified || stored->size() == item.ref.size ||
-      stored->ram != RamState::kAbsent)
+  if (stored == nullptr || !stored->is<SsdOnly>() || !stored->ssd().unverified ||
+      stored->size() == item.ref.size)
     return stored;
-  tiers_.ssd.Drop(*stored, Tally::kEvictedDamaged);
+  ssd_.Drop(*stored, Tally::kEvictedDamaged);
   return nullptr;
 }
 
@@ -124,9 +125,9 @@ Holds::Staging Holds::StageNext(Hold& hold, CopySegments& batch) {
   Node& node = *hold.chain[item.ref.position];
   const size_t slot = node.space->SlotOf(item.ref.group, hold.shard);
   const Segment* stored = StoredCopy(hold, item);
-  const bool refill = stored != nullptr && stored->ram == RamState::kAbsent &&
+  const bool refill = stored != nullptr && stored->is<SsdOnly>() &&
                       stored->size() == item.ref.size &&
-                      (stored->passed_over || !tiers_.health.serves());
+                      (stored->as<SsdOnly>().being_recomputed || !ssd_.Serves(*stored));
   const auto settle_as = [&](Outcome outcome) {
     hold.outcomes[item.request_index] = refill ? Outcome::kDuplicate : outcome;
     if (outcome == Outcome::kNoRoom || outcome == Outcome::kDeclined) hold.refusal = outcome;
@@ -134,20 +135,20 @@ Holds::Staging Holds::StageNext(Hold& hold, CopySegments& batch) {
     return Staging::kDone;
   };
   if (stored != nullptr && !refill) return settle_as(Outcome::kDuplicate);
-  if (node.at(slot) != nullptr && node.at(slot)->ram == RamState::kStaged)
+  if (node.at(slot) != nullptr && node.at(slot)->is<Staged>())
     return settle_as(Outcome::kBeingPublished);
   const Bytes size = Padded(item.ref.size);
-  if (hold.staged > Bytes(0) && hold.staged + size > tiers_.ram.capacity() / 2)
+  if (hold.staged > Bytes(0) && hold.staged + size > ram_.capacity() / 2)
     return Staging::kRoundIsFull;
   if (hold.refusal) return settle_as(*hold.refusal);
-  if (!tiers_.MakeRoomForEntry()) return settle_as(Outcome::kNoRoom);
-  if (!tiers_.ram.Admits({.space = node.space->id(),
-                          .key = node.key(),
-                          .size = size,
-                          .stands_for_prefix = node.space->RuleOf(slot) != HitRule::kEverySegment}))
+  if (!MakeRoomForEntry()) return settle_as(Outcome::kNoRoom);
+  if (!ram_.Admits({.space = node.space->id(),
+                    .key = node.key(),
+                    .size = size,
+                    .stands_for_prefix = node.space->RuleOf(slot) != HitRule::kEverySegment}))
     return settle_as(Outcome::kDeclined);
 
-  auto claim = tiers_.ram.Claim(size, RamSpace::Purpose::kPublish, hold.patience);
+  auto claim = ram_.Claim(size, RamSpace::Purpose::kPublish, hold.attempts);
   if (const auto* lack = std::get_if<RamSpace::Lack>(&claim)) {
     if (*lack == RamSpace::Lack::kForWrite) return Staging::kAwaitsWrite;
     return *lack == RamSpace::Lack::kForNow ? Staging::kShortOfRam : settle_as(Outcome::kNoRoom);
@@ -156,13 +157,11 @@ Holds::Staging Holds::StageNext(Hold& hold, CopySegments& batch) {
   if (refill) {
     hold.refills[hold.next] = extents;
   } else {
-    item.segment = &tiers_.inventory.SegmentAt(node, slot);
-    item.segment->byte_count = item.ref.size.count();
-    item.segment->ram_extents = extents;
-    item.segment->ram = RamState::kStaged;
+    item.segment = &inventory_.Create(node, slot, item.ref.size);
+    inventory_.Move(*item.segment, Staged{extents});
   }
-  batch.waited += hold.patience.TakeWait(tiers_.context.now);
-  if (hold.staged == Bytes(0)) tiers_.ram.BeginWork();
+  batch.waited += hold.attempts.TakeWait(context_.now);
+  if (hold.staged == Bytes(0)) ram_.BeginWork();
   hold.staged += size;
   hold.copying += size;
   batch.items.push_back({item.request_index, item.ref.size, extents});
@@ -170,9 +169,18 @@ Holds::Staging Holds::StageNext(Hold& hold, CopySegments& batch) {
   return Staging::kDone;
 }
 
-void Holds::CopyDone(TransferId id, size_t batch) {
-  Hold& hold = holds_.at(id);
-  hold.copying -= hold.batches.extract(batch).mapped();
+bool Holds::MakeRoomForEntry() {
+  while (inventory_.entries() >= context_.config.max_entries) {
+    if (!ssd_.EvictOne(Tally::kEvictedEntryLimit) && !ram_.EvictOne(Tally::kEvictedEntryLimit))
+      return false;
+  }
+  return true;
+}
+
+void Holds::Complete(const CopyDone& done) {
+  if (!done.succeeded) Cancel(done.transfer);
+  Hold& hold = holds_.at(done.transfer);
+  hold.copying -= hold.batches.extract(done.batch).mapped();
   Advance(hold);
 }
 
@@ -184,15 +192,14 @@ void Holds::Confirm(TransferId id) {
     Segment* segment = std::exchange(hold.items[i].segment, nullptr);
     if (segment == nullptr) continue;
     hold.outcomes[hold.items[i].request_index] = Outcome::kStored;
-    tiers_.policy->Add(FactsOf(*segment));
-    tiers_.ram.Filled(*segment, Tally::kAdmittedPublish);
-    tiers_.inventory.Settle(*segment);
+    inventory_.policy().Add(FactsOf(*segment));
+    ram_.Filled(*segment, segment->ram(), Tally::kAdmittedPublish);
   }
   Refill(hold);
   hold.confirmed = hold.next;
   hold.staged = {};
   hold.step = Step::kStaging;
-  tiers_.ram.EndWork();
+  ram_.EndWork();
   UseChain(hold);
   Advance(hold);
 }
@@ -202,16 +209,13 @@ void Holds::Refill(Hold& hold) {
   for (auto& [index, extents] : std::exchange(hold.refills, {})) {
     const TransferItem& item = hold.items[index];
     Segment* segment = StoredCopy(hold, item);
-    if (segment == nullptr || segment->ram != RamState::kAbsent ||
-        segment->size() != item.ref.size) {
-      tiers_.ram.Unclaim(extents);
+    if (segment == nullptr || !segment->is<SsdOnly>() || segment->size() != item.ref.size) {
+      ram_.Unclaim(extents);
       if (segment != nullptr) hold.outcomes[item.request_index] = Outcome::kDuplicate;
       continue;
     }
     hold.outcomes[item.request_index] = Outcome::kStored;
-    segment->ram_extents = std::move(extents);
-    tiers_.ram.Filled(*segment, Tally::kAdmittedPublish);
-    tiers_.inventory.Settle(*segment);
+    ram_.Filled(*segment, std::move(extents), Tally::kAdmittedPublish);
   }
 }
 
@@ -233,17 +237,17 @@ void Holds::UseChain(const Hold& hold) {
       if (groups[item->ref.group].rule != HitRule::kEverySegment) use(position, item->ref.group);
     }
   }
-  tiers_.Use(used);
+  chains_.Use(used);
 }
 
 void Holds::Finish(Hold& hold) {
   for (size_t i = hold.confirmed; i < hold.next; ++i) {
-    if (hold.items[i].segment != nullptr) tiers_.ram.Vacate(*hold.items[i].segment);
+    if (hold.items[i].segment != nullptr) ram_.Vacate(*hold.items[i].segment);
   }
-  for (const auto& [index, extents] : hold.refills) tiers_.ram.Unclaim(extents);
-  if (hold.staged > Bytes(0)) tiers_.ram.EndWork();
+  for (const auto& [index, extents] : hold.refills) ram_.Unclaim(extents);
+  if (hold.staged > Bytes(0)) ram_.EndWork();
   if (hold.step == Step::kStaging && hold.confirmed == 0) UseChain(hold);  // All were duplicates.
-  tiers_.inventory.RemoveDependant(*hold.chain.back());
+  inventory_.RemoveDependant(*hold.chain.back());
   added_nodes_ -= hold.added_nodes;
   const TransferId id = hold.id;
   Answer(id, std::move(hold.outcomes));
@@ -252,14 +256,14 @@ void Holds::Finish(Hold& hold) {
 }
 
 void Holds::Answer(TransferId id, std::vector<Outcome> outcomes) {
-  CacheCounters& counters = tiers_.context.counters;
+  CacheCounters& counters = context_.counters;
   counters.Count(Tier::kRam, Tally::kRefusedNoRoom,
                  std::count(outcomes.begin(), outcomes.end(), Outcome::kNoRoom));
   counters.Count(Tier::kRam, Tally::kRefusedAbandoned,
                  std::count(outcomes.begin(), outcomes.end(), Outcome::kAbandoned));
   counters.Count(Tier::kRam, Tally::kRefusedByPolicy,
                  std::count(outcomes.begin(), outcomes.end(), Outcome::kDeclined));
-  tiers_.context.Notify(id, PublishFinished{std::move(outcomes)});
+  context_.Notify(id, PublishFinished{std::move(outcomes)});
 }
 
 void Holds::Cancel(TransferId id) {
@@ -268,7 +272,7 @@ void Holds::Cancel(TransferId id) {
   Hold& hold = found->second;
   hold.step = Step::kAbandoned;
   by_deadline_.erase({hold.deadline, id});
-  if (!hold.batches.empty()) tiers_.context.Notify(id, Abandoned{});
+  if (!hold.batches.empty()) context_.Notify(id, Abandoned{});
   Advance(hold);
 }
 
@@ -280,7 +284,7 @@ void Holds::CancelAllOf(WorkerId worker) {
 }
 
 void Holds::CancelExpired() {
-  while (!by_deadline_.empty() && by_deadline_.begin()->first <= tiers_.context.now)
+  while (!by_deadline_.empty() && by_deadline_.begin()->first <= context_.now)
     Cancel(by_deadline_.begin()->second);
 }
 
@@ -300,8 +304,7 @@ void Holds::ListIdle(WorkerId except, Time before, std::vector<IdleClaim>& claim
     for (const auto& [index, extents] : hold.refills) ram += TotalSize(extents);
     for (const Node* node : hold.chain) {
       for (const Segment* segment : node->slots) {
-        if (segment != nullptr && segment->ssd != SsdState::kPresent)
-          ram += TotalSize(segment->ram_extents);
+        if (segment != nullptr && !segment->on_ssd()) ram += TotalSize(segment->ram());
       }
     }
     claims.push_back({hold.last_active, id, ram, hold.staged > Bytes(0)});

@@ -5,31 +5,33 @@
 
 #include "absl/container/btree_map.h"
 #include "absl/container/btree_set.h"
+#include "daemon/cache/chains.h"
 #include "daemon/cache/idle_claims.h"
+#include "daemon/cache/ram_space.h"
 #include "daemon/cache/segment_refs.h"
-#include "daemon/cache/tiers.h"
 
 namespace kvtier::daemon {
 
-// Publishes in progress. A hold counts as a child of its chain's last node, so the chain cannot
-// evict its own ancestors. It works in rounds: stage segments in up to half of RAM, wait for the
-// worker's confirmation, make them visible. Confirmed segments can go to the SSD and leave RAM, so
-// a publish larger than RAM streams through it.
+// Publishes in progress, each of which is called a hold. A hold counts as a child of its chain's
+// last node, so the chain cannot evict its own ancestors. It works in rounds: stage segments in up
+// to half of RAM, wait for the worker's confirmation, make them visible. Confirmed segments can go
+// to the SSD and leave RAM, so a publish larger than RAM streams through it.
 class Holds {
  public:
-  explicit Holds(Tiers& tiers) : tiers_(tiers) {}
+  Holds(CoreContext& context, Inventory& inventory, SsdTier& ssd, RamSpace& ram, Chains& chains)
+      : context_(context), inventory_(inventory), ssd_(ssd), ram_(ram), chains_(chains) {}
 
   absl::Status Begin(const PublishCall& call, Namespace& space);
-  // Does nothing unless the hold waits for it.
+  // Does nothing unless the hold waits for a confirmation.
   void Confirm(TransferId id);
 
-  void CopyDone(TransferId id, size_t batch);
+  void Complete(const CopyDone& done);
   // Discards what is not confirmed. The publish finishes once its running copies have.
   void Cancel(TransferId id);
   void CancelAllOf(WorkerId worker);
   void CancelExpired();
   void CancelOutdated();
-  // Those of other workers than `except` that have been idle since `before`.
+  // Appends the holds that have been idle since `before`, unless they belong to `except`.
   void ListIdle(WorkerId except, Time before, std::vector<IdleClaim>& claims) const;
 
   // Gives the holds that wait for RAM another try, oldest first.
@@ -59,7 +61,7 @@ class Holds {
     Bytes staged;
     Bytes copying;
     absl::btree_map<size_t, Bytes> batches;
-    RamSpace::Patience patience;
+    RamSpace::Attempts attempts;
     Time last_active;
     // By item: new RAM copies of segments that the SSD holds but does not serve.
     absl::btree_map<size_t, ExtentList> refills;
@@ -72,12 +74,18 @@ class Holds {
   bool Advance(Hold& hold);
   Staging StageNext(Hold& hold, CopySegments& batch);
   Segment* StoredCopy(const Hold& hold, const TransferItem& item);
+  // Evicts until there are fewer entries than the cap; false if too many are in use.
+  bool MakeRoomForEntry();
   void Refill(Hold& hold);
   void UseChain(const Hold& hold);
   void Finish(Hold& hold);
   void Answer(TransferId id, std::vector<Outcome> outcomes);
 
-  Tiers& tiers_;
+  CoreContext& context_;
+  Inventory& inventory_;
+  SsdTier& ssd_;
+  RamSpace& ram_;
+  Chains& chains_;
   std::map<TransferId, Hold> holds_;
   size_t added_nodes_ = 0;
   absl::btree_set<std::pair<Time, TransferId>> by_deadline_;

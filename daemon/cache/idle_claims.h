@@ -1,7 +1,7 @@
-// Leases and holds keep RAM from everyone else, and a worker that is stopped keeps them until they
-// expire. So when a transfer finds nothing to evict, other workers' claims that have lain idle are
-// ended, oldest first, until they keep half of RAM at most. A publish that is idle with segments
-// staged always ends, because the other would wait for it.
+// A claim is a lease or a hold. Claims keep RAM from everyone else, and a worker that is stopped
+// keeps its claims until they expire. So when a transfer finds nothing to evict, other workers'
+// idle claims are ended, oldest first, until they keep half of RAM at most. An idle publish that
+// has staged segments always ends, because the starved transfer would otherwise wait for it.
 #pragma once
 
 #include <algorithm>

@@ -2,33 +2,32 @@
 
 #include <bit>
 
-#include "base/enum_array.h"
+#include "base/errors.h"
 
 namespace kvtier::daemon {
 namespace {
 
-bool ReachesSsd(const Node& node) { return node.ssd_segments > 0 || node.ssd_branches > 0; }
-
 constexpr unsigned BitOf(Pool pool, bool set = true) { return set ? 1U << Index(pool) : 0; }
+
+bool IsOnProbation(const Segment& segment) {
+  return segment.is<RamOnly>() && segment.as<RamOnly>().verdict == WriteVerdict::kOnProbation;
+}
 
 // One bit for each pool that the segment belongs in.
 unsigned PoolsOf(const Segment& segment) {
-  const Node& node = *segment.node;
-  const bool in_ram = segment.ram == RamState::kPresent;
-  const bool on_ssd = segment.ssd == SsdState::kPresent;
-  const bool unwritten = in_ram && segment.ssd == SsdState::kAbsent;
-  const bool leased = segment.leases > 0;
-  const bool movable = in_ram && segment.locks == 0;
-  const bool may_vanish = !segment.pinned && (segment.free_of_chain || node.dependants == 0);
-  const bool leads_to_ssd = !segment.free_of_chain && node.ssd_branches > 0;
+  const Node& node = segment.node();
+  const bool in_both = segment.is<RamAndSsd>();
+  const bool leased = segment.leases() > 0;
+  const bool movable = segment.in_ram() && !segment.locked();
+  const bool may_vanish = !segment.pinned() && (segment.stands_alone() || node.dependants == 0);
+  const bool leads_to_ssd = !segment.stands_alone() && node.ssd_branches > 0;
   return BitOf(Pool::kRam,
-               movable && (leased ? on_ssd && segment.delivered : on_ssd || may_vanish)) |
-         BitOf(Pool::kLeasedRam, movable && leased && on_ssd && !segment.delivered) |
-         BitOf(Pool::kSsd, on_ssd && !leased && !segment.pinned &&
-                               segment.ram != RamState::kReading && !leads_to_ssd &&
-                               (in_ram || may_vanish)) |
-         BitOf(Pool::kStrandedRam, unwritten && leads_to_ssd) |
-         BitOf(Pool::kProbation, unwritten && segment.on_probation);
+               movable && (leased ? in_both && segment.delivered() : in_both || may_vanish)) |
+         BitOf(Pool::kLeasedRam, movable && leased && in_both && !segment.delivered()) |
+         BitOf(Pool::kSsd, !leased && !segment.pinned() && !leads_to_ssd &&
+                               (in_both || (segment.is<SsdOnly>() && may_vanish))) |
+         BitOf(Pool::kUnwrittenAncestors, segment.is<RamOnly>() && leads_to_ssd) |
+         BitOf(Pool::kProbation, IsOnProbation(segment));
 }
 
 }  // namespace
@@ -41,12 +40,12 @@ Node& Inventory::AddNode(Namespace& space, std::string_view key) {
 void Inventory::Link(Node& child, Node& parent) {
   child.parent = &parent;
   AddDependant(parent);
-  if (ReachesSsd(child)) ChangeSsdBranches(&parent, true);
+  if (child.reaches_ssd()) ChangeSsdBranches(&parent, true);
 }
 
 void Inventory::Unlink(Node& child) {
   Node& parent = *std::exchange(child.parent, nullptr);
-  if (ReachesSsd(child)) ChangeSsdBranches(&parent, false);
+  if (child.reaches_ssd()) ChangeSsdBranches(&parent, false);
   RemoveDependant(parent);
 }
 
@@ -69,82 +68,144 @@ void Inventory::Prune(Node* node) {
   }
 }
 
-Segment& Inventory::SegmentAt(Node& node, size_t slot) {
-  if (Segment* existing = node.at(slot)) return *existing;
-  if (free_ids_.empty()) {
-    free_ids_.push_back(static_cast<SegmentId>(segments_.size()));
-    segments_.emplace_back();
+Segment& Inventory::Create(Node& node, size_t slot, Bytes size) {
+  if (node.at(slot) == nullptr) {
+    if (free_ids_.empty()) {
+      free_ids_.push_back(static_cast<SegmentId>(segments_.size()));
+      segments_.emplace_back();
+    }
+    Segment& segment = (*this)[free_ids_.back()];
+    segment.node_ = &node;
+    segment.id_ = free_ids_.back();
+    segment.slot_ = slot;
+    segment.stands_alone_ = node.space->RuleOf(slot) != HitRule::kEverySegment;
+    free_ids_.pop_back();
+    node.slots.resize(std::max(node.slots.size(), slot + 1));
+    node.slots[slot] = &segment;
+    ++node.segments;
   }
-  Segment& segment = (*this)[free_ids_.back()];
-  segment = Segment{.node = &node, .id = free_ids_.back(), .slot = static_cast<uint16_t>(slot)};
-  segment.free_of_chain = node.space->RuleOf(slot) != HitRule::kEverySegment;
-  free_ids_.pop_back();
-  node.slots.resize(std::max(node.slots.size(), slot + 1));
-  node.slots[slot] = &segment;
-  ++node.segments;
+  Segment& segment = *node.at(slot);
+  KVTIER_INVARIANT(segment.is<Nowhere>());
+  segment.byte_count_ = size.count();
   return segment;
 }
 
-void Inventory::SetSsdState(Segment& segment, SsdState state) {
-  Node& node = *segment.node;
-  const bool reached = ReachesSsd(node);
-  if (segment.ssd != SsdState::kAbsent) --node.ssd_segments;
-  if (state != SsdState::kAbsent) ++node.ssd_segments;
-  segment.ssd = state;
-  if (ReachesSsd(node) != reached) ChangeSsdBranches(node.parent, !reached);
+void Inventory::Move(Segment& segment, Residency to) {
+  Node& node = segment.node();
+  const bool reached_ssd = node.reaches_ssd();
+  const bool was_on_ssd = segment.on_ssd();
+  const GpuSet gpus = segment.gpus_;
+  if (!segment.in_ram()) segment.delivered_ = false;
+  Count(segment, false);
+  segment.residency_ = std::move(to);
+  if (!segment.stored()) {
+    segment.pinned_ = false;
+    segment.gpus_ = 0;
+  }
+  Count(segment, true);
+  if (node.reaches_ssd() != reached_ssd) ChangeSsdBranches(node.parent, !reached_ssd);
+  // The policy ranks a RAM copy differently once it is, or stops being, the only one.
+  if (segment.on_ssd() != was_on_ssd && (segment.pools_ & BitOf(Pool::kRam)) != 0) {
+    policy_.Leave(Pool::kRam, segment.id_);
+    segment.pools_ &= ~BitOf(Pool::kRam);
+  }
+  Settle(segment, gpus);
+}
+
+void Inventory::Count(const Segment& segment, bool add) {
+  const auto count = [add]<typename Total>(bool applies, Total& total, Total amount) {
+    if (applies) add ? total += amount : total -= amount;
+  };
+  const Bytes padded = Padded(segment.size());
+  count(segment.stored(), unique_bytes_, segment.size());
+  count(segment.pinned(), pinned_bytes_, padded);
+  count(IsOnProbation(segment), probation_bytes_, padded);
+  count(segment.in_ram(), counters_.tiers[Tier::kRam].segments, uint64_t{1});
+  count(segment.on_ssd(), counters_.tiers[Tier::kSsd].segments, uint64_t{1});
+  if (const std::optional<StoreId> store = segment.store()) {
+    count(true, segment.node().ssd_segments, uint16_t{1});
+    count(segment.on_ssd(), stores_[*store].segments, uint64_t{1});
+    count(segment.pinned(), stores_[*store].pinned, padded);
+  }
+}
+
+void Inventory::SetGpuCopy(Segment& segment, size_t pool, bool present) {
+  const GpuSet bit = 1U << pool;
+  Settle(segment,
+         std::exchange(segment.gpus_, present ? segment.gpus_ | bit : segment.gpus_ & ~bit));
+}
+
+void Inventory::AddLease(Segment& segment) {
+  ++segment.leases_;
+  SetDelivered(segment, false);
+}
+
+void Inventory::RemoveLease(Segment& segment) {
+  --segment.leases_;
+  Settle(segment, segment.gpus_);
+}
+
+void Inventory::Lock(Segment& segment, Tier tier) {
+  ++(tier == Tier::kGpu ? segment.gpu_locks_ : segment.locks_);
+  Settle(segment, segment.gpus_);
+}
+
+void Inventory::Unlock(Segment& segment, Tier tier) {
+  --(tier == Tier::kGpu ? segment.gpu_locks_ : segment.locks_);
+  Settle(segment, segment.gpus_);
 }
 
 void Inventory::SetPinned(Segment& segment, bool pinned) {
-  if (segment.pinned == pinned) return;
-  segment.pinned = pinned;
-  pinned ? pinned_bytes_ += Padded(segment.size()) : pinned_bytes_ -= Padded(segment.size());
+  Count(segment, false);
+  segment.pinned_ = pinned;
+  Count(segment, true);
+  Settle(segment, segment.gpus_);
+}
+
+void Inventory::SetDelivered(Segment& segment, bool delivered) {
+  segment.delivered_ = delivered;
+  Settle(segment, segment.gpus_);
+}
+
+void Inventory::NoteUse(Segment& segment, UnixTime time) {
+  segment.last_use_ = time.count();
+  if (!segment.on_ssd() || segment.use_unsaved_) return;
+  segment.use_unsaved_ = true;
+  unsaved_uses_.push_back(segment.id_);
 }
 
 void Inventory::ChangeSsdBranches(Node* node, bool added) {
   for (; node != nullptr; node = node->parent) {
-    const bool reached = ReachesSsd(*node);
+    const bool reached = node->reaches_ssd();
     node->ssd_branches += added ? 1 : -1;
     UpdatePools(*node);
-    if (ReachesSsd(*node) == reached) return;
+    if (node->reaches_ssd() == reached) return;
   }
 }
 
-void Inventory::Settle(Segment& segment) {
-  if (segment.counted != segment.stored()) {
-    segment.counted = segment.stored();
-    unique_bytes_ =
-        segment.stored() ? unique_bytes_ + segment.size() : unique_bytes_ - segment.size();
-  }
-  if (!segment.stored()) SetPinned(segment, false);
-  if (segment.gpus != 0 || segment.gpu_locks > 0) settle_gpu_copies_(segment);
+void Inventory::Settle(Segment& segment, GpuSet before) {
+  if ((before | segment.gpus_) != 0 || segment.gpu_locks_ > 0) on_gpu_change_(segment);
   UpdatePools(segment);
-  if (segment.ram != RamState::kAbsent || segment.ssd != SsdState::kAbsent || segment.leases > 0 ||
-      segment.locks > 0 || segment.gpu_locks > 0)
-    return;
-  Node* node = std::exchange(segment.node, nullptr);
-  node->slots[segment.slot] = nullptr;
-  --node->segments;
-  free_ids_.push_back(segment.id);
-  Prune(node);
+  if (!segment.is<Nowhere>() || segment.in_use()) return;
+  Node& node = segment.node();
+  node.slots[segment.slot()] = nullptr;
+  --node.segments;
+  free_ids_.push_back(segment.id_);
+  segment = Segment();
+  Prune(&node);
 }
 
 void Inventory::UpdatePools(Segment& segment) {
-  const unsigned before = segment.pools;
   const unsigned after = PoolsOf(segment);
-  const bool spare = segment.ssd == SsdState::kPresent;
-  unsigned changed =
-      (before ^ after) | (before & BitOf(Pool::kRam, spare != segment.pooled_as_spare));
-  segment.pools = after;
-  segment.pooled_as_spare = spare;
-  if ((changed & BitOf(Pool::kProbation)) != 0) {
-    const Bytes size = Padded(segment.size());
-    (after & BitOf(Pool::kProbation)) != 0 ? probation_bytes_ += size : probation_bytes_ -= size;
-  }
+  unsigned changed = segment.pools_ ^ after;
+  segment.pools_ = after;
   for (; changed != 0; changed &= changed - 1) {
     const auto pool = static_cast<Pool>(std::countr_zero(changed));
-    if ((before & BitOf(pool)) != 0) policy_.Leave(pool, segment.id);
-    if ((after & BitOf(pool)) != 0)
-      policy_.Enter(pool, segment.id, spare ? Copy::kSpare : Copy::kLast);
+    if ((after & BitOf(pool)) == 0) {
+      policy_.Leave(pool, segment.id_);
+    } else {
+      policy_.Enter(pool, segment.id_, segment.on_ssd() ? segment.store() : std::nullopt);
+    }
   }
 }
 
@@ -154,10 +215,8 @@ void Inventory::UpdatePools(Node& node) {
   }
 }
 
-Segment& Inventory::operator[](SegmentId id) { return segments_[Index(id)]; }
-
-Segment* Inventory::Victim(Pool pool) {
-  const std::optional<SegmentId> id = policy_.Victim(pool);
+Segment* Inventory::Victim(Pool pool, std::optional<StoreId> store) {
+  const std::optional<SegmentId> id = policy_.Victim(pool, store);
   return id ? &(*this)[*id] : nullptr;
 }
 

@@ -40,8 +40,8 @@ void LeaveRoomToRead(const Namespace& space, const std::vector<Node*>& chain, ui
   Bytes largest_read;
   for (const auto& [position, segment] : SegmentsOfHit(space, chain, have, options.back().length)) {
     const Bytes size = Padded(segment->size());
-    if (segment->ssd == SsdState::kAbsent) unwritten += size;
-    if (segment->ram != RamState::kPresent) largest_read = std::max(largest_read, size);
+    if (segment->is<RamOnly>()) unwritten += size;
+    if (!segment->in_ram()) largest_read = std::max(largest_read, size);
     while (unwritten + largest_read > ram && !options.empty() && options.back().length > position)
       options.pop_back();
   }
@@ -57,18 +57,11 @@ Lease::Lease(Inventory& inventory, const Namespace& in, uint32_t from,
       reach(std::move(of_loaders)),
       hit(DescribeHit(segments, have, reach)),
       inventory_(inventory) {
-  for (const PlacedSegment& placed : segments) {
-    ++placed.segment->leases;
-    placed.segment->delivered = false;
-    inventory_.Settle(*placed.segment);
-  }
+  for (const PlacedSegment& placed : segments) inventory_.AddLease(*placed.segment);
 }
 
 Lease::~Lease() {
-  for (const PlacedSegment& placed : segments) {
-    --placed.segment->leases;
-    inventory_.Settle(*placed.segment);
-  }
+  for (const PlacedSegment& placed : segments) inventory_.RemoveLease(*placed.segment);
 }
 
 void Lease::CountRestore(const LoadFinished& result, CacheCounters& counters) {
@@ -101,7 +94,7 @@ std::vector<PlacedSegment>::const_iterator Lease::From(uint32_t position) const 
 
 Segment* Lease::Find(uint32_t position, size_t slot) const {
   for (auto next = From(position); next != segments.end() && next->position == position; ++next) {
-    if (next->segment->slot == slot) return next->segment;
+    if (next->segment->slot() == slot) return next->segment;
   }
   return nullptr;
 }
@@ -130,21 +123,21 @@ absl::StatusOr<Leases::Grant> Leases::Acquire(const AcquireCall& call, Namespace
                  kMaxLeasesPerWorker);
   }
 
-  KVTIER_ASSIGN_OR_RETURN(const std::vector<Node*> chain, tiers_.FindChain(space, keys));
-  tiers_.Link(chain);
-  if (!repeated) tiers_.policy->Requested({space.id(), keys});
-  Reach reach(space, tiers_.health.serves(), call.pools);
+  KVTIER_ASSIGN_OR_RETURN(const std::vector<Node*> chain, chains_.Find(space, keys));
+  chains_.Link(chain);
+  if (!repeated) inventory_.policy().Requested({space.id(), keys});
+  Reach reach(space, ssd_.serving(), call.pools);
   std::vector<RouteOption> options = RouteOptions(space, chain, call.have, reach);
-  LeaveRoomToRead(space, chain, call.have, tiers_.ram.capacity(), options);
+  LeaveRoomToRead(space, chain, call.have, context_.config.ram, options);
   uint32_t length = call.have;
   grant.answer.declined = Route(call, space, options, repeated, length);
   grant.answer.repeated = repeated;
   auto lease =
-      std::make_shared<Lease>(tiers_.inventory, space, call.have,
+      std::make_shared<Lease>(inventory_, space, call.have,
                               SegmentsOfHit(space, chain, call.have, length), std::move(reach));
   grant.answer.hit = lease->hit;
   if (!repeated) {
-    CountLookup(tiers_.context.counters, grant.answer, call.have, chain.size(),
+    CountLookup(context_.counters, grant.answer, call.have, chain.size(),
                 space.shape().tokens_per_segment);
     Use(space, chain, call.have, lease->segments);
   }
@@ -153,8 +146,8 @@ absl::StatusOr<Leases::Grant> Leases::Acquire(const AcquireCall& call, Namespace
         SegmentsOfHit(space, chain, length, options.back().length);
     if (!repeated) Use(space, chain, 0, stored);
     for (const PlacedSegment& placed : stored) {
-      if (placed.segment->ram != RamState::kAbsent) continue;
-      placed.segment->passed_over = true;
+      if (!placed.segment->is<SsdOnly>()) continue;
+      inventory_.Move(*placed.segment, SsdOnly{placed.segment->ssd(), /*being_recomputed=*/true});
       grant.declined_on_ssd = placed.segment;
     }
   }
@@ -174,9 +167,8 @@ absl::StatusOr<Leases::Grant> Leases::Acquire(const AcquireCall& call, Namespace
 Decline Leases::Route(const AcquireCall& call, const Namespace& space,
                       const std::vector<RouteOption>& options, bool repeated, uint32_t& length) {
   if (options.empty()) return Decline::kNone;
-  CoreContext& context = tiers_.context;
-  const kvtier::Route route =
-      tiers_.policy->ChooseRoute({space.id(), call.chain.keys}, call.have, options, context.now);
+  const kvtier::Route route = inventory_.policy().ChooseRoute({space.id(), call.chain.keys},
+                                                              call.have, options, context_.now);
   length = route.length;
   const auto chosen = std::ranges::find(options, length, &RouteOption::length);
   const PerTier<Work> taken = chosen == options.end() ? PerTier<Work>() : chosen->work;
@@ -191,8 +183,8 @@ Decline Leases::Route(const AcquireCall& call, const Namespace& space,
       (total += work[tier]) -= less[tier];
       slowest = tier;
     }
-    context.decisions.Add(context.now, action, slowest, space.record.model, total.segments,
-                          total.bytes, why);
+    context_.decisions.Add(context_.now, action, slowest, space.record.model, total.segments,
+                           total.bytes, why);
     return slowest;
   };
   if (length > call.have) log(Action::kRestore, taken, {}, route.taken);
@@ -200,8 +192,8 @@ Decline Leases::Route(const AcquireCall& call, const Namespace& space,
   const Tier tier = log(Action::kDecline, options.back().work, taken, route.declined);
   const bool queued = route.declined.reason == Reason::kQueueTooLong;
   if (!repeated)
-    context.counters.Count(std::max(tier, Tier::kRam),
-                           queued ? Tally::kColdQueueTooLong : Tally::kColdSlowerThanPrefill);
+    context_.counters.Count(std::max(tier, Tier::kRam),
+                            queued ? Tally::kColdQueueTooLong : Tally::kColdSlowerThanPrefill);
   return queued ? Decline::kQueueTooLong : Decline::kSlowerThanPrefill;
 }
 
@@ -217,7 +209,7 @@ void Leases::Use(const Namespace& space, const std::vector<Node*>& chain, uint32
     }
   }
   for (const PlacedSegment& placed : stored) used.push_back(placed.segment);
-  tiers_.Use(used);
+  chains_.Use(used);
 }
 
 void Leases::Remember(WorkerState& worker, Fingerprint request, LeaseId lease) {
@@ -231,8 +223,8 @@ void Leases::Remember(WorkerState& worker, Fingerprint request, LeaseId lease) {
 
 void Leases::SetExpiry(LeaseId id, Entry& entry, Duration lease_time) {
   by_expiry_.erase({entry.expiry, id});
-  entry.expiry = tiers_.context.now + lease_time;
-  entry.lease->last_active = tiers_.context.now;
+  entry.expiry = context_.now + lease_time;
+  entry.lease->last_active = context_.now;
   by_expiry_.emplace(entry.expiry, id);
 }
 
@@ -257,7 +249,7 @@ void Leases::End(LeaseId id) {
 std::vector<LeaseId> Leases::Expired() const {
   std::vector<LeaseId> expired;
   for (const auto& [expiry, id] : by_expiry_) {
-    if (expiry > tiers_.context.now) break;
+    if (expiry > context_.now) break;
     expired.push_back(id);
   }
   return expired;
@@ -269,10 +261,8 @@ void Leases::ListIdle(WorkerId except, Time before, std::vector<IdleClaim>& clai
     if (entry.owner == except || lease.last_active > before) continue;
     Bytes ram;
     for (const auto& [position, segment] : lease.segments) {
-      const bool can_go_back =
-          segment->ssd == SsdState::kPresent && segment->locks == 0 && tiers_.health.serves();
-      if (segment->ram == RamState::kPresent && !can_go_back)
-        ram += Padded(segment->size()) / segment->leases;
+      const bool can_go_back = ssd_.Serves(*segment) && !segment->locked();
+      if (segment->in_ram() && !can_go_back) ram += Padded(segment->size()) / segment->leases();
     }
     // The positions before `have` cannot leave either.
     claims.push_back(

@@ -7,9 +7,9 @@
 
 #include "absl/container/btree_set.h"
 #include "absl/container/flat_hash_map.h"
+#include "daemon/cache/chains.h"
 #include "daemon/cache/hit_rules.h"
 #include "daemon/cache/idle_claims.h"
-#include "daemon/cache/tiers.h"
 
 namespace kvtier::daemon {
 
@@ -49,13 +49,14 @@ class Lease {
 // The leases that workers can name.
 class Leases {
  public:
-  explicit Leases(Tiers& tiers) : tiers_(tiers) {}
+  Leases(CoreContext& context, Inventory& inventory, const SsdTier& ssd, Chains& chains)
+      : context_(context), inventory_(inventory), ssd_(ssd), chains_(chains) {}
 
   struct Grant {
     Acquired answer;
     bool is_new = false;
-    LeaseId replaced{};                  // For the caller to end.
-    Segment* declined_on_ssd = nullptr;  // One that only the SSD has.
+    LeaseId replaced{};                  // The same request's earlier lease, for the caller to end.
+    Segment* declined_on_ssd = nullptr;  // A declined segment that only the SSD has.
   };
 
   absl::StatusOr<Grant> Acquire(const AcquireCall& call, Namespace& space);
@@ -67,7 +68,7 @@ class Leases {
   std::vector<LeaseId> Expired() const;
   std::vector<LeaseId> ForgetWorker(WorkerId worker);
 
-  // Those of other workers than `except` that have been idle since `before`.
+  // Appends the leases that have been idle since `before`, unless they belong to `except`.
   void ListIdle(WorkerId except, Time before, std::vector<IdleClaim>& claims) const;
 
   size_t size() const { return entries_.size(); }
@@ -97,7 +98,10 @@ class Leases {
            const std::vector<PlacedSegment>& stored);
   static void Remember(WorkerState& worker, Fingerprint request, LeaseId lease);
 
-  Tiers& tiers_;
+  CoreContext& context_;
+  Inventory& inventory_;
+  const SsdTier& ssd_;
+  Chains& chains_;
   absl::flat_hash_map<LeaseId, Entry> entries_;
   absl::flat_hash_map<WorkerId, WorkerState> workers_;
   absl::btree_set<std::pair<Time, LeaseId>> by_expiry_;

@@ -16,6 +16,13 @@ constexpr Bytes kLargestSingleBatch = GiB(8);
 
 }  // namespace
 
+Loads::Loads(CoreContext& context, Inventory& inventory, SsdTier& ssd, RamSpace& ram, GpuSpace& gpu,
+             Reads& reads)
+    : context_(context), inventory_(inventory), ssd_(ssd), ram_(ram), gpu_(gpu), reads_(reads) {
+  while (promotions_.size() < context.config.gpu_pools)
+    promotions_.emplace_back(context, inventory, ram, gpu, promotions_.size());
+}
+
 absl::Status Loads::StartLoad(const LoadCall& call, std::shared_ptr<Lease> lease) {
   const Namespace& space = lease->space;
   KVTIER_RETURN_IF_ERROR(CheckShard(space.shape(), call.shard));
@@ -45,7 +52,7 @@ absl::Status Loads::StartLoad(const LoadCall& call, std::shared_ptr<Lease> lease
          .lease = std::move(lease),
          .site = call.site,
          .in_one_batch =
-             call.in_one_batch && total <= std::min(tiers_.ram.capacity() / 2, kLargestSingleBatch),
+             call.in_one_batch && total <= std::min(ram_.capacity() / 2, kLargestSingleBatch),
          .items = std::move(items)});
   return absl::OkStatus();
 }
@@ -59,21 +66,21 @@ absl::StatusOr<std::vector<TransferItem>> Loads::ItemsToView(const ViewCall& cal
                  call.first_position, lease.hit.length);
   }
   const bool in_gpu = call.tier == Tier::kGpu;
-  const Bytes allowed = in_gpu ? tiers_.context.config.gpu : tiers_.ram.capacity() / 2;
+  const Bytes allowed = in_gpu ? context_.config.gpu : ram_.capacity() / 2;
   const Bytes limit = call.max_size == Bytes(0) ? allowed : std::min(allowed, call.max_size);
   std::vector<TransferItem> items;
   Bytes total;
   for (auto next = lease.From(call.first_position); next != lease.segments.end(); ++next) {
-    const uint32_t group = lease.space.GroupOf(next->segment->slot);
-    if (next->segment->slot != lease.space.SlotOf(group, call.shard)) continue;
+    const uint32_t group = lease.space.GroupOf(next->segment->slot());
+    if (next->segment->slot() != lease.space.SlotOf(group, call.shard)) continue;
     total += Padded(next->segment->size());
     const bool is_first = items.empty() || next->position == items.front().ref.position;
-    if (in_gpu && !pool && next->segment->gpus != 0) {
-      pool = call.preferred_pool && GpuSpace::Serves(*call.preferred_pool, *next->segment)
+    if (in_gpu && !pool && next->segment->gpus() != 0) {
+      pool = call.preferred_pool && next->segment->on_gpu(*call.preferred_pool)
                  ? *call.preferred_pool
-                 : std::countr_zero(next->segment->gpus);
+                 : std::countr_zero(next->segment->gpus());
     }
-    const bool missing = in_gpu && !(pool && GpuSpace::Serves(*pool, *next->segment));
+    const bool missing = in_gpu && !(pool && next->segment->on_gpu(*pool));
     if (is_first && missing)
       return Error(Code::kFailedPrecondition, "position {} is not in the GPU tier; load it instead",
                    next->position);
@@ -118,10 +125,10 @@ absl::Status Loads::StartView(const ViewCall& call, std::shared_ptr<Lease> lease
 
 void Loads::Begin(Load load) {
   load.end = load.items.size();
-  load.patience.worker = load.worker;
+  load.attempts.worker = load.worker;
   for (TransferItem& item : load.items) {
-    item.from_ssd = item.segment->ram != RamState::kPresent;
-    SetPromised(item, item.segment->ram == RamState::kAbsent && !item.segment->promised);
+    item.from_ssd = !item.segment->in_ram();
+    ExpectRead(item, item.segment->is<SsdOnly>() && !item.segment->read_expected());
   }
   load.timings = std::exchange(load.lease->unclaimed_timings, {});
   const TransferId id = load.id;
@@ -131,7 +138,7 @@ void Loads::Begin(Load load) {
 void Loads::Advance(Load& load) {
   short_of_ram_.erase(load.id);
   if (load.is_open) return;
-  load.lease->last_active = tiers_.context.now;
+  load.lease->last_active = context_.now;
   for (bool moved = true; moved;) {
     moved = Fetch(load);
     moved = Deliver(load) || moved;
@@ -144,7 +151,7 @@ void Loads::Advance(Load& load) {
   if (result.shortfall == Shortfall::kNone) reads_.ReadAhead(load.lease, result.valid_length);
   if (load.site.pool && result.shortfall == Shortfall::kNone)
     promotions_[*load.site.pool].Add(load.lease, std::move(load.items));
-  tiers_.context.Notify(load.id, result);
+  context_.Notify(load.id, result);
   Remove(load);
 }
 
@@ -153,7 +160,7 @@ bool Loads::Fetch(Load& load) {
   for (; load.fetched < load.end; ++load.fetched) {
     const size_t oldest = load.batches.empty() ? load.delivered : load.batches.begin()->first;
     if (!load.in_one_batch && load.fetched - oldest >= kLeastItemsInWindow &&
-        load.window >= tiers_.context.config.io_window)
+        load.window >= context_.config.read_window)
       break;
     TransferItem& item = load.items[load.fetched];
     Segment& segment = *item.segment;
@@ -162,13 +169,13 @@ bool Loads::Fetch(Load& load) {
       CutShort(load, load.fetched, Shortfall::kDamaged);
       break;
     }
-    if (load.site.pool && GpuSpace::Serves(*load.site.pool, segment)) item.tier = Tier::kGpu;
-    const bool at_hand = item.tier == Tier::kGpu || segment.ram == RamState::kPresent;
-    if (!at_hand && !tiers_.health.serves()) {
+    if (load.site.pool && segment.on_gpu(*load.site.pool)) item.tier = Tier::kGpu;
+    const bool at_hand = item.tier == Tier::kGpu || segment.in_ram();
+    if (!at_hand && !ssd_.Serves(segment)) {
       CutShort(load, load.fetched, Shortfall::kReadError);
       break;
     }
-    const auto lack = at_hand ? std::nullopt : reads_.Fetch(segment, load.id, load.patience);
+    const auto lack = at_hand ? std::nullopt : reads_.Fetch(segment, load.id, load.attempts);
     if (lack) {
       load.in_one_batch = false;  // Waiting with everything locked could wait for ever.
       // A view that has a whole position settles for less; its own locks may be what fills RAM.
@@ -181,27 +188,26 @@ bool Loads::Fetch(Load& load) {
       }
       break;
     }
-    SetPromised(item, false);
+    ExpectRead(item, false);
     if (item.tier == Tier::kGpu) {
-      tiers_.gpu.Lock(*load.site.pool, segment);
+      gpu_.Lock(*load.site.pool, segment);
     } else {
-      ++segment.locks;
+      inventory_.Lock(segment);
     }
-    tiers_.inventory.Settle(segment);
     load.window += Padded(item.ref.size);
-    load.patience.lacking_since = load.patience.waiting_since = std::nullopt;
+    load.attempts.lacking_since = load.attempts.waiting_for_write_since = std::nullopt;
   }
   return load.fetched > before;
 }
 
 bool Loads::IsReady(const Load& load, size_t item) {
-  return item < load.fetched && (load.items[item].tier == Tier::kGpu ||
-                                 load.items[item].segment->ram == RamState::kPresent);
+  return item < load.fetched &&
+         (load.items[item].tier == Tier::kGpu || load.items[item].segment->in_ram());
 }
 
 const ExtentList& Loads::ExtentsOf(const Load& load, const TransferItem& item) const {
-  return item.tier == Tier::kGpu ? tiers_.gpu.ExtentsOf(*load.site.pool, *item.segment)
-                                 : item.segment->ram_extents;
+  return item.tier == Tier::kGpu ? gpu_.ExtentsOf(*load.site.pool, *item.segment)
+                                 : item.segment->ram();
 }
 
 bool Loads::Deliver(Load& load) {
@@ -215,7 +221,7 @@ bool Loads::Deliver(Load& load) {
     while (IsReady(load, load.ready)) ++load.ready;
     if (load.ready < load.end) return false;
   }
-  const CopyWindow window(tiers_.context.config, load.site);
+  const CopyWindow window(context_.config, load.site);
   while (window.HasRoom(load.batches.size(), load.copying) && IsReady(load, load.delivered)) {
     CopySegments order{load.id, Direction::kToWorker, load.delivered};
     for (Bytes size; (load.in_one_batch || size < window.batch()) && IsReady(load, load.delivered);
@@ -227,8 +233,8 @@ bool Loads::Deliver(Load& load) {
     }
     load.batches.emplace(order.batch, load.delivered);
     TimeBatch(load, order.batch, load.delivered, true);
-    tiers_.ram.BeginWork();
-    tiers_.context.orders.emplace_back(std::move(order));
+    ram_.BeginWork();
+    context_.orders.emplace_back(std::move(order));
   }
   return load.delivered > before;
 }
@@ -236,7 +242,7 @@ bool Loads::Deliver(Load& load) {
 void Loads::CutShort(Load& load, size_t end, Shortfall why) {
   if (end >= load.end) return;
   Unlock(load, end, load.fetched);
-  for (size_t i = end; i < load.end; ++i) SetPromised(load.items[i], false);
+  for (size_t i = end; i < load.end; ++i) ExpectRead(load.items[i], false);
   load.fetched = std::min(load.fetched, end);
   load.end = end;
   load.shortfall = why;
@@ -246,19 +252,18 @@ void Loads::Unlock(Load& load, size_t from, size_t to) {
   for (size_t i = from; i < to; ++i) {
     Segment& segment = *load.items[i].segment;
     if (load.items[i].tier == Tier::kGpu) {
-      tiers_.gpu.Unlock(*load.site.pool, segment);
+      gpu_.Unlock(*load.site.pool, segment);
     } else {
-      --segment.locks;
+      inventory_.Unlock(segment);
     }
-    tiers_.inventory.Settle(segment);
   }
 }
 
-void Loads::SetPromised(TransferItem& item, bool promised) {
-  if (std::exchange(item.promised, promised) == promised) return;
-  item.segment->promised = promised;
-  Work& total = tiers_.context.costs.speeds[Tier::kSsd].promised;
-  promised ? total += {1, item.ref.size} : total -= {1, item.ref.size};
+void Loads::ExpectRead(TransferItem& item, bool expected) {
+  if (std::exchange(item.read_expected, expected) == expected) return;
+  Inventory::SetReadExpected(*item.segment, expected);
+  Work& total = context_.costs.speeds[Tier::kSsd].expected;
+  expected ? total += {1, item.ref.size} : total -= {1, item.ref.size};
 }
 
 void Loads::TimeBatch(const Load& load, size_t from, size_t to, bool begin) {
@@ -266,8 +271,8 @@ void Loads::TimeBatch(const Load& load, size_t from, size_t to, bool begin) {
   for (size_t i = from; i < to; ++i) work[load.items[i].tier] += {1, load.items[i].ref.size};
   for (const Tier tier : kTiers) {
     if (work[tier].segments == 0) continue;
-    TierSpeed& speed = tiers_.context.costs.speeds[tier];
-    begin ? speed.Begin(work[tier], tiers_.context.now) : speed.End(work[tier], tiers_.context.now);
+    TierSpeed& speed = context_.costs.speeds[tier];
+    begin ? speed.Begin(work[tier], context_.now) : speed.End(work[tier], context_.now);
   }
 }
 
@@ -283,8 +288,8 @@ LoadFinished Loads::Conclude(const Load& load) {
   const LoadFinished result{
       complete ? reached : UsableLength(lease.space.shape(), lease.have, lease.hit.length, reached),
       shortfall, load.timings};
-  lease.CountRestore(result, tiers_.context.counters);
-  for (size_t i = 0; i < end; ++i) tiers_.context.counters.delivered += load.items[i].ref.size;
+  lease.CountRestore(result, context_.counters);
+  for (size_t i = 0; i < end; ++i) context_.counters.delivered += load.items[i].ref.size;
   return result;
 }
 
@@ -295,8 +300,8 @@ void Loads::OpenView(Load& view) {
     CutShort(view, view.end - 1, view.shortfall);
   }
   view.is_open = true;
-  view.opened = tiers_.context.now;
-  if (!view.site.pool && view.end > 0) tiers_.ram.ViewOpened();
+  view.opened = context_.now;
+  if (!view.site.pool && view.end > 0) ram_.ViewOpened();
   ViewReady ready{
       .lease_length = view.lease->hit.length, .result = Conclude(view), .pool = view.site.pool};
   ready.end_position = ready.result.valid_length;
@@ -304,7 +309,7 @@ void Loads::OpenView(Load& view) {
     ready.segments.push_back({view.items[i].ref, ExtentsOf(view, view.items[i])});
   if (view.shortfall == Shortfall::kNone) reads_.ReadAhead(view.lease, ready.end_position);
   if (view.site.pool && view.end > 0) promotions_[*view.site.pool].Add(view.lease, view.items);
-  tiers_.context.Notify(view.id, std::move(ready));
+  context_.Notify(view.id, std::move(ready));
 }
 
 void Loads::Remove(Load& load) {
@@ -315,9 +320,13 @@ void Loads::Remove(Load& load) {
   loads_.erase(id);
 }
 
-void Loads::ReadDone(Segment& segment, const absl::Status& status, const Timings& timings) {
-  const SegmentId id = segment.id;
-  const std::vector<TransferId> waiters = reads_.Done(segment, status, timings);
+void Loads::Complete(const PromotionDone& done) {
+  promotions_[done.pool].Done(inventory_[done.segment], done.succeeded);
+}
+
+void Loads::Complete(const ReadDone& done) {
+  const auto& [id, status, timings] = done;
+  const std::vector<TransferId> waiters = reads_.Complete(done);
   // All must learn of a failure before any moves on and perhaps reads the segment again.
   for (const TransferId waiter : waiters) {
     const auto found = loads_.find(waiter);
@@ -325,7 +334,7 @@ void Loads::ReadDone(Segment& segment, const absl::Status& status, const Timings
     Load& load = found->second;
     load.timings.Add(timings);
     for (size_t i = load.delivered; !status.ok() && i < load.fetched; ++i) {
-      if (load.items[i].segment->id != id || load.items[i].tier == Tier::kGpu) continue;
+      if (load.items[i].segment->id() != id || load.items[i].tier == Tier::kGpu) continue;
       CutShort(load, i, absl::IsDataLoss(status) ? Shortfall::kDamaged : Shortfall::kReadError);
     }
   }
@@ -334,17 +343,21 @@ void Loads::ReadDone(Segment& segment, const absl::Status& status, const Timings
   }
 }
 
-void Loads::GiveUpOnSsd() {
+void Loads::GiveUpOnStores() {
   for (auto next = loads_.begin(); next != loads_.end();) {
     Load& load = (next++)->second;
     size_t ready = load.delivered;
-    while (IsReady(load, ready)) ++ready;
+    while (IsReady(load, ready) ||
+           (ready < load.fetched && ssd_.Serves(*load.items[ready].segment)))
+      ++ready;
     if (ready < load.fetched) CutShort(load, ready, Shortfall::kReadError);
     Advance(load);
   }
 }
 
-bool Loads::CopyDone(TransferId id, size_t batch, bool succeeded) {
+bool Loads::Complete(const CopyDone& done) {
+  const TransferId id = done.transfer;
+  const size_t batch = done.batch;
   const auto found = loads_.find(id);
   if (found == loads_.end()) return false;
   Load& load = found->second;
@@ -355,20 +368,21 @@ bool Loads::CopyDone(TransferId id, size_t batch, bool succeeded) {
     load.window -= Padded(load.items[i].ref.size);
     Segment& segment = *load.items[i].segment;
     // Other ranks load a replicated segment too, and a promotion copies from RAM afterwards.
-    segment.delivered = tiers_.policy->RecyclesRestores() && load.items[i].from_ssd &&
-                        segment.leases == 1 && !load.site.pool &&
-                        !load.lease->space.shape().groups[load.items[i].ref.group].replicated;
+    inventory_.SetDelivered(
+        segment, inventory_.policy().RecyclesRestores() && load.items[i].from_ssd &&
+                     segment.leases() == 1 && !load.site.pool &&
+                     !load.lease->space.shape().groups[load.items[i].ref.group].replicated);
   }
   TimeBatch(load, batch, end, false);
   Unlock(load, batch, end);
-  tiers_.ram.EndWork();
-  if (!succeeded) {
+  ram_.EndWork();
+  if (!done.succeeded) {
     load.first_failed = std::min(load.first_failed, batch);
     CutShort(load, load.delivered, Shortfall::kDeviceError);
   }
   const size_t oldest = load.batches.empty() ? load.delivered : load.batches.begin()->first;
   if (was_oldest && oldest < std::min(load.end, load.first_failed))
-    tiers_.context.Notify(id, LoadProgress{load.items[oldest].ref.position});
+    context_.Notify(id, LoadProgress{load.items[oldest].ref.position});
   Advance(load);
   return true;
 }
@@ -381,15 +395,15 @@ bool Loads::Cancel(TransferId id) {
     if (load.is_open && load.end > 0) {
       ViewClosed closed{load.items.front().tier, load.end, {}, load.opened, load.copied_by_driver};
       for (size_t i = 0; i < load.end; ++i) closed.size += load.items[i].ref.size;
-      tiers_.context.orders.emplace_back(closed);
-      if (!load.site.pool) tiers_.ram.ViewClosed();
+      context_.orders.emplace_back(closed);
+      if (!load.site.pool) ram_.ViewClosed();
     }
     CutShort(load, 0, Shortfall::kCancelled);
     if (!load.is_open) OpenView(load);
     Remove(load);
   } else {
     if (!std::exchange(load.cancelled, true) && !load.batches.empty())
-      tiers_.context.Notify(id, Abandoned{});
+      context_.Notify(id, Abandoned{});
     CutShort(load, load.delivered, Shortfall::kCancelled);
     Advance(load);
   }

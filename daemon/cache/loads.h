@@ -17,24 +17,25 @@ namespace kvtier::daemon {
 // keeps its segments locked until it is closed.
 class Loads {
  public:
-  Loads(Tiers& tiers, Reads& reads, std::deque<Promotions>& promotions)
-      : tiers_(tiers), reads_(reads), promotions_(promotions) {}
+  Loads(CoreContext& context, Inventory& inventory, SsdTier& ssd, RamSpace& ram, GpuSpace& gpu,
+        Reads& reads);
 
   absl::Status StartLoad(const LoadCall& call, std::shared_ptr<Lease> lease);
   absl::Status StartView(const ViewCall& call, std::shared_ptr<Lease> lease);
   // The segments that StartView would bring, without their extents.
   absl::StatusOr<ViewReady> PlanView(const ViewCall& call, const Lease& lease) const;
 
-  void ReadDone(Segment& segment, const absl::Status& status, const Timings& timings);
-  // Cuts every load short where it would wait for the SSD.
-  void GiveUpOnSsd();
-  // These return false if `id` is not a load or view.
-  bool CopyDone(TransferId id, size_t batch, bool succeeded);
+  void Complete(const ReadDone& done);
+  void Complete(const PromotionDone& done);
+  // Cuts every load short where it waits for a store that is out of service.
+  void GiveUpOnStores();
+  // These two return false if the transfer is not a load or view.
+  bool Complete(const CopyDone& done);
   // A load finishes once its running copies have. A view closes at once.
   bool Cancel(TransferId id);
 
   bool IsOpenView(TransferId id, WorkerId worker) const;
-  // Those of `worker`, or of every worker. Returns how many there were.
+  // Closes the lease's views: those of `worker`, or of every worker. Returns how many there were.
   size_t CloseViews(LeaseId lease, std::optional<WorkerId> worker);
   void CancelAllOf(WorkerId worker);
 
@@ -62,14 +63,14 @@ class Loads {
     std::vector<TransferItem> items;
     size_t fetched = 0;
     size_t delivered = 0;
-    size_t ready = 0;                // How many are known to be, while it waits to go in one batch.
-    size_t end = 0;                  // Lowered when the load is cut short.
+    size_t ready = 0;  // Items known to be at hand, while it waits to go in one batch.
+    size_t end = 0;    // Lowered when the load is cut short.
     size_t first_failed = SIZE_MAX;  // Of the items whose copy failed.
     Shortfall shortfall = Shortfall::kNone;
     Bytes window;
     Bytes copying;
     absl::btree_map<size_t, size_t> batches;  // From a running batch's first item to its end.
-    RamSpace::Patience patience;
+    RamSpace::Attempts attempts;
     Timings timings;
   };
 
@@ -84,16 +85,20 @@ class Loads {
                                                         std::optional<GpuPoolId>& pool) const;
   void CutShort(Load& load, size_t end, Shortfall why);
   void Unlock(Load& load, size_t from, size_t to);
-  void SetPromised(TransferItem& item, bool promised);
+  void ExpectRead(TransferItem& item, bool expected);
   void TimeBatch(const Load& load, size_t from, size_t to, bool begin);
   // Counts the result too, so call it once.
   LoadFinished Conclude(const Load& load);
   void OpenView(Load& view);
   void Remove(Load& load);
 
-  Tiers& tiers_;
+  CoreContext& context_;
+  Inventory& inventory_;
+  SsdTier& ssd_;
+  RamSpace& ram_;
+  GpuSpace& gpu_;
   Reads& reads_;
-  std::deque<Promotions>& promotions_;  // By pool.
+  std::deque<Promotions> promotions_;  // By pool.
   std::map<TransferId, Load> loads_;
   absl::btree_set<std::pair<LeaseId, TransferId>> views_;
   absl::flat_hash_map<WorkerId, size_t> views_by_worker_;

@@ -46,9 +46,10 @@ absl::Status Namespaces::Open(WorkerId worker, NamespaceRecord record,
       return Error(Code::kResourceExhausted,
                    "{} namespaces are open, pinned or in use, which is the limit", kMaxNamespaces);
     }
-    spaces_[digest] = std::make_unique<Namespace>(std::move(record), costs_);
+    spaces_[digest] = std::make_unique<Namespace>(record, costs_);
   }
   Namespace* space = spaces_[digest].get();
+  if (record.tenant) space->record.tenant = std::move(record.tenant);
   if (std::exchange(opened[digest], space) == nullptr) ++space->openers;
   return absl::OkStatus();
 }
@@ -144,6 +145,7 @@ std::vector<std::string> Namespaces::Models() const {
 Namespace& Namespaces::Recover(const NamespaceRecord& record) {
   std::unique_ptr<Namespace>& space = spaces_[record.digest];
   if (!space) space = std::make_unique<Namespace>(record, costs_);
+  if (!space->record.tenant) space->record.tenant = record.tenant;
   space->closed_at = ++closings_;
   return *space;
 }

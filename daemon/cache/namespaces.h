@@ -9,10 +9,12 @@
 
 namespace kvtier::daemon {
 
+// The error for a call on a namespace whose model has been invalidated.
 absl::Status Invalidated();
 
-// The namespaces, and which worker has opened which. One is forgotten when it is empty and no
-// worker has it open. When the table is full, the one that has been closed longest makes room.
+// The namespaces, and which worker has opened which. A namespace is forgotten when it is empty
+// and no worker has it open. When the table is full, the namespace that has been closed longest
+// makes room.
 class Namespaces {
  public:
   explicit Namespaces(Costs& costs) : costs_(costs) {}
@@ -29,12 +31,12 @@ class Namespaces {
   // Sets aside the namespaces whose model has another generation now. Their workers go on in empty
   // successors, unless the model was invalidated.
   void Outdate(absl::FunctionRef<uint64_t(std::string_view model)> generation_of);
-  // Forgets those that are empty, and outdated or not open.
+  // Forgets the namespaces that are empty, and outdated or not open.
   void Sweep();
   std::vector<const Namespace*> OfModel(std::string_view model) const;
   std::vector<std::string> Models() const;
 
-  // Finds it, or creates it unopened. The record must be of its model's generation.
+  // Finds the namespace, or creates it unopened. The record must be of its model's generation.
   Namespace& Recover(const NamespaceRecord& record);
 
   size_t size() const { return spaces_.size(); }

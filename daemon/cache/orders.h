@@ -1,5 +1,6 @@
-// What the cache core asks of its driver. The driver must keep the order of index changes, and of
-// one transfer's notices; everything else may finish in any order.
+// The cache core does no I/O itself. It gives orders, and its driver carries them out and reports
+// each result to Cache::Complete. The driver must keep the order of one store's index changes, and
+// of one transfer's notices; everything else may finish in any order.
 #pragma once
 
 #include <optional>
@@ -29,7 +30,7 @@ inline std::string_view Name(Cause cause) {
       cause, {"request", "read-ahead", "write-behind", "demotion", "promotion", "maintenance"});
 }
 
-// Answered by Cache::ReadDone.
+// Answered by ReadDone.
 struct ReadSegment {
   SegmentId segment;
   Cause cause;
@@ -40,7 +41,7 @@ struct ReadSegment {
   Duration waited;  // For room in RAM.
 };
 
-// Answered by Cache::WriteDone.
+// Answered by WriteDone.
 struct WriteSegment {
   SegmentId segment;
   Cause cause;
@@ -59,7 +60,7 @@ struct CopyItem {
   Tier tier = Tier::kRam;
 };
 
-// Answered by Cache::CopyDone, with the same `batch`.
+// Answered by CopyDone, with the same `batch`.
 struct CopySegments {
   TransferId transfer;
   Direction direction;
@@ -68,7 +69,7 @@ struct CopySegments {
   Duration waited{};  // For room in RAM.
 };
 
-// From RAM into the GPU tier. Answered by Cache::PromotionDone.
+// From RAM into the GPU tier. Answered by PromotionDone.
 struct PromoteSegment {
   SegmentId segment;
   Bytes size;
@@ -86,24 +87,35 @@ struct ViewClosed {
   bool copied;
 };
 
-// Changes are numbered from 1 as they are ordered, and answered by Cache::IndexCommitted.
+// A store's changes are numbered from 1 as they are ordered, and answered by CommitDone.
 struct ChangeIndex {
   IndexChange change;
 };
 
-// Somebody waits for the changes so far.
+// Somebody waits for the changes so far, so the store should commit them now.
 struct CommitIndex {};
 
-// Reads and syncs something, to see whether the SSD works again. Answered by Cache::SsdProbeDone.
-struct ProbeSsd {};
+// Reads and syncs something, to see whether the store works again. Answered by ProbeDone.
+struct ProbeStore {};
 
-// Gives disk space back, and applies the index's present limits. Answered by Cache::SsdResizeDone.
-struct ResizeSsd {
+// Copies bytes within the data file. Answered by ResizeDone.
+struct MoveExtents {
+  std::vector<SsdMove> moves;
+};
+
+// Gives disk space back, and applies the index's present limits. Answered by ResizeDone.
+struct ResizeStore {
   ExtentList holes;
   Bytes solid_below;     // Space beyond this may be out of use, so it is not allocated ahead.
   bool compact = false;  // The index gives back its free pages too.
-  // If there are any, the order is to make these copies and nothing else.
-  std::vector<SsdMove> moves;
+};
+
+using StoreJob = std::variant<ReadSegment, WriteSegment, ChangeIndex, CommitIndex, ProbeStore,
+                              MoveExtents, ResizeStore>;
+
+struct StoreOrder {
+  StoreId store;
+  StoreJob job;
 };
 
 struct LoadProgress {
@@ -156,8 +168,54 @@ struct Notice {
   Event event;
 };
 
-using Order = std::variant<ReadSegment, WriteSegment, CopySegments, PromoteSegment, ViewClosed,
-                           ChangeIndex, CommitIndex, ProbeSsd, ResizeSsd, Notice>;
+using Order = std::variant<StoreOrder, CopySegments, PromoteSegment, ViewClosed, Notice>;
+
+struct ReadDone {
+  SegmentId segment;
+  absl::Status status;  // kDataLoss says that the segment is damaged.
+  Timings timings;
+};
+
+struct WriteDone {
+  SegmentId segment;
+  absl::Status status;
+  uint64_t checksum = 0;
+  Bytes unused;  // How much of the ordered space, at its end, the codec has saved.
+};
+
+struct CommitDone {
+  StoreId store;
+  absl::Status status;
+  uint64_t changes;  // All that are durable so far, whether or not this commit succeeded.
+};
+
+struct ProbeDone {
+  StoreId store;
+  absl::Status status;
+};
+
+struct ResizeDone {
+  StoreId store;
+  absl::Status status;
+};
+
+// A failed copy ends its transfer.
+struct CopyDone {
+  TransferId transfer;
+  size_t batch;
+  bool succeeded;
+  std::optional<GpuPoolId> broken_pool;  // A device error may have damaged what this pool holds.
+};
+
+// A failure empties the pool.
+struct PromotionDone {
+  GpuPoolId pool;
+  SegmentId segment;
+  bool succeeded;
+};
+
+using OrderDone =
+    std::variant<ReadDone, WriteDone, CommitDone, ProbeDone, ResizeDone, CopyDone, PromotionDone>;
 
 // What all parts of the core share.
 struct CoreContext {
@@ -175,6 +233,9 @@ struct CoreContext {
   void Notify(TransferId transfer, Event event) {
     orders.emplace_back(Notice{transfer, std::move(event)});
   }
+  void Tell(StoreId store, StoreJob job) { orders.emplace_back(StoreOrder{store, std::move(job)}); }
+
+  UnixTime unix_time() const { return std::chrono::floor<UnixTime>(now - config.unix_epoch); }
 };
 
 }  // namespace kvtier::daemon

@@ -4,23 +4,28 @@
 #include <memory>
 #include <vector>
 
+#include "daemon/cache/gpu_space.h"
 #include "daemon/cache/leases.h"
+#include "daemon/cache/ram_space.h"
 #include "daemon/cache/segment_refs.h"
 
 namespace kvtier::daemon {
 
-// Copies into one GPU's pool what a worker on that GPU has just loaded from RAM. That waits until
-// the load is over, so that the two do not share the bus. The lease lives on meanwhile, so a chain
-// larger than the pool keeps its head.
+// Copies into one GPU's pool what a worker on that GPU has just loaded from RAM. The copying waits
+// until the load is over, so that the two do not share the bus. The lease lives on meanwhile, so a
+// chain larger than the pool keeps its head.
 class Promotions {
  public:
-  Promotions(Tiers& tiers, GpuPoolId pool) : tiers_(tiers), pool_(pool) {}
+  Promotions(CoreContext& context, Inventory& inventory, RamSpace& ram, GpuSpace& gpu,
+             GpuPoolId pool)
+      : context_(context), inventory_(inventory), ram_(ram), gpu_(gpu), pool_(pool) {}
 
-  // Those that the pool has already count as used.
+  // Segments that the pool has already count as used.
   void Add(std::shared_ptr<Lease> lease, std::vector<TransferItem> loaded);
   void Done(Segment& segment, bool succeeded);
 
  private:
+  // One load's segments, from `next` on.
   struct Wish {
     std::shared_ptr<Lease> lease;
     std::vector<TransferItem> items;
@@ -31,7 +36,10 @@ class Promotions {
   void Pump();
   bool Start(Segment& segment, uint64_t moment);
 
-  Tiers& tiers_;
+  CoreContext& context_;
+  Inventory& inventory_;
+  RamSpace& ram_;
+  GpuSpace& gpu_;
   const GpuPoolId pool_;
   std::deque<Wish> wishes_;
   size_t running_ = 0;

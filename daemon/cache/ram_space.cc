@@ -9,16 +9,16 @@ namespace kvtier::daemon {
 bool RamSpace::Admits(const SegmentFacts& offered) {
   if (allocator_.free() >= offered.size) return true;
   const Segment* victim = inventory_.Victim(Pool::kRam);
-  if (victim == nullptr || victim->ssd != SsdState::kAbsent) return true;
+  if (victim == nullptr || !victim->is<RamOnly>()) return true;
   const Judgement judgement =
-      inventory_.policy().AdmitToRam(offered, victim->id, writes_.IsFree(offered.size));
+      inventory_.policy().AdmitToRam(offered, victim->id(), ssd_.IsFree(offered.size));
   context_.Log(judgement.yes ? Action::kAdmit : Action::kRefuse, Tier::kRam, offered, judgement);
   return judgement.yes;
 }
 
 std::variant<ExtentList, RamSpace::Lack> RamSpace::Claim(Bytes size, Purpose purpose,
-                                                         Patience& patience) {
-  if (!patience.lacking_since) patience.lacking_since = context_.now;
+                                                         Attempts& attempts) {
+  if (!attempts.lacking_since) attempts.lacking_since = context_.now;
   while (true) {
     if (std::optional<ExtentList> extents = allocator_.Allocate(size)) {
       CacheCounters& counters = context_.counters;
@@ -27,47 +27,53 @@ std::variant<ExtentList, RamSpace::Lack> RamSpace::Claim(Bytes size, Purpose pur
       counters.transient_peak = std::max(counters.transient_peak, counters.transient);
       return *std::move(extents);
     }
-    Segment* victim = inventory_.Victim(Pool::kRam);
-    if (victim == nullptr && !std::exchange(patience.retried_stranded, true))
-      writes_.QueueStranded();
-    if (victim == nullptr && health_.serves() &&
-        (purpose == Purpose::kLoad || (purpose == Purpose::kPublish && !writes_.working()))) {
-      victim = inventory_.Victim(Pool::kLeasedRam);
-    }
-    if (victim == nullptr) return LackFor(purpose, patience);
+    Segment* victim = VictimFor(purpose, attempts);
+    if (victim == nullptr) return LackFor(purpose, attempts);
 
-    if (const auto spare =
-            victim->ssd == SsdState::kPresent ? std::nullopt : inventory_.policy().SpareVictim();
-        spare && writes_.Demote(*victim)) {
+    if (const auto spare = victim->on_ssd() ? std::nullopt : inventory_.policy().SpareVictim();
+        spare && ssd_.Demote(*victim)) {
       victim = &inventory_[*spare];
     }
-    if (victim->ssd != SsdState::kPresent) {
+    if (!victim->on_ssd()) {
       if (purpose == Purpose::kReadAhead) return Lack::kForNow;
-      const Time since = patience.waiting_since.value_or(context_.now);
+      const Time since = attempts.waiting_for_write_since.value_or(context_.now);
       // A policy may have learnt, since it asked for the write, that the SSD is not worth a wait.
       const bool waits =
-          context_.now - since < context_.config.patience ||
+          context_.now - since < context_.config.longest_wait_for_write ||
           (purpose == Purpose::kPublish &&
            inventory_.policy()
-               .AdmitToSsd(victim->id, Occasion::kLeaving, writes_.IsFree({}).value_or(false))
+               .AdmitToSsd(victim->id(), Occasion::kLeaving, ssd_.IsFree({}).value_or(false))
                .yes);
-      if (waits && writes_.Demote(*victim)) {
-        patience.waiting_since = since;
+      if (waits && ssd_.Demote(*victim)) {
+        attempts.waiting_for_write_since = since;
         return Lack::kForWrite;
       }
     }
-    Evict(*victim,
-          victim->ssd == SsdState::kPresent ? Tally::kDemotedCapacity : Tally::kEvictedCapacity);
+    Evict(*victim, victim->on_ssd() ? Tally::kDemotedCapacity : Tally::kEvictedCapacity);
   }
 }
 
-RamSpace::Lack RamSpace::LackFor(Purpose purpose, Patience& patience) {
+Segment* RamSpace::VictimFor(Purpose purpose, Attempts& attempts) {
+  if (Segment* victim = inventory_.Victim(Pool::kRam)) return victim;
+  if (!std::exchange(attempts.queued_unwritten_ancestors, true)) {
+    ssd_.QueueUnwrittenAncestors();
+  } else if (Segment* refused = inventory_.Victim(Pool::kUnwrittenAncestors);
+             refused != nullptr && !refused->in_use() && !refused->pinned() && !ssd_.working() &&
+             refused->as<RamOnly>().verdict == WriteVerdict::kDeclined) {
+    return refused;  // No store can take it. A gap in one prompt is better than RAM lost for good.
+  }
+  if (purpose != Purpose::kLoad && (purpose != Purpose::kPublish || ssd_.working())) return nullptr;
+  Segment* leased = inventory_.Victim(Pool::kLeasedRam);
+  return leased != nullptr && ssd_.Serves(*leased) ? leased : nullptr;
+}
+
+RamSpace::Lack RamSpace::LackFor(Purpose purpose, Attempts& attempts) {
   if (purpose == Purpose::kReadAhead || purpose == Purpose::kSample) return Lack::kForNow;
-  const bool is_news = !std::exchange(patience.asked_for_idle_claims, true);
-  if (is_news || !starved_) starved_ = {patience.worker, is_news};
+  const bool is_news = !std::exchange(attempts.asked_for_idle_claims, true);
+  if (is_news || !starved_) starved_ = {attempts.worker, is_news};
   const bool views_will_close = purpose == Purpose::kLoad && open_views_ > 0 &&
                                 context_.now - last_view_opened_ <= kIdleClaimTime;
-  return is_news || views_will_close || running_ > health_.stuck_reads() || writes_.working()
+  return is_news || views_will_close || running_ > ssd_.stuck_reads() || ssd_.working()
              ? Lack::kForNow
              : Lack::kForGood;
 }
@@ -77,24 +83,21 @@ void RamSpace::Unclaim(const ExtentList& extents) {
   allocator_.Free(extents);
 }
 
-void RamSpace::Filled(Segment& segment, Tally how) {
+void RamSpace::Filled(Segment& segment, ExtentList extents, Tally how) {
   context_.counters.Count(Tier::kRam, how);
   context_.counters.transient -= Padded(segment.size());
-  segment.ram = RamState::kPresent;
-  segment.delivered = segment.passed_over = segment.unverified = false;
-  ++context_.counters.tiers[Tier::kRam].segments;
+  if (!segment.on_ssd()) return inventory_.Move(segment, RamOnly{std::move(extents)});
+  SsdCopy copy = segment.ssd();
+  copy.failed_reads = 0;
+  copy.unverified = false;
+  inventory_.Move(segment, RamAndSsd{std::move(extents), std::move(copy)});
 }
 
 void RamSpace::Vacate(Segment& segment) {
-  if (segment.ram == RamState::kPresent) {
-    --context_.counters.tiers[Tier::kRam].segments;
-  } else {
-    context_.counters.transient -= Padded(segment.size());
-  }
-  if (segment.ssd == SsdState::kQueued) writes_.Dequeue(segment, Tally::kRefusedRamNeeded);
-  allocator_.Free(std::exchange(segment.ram_extents, {}));
-  segment.ram = RamState::kAbsent;
-  inventory_.Settle(segment);
+  if (!segment.in_ram()) context_.counters.transient -= Padded(segment.size());
+  if (segment.is<Queued>()) ssd_.Dequeue(segment, Tally::kRefusedRamNeeded);
+  allocator_.Free(segment.ram());
+  inventory_.Move(segment, segment.on_ssd() ? Residency(SsdOnly{segment.ssd()}) : Nowhere{});
 }
 
 bool RamSpace::EvictOne(Tally why) {
@@ -106,10 +109,9 @@ bool RamSpace::EvictOne(Tally why) {
 void RamSpace::Evict(Segment& victim, Tally why) {
   context_.counters.Count(Tier::kRam, why);
   context_.Log(
-      victim.ssd == SsdState::kPresent ? Action::kDemote : Action::kEvict, Tier::kRam,
-      FactsOf(victim),
+      victim.on_ssd() ? Action::kDemote : Action::kEvict, Tier::kRam, FactsOf(victim),
       inventory_.policy().WhyVictim(
-          victim.leases > 0 && !victim.delivered ? Pool::kLeasedRam : Pool::kRam, victim.id));
+          victim.leases() > 0 && !victim.delivered() ? Pool::kLeasedRam : Pool::kRam, victim.id()));
   Vacate(victim);
 }
 

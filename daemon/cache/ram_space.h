@@ -3,35 +3,36 @@
 #include <optional>
 #include <utility>
 
-#include "daemon/cache/write_behind.h"
+#include "daemon/cache/ssd/tier.h"
 #include "storage/extent_allocator.h"
 
 namespace kvtier::daemon {
 
-// Accounts for the arena, and evicts to make room in it.
+// Accounts for the RAM tier's memory, and evicts to make room in it.
 class RamSpace {
  public:
+  // What room is wanted for. That decides what may be evicted for it.
   enum class Purpose {
-    kReadAhead,  // Takes only room that costs no stored segment.
-    kSample,     // Never pushes a leased segment back to the SSD.
-    kPublish,    // Pushes leased segments back to the SSD once no write is left to wait for.
-    kLoad,       // Does so at once.
+    kReadAhead,  // Evicts no segment's last copy.
+    kSample,     // Evicts no leased segment.
+    kPublish,    // Evicts leased segments that the SSD holds, once no write is left to wait for.
+    kLoad,       // Evicts those at once.
   };
 
   // Why there is no room.
   enum class Lack {
     kForNow,    // Running transfers will free some; ask again after each completion.
-    kForWrite,  // The same, and what it waits for is the write of RAM's next victim.
-    kForGood,   // All of it is leased, viewed, or the head of a chain that is being published.
+    kForWrite,  // The same, and the transfer to wait for is the write of RAM's next victim.
+    kForGood,   // All of RAM is leased, viewed, or the head of a chain that is being published.
   };
 
-  // Remembers since when one transfer has had to wait for other chains' writes.
-  struct Patience {
+  // What one transfer has tried so far to get room. The transfer passes it to each Claim.
+  struct Attempts {
     WorkerId worker{};
     bool asked_for_idle_claims = false;
-    std::optional<Time> waiting_since;
-    bool retried_stranded = false;
+    bool queued_unwritten_ancestors = false;
     std::optional<Time> lacking_since;
+    std::optional<Time> waiting_for_write_since;
 
     // How long the claim that has just succeeded had to wait.
     Duration TakeWait(Time now) {
@@ -39,29 +40,25 @@ class RamSpace {
     }
   };
 
-  RamSpace(CoreContext& context, Inventory& inventory, WriteBehind& writes, const SsdHealth& health)
-      : context_(context),
-        inventory_(inventory),
-        writes_(writes),
-        health_(health),
-        allocator_(context.config.ram) {}
+  RamSpace(CoreContext& context, Inventory& inventory, SsdTier& ssd)
+      : context_(context), inventory_(inventory), ssd_(ssd), allocator_(context.config.ram) {}
 
   // Asks the policy, if a new segment would cost another its last copy.
   bool Admits(const SegmentFacts& offered);
-  // Eviction can free any segment or node that has no lease or hold.
-  std::variant<ExtentList, Lack> Claim(Bytes size, Purpose purpose, Patience& patience);
-  // The segment's `ram_extents` now hold its bytes. The caller settles it.
-  void Filled(Segment& segment, Tally how);
-  // Gives its `ram_extents` back. May free the segment.
-  void Vacate(Segment& segment);
+  // Allocates, evicting if need be. Eviction can free any segment or node without a lease or hold.
+  std::variant<ExtentList, Lack> Claim(Bytes size, Purpose purpose, Attempts& attempts);
   // Gives back what Claim gave and no segment took.
   void Unclaim(const ExtentList& extents);
+  // The claimed `extents` now hold the segment's bytes.
+  void Filled(Segment& segment, ExtentList extents, Tally how);
+  // Gives the segment's RAM back.
+  void Vacate(Segment& segment);
   bool EvictOne(Tally why);
 
   // A worker whose transfer has found nothing to evict since the last call; see idle_claims.h.
   struct Starved {
     WorkerId worker;
-    bool is_news;  // It waits only for this answer.
+    bool is_news;  // The transfer asks for the first time, and waits only for this answer.
   };
   std::optional<Starved> TakeStarved() { return std::exchange(starved_, std::nullopt); }
   bool has_news() const { return starved_ && starved_->is_news; }
@@ -70,7 +67,7 @@ class RamSpace {
   void BeginWork() { ++running_; }
   void EndWork() { --running_; }
 
-  // A view is usually closed within moments, so a load waits for those that have not lain idle.
+  // A view is usually closed within moments, so a load waits for views that were opened lately.
   void ViewOpened() {
     ++open_views_;
     last_view_opened_ = context_.now;
@@ -81,13 +78,13 @@ class RamSpace {
   Bytes capacity() const { return allocator_.capacity(); }
 
  private:
-  Lack LackFor(Purpose purpose, Patience& patience);
+  Segment* VictimFor(Purpose purpose, Attempts& attempts);
+  Lack LackFor(Purpose purpose, Attempts& attempts);
   void Evict(Segment& victim, Tally why);
 
   CoreContext& context_;
   Inventory& inventory_;
-  WriteBehind& writes_;
-  const SsdHealth& health_;
+  SsdTier& ssd_;
   ExtentAllocator allocator_;
   size_t running_ = 0;
   size_t open_views_ = 0;

@@ -13,9 +13,9 @@ struct TransferItem {
   SegmentRef ref;
   size_t request_index = 0;
   Segment* segment = nullptr;
-  Tier tier = Tier::kRam;  // The one that it is copied from or to.
-  bool from_ssd = false;   // RAM lacked it when the load began.
-  bool promised = false;   // Counted in the SSD's queue, and not fetched yet.
+  Tier tier = Tier::kRam;      // The one that it is copied from or to.
+  bool from_ssd = false;       // RAM lacked it when the load began.
+  bool read_expected = false;  // Counted in the SSD's queue, and not fetched yet.
 };
 
 absl::Status CheckShard(const Shape& shape, uint32_t shard);

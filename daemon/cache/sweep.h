@@ -17,7 +17,8 @@ enum class Chore : uint8_t {
   kUnpin,
 };
 
-// The caller passes it to Cache::Continue until it is done, and lets other calls in between.
+// One chore and its progress. The caller passes it to Cache::Continue until it is done, and lets
+// other calls in between.
 struct Sweep {
   Chore chore = Chore::kRemoveIdle;
   std::string model;  // Empty for all.
@@ -29,8 +30,7 @@ struct Sweep {
   uint64_t segments = 0;
   Bytes bytes;
   PerTier<Bytes> freed;
-
-  Bytes spared_bytes;
+  Bytes spared_bytes;  // In use or pinned, and so left as they were.
 };
 
 }  // namespace kvtier::daemon

@@ -9,9 +9,31 @@ namespace {
 constexpr size_t kSlice = 1024;
 constexpr std::chrono::milliseconds kRetryTime{250};
 
-bool IsInUse(const Segment& segment) {
-  return segment.leases > 0 || segment.locks > 0 || segment.gpu_locks > 0 ||
-         segment.ram == RamState::kReading;
+bool IsIdle(const Segment* segment) {
+  return segment == nullptr || (!segment->in_use() && !segment->pinned());
+}
+
+bool IsOn(const Segment* segment, std::optional<StoreId> store) {
+  return segment != nullptr && segment->on_ssd() && (!store || segment->store() == store);
+}
+
+// The segments from a tip up to the first fork or copy on `store`, if they are all stored and idle,
+// and an idle copy on `store` lies above them.
+std::vector<Segment*> TipBelow(const Node& tip, std::optional<StoreId> store) {
+  std::vector<Segment*> below;
+  bool forked = false;
+  for (const Node* node = &tip; node != nullptr; node = node->parent) {
+    if (std::ranges::any_of(node->slots, [&](const Segment* one) { return IsOn(one, store); }))
+      return std::ranges::all_of(node->slots, IsIdle) ? below : std::vector<Segment*>();
+    forked = forked || node->dependants > (node == &tip ? 0 : 1);
+    if (forked && below.empty()) break;
+    for (Segment* segment : node->slots) {
+      if (segment == nullptr || forked) continue;
+      if (!IsIdle(segment) || !segment->stored()) return {};
+      below.push_back(segment);
+    }
+  }
+  return {};
 }
 
 void Count(const Segment& segment, Sweep& sweep) {
@@ -29,15 +51,14 @@ bool Sweeper::Continue(Sweep& sweep) {
     VisitChains(sweep);
     return false;
   }
-  Inventory& inventory = tiers_.inventory;
-  for (const size_t end = std::min(sweep.next + kSlice, inventory.id_count()); sweep.next < end;
+  for (const size_t end = std::min(sweep.next + kSlice, inventory_.id_count()); sweep.next < end;
        ++sweep.next) {
-    Segment& segment = inventory[static_cast<SegmentId>(sweep.next)];
-    if (segment.node != nullptr &&
-        (sweep.model.empty() || segment.node->space->record.model == sweep.model))
-      Visit(segment, sweep);
+    Segment* segment = inventory_.Find(sweep.next);
+    if (segment != nullptr &&
+        (sweep.model.empty() || segment->node().space->record.model == sweep.model))
+      Visit(*segment, sweep);
   }
-  if (sweep.next < inventory.id_count()) return true;
+  if (sweep.next < inventory_.id_count()) return true;
   spaces_.Sweep();
   return false;
 }
@@ -54,76 +75,87 @@ void Sweeper::VisitChains(Sweep& sweep) {
 
 void Sweeper::Visit(Segment& segment, Sweep& sweep) {
   if (!segment.stored()) return;
-  const bool outdated = segment.node->space->outdated;
+  const bool outdated = segment.node().space->outdated;
   if (sweep.chore == Chore::kRemoveOutdated) {
-    if (outdated && IsInUse(segment)) spared_.push_back(segment.id);
+    if (outdated && segment.in_use()) spared_.push_back(segment.id());
     if (outdated) Remove(segment, sweep);
   } else if (sweep.chore == Chore::kRemoveIdle) {
-    const std::chrono::seconds idle(WholeSeconds(tiers_.context.now) - segment.last_use);
-    // Both times are rounded down, so an equal count may be up to a second short.
-    if (idle > sweep.idle || sweep.idle == Duration()) Remove(segment, sweep);
-  } else if (!outdated && segment.pinned == (sweep.chore == Chore::kUnpin)) {
+    if (context_.unix_time() - segment.last_use() >= sweep.idle) Remove(segment, sweep);
+  } else if (!outdated && segment.pinned() == (sweep.chore == Chore::kUnpin)) {
     if (sweep.chore != Chore::kCountUnpinned &&
-        !tiers_.SetPinned(segment, sweep.chore == Chore::kPin))
+        !ssd_.SetPinned(segment, sweep.chore == Chore::kPin))
       return Spare(segment, sweep);
     Count(segment, sweep);
   }
 }
 
 void Sweeper::Remove(Segment& segment, Sweep& sweep, Tally why) {
-  if (IsInUse(segment) || (segment.pinned && sweep.chore == Chore::kRemoveIdle))
+  if (segment.in_use() || (segment.pinned() && sweep.chore == Chore::kRemoveIdle))
     return Spare(segment, sweep);
   Count(segment, sweep);
   const Bytes size = Padded(segment.size());
-  const bool in_ram = segment.ram == RamState::kPresent;
-  sweep.freed[Tier::kGpu] += size * std::popcount(segment.gpus);
-  if (segment.ssd == SsdState::kQueued) tiers_.writes.Dequeue(segment, Tally::kRefusedRemoved);
-  if (segment.ssd == SsdState::kPresent) {
-    sweep.freed[Tier::kSsd] += TotalSize(segment.ssd_extents);
-    tiers_.ssd.Drop(segment, why);
+  const bool in_ram = segment.in_ram();
+  sweep.freed[Tier::kGpu] += size * std::popcount(segment.gpus());
+  if (segment.is<Queued>()) ssd_.Dequeue(segment, Tally::kRefusedRemoved);
+  if (segment.on_ssd()) {
+    sweep.freed[Tier::kSsd] += TotalSize(segment.ssd().extents);
+    ssd_.Drop(segment, why);
   }
   if (!in_ram) return;
   sweep.freed[Tier::kRam] += size;
-  tiers_.context.counters.Count(Tier::kRam, why);
-  tiers_.ram.Vacate(segment);
+  context_.counters.Count(Tier::kRam, why);
+  ram_.Vacate(segment);
 }
 
 bool Sweeper::EvictDown(Sweep& sweep) {
-  const Tier tier = tiers_.context.config.ssd > Bytes(0) ? Tier::kSsd : Tier::kRam;
-  const auto used = [&] { return tier == Tier::kSsd ? tiers_.ssd.used() : tiers_.ram.used(); };
+  const Tier tier = ssd_.exists() ? Tier::kSsd : Tier::kRam;
+  const auto used = [&] { return tier == Tier::kSsd ? ssd_.used() : ram_.used(); };
   for (size_t step = 0; step < kSlice; ++step) {
     const Bytes before = used();
-    const Bytes ram_before = tiers_.ram.used();
+    const Bytes ram_before = ram_.used();
     if (before <= sweep.down_to) return false;
-    if (!(tier == Tier::kSsd ? tiers_.ShrinkSsd()
-                             : tiers_.ram.EvictOne(Tally::kEvictedByOperator))) {
+    if (!(tier == Tier::kSsd ? ShrinkSsd() : ram_.EvictOne(Tally::kEvictedByOperator))) {
       sweep.spared_bytes = before;
       return false;
     }
     ++sweep.segments;
     sweep.bytes += before - used();
-    sweep.freed[Tier::kRam] += ram_before - tiers_.ram.used();
+    sweep.freed[Tier::kRam] += ram_before - ram_.used();
     sweep.freed[tier] = sweep.bytes;
+  }
+  return true;
+}
+
+bool Sweeper::ShrinkSsd(std::optional<StoreId> store) {
+  for (size_t unseen = inventory_.id_count(); !ssd_.EvictOne(Tally::kEvictedByOperator, store);) {
+    std::vector<Segment*> tip;
+    for (; tip.empty() && unseen > 0; --unseen) {
+      const Segment* next = inventory_.Find(next_tip_++ % inventory_.id_count());
+      if (next != nullptr && !IsOn(next, store)) tip = TipBelow(next->node(), store);
+    }
+    if (tip.empty()) return false;
+    unseen = inventory_.id_count();
+    Sweep uncounted;
+    for (Segment* segment : tip) Remove(*segment, uncounted);
   }
   return true;
 }
 
 void Sweeper::Evict(const Namespace& space) {
   const std::vector<Segment*> segments = space.Segments();
-  if (std::ranges::any_of(segments, [](const Segment* segment) {
-        return IsInUse(*segment) || segment->pinned || !segment->stored();
-      }))
+  if (std::ranges::any_of(
+          segments, [](const Segment* segment) { return !IsIdle(segment) || !segment->stored(); }))
     return;
   Sweep sweep;
   for (Segment* segment : segments) Remove(*segment, sweep, Tally::kEvictedEntryLimit);
 }
 
 void Sweeper::Tick() {
-  if (spared_.empty() || tiers_.context.now < next_retry_) return;
-  next_retry_ = tiers_.context.now + kRetryTime;
+  if (spared_.empty() || context_.now < next_retry_) return;
+  next_retry_ = context_.now + kRetryTime;
   Sweep late{Chore::kRemoveOutdated};
   for (const SegmentId id : std::exchange(spared_, {})) {
-    if (Segment& segment = tiers_.inventory[id]; segment.node != nullptr) Visit(segment, late);
+    if (Segment* segment = inventory_.Find(Index(id))) Visit(*segment, late);
   }
   spaces_.Sweep();
 }

@@ -3,22 +3,28 @@
 #include <vector>
 
 #include "daemon/cache/namespaces.h"
+#include "daemon/cache/ram_space.h"
 #include "daemon/cache/sweep.h"
-#include "daemon/cache/tiers.h"
 
 namespace kvtier::daemon {
 
-// Carries out sweeps, a slice at a time. It spares what is leased or in a transfer.
+// Carries out sweeps, a slice at a time. It leaves alone what is leased or in a transfer.
 class Sweeper {
  public:
-  Sweeper(Tiers& tiers, Namespaces& spaces) : tiers_(tiers), spaces_(spaces) {}
+  Sweeper(CoreContext& context, Inventory& inventory, SsdTier& ssd, RamSpace& ram,
+          Namespaces& spaces)
+      : context_(context), inventory_(inventory), ssd_(ssd), ram_(ram), spaces_(spaces) {}
 
   // Returns false when the sweep is done.
   bool Continue(Sweep& sweep);
   // Removes outdated segments that had to be spared, once they are out of use.
   void Tick();
-  // Removes all of its segments at once, or none if any is pinned or in use.
+  // Removes all of a namespace's segments at once, or none if any is pinned or in use.
   void Evict(const Namespace& space);
+  // Evicts one segment from `store`, or from any store; false if all are in use or pinned. If
+  // nothing else can go, a chain first loses the part of its tip that lies in RAM or on other
+  // stores.
+  bool ShrinkSsd(std::optional<StoreId> store = std::nullopt);
 
  private:
   void Visit(Segment& segment, Sweep& sweep);
@@ -26,10 +32,14 @@ class Sweeper {
   bool EvictDown(Sweep& sweep);
   void VisitChains(Sweep& sweep);
 
-  Tiers& tiers_;
+  CoreContext& context_;
+  Inventory& inventory_;
+  SsdTier& ssd_;
+  RamSpace& ram_;
   Namespaces& spaces_;
   std::vector<SegmentId> spared_;
   Time next_retry_;
+  size_t next_tip_ = 0;  // Where ShrinkSsd goes on looking.
 };
 
 }  // namespace kvtier::daemon

@@ -21,7 +21,7 @@ namespace {
     __builtin_prefetch(reinterpret_cast<const char*>(parent + 1) + node.key_size - 1);
   }
   for (const Segment* segment : node.slots) {
-    if (segment != nullptr) __builtin_prefetch(&segment->slot);
+    if (segment != nullptr) segment->PrefetchState();
   }
 }
 
@@ -99,9 +99,9 @@ void Namespace::Destroy::operator()(Node* node) const {
 void Namespace::Erase(Node& node) { nodes_.erase(nodes_.find(node.key())); }
 
 SegmentIdentity IdentityOf(const Segment& segment) {
-  const NamespaceRecord& space = segment.node->space->record;
-  return {space.digest, space.generation, std::string(segment.node->key()), segment.slot,
-          segment.size()};
+  const NamespaceRecord& space = segment.node().space->record;
+  return {space.digest, space.generation, std::string(segment.node().key()),
+          static_cast<uint32_t>(segment.slot()), segment.size()};
 }
 
 const Node& RootOf(const Node& node) {

@@ -9,68 +9,16 @@
 #include "absl/container/flat_hash_set.h"
 #include "absl/container/inlined_vector.h"
 #include "absl/status/statusor.h"
+#include "daemon/cache/segment.h"
 #include "kvtier/keys.h"
 #include "policy/costs.h"
-#include "storage/ssd/index_records.h"
 
 namespace kvtier::daemon {
 
-struct Node;
 class Namespace;
 
-enum class RamState : uint8_t {
-  kAbsent,
-  kStaged,  // Being published, and invisible until confirmed.
-  kReading,
-  kPresent,
-};
-
-enum class SsdState : uint8_t { kAbsent, kQueued, kWriting, kPresent };
-
-// One bit for each of the GPU tier's pools.
-using GpuSet = uint16_t;
-
-// Counts from any moment, and wraps around; only differences mean anything.
-inline uint32_t WholeSeconds(Time time) {
-  return std::chrono::floor<std::chrono::seconds>(time.time_since_epoch()).count();
-}
-
-// Lives while it has a copy, a lease or a lock. After changing it, call Inventory::Settle.
-struct Segment {
-  bool stored() const { return ram == RamState::kPresent || ssd == SsdState::kPresent; }
-  Bytes size() const { return Bytes(byte_count); }
-
-  Node* node = nullptr;
-  ExtentList ram_extents;
-  ExtentList ssd_extents;
-  uint64_t checksum = 0;
-  SegmentRow row{};  // Also its place in the queue for the SSD.
-  SegmentId id{};
-  uint32_t byte_count = 0;
-  uint32_t leases = 0;     // Each keeps the segment in some tier.
-  uint32_t locks = 0;      // Each keeps it where it is in RAM, for a transfer or a view.
-  uint32_t gpu_locks = 0;  // On all of its GPU copies together.
-  uint32_t last_use = 0;   // In WholeSeconds.
-  uint16_t slot = 0;
-  GpuSet gpus = 0;  // The pools that have a usable copy. Set by GpuSpace.
-  RamState ram : 2 = RamState::kAbsent;
-  SsdState ssd : 2 = SsdState::kAbsent;  // Set through Inventory::SetSsdState.
-  uint8_t failed_reads : 2 = 0;          // In a row.
-  uint8_t pools : kPoolCount = 0;        // One bit for each Pool that it is in.
-  bool pooled_as_spare : 1 = false;
-  bool free_of_chain : 1 = false;  // A window or snapshot, which may leave from anywhere.
-  bool pinned : 1 = false;         // By an operator. Set through Inventory::SetPinned.
-  bool counted : 1 = false;        // In Inventory::unique_bytes.
-  bool demoting : 1 = false;       // RAM is waiting for its write, or soon will be.
-  bool ssd_declined : 1 = false;   // The SSD has evicted or refused it since its last use.
-  bool on_probation : 1 = false;   // The policy has put its write off.
-  bool promised : 1 = false;       // A running load is going to read it from the SSD.
-  bool delivered : 1 = false;      // Its only lease has no further use for its RAM copy.
-  bool passed_over : 1 = false;  // Acquire declined to read it, so a worker is computing it again.
-  bool unverified : 1 = false;   // Known only from its row in the index, which may be damaged.
-};
-
-// Lives while it has a segment or a dependant. Its key follows it in memory.
+// A position in a prompt. It lives while it has a segment or a dependant, and only Inventory
+// changes its links and counts. Its key follows it in memory.
 struct Node {
   std::string_view key() const { return {reinterpret_cast<const char*>(this + 1), key_size}; }
   Segment* at(size_t slot) const { return slot < slots.size() ? slots[slot] : nullptr; }
@@ -78,12 +26,14 @@ struct Node {
     Segment* segment = at(slot);
     return segment != nullptr && segment->stored() ? segment : nullptr;
   }
+  // Whether a segment here or further down is on the SSD or queued for it.
+  bool reaches_ssd() const { return ssd_segments > 0 || ssd_branches > 0; }
 
   Namespace* space = nullptr;
-  Node* parent = nullptr;  // Null for a root, provisional or not.
+  Node* parent = nullptr;  // Null for a root, and while no worker has named the parent.
   absl::InlinedVector<Segment*, 2> slots;
   uint32_t dependants = 0;    // Children, and holds whose chain ends here.
-  uint32_t ssd_branches = 0;  // Children with a segment on, or bound for, the SSD at or below them.
+  uint32_t ssd_branches = 0;  // The children that reach the SSD.
   uint16_t segments = 0;
   uint16_t ssd_segments = 0;
   uint8_t key_size = 0;
@@ -117,11 +67,10 @@ class Namespace {
   std::vector<Segment*> Segments() const;
 
   NamespaceRecord record;
-  uint64_t indexed_segments = 0;  // The record is in the index while there are any.
   uint32_t openers = 0;
   uint64_t closed_at = 0;    // Orders the namespaces by when a worker last had them open.
   bool outdated = false;     // Its generation has been raised, so no lookup reaches it.
-  bool invalidated = false;  // Nor do its leases serve.
+  bool invalidated = false;  // It is outdated, and its leases no longer serve either.
 
  private:
   struct Destroy {
@@ -147,8 +96,8 @@ class Namespace {
 SegmentIdentity IdentityOf(const Segment& segment);
 
 inline SegmentFacts FactsOf(const Segment& segment) {
-  return {segment.id, segment.node->space->id(), segment.node->key(), Padded(segment.size()),
-          segment.free_of_chain};
+  return {segment.id(), segment.node().space->id(), segment.node().key(), Padded(segment.size()),
+          segment.stands_alone()};
 }
 
 const Node& RootOf(const Node& node);

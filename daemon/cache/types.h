@@ -1,6 +1,7 @@
 // The cache core's settings and requests.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <string_view>
@@ -21,36 +22,56 @@ enum class TransferId : uint64_t {};
 // Numbers the GPU tier's pools, of which each GPU has one at most.
 using GpuPoolId = uint8_t;
 
+// One bit for each store of the SSD tier.
+using StoreSet = uint64_t;
+inline constexpr size_t kMaxStores = 64;
+
+// What the core may use of one store.
+struct StoreSize {
+  static StoreSize For(Bytes data, Bytes index) {
+    return {data, index, std::min(data / 256, MiB(256))};
+  }
+
+  Bytes data;
+  Bytes index;  // What the index's records may cost together; see IndexCost.
+  // Kept free by evicting ahead of need, since freed space is usable only after a commit.
+  Bytes headroom;
+};
+
 struct CacheConfig {
-  // Settings that suit tiers of these sizes. Zero for `ssd` means no SSD tier.
-  static CacheConfig For(Bytes ram, Bytes ssd, Bytes index);
+  // Settings that suit tiers of these sizes.
+  static CacheConfig For(Bytes ram, std::vector<StoreSize> stores);
 
   Bytes gpu;  // Of each pool.
   size_t gpu_pools = 1;
   Bytes ram;
-  Bytes ssd;
-  // What the index's records may cost; see IndexCost.
-  Bytes index;
-  // Kept free by evicting ahead of need, since freed space is usable only after a commit.
-  Bytes ssd_headroom;
-  // How far a restore reads ahead of its copies, and how much is being written at once.
-  Bytes io_window;
+  std::vector<StoreSize> stores;  // As they begin. Empty without an SSD tier.
+  // How far a restore reads ahead of its copies.
+  Bytes read_window;
+  // How much each store writes at once.
+  Bytes write_window;
   // One transfer's copies in flight. Small, so that transfers take turns.
   Bytes copy_window = MiB(16);
   // The same for device memory, where the bus is faster and an order takes longer to arrive.
   Bytes device_copy_window = MiB(64);
-  // How long a load waits for one segment's room before it drops others from RAM unwritten. A
-  // publish waits until its deadline instead.
-  Duration patience = std::chrono::milliseconds(200);
-  // How long the SSD may finish nothing before it is taken out of service.
+  // How long a load that needs RAM waits for other segments to be written, before it drops them
+  // unwritten. A publish waits until its deadline instead.
+  Duration longest_wait_for_write = std::chrono::milliseconds(200);
+  // How long a store may finish nothing before it is taken out of service.
   Duration ssd_timeout = std::chrono::seconds(20);
   // Caps the segments and the tree's nodes, and with them the memory that metadata takes.
   size_t max_entries = 0;
+  // The stores' sizes are a default that will be raised to fit what they hold, so no recovered pin
+  // is dropped for lack of room.
+  bool keeps_recovered_pins = false;
+  // When the Unix time was zero, by the clock that Cache::AdvanceTo gives.
+  Time unix_epoch;
   PolicyConfig policy;
   // The policy's clock moves only with Cache::SetPolicyClock.
   bool given_policy_clock = false;
 };
 
+// From best to worst.
 enum class SsdCondition : uint8_t { kInService, kReadOnly, kOutOfService };
 
 inline std::string_view Name(SsdCondition condition) {
@@ -63,14 +84,14 @@ struct ChainRef {
   std::optional<uint64_t> generation;  // As OpenNamespace gave it.
 };
 
-// For each shard, the pool on the GPU that will load it, if that has one. A single entry stands for
-// every shard, and none for workers without a pool.
+// For each shard, the GPU tier's pool on the GPU that will load the shard, if that GPU has a pool.
+// A single entry stands for every shard. The list is empty for workers that have no pool.
 using LoaderPools = std::vector<std::optional<GpuPoolId>>;
 
 struct AcquireCall {
   WorkerId worker{};
   ChainRef chain;
-  uint32_t have = 0;
+  uint32_t have = 0;  // The leading positions that the engine has already.
   std::string_view request_id;
   Duration lease_time{};
   LeaseId fresh_id{};  // For the lease, unless an earlier one is repeated.
@@ -94,7 +115,7 @@ struct SegmentRef {
 // Where a transfer's regions are.
 struct Site {
   bool on_device = false;
-  std::optional<GpuPoolId> pool;  // That of the same GPU.
+  std::optional<GpuPoolId> pool;  // The GPU tier's pool on the regions' GPU.
 };
 
 struct LoadCall {

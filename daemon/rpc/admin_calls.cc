@@ -1,7 +1,8 @@
 #include "daemon/rpc/admin_calls.h"
 
 #include "base/errors.h"
-#include "storage/ssd/ssd_store.h"
+#include "daemon/transfer/ssd_shares.h"
+#include "daemon/transfer/store_runner.h"
 
 namespace kvtier::daemon {
 namespace {
@@ -26,21 +27,34 @@ void DescribeDevice(const GpuSnapshot::Device& device, v1::DeviceStatus& out) {
   out.set_error(std::string(Message(device.latest_copy)));
 }
 
-void DescribeSsd(const Snapshot& snapshot, const SsdConfig& config, const SsdStore& store,
-                 v1::SsdStatus& out) {
-  const SsdStore::Mode mode = store.mode();
+void DescribeStore(const StoreStatus& store, const SsdStore& files, v1::StoreStatus& out) {
+  out.set_directory(files.directory());
+  out.set_state(std::string(Name(store.condition)));
+  out.set_state_reason(std::string(Message(store.reason)));
+  out.set_share_bytes(files.budget().total.count());
+  out.set_used_bytes(store.used.count());
+  out.set_segments(store.segments);
+}
+
+void DescribeSsd(const Snapshot& snapshot, const Driver& driver, v1::SsdStatus& out) {
   const CacheStatus& cache = snapshot.cache;
   out.set_index_written_bytes(
       snapshot.totals.io[Tier::kSsd][TierOp::kWrite][Cause::kMaintenance].bytes.count());
-  out.set_budget_bytes(store.budget().total.count());
-  out.set_min_free_bytes(store.min_free().count());
-  out.set_state(std::string(Name(cache.ssd_condition)));
-  out.set_state_reason(std::string(Message(cache.ssd_reason)));
-  for (const std::string& directory : config.directories) out.add_directories(directory);
-  out.set_io_uring(mode.io_uring);
-  out.set_direct_io(mode.direct_io);
-  out.set_fallback_reason(mode.fallback_reason);
-  out.set_write_error(std::string(Message(cache.write_error)));
+  out.set_budget_bytes(driver.shares()->total().count());
+  out.set_min_free_bytes(driver.shares()->min_free().count());
+  out.set_state(std::string(Name(cache.worst_store().condition)));
+  out.set_state_reason(std::string(Message(cache.worst_store().reason)));
+  out.set_io_uring(true);
+  out.set_direct_io(true);
+  for (const auto& store : driver.stores()) {
+    const SsdStore::Mode mode = store->files().mode();
+    out.add_directories(store->files().directory());
+    out.set_io_uring(out.io_uring() && mode.io_uring);
+    out.set_direct_io(out.direct_io() && mode.direct_io);
+    if (out.fallback_reason().empty()) out.set_fallback_reason(mode.fallback_reason);
+    DescribeStore(cache.stores[store->id()], store->files(), *out.add_stores());
+  }
+  out.set_write_error(std::string(Message(cache.write_error())));
   out.set_unwritten_bytes(cache.unwritten.count());
   out.set_damaged_segments(cache.counters.tiers[Tier::kSsd].tallies[Tally::kEvictedDamaged]);
 }
@@ -56,8 +70,7 @@ absl::Status ServeStatus(Driver& driver, const DaemonFacts& facts, v1::StatusRep
   reply.set_remembered_keys(cache.remembered);
   reply.set_uptime_seconds(Seconds(Clock::now() - facts.started));
   for (const Tier tier : snapshot.tiers) DescribeTier(snapshot, tier, *reply.add_tiers());
-  if (driver.ssd() != nullptr)
-    DescribeSsd(snapshot, facts.config.ssd, *driver.ssd(), *reply.mutable_ssd());
+  if (snapshot.ssd) DescribeSsd(snapshot, driver, *reply.mutable_ssd());
   reply.set_arena_touched_bytes(driver.arena().touched().count());
   reply.set_arena_pinned_bytes(snapshot.gpus.pinned.count());
   for (const GpuSnapshot::Device& device : snapshot.gpus.devices)

@@ -6,7 +6,7 @@
 
 #include "base/mutex.h"
 #include "base/posix.h"
-#include "storage/ssd/directories.h"
+#include "storage/ssd/directory.h"
 
 namespace kvtier::daemon {
 

@@ -4,7 +4,7 @@
 #include "base/size_text.h"
 #include "base/text.h"
 #include "daemon/rpc/admin_calls.h"
-#include "storage/ssd/ssd_store.h"
+#include "daemon/transfer/ssd_shares.h"
 
 namespace kvtier::daemon {
 namespace {
@@ -88,10 +88,9 @@ absl::Status Serve(const Call& call, Upkeep& upkeep, const v1::SetLimitsRequest&
   KVTIER_RETURN_IF_ERROR(request.has_ssd_bytes()
                              ? Describe("new SSD budget", removal, *reply.mutable_removal())
                              : removal.status());
-  const SsdStore& ssd = *call.driver.ssd();
-  reply.set_ssd_bytes(ssd.budget().total.count());
-  reply.set_min_free_bytes(ssd.min_free().count());
-  reply.set_disk_bytes(ssd.DiskUsage().count());
+  reply.set_ssd_bytes(call.driver.shares()->total().count());
+  reply.set_min_free_bytes(call.driver.shares()->min_free().count());
+  reply.set_disk_bytes(upkeep.DiskUsage().count());
   return absl::OkStatus();
 }
 

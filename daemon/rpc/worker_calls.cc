@@ -74,7 +74,8 @@ absl::Status Serve(Driver& driver, const v1::OpenNamespaceRequest& request,
   KVTIER_ASSIGN_OR_RETURN(const auto worker, driver.FindWorker(request.worker_token()));
   const NamespaceSpec spec = FromProto(request);
   KVTIER_RETURN_IF_ERROR(Validate(spec));
-  NamespaceRecord record{.digest = DigestOf(spec), .model = spec.model, .shape = spec.shape};
+  NamespaceRecord record{
+      .digest = DigestOf(spec), .model = spec.model, .shape = spec.shape, .tenant = spec.tenant};
   KVTIER_RETURN_IF_ERROR(driver.OpenNamespace(*worker, record,
                                               request.has_expected_generation()
                                                   ? std::optional(request.expected_generation())

@@ -68,19 +68,26 @@ void AddSsd(const Snapshot& snapshot, const SsdActivity& ssd, MetricList& list) 
     list.Counter("file_operations_total", "Calls on the data files, and commits of the index.",
                  count, {{"op", op}});
   }
-  list.Counter("ssd_busy_seconds_total", "Time with a read or write of a data file in flight.",
+  list.Counter("ssd_busy_seconds_total",
+               "Time with a read or write of a data file in flight, as the mean of the stores.",
                Seconds(ssd.busy));
   list.Gauge("ssd_writes_failing", "1 while the latest write or commit has failed.",
-             snapshot.cache.write_error.ok() ? 0 : 1);
+             snapshot.cache.write_error().ok() ? 0 : 1);
   for (const SsdCondition state :
        {SsdCondition::kInService, SsdCondition::kReadOnly, SsdCondition::kOutOfService}) {
-    list.Gauge("ssd_state", "1 for the SSD tier's present state.",
-               snapshot.cache.ssd_condition == state ? 1 : 0, {{"state", Name(state)}});
+    list.Gauge("ssd_state", "1 for the state of the store that is worst off.",
+               snapshot.cache.worst_store().condition == state ? 1 : 0, {{"state", Name(state)}});
+    for (size_t id = 0; id < snapshot.directories.size(); ++id) {
+      list.Gauge("ssd_store_state", "1 for each store's present state.",
+                 snapshot.cache.stores[id].condition == state ? 1 : 0,
+                 {{"directory", snapshot.directories[id]}, {"state", Name(state)}});
+    }
   }
-  const Bytes index_slack = ssd.index_files - std::min(ssd.index_files, snapshot.cache.live_rows);
+  const Bytes live_rows = snapshot.cache.SumOfStores(&StoreStatus::index_used) / kWorstFill;
+  const Bytes index_slack = ssd.index_files - std::min(ssd.index_files, live_rows);
   list.Gauge("compaction_debt_bytes",
              "Disk space that is held but neither live nor free for segments.",
-             (snapshot.cache.erasing + index_slack).count());
+             (snapshot.cache.SumOfStores(&StoreStatus::erasing) + index_slack).count());
 }
 
 void AddServing(const Meter::Serving& serving, const Criteria& criteria, MetricList& list) {

@@ -41,6 +41,7 @@ struct Snapshot {
   Duration cpu{};
   Criteria criteria;
   std::optional<SsdActivity> ssd;
+  std::vector<std::string> directories;  // By store.
   std::vector<Finding> findings;
   size_t workers = 0;
   size_t regions = 0;

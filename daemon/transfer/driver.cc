@@ -4,7 +4,8 @@
 #include "base/limits.h"
 #include "base/size_text.h"
 #include "daemon/ledger.h"
-#include "storage/ssd/ssd_store.h"
+#include "daemon/transfer/ssd_shares.h"
+#include "daemon/transfer/store_runner.h"
 
 namespace kvtier::daemon {
 namespace {
@@ -58,15 +59,20 @@ void Driver::Tick() {
   meter_.RecordCounters(cache_->counters(), Clock::now());
   last_tick_ = Clock::now();
   WarnOfDrops();
-  if (std::exchange(logged_condition_, cache_->ssd_condition()) == cache_->ssd_condition()) return;
+  LogStoreConditions();
+}
+
+void Driver::LogStoreConditions() {
   const CacheStatus cache = cache_->Status();
-  if (!cache.ssd_attached) {
-    logged_condition_ = SsdCondition::kInService;  // SsdKeeper logs this outage and its end.
-    return;
+  for (const auto& runner : stores_) {
+    const StoreStatus& store = cache.stores[runner->id()];
+    // StoreKeeper logs the outage of a store that is not open, and its end.
+    const SsdCondition condition = store.attached ? store.condition : SsdCondition::kInService;
+    if (std::exchange(logged_conditions_[runner->id()], condition) == condition || !store.attached)
+      continue;
+    Log(store.reason.ok() ? Level::kInfo : Level::kWarning, "{} is {}{}{}", runner->name(),
+        Name(condition), store.reason.ok() ? "" : ": ", Message(store.reason));
   }
-  const absl::Status& reason = cache.ssd_reason;
-  Log(reason.ok() ? Level::kInfo : Level::kWarning, "the SSD tier is {}{}{}",
-      Name(logged_condition_), reason.ok() ? "" : ": ", Message(reason));
 }
 
 uint64_t Driver::Drops() const {
@@ -88,49 +94,57 @@ uint64_t Driver::TakeDrops(Worker& worker) const {
 }
 
 CacheConfig Driver::SizesFor() const {
-  CacheConfig sizes = CacheConfig::For(arena_->size(), ssd_ ? ssd_->budget().data : Bytes(0),
-                                       ssd_ ? ssd_->budget().records() : Bytes(0));
+  std::vector<StoreSize> stores;
+  for (const auto& store : stores_) {
+    const SsdBudget budget = store->files().budget();
+    stores.push_back(StoreSize::For(budget.data, budget.records));
+  }
+  CacheConfig sizes = CacheConfig::For(arena_->size(), std::move(stores));
   sizes.max_entries = std::min(sizes.max_entries, max_segments_.load());
   return sizes;
 }
 
 absl::Status Driver::OpenTiers(const Config& config) {
   KVTIER_RETURN_IF_ERROR(gpus_->OpenPools());
-  const auto report_commit = [this](const CommitResult& commit) {
-    LogFault("an SSD commit failed", commit.status);
-    RecordMaintenance(TierOp::kWrite, commit.status.ok(), commit.time, commit.usage);
-    Run([&](Cache& cache) { cache.IndexCommitted(commit.committed, commit.status); });
-  };
-  if (!config.ssd.directories.empty()) {
-    KVTIER_ASSIGN_OR_RETURN(
-        ssd_, SsdStore::Create(config.ssd, arena_->at(Bytes(0)), cpu_, report_commit));
+  while (stores_.size() < config.ssd.directories.size()) {
+    stores_.push_back(
+        std::make_unique<StoreRunner>(stores_.size(), config.ssd, arena_->at(Bytes(0)), cpu_,
+                                      meter_, [this](const OrderDone& done) { Complete(done); }));
   }
+  if (!stores_.empty()) shares_ = std::make_unique<SsdShares>(*this, config.ssd);
   CacheConfig sizes = SizesFor();
   sizes.gpu = gpus_->pool_size();
   sizes.gpu_pools = gpus_->pools().size();
   sizes.ssd_timeout = config.ssd_timeout;
+  sizes.keeps_recovered_pins = !config.ssd.may_shrink;
+  sizes.unix_epoch = Clock::now() - std::chrono::system_clock::now().time_since_epoch();
   sizes.policy = config.policy;
   sizes.given_policy_clock = config.policy.fixed_costs;
   const Lock lock(mutex_);
   cache_ = std::make_unique<Cache>(sizes);
-  if (ssd_) cache_->DetachSsd(absl::UnavailableError("its store is not open yet"));
+  logged_conditions_.resize(stores_.size());
+  for (const auto& store : stores_)
+    cache_->DetachStore(store->id(), absl::UnavailableError("it is not open yet"));
   return absl::OkStatus();
 }
 
 // A default that was lowered for a memory limit must not cut down an existing store.
 bool Driver::AllowMoreSegments() {
   constexpr size_t kStep = 1024;
-  if (max_segments_ >= most_recovered_ || cache_->Status().entries < max_segments_) return false;
-  max_segments_ = std::min(max_segments_ + kStep, most_recovered_);
-  cache_->StartSsdResize(TransferId{++last_id_}, SizesFor(), /*give_back=*/false);
+  const size_t entries = cache_->Status().entries;
+  if (entries >= most_recovered_ || entries < SizesFor().max_entries) return false;
+  const size_t limit = std::min(entries + kStep, most_recovered_);
+  max_segments_ = std::max(max_segments_.load(), limit);
+  cache_->RaiseEntryLimit(limit);
   return true;
 }
 
-absl::Status Driver::RecoverSsd(Time start, const ThreadUsage& before) {
+absl::Status Driver::Recover(StoreRunner& store) {
+  SsdStore& files = store.files();
   // The scan waits for the disk, so it holds the lock only for one record at a time.
-  const auto scan = [this](const RecordFilters& core) ABSL_NO_THREAD_SAFETY_ANALYSIS {
+  const auto scan = [&](const RecordFilters& core) ABSL_NO_THREAD_SAFETY_ANALYSIS {
     mutex_.unlock();
-    absl::Status status = ssd_->Recover(
+    absl::Status status = files.Recover(
         {[&](const NamespaceRecord& record) {
            const Lock lock(mutex_);
            if (record.generation == ledger_->GenerationOf(record.model))
@@ -139,15 +153,18 @@ absl::Status Driver::RecoverSsd(Time start, const ThreadUsage& before) {
          [&](const SegmentRecord& record) {
            const Lock lock(mutex_);
            return core.keep_segment(record) || (AllowMoreSegments() && core.keep_segment(record));
+         },
+         [&](std::string_view learned) {
+           const Lock lock(mutex_);
+           core.offer_learned(learned);
          }});
     mutex_.lock();
     return status;
   };
-  // The core needs the size first, since a damaged index may have taken some of it.
-  ApplySsdBudget(/*give_back=*/false, [] { return true; }).IgnoreError();
   absl::Status status;
-  Run([&](Cache& cache) { status = cache.Recover(scan, ssd_->addresses(), ssd_->can_punch()); });
-  RecordMaintenance(TierOp::kRead, status.ok(), Clock::now() - start, ThreadUsage::Now() - before);
+  Run([&](Cache& cache) {
+    status = cache.Recover(store.id(), scan, files.addresses(), files.can_punch());
+  });
   return status;
 }
 
@@ -161,7 +178,7 @@ Driver::~Driver() {
   cpu_.Join();
   mapper_.reset();
   gpus_.reset();
-  ssd_.reset();
+  for (auto& store : stores_) store.reset();
 }
 
 absl::StatusOr<std::shared_ptr<Worker>> Driver::Attach(std::string name) {
@@ -260,24 +277,35 @@ std::optional<absl::Status> Driver::Await(absl::FunctionRef<void(Cache&, Transfe
 }
 
 absl::Status Driver::Flush(absl::FunctionRef<bool()> give_up, bool queued_only) {
-  const auto status =
-      Await([&](Cache& cache, TransferId id) { cache.StartFlush(id, queued_only); }, give_up);
+  std::vector<StoreStatus> before;
+  const auto status = Await(
+      [&](Cache& cache, TransferId id) {
+        before = cache.Status().stores;
+        cache.StartFlush(id, queued_only);
+      },
+      give_up);
   if (!status)
     return Error(Code::kDeadlineExceeded, "{} still wait for the SSD",
                  FormatSize(CacheNow().unwritten));
-  if (!status->ok() || !ssd_) return *status;
-  // The files may have gone since SsdKeeper last looked.
-  const absl::Status intact = ssd_->CheckIntact();
-  return intact.ok() ? intact
-                     : Error(Code::kUnavailable, "the SSD tier is not safe: {}", Message(intact));
+  KVTIER_RETURN_IF_ERROR(*status);
+  // A store's files may have gone since its StoreKeeper last looked.
+  for (const auto& store : stores_) {
+    const bool is_left_out =
+        before[store->id()].condition == SsdCondition::kOutOfService && stores_.size() > 1;
+    if (const absl::Status intact = is_left_out ? absl::OkStatus() : store->files().CheckIntact();
+        !intact.ok())
+      return Error(Code::kUnavailable, "{} is not safe: {}", store->name(), Message(intact));
+  }
+  return absl::OkStatus();
 }
 
-absl::Status Driver::ApplySsdBudget(bool give_back, absl::FunctionRef<bool()> give_up) {
-  if (!ssd_) return absl::OkStatus();
-  return Await(
-             [&](Cache& cache, TransferId id) { cache.StartSsdResize(id, SizesFor(), give_back); },
-             give_up)
-      .value_or(absl::DeadlineExceededError("the SSD is still at it"));
+absl::Status Driver::Resize(StoreRunner& store, bool give_back, absl::FunctionRef<bool()> give_up) {
+  const auto start = [&](Cache& cache, TransferId id) {
+    const CacheConfig sizes = SizesFor();
+    cache.RaiseEntryLimit(sizes.max_entries);
+    cache.StartResize(id, store.id(), sizes.stores[store.id()], give_back);
+  };
+  return Await(start, give_up).value_or(absl::DeadlineExceededError("the SSD is still at it"));
 }
 
 CacheStatus Driver::CacheNow() const {
@@ -303,9 +331,14 @@ Snapshot Driver::TakeSnapshot() {
                     .cpu = ProcessCpuTime(),
                     .criteria = meter_.criteria()};
   if (gpus_->pool_size() > Bytes(0)) snapshot.tiers.insert(snapshot.tiers.begin(), Tier::kGpu);
-  if (ssd_) {
+  if (!stores_.empty()) {
     snapshot.tiers.push_back(Tier::kSsd);
-    snapshot.ssd = ssd_->activity();
+    snapshot.ssd.emplace();
+    for (const auto& store : stores_) {
+      snapshot.ssd->Add(store->files().activity());
+      snapshot.directories.push_back(store->files().directory());
+    }
+    snapshot.ssd->busy /= static_cast<int64_t>(stores_.size());
   }
   Movement overdue_writes{.to = Tier::kSsd,
                           .since = Clock::now() - snapshot.criteria.ssd_write_p95};

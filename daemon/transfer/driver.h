@@ -11,18 +11,20 @@
 #include "daemon/config.h"
 #include "daemon/telemetry/recorder.h"
 #include "daemon/telemetry/snapshot.h"
+#include "daemon/transfer/fault_log.h"
 #include "daemon/transfer/region_mapper.h"
 #include "daemon/transfer/transfer.h"
 #include "storage/arena.h"
 
 namespace kvtier {
 class Generations;
-class SsdStore;
 }  // namespace kvtier
 
 namespace kvtier::daemon {
 
 class Ledger;
+class SsdShares;
+class StoreRunner;
 
 // Drives the cache core with the real tiers. One lock guards the core; no copy and no I/O happens
 // under it. Every order passes Execute, and every completion is metered on its way back.
@@ -30,7 +32,7 @@ class Ledger;
 // Thread-safe.
 class Driver {
  public:
-  // Opens the tiers, but leaves the SSD's store to an SsdKeeper.
+  // Opens the tiers, but leaves each store of the SSD tier to a StoreKeeper.
   static absl::StatusOr<std::unique_ptr<Driver>> Open(const Config& config);
   // No Transfer may be left. Waits for the I/O in flight, and starts no more.
   ~Driver();
@@ -42,11 +44,12 @@ class Driver {
   // Fills in the record's generation, unless the model has been invalidated beyond `expected`.
   absl::Status OpenNamespace(const Worker& worker, NamespaceRecord& record,
                              std::optional<uint64_t> expected);
-  // Each changes the ledger and the core in one step. Ledger::Save then makes that durable.
+  // Each of these changes the ledger and the core in one step. Ledger::Save then makes that
+  // durable.
   void RaiseGeneration(std::string_view model, uint64_t step);
   void MergeGenerations(const Generations& other);
-  // Attaches the store, whose opening began at `start` and `before`.
-  absl::Status RecoverSsd(Time start, const ThreadUsage& before);
+  // Passes an open store's index to the core, which then attaches the store.
+  absl::Status Recover(StoreRunner& store);
 
   // Calls into the core and carries out what it orders.
   void Run(absl::FunctionRef<void(Cache&)> call);
@@ -67,8 +70,8 @@ class Driver {
 
   // `give_up` is asked several times a second.
   absl::Status Flush(absl::FunctionRef<bool()> give_up, bool queued_only = false);
-  // Brings the core and the files to the store's present budget. Does nothing without an SSD.
-  absl::Status ApplySsdBudget(bool give_back, absl::FunctionRef<bool()> give_up);
+  // Brings the core and the store's files to the store's present share.
+  absl::Status Resize(StoreRunner& store, bool give_back, absl::FunctionRef<bool()> give_up);
   // Refuses new workers and transfers, and waits for the running ones.
   void Quiesce(Time deadline);
 
@@ -85,7 +88,9 @@ class Driver {
   const Arena& arena() const { return *arena_; }
   const Gpus& gpus() const { return *gpus_; }
   RegionMapper& mapper() { return *mapper_; }
-  SsdStore* ssd() const { return ssd_.get(); }
+  // By id. Without an SSD tier there are none, and the shares are null.
+  const std::vector<std::unique_ptr<StoreRunner>>& stores() const { return stores_; }
+  SsdShares* shares() const { return shares_.get(); }
   const std::string& boot_id() const { return boot_id_; }
 
  private:
@@ -94,6 +99,7 @@ class Driver {
   Driver(std::unique_ptr<Arena> arena, const Config& config);
   absl::Status OpenTiers(const Config& config);
   CacheConfig SizesFor() const;
+  void LogStoreConditions() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void ChangeGenerations(absl::FunctionRef<void()> change);
   bool AllowMoreSegments() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Tick();
@@ -107,21 +113,12 @@ class Driver {
 
   // In driver_orders.cc.
   void ExecuteOrders() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void Execute(ReadSegment order) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void Execute(WriteSegment order) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Execute(StoreOrder order) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Execute(CopySegments order) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Execute(PromoteSegment order) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void Execute(ChangeIndex order);
-  void Execute(CommitIndex order);
-  void Execute(ProbeSsd order) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void Execute(ResizeSsd order) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Execute(Notice notice) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Execute(ViewClosed order);
-  void Complete(Meter::Ticket ticket, const Completion& completion,
-                absl::FunctionRef<void(Cache&)> report);
-  void Complete(absl::FunctionRef<void(Cache&)> report);
-  void RecordMaintenance(TierOp op, bool succeeded, Duration time, const ThreadUsage& usage);
-  void LogFault(std::string_view what, const absl::Status& status);
+  void Complete(const OrderDone& done);
 
   const std::string boot_id_;
   const std::unique_ptr<Arena> arena_;
@@ -131,12 +128,12 @@ class Driver {
   Meter meter_;
   Recorder recorder_;
   std::atomic<Time> last_tick_ = Clock::now();
-  std::atomic<Time> next_fault_log_{};
+  FaultLog faults_;
 
   mutable Mutex mutex_;
   Condition progress_;  // A transfer or an order has ended.
   std::unique_ptr<Cache> cache_ ABSL_GUARDED_BY(mutex_);
-  SsdCondition logged_condition_ ABSL_GUARDED_BY(mutex_) = SsdCondition::kInService;
+  std::vector<SsdCondition> logged_conditions_ ABSL_GUARDED_BY(mutex_);  // By store.
   // A detached worker stays until its transfers have ended.
   absl::flat_hash_map<std::string, std::shared_ptr<Worker>> workers_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_map<TransferId, Transfer*> transfers_ ABSL_GUARDED_BY(mutex_);
@@ -150,7 +147,8 @@ class Driver {
   std::unique_ptr<Gpus> gpus_;
   std::unique_ptr<RegionMapper> mapper_;
   ThreadPool cpu_;
-  std::unique_ptr<SsdStore> ssd_;
+  std::vector<std::unique_ptr<StoreRunner>> stores_;
+  std::unique_ptr<SsdShares> shares_;
   std::jthread clock_;
 };
 

@@ -3,7 +3,8 @@
 #include "base/errors.h"
 #include "base/size_text.h"
 #include "daemon/ledger.h"
-#include "storage/ssd/ssd_store.h"
+#include "daemon/transfer/ssd_shares.h"
+#include "daemon/transfer/store_runner.h"
 
 namespace kvtier::daemon {
 namespace {
@@ -19,8 +20,20 @@ Sweep Upkeep::Complete(Sweep sweep) {
   return sweep;
 }
 
+std::vector<StoreRunner*> Upkeep::ServingStores() const {
+  const CacheStatus cache = driver_.CacheNow();
+  std::vector<StoreRunner*> serving;
+  for (const auto& store : driver_.stores()) {
+    if (cache.stores[store->id()].condition != SsdCondition::kOutOfService)
+      serving.push_back(store.get());
+  }
+  return serving;
+}
+
 Bytes Upkeep::DiskUsage() const {
-  return driver_.ssd() == nullptr ? Bytes(0) : driver_.ssd()->DiskUsage();
+  Bytes total;
+  for (StoreRunner* store : ServingStores()) total += store->files().DiskUsage();
+  return total;
 }
 
 Bytes Upkeep::FreedSince(Bytes disk_before) const {
@@ -29,9 +42,10 @@ Bytes Upkeep::FreedSince(Bytes disk_before) const {
 
 absl::StatusOr<Upkeep::Removal> Upkeep::Remove(Sweep sweep, Bytes disk_before, GiveUp give_up) {
   sweep = Complete(std::move(sweep));
+  if (driver_.shares() == nullptr) return Removal{std::move(sweep)};
   KVTIER_RETURN_IF_ERROR(Within(
       fmt::format("{} segments were removed, but their disk space is not back yet", sweep.segments),
-      driver_.ApplySsdBudget(/*give_back=*/true, give_up)));
+      driver_.shares()->Apply(/*give_back=*/true, give_up)));
   return Removal{std::move(sweep), FreedSince(disk_before)};
 }
 
@@ -44,20 +58,19 @@ absl::StatusOr<Upkeep::Removal> Upkeep::RaiseGeneration(const std::string& model
                                                         GiveUp give_up) {
   driver_.RaiseGeneration(model, step);
   absl::Status saved = driver_.ledger().Save(give_up);
-  // The ledger alone makes it hold, so an SSD that is out of service is left alone.
-  const bool ssd_serves =
-      driver_.ssd() != nullptr && driver_.CacheNow().ssd_condition != SsdCondition::kOutOfService;
-  const Bytes before = ssd_serves ? DiskUsage() : Bytes(0);
-  if (ssd_serves) {
-    if (model.empty()) driver_.ssd()->RemoveDamagedIndex();
-    if (const absl::Status copied = driver_.ssd()->SaveGenerations(driver_.ledger().Copy());
+  // The ledger alone makes it hold, so a store that is out of service is left alone.
+  const std::vector<StoreRunner*> serving = ServingStores();
+  const Bytes before = DiskUsage();
+  for (StoreRunner* store : serving) {
+    if (model.empty()) store->files().RemoveDamagedIndex();
+    if (const absl::Status copied = store->files().SaveGenerations(driver_.ledger().Copy());
         !copied.ok())
       Log(Level::kWarning, "{}", Message(copied));
   }
   const Lock lock(mutex_);
   const Sweep sweep{Chore::kRemoveOutdated, model};
   absl::StatusOr<Removal> removal =
-      ssd_serves ? Remove(sweep, before, give_up) : Removal{Complete(sweep)};
+      serving.empty() ? Removal{Complete(sweep)} : Remove(sweep, before, give_up);
   if (!saved.ok()) saved = driver_.ledger().Save(give_up);  // A full disk may have room now.
   KVTIER_RETURN_IF_ERROR(
       Within("nothing older is served now, but a restart could bring it back", saved));
@@ -91,28 +104,16 @@ Sweep Upkeep::Unpin(Sweep sweep) {
 }
 
 absl::Status Upkeep::AdoptLimits(std::optional<Bytes> ssd, std::optional<Bytes> min_free) {
-  SsdStore* store = driver_.ssd();
-  if (store == nullptr)
+  if (driver_.shares() == nullptr)
     return absl::FailedPreconditionError("the daemon has no SSD tier; restart it with --ssd-dir");
-  const Bytes pinned = driver_.CacheNow().pinned;
-  const Bytes reserve = min_free.value_or(store->min_free());
-  KVTIER_ASSIGN_OR_RETURN(const SsdBudget budget,
-                          store->PlanBudget(ssd.value_or(store->budget().total), reserve));
-  if (pinned > budget.data / 2) {
-    return Invalid(
-        "--ssd {} is too small for the {} that are pinned, which may take half; unpin something "
-        "first",
-        FormatSize(budget.total), FormatSize(pinned));
-  }
-  store->SetLimits(budget, reserve);
-  return absl::OkStatus();
+  return driver_.shares()->SetLimits(ssd, min_free);
 }
 
 absl::Status Upkeep::BeginLimits(std::optional<Bytes> ssd, std::optional<Bytes> min_free) {
   const Lock lock(mutex_);
   KVTIER_RETURN_IF_ERROR(AdoptLimits(ssd, min_free));
   // The core goes on, and tries again after a failure, whether or not someone waits.
-  if (ssd) driver_.ApplySsdBudget(/*give_back=*/false, [] { return true; }).IgnoreError();
+  if (ssd) driver_.shares()->Apply(/*give_back=*/false, [] { return true; }).IgnoreError();
   return absl::OkStatus();
 }
 
@@ -122,9 +123,11 @@ absl::StatusOr<Upkeep::Removal> Upkeep::SetLimits(std::optional<Bytes> ssd,
   const CacheStatus before = driver_.CacheNow();
   const Bytes disk_before = DiskUsage();
   KVTIER_RETURN_IF_ERROR(AdoptLimits(ssd, min_free));
-  if (ssd) KVTIER_RETURN_IF_ERROR(driver_.ApplySsdBudget(/*give_back=*/false, give_up));
-  const absl::Status room = driver_.ssd()->CheckReserve();
-  driver_.Run([&](Cache& cache) { cache.SetSsdReserve(room); });
+  if (ssd) KVTIER_RETURN_IF_ERROR(driver_.shares()->Apply(/*give_back=*/false, give_up));
+  for (StoreRunner* store : ServingStores()) {
+    const absl::Status room = store->files().CheckReserve();
+    driver_.Run([&](Cache& cache) { cache.SetReserve(store->id(), room); });
+  }
 
   const CacheStatus after = driver_.CacheNow();
   Removal removal{.disk_freed = FreedSince(disk_before)};
@@ -132,7 +135,7 @@ absl::StatusOr<Upkeep::Removal> Upkeep::SetLimits(std::optional<Bytes> ssd,
                            before.counters.tiers[Tier::kSsd].tallies[Tally::kEvictedByOperator];
   removal.sweep.freed[Tier::kSsd] =
       after.counters.removed_from_ssd - before.counters.removed_from_ssd;
-  removal.sweep.spared_bytes = after.ssd_excess;
+  removal.sweep.spared_bytes = after.SumOfStores(&StoreStatus::excess);
   return removal;
 }
 

@@ -28,14 +28,16 @@ class Upkeep {
   Sweep Unpin(Sweep sweep);
   absl::StatusOr<Removal> SetLimits(std::optional<Bytes> ssd, std::optional<Bytes> min_free,
                                     GiveUp give_up);
-  // The same, but the store shrinks in the background. An error means that nothing has changed.
+  // The same, but the stores shrink in the background. An error means that nothing has changed.
   absl::Status BeginLimits(std::optional<Bytes> ssd, std::optional<Bytes> min_free);
+  // As du counts it, of the stores that are in service.
+  Bytes DiskUsage() const;
 
  private:
   absl::Status AdoptLimits(std::optional<Bytes> ssd, std::optional<Bytes> min_free);
   Sweep Complete(Sweep sweep);
   absl::StatusOr<Removal> Remove(Sweep sweep, Bytes disk_before, GiveUp give_up);
-  Bytes DiskUsage() const;
+  std::vector<StoreRunner*> ServingStores() const;
   Bytes FreedSince(Bytes disk_before) const;
 
   Driver& driver_;

@@ -1,34 +1,72 @@
 #include "storage/ssd/budget.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "base/errors.h"
 #include "base/size_text.h"
 #include "storage/extent.h"
 
 namespace kvtier {
+namespace {
 
-absl::StatusOr<SsdBudget> SsdBudget::Divide(Bytes total, size_t directories, Bytes set_aside) {
-  const Bytes smallest = MiB(4) * directories;
-  if (total < smallest) {
-    return Invalid("--ssd {} leaves no room beside the index; give it at least {}",
-                   FormatSize(total), FormatSize(smallest));
+constexpr Bytes kSmallestLog = KiB(192);
+
+// The least whole number of pages, from `low` up to `high`, for which `holds` is true, else `high`.
+Bytes FirstThat(Bytes low, Bytes high, const auto& holds) {
+  while (low < high) {
+    const Bytes middle = low + RoundDown((high - low) / 2, kPageSize);
+    holds(middle) ? high = middle : low = middle + kPageSize;
   }
-  SsdBudget budget{.total = total};
-  budget.index = RoundDown(std::clamp(total / 64, std::min(total / 16, MiB(2)), GiB(2)), kPageSize);
-  budget.log = RoundDown(std::clamp(total / 256, KiB(512), MiB(32)), kPageSize);
-  // Directories, manifests, and the trees in which the file system lists a file's extents.
-  const Bytes file_system = KiB(64) * directories + total / 4096;
-  const Bytes unit = directories > 1 ? kStripeSize * directories : kPageSize;
-  budget.data = RoundDown(total - budget.index - budget.log - file_system - set_aside, unit);
+  return high;
+}
+
+}  // namespace
+
+SsdBudget SsdBudget::Divide(Bytes share, size_t stores, Bytes set_aside) {
+  const Bytes tier = share * stores;
+  SsdBudget budget{.total = share};
+  budget.index =
+      RoundDown(std::clamp(tier / 64, std::min(tier / 16, MiB(2)), GiB(2)) / stores, kPageSize);
+  budget.records = budget.index - budget.index / 32 - KiB(32) / stores;
+  budget.log = RoundDown(std::max(std::clamp(tier / 256, KiB(512), MiB(32)) / stores, kSmallestLog),
+                         kPageSize);
+  // The directory, the manifest, and the trees in which the file system lists a file's extents.
+  const Bytes file_system = KiB(64) + share / 4096;
+  budget.data = RoundDown(share - budget.index - budget.log - file_system - set_aside, kPageSize);
   return budget;
 }
 
-Bytes BudgetThatKeeps(Bytes stored, Bytes data, size_t directories) {
-  for (Bytes total = RoundUp(stored, MiB(1));; total += MiB(1)) {
-    const absl::StatusOr<SsdBudget> parts = SsdBudget::Divide(total, directories);
-    if (data == Bytes(0) || (parts.ok() && parts->data >= data)) return total;
-  }
+absl::Status CheckBudget(Bytes total, size_t stores) {
+  if (total >= kSmallestShare * stores) return absl::OkStatus();
+  return Invalid("--ssd {} leaves no room beside the index; give it at least {}", FormatSize(total),
+                 FormatSize(kSmallestShare * stores));
+}
+
+Bytes ShareThatKeeps(Bytes data, Bytes records, size_t stores) {
+  // The index stops growing at some point, and no share keeps more rows than that.
+  const Bytes ample = Padded(std::max(data * 2, records * 128)) + kSmallestShare;
+  records = std::min(records, SsdBudget::Divide(ample, stores).records);
+  return FirstThat(kSmallestShare, ample, [&](Bytes share) {
+    const SsdBudget parts = SsdBudget::Divide(share, stores);
+    return parts.data >= data && parts.records >= records;
+  });
+}
+
+std::vector<Bytes> ShareOut(Bytes total, const std::vector<Bytes>& least,
+                            const std::vector<Bytes>& most) {
+  const auto shares_at = [&](Bytes level) {
+    std::vector<Bytes> shares;
+    for (size_t i = 0; i < least.size(); ++i)
+      shares.push_back(std::max(least[i], std::min(level, most[i])));
+    return shares;
+  };
+  const Bytes too_high =
+      FirstThat(kPageSize, RoundDown(total, kPageSize) + kPageSize, [&](Bytes level) {
+        const std::vector<Bytes> shares = shares_at(level);
+        return std::accumulate(shares.begin(), shares.end(), Bytes(0)) > total;
+      });
+  return shares_at(too_high - kPageSize);
 }
 
 }  // namespace kvtier

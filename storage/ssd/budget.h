@@ -1,32 +1,37 @@
 #pragma once
 
 #include <cstddef>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "kvtier/units.h"
 
 namespace kvtier {
 
-// With several directories, the data is dealt out to them in pieces of this size.
-inline constexpr Bytes kStripeSize = MiB(1);
+inline constexpr Bytes kSmallestShare = MiB(4);
 
-// How the SSD budget is divided. The parts and the file system's own blocks add up to no more than
-// the budget, so `du` stays within it.
+// How one store's share of --ssd is divided. The parts and the file system's own blocks add up to
+// no more than the share, so `du` stays within it.
 struct SsdBudget {
-  // `set_aside` is what a damaged index still takes.
-  static absl::StatusOr<SsdBudget> Divide(Bytes total, size_t directories, Bytes set_aside = {});
-
-  // What records may be charged, leaving room for the index's schema and inner pages.
-  Bytes records() const { return index - index / 32 - KiB(32); }
+  // `share` is at least kSmallestShare. Equal shares of a tier of several `stores` hold as much
+  // together as one store would. `set_aside` is what a damaged index still takes.
+  static SsdBudget Divide(Bytes share, size_t stores = 1, Bytes set_aside = {});
 
   Bytes data;
   Bytes index;
+  Bytes records;  // What rows may be charged, which leaves room for the index's other pages.
   Bytes log;
   Bytes total;
 };
 
-// The least budget from which no stored segment is evicted to make room for the index's share.
-// `data` is the part of `stored` that lies in data files.
-Bytes BudgetThatKeeps(Bytes stored, Bytes data, size_t directories);
+// Fails if --ssd is too small for that many stores.
+absl::Status CheckBudget(Bytes total, size_t stores);
+
+// The least share that holds this much data, and rows that are charged this much.
+Bytes ShareThatKeeps(Bytes data, Bytes records, size_t stores);
+
+// Divides `total` as equally as each share's bounds allow. The `least` must fit in it together.
+std::vector<Bytes> ShareOut(Bytes total, const std::vector<Bytes>& least,
+                            const std::vector<Bytes>& most);
 
 }  // namespace kvtier

@@ -6,6 +6,7 @@
 #include "base/errors.h"
 #include "base/overloaded.h"
 #include "base/posix.h"
+#include "storage/ssd/checksum.h"
 #include "storage/ssd/index_rows.h"
 #include "storage/ssd/manifest.h"
 
@@ -17,6 +18,7 @@ constexpr Bytes kFrameSize = kPageSize + Bytes(24);
 constexpr uint64_t kSpareFrames = 24;
 
 constexpr uint64_t kFramesForAnyChange = 8;
+constexpr int64_t kRowsSharingPages = 8;
 // Set in the slot column of a pinned segment.
 constexpr int64_t kPinnedBit = int64_t{1} << 16;
 constexpr size_t kErasuresAtOnce = 4096;
@@ -33,18 +35,43 @@ constexpr const char* kSettings = R"sql(
   PRAGMA temp_store = MEMORY;
 )sql";
 
-constexpr const char* kSchema = R"sql(
+// Each leads from the format of its position to the next. Neither rewrites a row.
+constexpr std::array<const char*, kFormatVersion> kUpgrades = {R"sql(
   CREATE TABLE namespaces (id INTEGER PRIMARY KEY, record BLOB);
   CREATE TABLE segments (id INTEGER PRIMARY KEY, namespace INTEGER, key BLOB, parent BLOB,
                          slot INTEGER, size INTEGER, checksum INTEGER, extents BLOB);
-)sql";
+)sql",
+                                                               R"sql(
+  ALTER TABLE namespaces ADD COLUMN tenant BLOB;
+  ALTER TABLE segments ADD COLUMN last_use INTEGER;
+  ALTER TABLE segments ADD COLUMN reuse INTEGER;
+  ALTER TABLE segments ADD COLUMN note BLOB;
+  CREATE TABLE learned (id INTEGER PRIMARY KEY, state BLOB);
+)sql"};
+
+// These blobs are optional, and one that is damaged counts as missing.
+std::optional<std::string> Unsealed(std::string_view blob) {
+  return StripChecksum(blob) ? std::optional<std::string>(blob) : std::nullopt;
+}
 
 // New rows go to the table's end and share pages. Any other change can rebalance its page with two
 // siblings and a new page, under their parent, and change the pages that map them.
-uint64_t MostFrames(const IndexChange& change) {
-  const auto* record = std::get_if<SegmentRecord>(&change);
-  if (record == nullptr) return kFramesForAnyChange;
-  return 1 + IndexCost(record->key.size(), record->extents.size()) / kWorstFill / kPageSize;
+// Rows that follow each other share pages, and so do their updates; `last_update` tracks that.
+uint64_t MostFrames(const IndexChange& change, std::optional<SegmentRow>& last_update) {
+  if (const auto* record = std::get_if<SegmentRecord>(&change)) {
+    return 1 + (IndexCost(record->key.size(), record->extents.size()) / kWorstFill +
+                Bytes(record->note.size())) /
+                   kPageSize;
+  }
+  if (const auto* update = std::get_if<SetUsage>(&change)) {
+    if (last_update && std::abs(static_cast<int64_t>(update->row) -
+                                static_cast<int64_t>(*last_update)) < kRowsSharingPages)
+      return 0;
+    last_update = update->row;
+  }
+  const auto* learned = std::get_if<SetLearned>(&change);
+  return kFramesForAnyChange +
+         (learned == nullptr ? 0 : Bytes(learned->learned.size()) / kPageSize);
 }
 
 uint64_t FrameLimit(const SsdBudget& budget) { return budget.log / kFrameSize - kSpareFrames; }
@@ -70,39 +97,50 @@ absl::StatusOr<std::unique_ptr<SsdIndex>> SsdIndex::Open(const std::filesystem::
   return index;
 }
 
+absl::StatusOr<std::unique_ptr<SsdIndex>> SsdIndex::OpenOrSetAside(
+    const std::filesystem::path& path, const SsdBudget& budget, std::string& warning) {
+  absl::StatusOr<std::unique_ptr<SsdIndex>> index = Open(path, budget);
+  // SQLite's check takes a failed read for damage.
+  if (absl::IsDataLoss(index.status())) index = Open(path, budget);
+  if (!absl::IsDataLoss(index.status())) return index;
+  const std::string aside = path.string() + ".damaged";
+  warning = fmt::format("starts empty: {}; it is set aside as {}", Message(index.status()), aside);
+  std::remove((path.string() + "-wal").c_str());
+  if (std::rename(path.c_str(), aside.c_str()) != 0)
+    return SystemError(errno, "cannot set {} aside", path.string());
+  return Open(path, budget);
+}
+
 absl::Status SsdIndex::SetUp() {
   KVTIER_RETURN_IF_ERROR(database_.Execute(kSettings));
   KVTIER_ASSIGN_OR_RETURN(const std::string verdict, database_.Query("PRAGMA quick_check(1)"));
   if (verdict != "ok") return absl::DataLossError("index: it fails SQLite's integrity check");
-  KVTIER_ASSIGN_OR_RETURN(const std::string version, database_.Query("PRAGMA user_version"));
-  if (version == "0") {
-    KVTIER_RETURN_IF_ERROR(database_.Execute(
-        fmt::format("BEGIN; {} PRAGMA user_version = {}; COMMIT", kSchema, kFormatVersion)));
-  } else if (version != std::to_string(kFormatVersion)) {
+  KVTIER_ASSIGN_OR_RETURN(uint64_t version, Count("PRAGMA user_version"));
+  if (version > kFormatVersion)
     return Error(Code::kDataLoss, "index: it has format {}, unlike its manifest", version);
+  for (; version < kFormatVersion; ++version) {
+    KVTIER_RETURN_IF_ERROR(database_.Execute(fmt::format(
+        "BEGIN; {} PRAGMA user_version = {}; COMMIT", kUpgrades[version], version + 1)));
   }
-  // A file that was created without it can shrink only after being rebuilt once.
-  KVTIER_ASSIGN_OR_RETURN(const uint64_t shrinks, Count("PRAGMA auto_vacuum"));
-  if (shrinks == 0) KVTIER_RETURN_IF_ERROR(database_.Execute("VACUUM"));
   // A full disk has no room for a checkpoint, but can be read. The first commit then makes one.
   frames_ = frame_limit_;
   if (absl::Status status = Checkpoint("TRUNCATE"); !absl::IsResourceExhausted(status))
     KVTIER_RETURN_IF_ERROR(status);
   database_.ReportLogLength(&frames_);
 
-  KVTIER_ASSIGN_OR_RETURN(insert_namespace_,
-                          database_.Prepare("REPLACE INTO namespaces (id, record) VALUES (?, ?)"));
-  KVTIER_ASSIGN_OR_RETURN(erase_namespace_,
-                          database_.Prepare("DELETE FROM namespaces WHERE id = ?"));
-  KVTIER_ASSIGN_OR_RETURN(
-      insert_segment_,
-      database_.Prepare("REPLACE INTO segments (id, namespace, key, parent, slot, size, checksum, "
-                        "extents) VALUES (?, ?, ?, ?, ?, ?, ?, ?)"));
-  KVTIER_ASSIGN_OR_RETURN(erase_segment_, database_.Prepare("DELETE FROM segments WHERE id = ?"));
-  KVTIER_ASSIGN_OR_RETURN(set_slot_,
-                          database_.Prepare("UPDATE segments SET slot = ? WHERE id = ?"));
-  KVTIER_ASSIGN_OR_RETURN(set_parent_,
-                          database_.Prepare("UPDATE segments SET parent = ? WHERE id = ?"));
+  for (const auto& [statement, sql] : {
+           std::pair{&insert_namespace_, "REPLACE INTO namespaces VALUES (?, ?, ?)"},
+           {&erase_namespace_, "DELETE FROM namespaces WHERE id = ?"},
+           {&insert_segment_, "REPLACE INTO segments VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"},
+           {&erase_segment_, "DELETE FROM segments WHERE id = ?"},
+           {&set_slot_, "UPDATE segments SET slot = ? WHERE id = ?"},
+           {&set_parent_, "UPDATE segments SET parent = ? WHERE id = ?"},
+           {&set_extents_, "UPDATE segments SET extents = ? WHERE id = ?"},
+           {&set_usage_, "UPDATE segments SET last_use = ?, reuse = ? WHERE id = ?"},
+           {&set_learned_, "REPLACE INTO learned VALUES (1, ?)"},
+       }) {
+    KVTIER_ASSIGN_OR_RETURN(*statement, database_.Prepare(sql));
+  }
   return absl::OkStatus();
 }
 
@@ -148,21 +186,25 @@ absl::Status SsdIndex::Recover(const RecordFilters& filters) {
 absl::Status SsdIndex::Scan(const RecordFilters& filters,
                             std::vector<SegmentRow>& segments_to_erase,
                             std::vector<IndexChange>& namespaces_to_erase) {
+  KVTIER_ASSIGN_OR_RETURN(const std::string sealed, database_.Query("SELECT state FROM learned"));
+  if (const std::optional<std::string> learned = Unsealed(sealed)) filters.offer_learned(*learned);
+
   absl::flat_hash_set<NamespaceRow> unused;
   KVTIER_ASSIGN_OR_RETURN(Statement spaces,
-                          database_.Prepare("SELECT id, record FROM namespaces ORDER BY id"));
+                          database_.Prepare("SELECT * FROM namespaces ORDER BY id"));
   absl::StatusOr<bool> more;
   while ((more = spaces.Step()).value_or(false)) {
     const NamespaceRow row{spaces.Integer(0)};
     unused.insert(row);
-    if (const std::optional<NamespaceRecord> record = DecodeNamespace(row, spaces.Blob(1)))
-      filters.offer_namespace(*record);
+    std::optional<NamespaceRecord> record = DecodeNamespace(row, spaces.Blob(1));
+    if (!record) continue;
+    record->tenant = Unsealed(spaces.Blob(2));
+    filters.offer_namespace(*record);
   }
   KVTIER_RETURN_IF_ERROR(more.status());
 
   KVTIER_ASSIGN_OR_RETURN(Statement segments,
-                          database_.Prepare("SELECT id, namespace, key, parent, slot, size, "
-                                            "checksum, extents FROM segments ORDER BY id"));
+                          database_.Prepare("SELECT * FROM segments ORDER BY id"));
   SegmentRecord record;
   while ((more = segments.Step()).value_or(false)) {
     record.row = SegmentRow{segments.Integer(0)};
@@ -174,6 +216,8 @@ absl::Status SsdIndex::Scan(const RecordFilters& filters,
     record.size = Bytes(segments.Integer(5));
     record.checksum = segments.Integer(6);
     record.extents = DecodeExtents(segments.Blob(7)).value_or(ExtentList());
+    record.usage = {UnixTime(segments.Integer(8)), static_cast<uint32_t>(segments.Integer(9))};
+    record.note = Unsealed(segments.Blob(10)).value_or("");
     if (IsWellFormed(record) && filters.keep_segment(record)) {
       unused.erase(record.space);
     } else {
@@ -198,12 +242,13 @@ absl::Status SsdIndex::Commit(std::span<const IndexChange> changes) {
 // Takes as many changes off the front as the log has room for, and at least one.
 absl::Status SsdIndex::CommitSome(std::span<const IndexChange>& changes) {
   KVTIER_RETURN_IF_ERROR(database_.Execute("BEGIN"));
-  uint64_t frames = frames_;
+  std::optional<SegmentRow> last_update;
+  uint64_t frames = frames_ + MostFrames(changes.front(), last_update);
   do {
-    frames += MostFrames(changes.front());
     KVTIER_RETURN_IF_ERROR(Apply(changes.front()));
     changes = changes.subspan(1);
-  } while (!changes.empty() && frames + MostFrames(changes.front()) <= frame_limit_);
+  } while (!changes.empty() &&
+           (frames += MostFrames(changes.front(), last_update)) <= frame_limit_);
   return database_.Execute("COMMIT");
 }
 
@@ -212,18 +257,29 @@ absl::Status SsdIndex::Apply(const IndexChange& change) {
   return std::visit(
       Overloaded{
           [&](const NamespaceRecord& record) {
-            return insert_namespace_.Run(integer(record.row), EncodeNamespace(record));
+            return insert_namespace_.Run(integer(record.row), EncodeNamespace(record),
+                                         record.tenant ? WithChecksum(*record.tenant) : "");
           },
           [&](const SegmentRecord& record) {
             return insert_segment_.Run(integer(record.row), integer(record.space), record.key,
                                        record.parent, SlotColumn(record.slot, record.pinned),
                                        integer(record.size.count()), integer(record.checksum),
-                                       EncodeExtents(record.extents));
+                                       EncodeExtents(record.extents), record.usage.last_use.count(),
+                                       integer(record.usage.reuse),
+                                       record.note.empty() ? "" : WithChecksum(record.note));
           },
           [&](const SetParent& link) { return set_parent_.Run(link.parent, integer(link.row)); },
           [&](const SetPin& pin) {
             return set_slot_.Run(SlotColumn(pin.slot, pin.pinned), integer(pin.row));
           },
+          [&](const SetExtents& move) {
+            return set_extents_.Run(EncodeExtents(move.extents), integer(move.row));
+          },
+          [&](const SetUsage& use) {
+            return set_usage_.Run(use.usage.last_use.count(), integer(use.usage.reuse),
+                                  integer(use.row));
+          },
+          [&](const SetLearned& state) { return set_learned_.Run(WithChecksum(state.learned)); },
           [&](NamespaceRow row) { return erase_namespace_.Run(integer(row)); },
           [&](SegmentRow row) { return erase_segment_.Run(integer(row)); }},
       change);

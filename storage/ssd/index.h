@@ -11,18 +11,23 @@
 
 namespace kvtier {
 
-// Lists what the data files hold. The database stays within the budget by SQLite's page limit, and
-// its log by checkpoints and by splitting large commits.
+// Lists what a store's data file holds. The database stays within the budget by SQLite's page
+// limit, and its log by checkpoints and by splitting large commits.
 //
 // Not thread-safe.
 class SsdIndex {
  public:
-  // Creates the file if it is missing. Gives kDataLoss if it is damaged.
+  // Creates the file if it is missing, and upgrades one of format 1. Gives kDataLoss if it is
+  // damaged.
   static absl::StatusOr<std::unique_ptr<SsdIndex>> Open(const std::filesystem::path& path,
                                                         const SsdBudget& budget);
+  // The same, but a damaged file is renamed and a new one begun. `warning` then says so.
+  static absl::StatusOr<std::unique_ptr<SsdIndex>> OpenOrSetAside(const std::filesystem::path& path,
+                                                                  const SsdBudget& budget,
+                                                                  std::string& warning);
 
   // Offers every namespace and then every segment, oldest first. Erases segments that are malformed
-  // or not kept, and namespaces that are left without any. Call once, before Commit.
+  // or not kept, and namespaces that are left without any.
   absl::Status Recover(const RecordFilters& filters);
 
   // Durable on success. After a failure some leading changes may have been made; repeating the
@@ -52,6 +57,9 @@ class SsdIndex {
   Statement erase_segment_;
   Statement set_parent_;
   Statement set_slot_;
+  Statement set_extents_;
+  Statement set_usage_;
+  Statement set_learned_;
 };
 
 }  // namespace kvtier

@@ -3,7 +3,9 @@
 namespace kvtier {
 
 Bytes IndexCost(const NamespaceRecord& record) {
-  return Bytes(kWorstFill * (96 + record.model.size() + 6 * record.shape.groups.size()));
+  return Bytes(kWorstFill *
+               (96 + record.model.size() + (record.tenant ? record.tenant->size() + 8 : 0) +
+                6 * record.shape.groups.size()));
 }
 
 Bytes IndexCost(size_t key_bytes, size_t extent_count) {

@@ -3,15 +3,19 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <string>
 #include <variant>
 
+#include "base/usage.h"
 #include "kvtier/namespace.h"
 #include "storage/extent.h"
 
 namespace kvtier {
 
-// Both grow over time, so the index lists segments oldest first.
+// Row ids grow over time, so an index lists its segments in the order of writing. They fit in
+// kRowBits bits.
+inline constexpr int kRowBits = 48;
 enum class NamespaceRow : int64_t {};
 enum class SegmentRow : int64_t {};
 
@@ -27,6 +31,7 @@ struct NamespaceRecord {
   uint64_t generation = 0;
   std::string model;
   Shape shape;
+  std::optional<std::string> tenant;  // Unknown for format 1, until a worker opens the namespace.
 
   bool operator==(const NamespaceRecord&) const = default;
 };
@@ -39,8 +44,10 @@ struct SegmentRecord {
   uint32_t slot = 0;   // Stands for a group and a shard.
   Bytes size;
   uint64_t checksum = 0;
-  ExtentList extents;  // Fewer pages than `size` needs mean that it is encoded.
+  ExtentList extents;  // Fewer pages than `size` needs mean that the segment is encoded.
   bool pinned = false;
+  Usage usage;
+  std::string note;  // Opaque; empty for none.
 
   bool operator==(const SegmentRecord&) const = default;
 };
@@ -56,11 +63,28 @@ struct SetPin {
   bool pinned;
 };
 
-// A record is inserted; a bare row is erased.
-using IndexChange =
-    std::variant<NamespaceRecord, SegmentRecord, SetParent, SetPin, NamespaceRow, SegmentRow>;
+struct SetExtents {
+  SegmentRow row;
+  ExtentList extents;
+};
 
-// Bytes of the data files that are copied as they are. Both lists have the same size.
+struct SetUsage {
+  SegmentRow row;
+  Usage usage;
+};
+
+// What the policy has learned of the traffic, up to 32 KiB. It is not charged, and only an index
+// whose rows may cost kLeastIndexForLearned has that much to spare.
+struct SetLearned {
+  std::string learned;
+};
+inline constexpr Bytes kLeastIndexForLearned = KiB(1900);
+
+// A record is inserted or replaced; a bare row is erased.
+using IndexChange = std::variant<NamespaceRecord, SegmentRecord, SetParent, SetPin, SetExtents,
+                                 SetUsage, SetLearned, NamespaceRow, SegmentRow>;
+
+// Bytes of the data file that are copied as they are. Both lists have the same size.
 struct SsdMove {
   ExtentList from;
   ExtentList to;
@@ -70,13 +94,14 @@ struct SsdMove {
 struct RecordFilters {
   std::function<void(const NamespaceRecord&)> offer_namespace;
   std::function<bool(const SegmentRecord&)> keep_segment;
+  std::function<void(std::string_view)> offer_learned = [](std::string_view) {};
 };
 
 // SQLite rebalances a page once it is less than a third full.
 inline constexpr size_t kWorstFill = 3;
 
-// Upper bounds on the index space that a record takes. Charging them keeps the index under its page
-// limit.
+// What a record is charged: about its size, times kWorstFill. New rows fill whole pages, so an
+// index whose charges are within its budget stays under its page limit.
 Bytes IndexCost(const NamespaceRecord& record);
 Bytes IndexCost(size_t key_bytes, size_t extent_count);
 

@@ -9,7 +9,7 @@ namespace kvtier {
 namespace {
 
 // Far beyond any real value, and low enough that counting on from it cannot overflow.
-constexpr int64_t kLastRow = int64_t{1} << 62;
+constexpr int64_t kLastRow = int64_t{1} << (kRowBits - 2);
 
 template <typename Row>
 bool IsPlausible(Row row) {

@@ -16,7 +16,7 @@ std::optional<ExtentList> DecodeExtents(std::string_view bytes);
 std::string EncodeNamespace(const NamespaceRecord& record);
 std::optional<NamespaceRecord> DecodeNamespace(NamespaceRow row, std::string_view bytes);
 
-// Whether the fields are within their limits and the extents have exactly the segment's size.
+// Whether the fields are within their limits and the extents are no larger than the segment.
 bool IsWellFormed(const SegmentRecord& record);
 
 }  // namespace kvtier

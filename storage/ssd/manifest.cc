@@ -20,8 +20,8 @@ std::string Encode(const Manifest& manifest) {
   return WithChecksum(bytes + manifest.generations.Encode());
 }
 
-std::optional<Manifest> DecodeBody(std::string_view bytes) {
-  Manifest manifest;
+std::optional<Manifest> DecodeBody(std::string_view bytes, uint32_t version) {
+  Manifest manifest{.version = version};
   std::array<char, kStoreIdBytes> store_id{};
   if (!ConsumeBinary(bytes, store_id) || !ConsumeBinary(bytes, manifest.directory_number) ||
       !ConsumeBinary(bytes, manifest.directory_count)) {
@@ -51,7 +51,7 @@ absl::StatusOr<std::optional<Manifest>> ReadManifest(const std::filesystem::path
                  "another --ssd-dir",
                  directory.string(), version, kFormatVersion);
   }
-  return DecodeBody(bytes);
+  return DecodeBody(bytes, version);
 }
 
 absl::Status WriteManifest(const std::filesystem::path& directory, const Manifest& manifest) {

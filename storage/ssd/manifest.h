@@ -10,19 +10,21 @@
 
 namespace kvtier {
 
-inline constexpr uint32_t kFormatVersion = 1;
+inline constexpr uint32_t kFormatVersion = 2;
 inline constexpr size_t kStoreIdBytes = 16;
 // Two copies of a manifest with this many models fit in what the budget keeps for each directory.
 inline constexpr size_t kMostModelsInManifest = 600;
 
-// The small file that marks a directory as part of a store. It lies outside the index, and every
-// segment's checksum depends on it, so neither an old index nor old data can outlive it.
+// The small file that marks a directory as a store. It lies outside the index, and every segment's
+// checksum depends on its store id, so neither an old index nor old data can outlive it.
 struct Manifest {
   std::string store_id;
+  // A copy of the daemon's generations, in case the store is ever opened without them.
+  Generations generations;
+  // The count is more than one only for a part of a striped store; see unstripe.h.
   uint32_t directory_number = 0;
   uint32_t directory_count = 1;
-  // A copy of the daemon's, in case the store is ever opened without them.
-  Generations generations;
+  uint32_t version = kFormatVersion;  // As it was read. It is always written as the present one.
 
   bool operator==(const Manifest&) const = default;
 };

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <initializer_list>
 
 #include "kvtier/units.h"
 
@@ -8,6 +9,18 @@ namespace kvtier {
 
 // Totals since start-up.
 struct SsdActivity {
+  // Adds another store's.
+  void Add(const SsdActivity& other) {
+    if (committing == 0 || (other.committing > 0 && other.committing_since < committing_since))
+      committing_since = other.committing_since;
+    for (const auto count :
+         {&SsdActivity::reads, &SsdActivity::writes, &SsdActivity::syncs, &SsdActivity::allocations,
+          &SsdActivity::commits, &SsdActivity::committing})
+      this->*count += other.*count;
+    busy += other.busy;
+    index_files += other.index_files;
+  }
+
   uint64_t reads = 0;
   uint64_t writes = 0;
   uint64_t syncs = 0;

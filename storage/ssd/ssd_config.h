@@ -14,8 +14,8 @@ class IoBackend;
 enum class SsdCodec : uint8_t { kNone, kZstd };
 
 struct SsdConfig {
-  std::vector<std::string> directories;
-  Bytes budget;
+  std::vector<std::string> directories;  // One for each store.
+  Bytes budget;                          // For all of them together.
   Bytes min_free;
   // False when the budget is only a default, which must not cut down an existing store.
   bool may_shrink = true;

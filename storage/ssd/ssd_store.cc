@@ -23,27 +23,25 @@ dev_t DeviceOf(const fs::path& directory) {
   return FileState::Of(NearestExisting(directory)).value_or(FileState()).device;
 }
 
-// Without them, the next Open would discard files that are whole.
-void RestoreManifests(const Directories& directories) {
-  Manifest manifest = directories.manifest;
-  for (uint32_t i = 0; i < directories.paths.size(); ++i) {
-    manifest.directory_number = i;
-    if (const auto found = ReadManifest(directories.paths[i]); found.ok() && !*found)
-      WriteManifest(directories.paths[i], manifest).IgnoreError();
-  }
+// Without its manifest, the next Open would discard files that are whole.
+void RestoreManifest(const Directory& directory) {
+  if (const auto found = ReadManifest(directory.path); found.ok() && !*found)
+    WriteManifest(directory.path, directory.manifest).IgnoreError();
 }
 
 }  // namespace
 
-SsdStore::SsdStore(const SsdConfig& config, SsdBudget budget, std::byte* memory, ThreadPool& cpu,
-                   Committer::Report report_commits)
+SsdStore::SsdStore(const SsdConfig& config, std::string directory, std::byte* memory,
+                   ThreadPool& cpu, Committer::Report report_commits)
     : config_(config),
+      directory_(std::move(directory)),
       report_commits_(std::move(report_commits)),
       memory_(memory),
       cpu_(cpu),
       backend_(ChooseBackend(config, backend_mode_)),
       scheduler_(*backend_),
-      budget_(budget),
+      budget_(
+          SsdBudget::Divide(config.budget / config.directories.size(), config.directories.size())),
       min_free_(config.min_free),
       mode_(backend_mode_) {}
 
@@ -53,55 +51,28 @@ SsdStore::~SsdStore() {
   backend_.reset();  // Its threads may still be on their way out of the scheduler.
 }
 
-absl::StatusOr<std::unique_ptr<SsdStore>> SsdStore::Create(const SsdConfig& config,
-                                                           std::byte* memory, ThreadPool& cpu,
-                                                           Committer::Report report_commits) {
-  KVTIER_ASSIGN_OR_RETURN(const SsdBudget budget,
-                          SsdBudget::Divide(config.budget, config.directories.size()));
-  return std::unique_ptr<SsdStore>(
-      new SsdStore(config, budget, memory, cpu, std::move(report_commits)));
-}
-
 // Once a disk is unmounted, its path leads to the disk beneath, where nobody wants a new store.
-absl::Status SsdStore::CheckSameDisks() const {
-  for (size_t i = 0; i < devices_.size(); ++i) {
-    const std::string& directory = config_.directories[i];
-    if (DeviceOf(directory) == devices_[i] || ReadManifest(directory).value_or(std::nullopt))
-      continue;
-    return Error(Code::kUnavailable,
-                 "{} is on another file system than before; mount its disk again, or restart "
-                 "kvtierd to begin a store there",
-                 directory);
-  }
-  return absl::OkStatus();
+absl::Status SsdStore::CheckSameDisk() const {
+  if (!device_ || DeviceOf(directory_) == device_ ||
+      ReadManifest(directory_).value_or(std::nullopt))
+    return absl::OkStatus();
+  return Error(Code::kUnavailable,
+               "{} is on another file system than before; mount its disk again, or restart kvtierd "
+               "to begin a store there",
+               directory_);
 }
 
 absl::Status SsdStore::Open() {
-  KVTIER_RETURN_IF_ERROR(CheckSameDisks());
-  SsdConfig present = config_;
-  present.budget = budget().total;
-  KVTIER_ASSIGN_OR_RETURN(Directories directories, Directories::Open(present));
-  // A default may have been chosen while the disk was away, and must not cut the store down.
-  if (!config_.may_shrink && devices_.empty() && present.budget == config_.budget) {
-    Bytes data;
-    for (const fs::path& path : directories.paths) {
-      const fs::path file = path / kDataFileName;
-      data += std::min(AllocatedSize(file), FileState::Of(file).value_or(FileState()).size);
-    }
-    const size_t count = directories.paths.size();
-    if (data > budget().data) {
-      KVTIER_ASSIGN_OR_RETURN(const SsdBudget raised,
-                              SsdBudget::Divide(BudgetThatKeeps(data, data, count), count));
-      SetLimits(raised, min_free());
-    }
-  }
+  KVTIER_RETURN_IF_ERROR(CheckSameDisk());
   KVTIER_ASSIGN_OR_RETURN(
-      std::unique_ptr<DataFiles> files,
-      DataFiles::Open({directories.paths, budget().data, min_free(), config_.direct_io, &counts_},
-                      *backend_));
-  warning_ = directories.warning;
-  devices_.clear();
-  for (const std::string& directory : config_.directories) devices_.push_back(DeviceOf(directory));
+      Directory directory,
+      Directory::Open(directory_, config_.may_shrink ? budget().total : Bytes(0)));
+  KVTIER_ASSIGN_OR_RETURN(
+      std::unique_ptr<DataFile> files,
+      DataFile::Open({directory_, budget().data, min_free(), config_.direct_io, &counts_},
+                     *backend_));
+  warning_ = directory.was_emptied ? "starts empty: its manifest is missing or damaged" : "";
+  device_ = DeviceOf(directory_);
 
   const Lock index_lock(index_mutex_);
   {
@@ -111,36 +82,24 @@ absl::Status SsdStore::Open() {
       mode_.direct_io = false;
       mode_.fallback_reason += (mode_.fallback_reason.empty() ? "" : "; ") + refusal;
     }
-    directories_ = std::make_shared<Directories>(std::move(directories));
-    files_ = std::move(files);
+    open_directory_ = std::make_shared<Directory>(std::move(directory));
+    data_ = std::move(files);
   }
   KVTIER_RETURN_IF_ERROR(OpenIndex());
-  KVTIER_ASSIGN_OR_RETURN(const SsdBudget rest, PlanBudget(budget().total, min_free()));
-  SetLimits(rest, min_free());
+  set_aside_ = AllocatedSize(fs::path(directory_) / kDamagedIndexFileName);
   committer_.emplace([this](std::span<const IndexChange> changes) { return Commit(changes); },
                      report_commits_);
   return absl::OkStatus();
 }
 
 std::array<fs::path, 2> SsdStore::IndexPaths() const {
-  const fs::path index = directories_->paths.front() / kIndexFileName;
+  const fs::path index = open_directory_->path / kIndexFileName;
   return {index, index.string() + "-wal"};
 }
 
 absl::Status SsdStore::OpenIndex() {
   const auto [path, log] = IndexPaths();
-  const fs::path aside = directories_->paths.front() / kDamagedIndexFileName;
-  absl::StatusOr<std::unique_ptr<SsdIndex>> index = SsdIndex::Open(path, budget());
-  // SQLite's check takes a failed read for damage.
-  if (absl::IsDataLoss(index.status())) index = SsdIndex::Open(path, budget());
-  if (absl::IsDataLoss(index.status())) {
-    warning_ = fmt::format("the SSD tier starts empty: {}; it is set aside as {}",
-                           Message(index.status()), aside.string());
-    std::remove(log.c_str());
-    if (std::rename(path.c_str(), aside.c_str()) != 0)
-      return SystemError(errno, "cannot set {} aside", path.string());
-    index = SsdIndex::Open(path, budget());
-  }
+  auto index = SsdIndex::OpenOrSetAside(path, budget(), warning_);
   KVTIER_RETURN_IF_ERROR(Within(path.parent_path().string(), index.status()));
   KVTIER_ASSIGN_OR_RETURN(index_states_[0], FileState::Of(path));
   KVTIER_ASSIGN_OR_RETURN(index_states_[1], FileState::Of(log));
@@ -152,12 +111,12 @@ absl::Status SsdStore::OpenIndex() {
 absl::Status SsdStore::Recover(const RecordFilters& filters) {
   size_t dropped = 0;
   const auto keep_segment = [&](const SegmentRecord& record) {
-    const bool kept = files_->Cover(record.extents) && filters.keep_segment(record);
+    const bool kept = data_->Cover(record.extents) && filters.keep_segment(record);
     dropped += kept ? 0 : 1;
     return kept;
   };
   KVTIER_RETURN_IF_ERROR(WithIndex([&](SsdIndex& index) {
-    return index.Recover({filters.offer_namespace, keep_segment});
+    return index.Recover({filters.offer_namespace, keep_segment, filters.offer_learned});
   }));
   if (dropped > 0)
     warning_ = fmt::format(
@@ -170,8 +129,8 @@ absl::Status SsdStore::Recover(const RecordFilters& filters) {
 void SsdStore::Close() {
   committer_.reset();
   const Lock index_lock(index_mutex_);
-  if (index_ && CheckIndexFiles().ok() && files_->CheckStillThere().ok())
-    RestoreManifests(*directories_);
+  if (index_ && CheckIndexFiles().ok() && data_->CheckStillThere().ok())
+    RestoreManifest(*open_directory_);
   index_.reset();
   // Its rows would pass for good ones beside whatever has taken the data file's place.
   if (std::exchange(index_outlived_data_, false)) {
@@ -179,11 +138,11 @@ void SsdStore::Close() {
   }
   index_files_ = Bytes(0);
   // Closing a file can wait for the disk, so they go after the lock.
-  std::shared_ptr<const Directories> directories;
-  std::shared_ptr<DataFiles> files;
+  std::shared_ptr<const Directory> directory;
+  std::shared_ptr<DataFile> files;
   const Lock lock(mutex_);
-  directories.swap(directories_);
-  files.swap(files_);
+  directory.swap(open_directory_);
+  files.swap(data_);
 }
 
 absl::Status SsdStore::CheckIndexFiles() {
@@ -194,14 +153,14 @@ absl::Status SsdStore::CheckIndexFiles() {
 }
 
 absl::Status SsdStore::CheckIntact() {
-  if (!OpenDirectories()) return absl::UnavailableError("the store is closed");
+  if (!OpenDirectory()) return absl::UnavailableError("the store is closed");
   const Lock lock(index_mutex_);
   if (!index_) return absl::UnavailableError("the store is closed");
-  const absl::Status data = files_->CheckStillThere();
+  const absl::Status data = data_->CheckStillThere();
   const absl::Status index = CheckIndexFiles();
   index_outlived_data_ = index_outlived_data_ || (absl::IsDataLoss(data) && index.ok());
   for (const absl::Status& status :
-       {files_->sync_failure(), data, index, directories_->CheckManifests()})
+       {data_->sync_failure(), data, index, open_directory_->CheckManifest()})
     loss_.Update(status);
   return loss_;
 }
@@ -220,12 +179,13 @@ absl::Status SsdStore::WithIndex(absl::FunctionRef<absl::Status(SsdIndex&)> chan
 
 absl::Status SsdStore::Commit(std::span<const IndexChange> changes) {
   const auto lists_new_data = [](const IndexChange& change) {
-    return std::holds_alternative<SegmentRecord>(change);
+    return std::holds_alternative<SegmentRecord>(change) ||
+           std::holds_alternative<SetExtents>(change);
   };
   committing_since_ = Clock::now();
   committing_ = changes.size();
   absl::Status status = std::any_of(changes.begin(), changes.end(), lists_new_data)
-                            ? files_->Sync()
+                            ? data_->Sync()
                             : absl::OkStatus();
   if (status.ok()) status = WithIndex([&](SsdIndex& index) { return index.Commit(changes); });
   committing_ = 0;
@@ -233,14 +193,14 @@ absl::Status SsdStore::Commit(std::span<const IndexChange> changes) {
   return status;
 }
 
-std::shared_ptr<const Directories> SsdStore::OpenDirectories() const {
+std::shared_ptr<const Directory> SsdStore::OpenDirectory() const {
   const Lock lock(mutex_);
-  return directories_;
+  return open_directory_;
 }
 
-std::shared_ptr<DataFiles> SsdStore::OpenFiles() const {
+std::shared_ptr<DataFile> SsdStore::OpenData() const {
   const Lock lock(mutex_);
-  return files_;
+  return data_;
 }
 
 SsdStore::Mode SsdStore::mode() const {

@@ -9,8 +9,8 @@
 #include "kvtier/results.h"
 #include "storage/ssd/budget.h"
 #include "storage/ssd/committer.h"
-#include "storage/ssd/data_files.h"
-#include "storage/ssd/directories.h"
+#include "storage/ssd/data_file.h"
+#include "storage/ssd/directory.h"
 #include "storage/ssd/ssd_config.h"
 
 namespace kvtier {
@@ -33,9 +33,9 @@ struct SegmentIoResult {
   Timings timings;  // Queue, read or write, verify, and the codec.
 };
 
-// Carries out the SSD tier's transfers and index changes. Which extents are free is the cache
-// core's knowledge, not this class's. An index change is committed only after the data that was
-// written before it has been synced.
+// One store's files: it carries out the transfers and index changes for one directory, with a ring
+// and threads of its own. Which extents are free is the cache core's knowledge, not this class's.
+// An index change is committed only after the data that was written before it has been synced.
 //
 // The store is closed until Open, and can be closed and opened again. One thread does that, and
 // calls Recover. The rest is thread-safe; the calls from Read to Resize need an open store, and
@@ -50,16 +50,15 @@ class SsdStore {
     std::string fallback_reason;
   };
 
-  // Touches no disk. Transfers count memory offsets from `memory`. Checksums and the codec run on
-  // `cpu`. Commits are counted anew from each Open.
-  static absl::StatusOr<std::unique_ptr<SsdStore>> Create(const SsdConfig& config,
-                                                          std::byte* memory, ThreadPool& cpu,
-                                                          Committer::Report report_commits);
+  // Touches no disk, and begins with an equal share of the budget. Transfers count memory offsets
+  // from `memory`. Checksums and the codec run on `cpu`. Commits are counted anew from each Open.
+  SsdStore(const SsdConfig& config, std::string directory, std::byte* memory, ThreadPool& cpu,
+           Committer::Report report_commits);
   ~SsdStore();
 
   // Call Close after a failure too.
   absl::Status Open();
-  // Offers the records that lie within the data files, and erases those that are not kept.
+  // Offers the records that lie within the data file, and erases those that are not kept.
   absl::Status Recover(const RecordFilters& filters);
   // Commits what is left, if it can.
   void Close();
@@ -68,10 +67,10 @@ class SsdStore {
   absl::Status CheckIntact();
 
   // These describe the latest Open, for the thread that called it.
-  const Manifest& manifest() const { return directories_->manifest; }
-  Bytes addresses() const { return files_->addresses(); }
-  bool can_punch() const { return files_->can_punch(); }
-  // Why stored data had to be discarded, if it was.
+  const Manifest& manifest() const { return open_directory_->manifest; }
+  Bytes addresses() const { return data_->size(); }
+  bool can_punch() const { return data_->can_punch(); }
+  // Why stored data had to be discarded, if it was; a sentence without its subject.
   const std::string& warning() const { return warning_; }
 
   // A read starts at the next Dispatch, so that neighbours merge.
@@ -86,29 +85,29 @@ class SsdStore {
   using Answer = absl::AnyInvocable<void(const absl::Status&)>;
   void Probe(Answer answer);
   void Move(std::vector<SsdMove> moves, Answer answer);
-  // Also applies the latest SetLimits to the index.
+  // Also applies the latest SetShare to the index.
   void Resize(ExtentList holes, Bytes solid_below, bool compact, Answer answer);
 
-  // These block, but leave the disk alone while the store is closed. A larger budget than before is
-  // refused if the disk has no room for it.
-  absl::StatusOr<SsdBudget> PlanBudget(Bytes total, Bytes min_free) const;
+  // These block, but leave the disk alone while the store is closed.
+  // Fails if `share` is larger than before and the disk has no room for it.
+  absl::Status CheckRoomFor(Bytes share, Bytes min_free) const;
   absl::Status CheckReserve() const;
-  // Copies the latest of them into the manifest.
+  // Copies the most recently raised generations into the manifest.
   absl::Status SaveGenerations(const Generations& generations);
-  void RemoveDamagedIndex() const;
+  void RemoveDamagedIndex();
   Bytes DiskUsage() const;
 
   // These never wait for the disk.
-  void SetLimits(const SsdBudget& budget, Bytes min_free);
+  void SetShare(Bytes share);
+  void SetMinFree(Bytes min_free);
+  const std::string& directory() const { return directory_; }
   SsdBudget budget() const;
   Bytes min_free() const;
   Mode mode() const;
   SsdActivity activity() const;
 
  private:
-  SsdStore(const SsdConfig& config, SsdBudget budget, std::byte* memory, ThreadPool& cpu,
-           Committer::Report report_commits);
-  absl::Status CheckSameDisks() const;
+  absl::Status CheckSameDisk() const;
   absl::Status OpenIndex() ABSL_EXCLUSIVE_LOCKS_REQUIRED(index_mutex_);
   absl::Status Commit(std::span<const IndexChange> changes);
   // Runs `change` unless the index's files have been tampered with, and notes their new sizes.
@@ -116,8 +115,8 @@ class SsdStore {
   absl::Status CheckIndexFiles() ABSL_EXCLUSIVE_LOCKS_REQUIRED(index_mutex_);
   std::array<std::filesystem::path, 2> IndexPaths() const;
   // Null while the store is closed.
-  std::shared_ptr<const Directories> OpenDirectories() const;
-  std::shared_ptr<DataFiles> OpenFiles() const;
+  std::shared_ptr<const Directory> OpenDirectory() const;
+  std::shared_ptr<DataFile> OpenData() const;
   // In ssd_transfers.cc.
   absl::Status DecodeAndVerify(const SegmentIo& io, uint64_t checksum, Timings& timings);
   void PrepareAndWrite(SegmentIo io, Time ordered, Done done);
@@ -125,14 +124,15 @@ class SsdStore {
   absl::Status TransferAndWait(IoOp op, const ExtentList& on_disk, std::byte* memory);
 
   const SsdConfig config_;
+  const std::string directory_;
   const Committer::Report report_commits_;
   std::byte* const memory_;
   ThreadPool& cpu_;
   Mode backend_mode_;
   std::unique_ptr<IoBackend> backend_;
   IoScheduler scheduler_;
-  DataFiles::Counts counts_;
-  std::vector<dev_t> devices_;  // Of the configured directories, once they have been open.
+  DataFile::Counts counts_;
+  std::optional<dev_t> device_;  // Of the directory, once it has been open.
   std::string warning_;
 
   mutable Mutex mutex_;
@@ -140,8 +140,8 @@ class SsdStore {
   Bytes min_free_ ABSL_GUARDED_BY(mutex_);
   Mode mode_ ABSL_GUARDED_BY(mutex_);
   // Set under the lock. Whoever knows that the store is open reads them without it.
-  std::shared_ptr<const Directories> directories_;
-  std::shared_ptr<DataFiles> files_;
+  std::shared_ptr<const Directory> open_directory_;
+  std::shared_ptr<DataFile> data_;
 
   Mutex manifest_mutex_;
   Mutex index_mutex_;  // Held while waiting for the disk.
@@ -154,6 +154,7 @@ class SsdStore {
   std::atomic<uint64_t> committing_ = 0;
   std::atomic<Time> committing_since_{};
   std::atomic<Bytes> index_files_;
+  std::atomic<Bytes> set_aside_;  // What a damaged index takes.
   // Growing a file waits for the disk, which a thread that copies for warm hits must never do.
   ThreadPool grower_{"kvtier-grow", 1};
   std::optional<Committer> committer_;

@@ -31,7 +31,7 @@ void AddQueueTime(Timings& timings, Time ordered) {
 
 void SsdStore::Read(SegmentIo io, uint64_t checksum, Done done) {
   const Bytes stored = TotalSize(io.on_disk);
-  const std::vector<IoPiece> pieces = files_->Pieces(
+  const std::vector<IoPiece> pieces = data_->Pieces(
       io.on_disk, memory_, PartOf(io.in_memory, TotalSize(io.in_memory) - stored, stored));
   auto finish = [this, io = std::move(io), checksum, stored, ordered = Clock::now(),
                  done = std::move(done)](const IoResult& read) mutable {
@@ -66,10 +66,10 @@ absl::Status SsdStore::DecodeAndVerify(const SegmentIo& io, uint64_t checksum, T
 
 void SsdStore::Write(SegmentIo io, Done done) {
   const Time ordered = Clock::now();
-  if (files_->AreAllocated(io.on_disk))
+  if (data_->AreAllocated(io.on_disk))
     return PrepareAndWrite(std::move(io), ordered, std::move(done));
   grower_.Post([this, io = std::move(io), ordered, done = std::move(done)]() mutable {
-    if (absl::Status room = files_->Reserve(io.on_disk, Bytes(unallocated_in_flight_)); !room.ok())
+    if (absl::Status room = data_->Reserve(io.on_disk, Bytes(unallocated_in_flight_)); !room.ok())
       return done({std::move(room)});
     const uint64_t size = TotalSize(io.on_disk).count();
     unallocated_in_flight_ += size;
@@ -96,9 +96,9 @@ void SsdStore::PrepareAndWrite(SegmentIo io, Time ordered, Done done) {
     }
     result.stored = encoded ? encoded->size : TotalSize(io.on_disk);
     const std::vector<IoPiece> pieces =
-        encoded ? files_->Pieces(PartOf(io.on_disk, {}, result.stored), encoded->data.get(),
-                                 {{{}, result.stored}})
-                : files_->Pieces(io.on_disk, memory_, io.in_memory);
+        encoded ? data_->Pieces(PartOf(io.on_disk, {}, result.stored), encoded->data.get(),
+                                {{{}, result.stored}})
+                : data_->Pieces(io.on_disk, memory_, io.in_memory);
     scheduler_.Enqueue(IoOp::kWrite, pieces,
                        [result, ordered, encoded = std::move(encoded),
                         done = std::move(done)](const IoResult& written) mutable {

@@ -10,6 +10,8 @@ namespace kvtier {
 namespace {
 
 constexpr Bytes kMoveStep = MiB(4);
+// A damaged index is kept for inspection while it takes no more than this part of the share.
+constexpr uint64_t kShareForDamagedIndex = 8;
 
 struct alignas(kPageSize.count()) Page {
   std::array<std::byte, kPageSize.count()> bytes;
@@ -18,14 +20,14 @@ struct alignas(kPageSize.count()) Page {
 }  // namespace
 
 absl::Status SsdStore::CheckReserve() const {
-  const std::shared_ptr<DataFiles> files = OpenFiles();
+  const std::shared_ptr<DataFile> files = OpenData();
   return files ? files->CheckReserve() : absl::OkStatus();
 }
 
 absl::Status SsdStore::TransferAndWait(IoOp op, const ExtentList& on_disk, std::byte* memory) {
   std::promise<absl::Status> promise;
   std::future<absl::Status> done = promise.get_future();
-  scheduler_.Enqueue(op, files_->Pieces(on_disk, memory, {{Bytes(0), TotalSize(on_disk)}}),
+  scheduler_.Enqueue(op, data_->Pieces(on_disk, memory, {{Bytes(0), TotalSize(on_disk)}}),
                      [promise = std::move(promise)](const IoResult& result) mutable {
                        promise.set_value(result.status);
                      });
@@ -37,8 +39,8 @@ void SsdStore::Probe(Answer answer) {
   grower_.Post([this, answer = std::move(answer)]() mutable {
     Page page{};
     const ExtentList first = {{Bytes(0), kPageSize}};
-    absl::Status status = files_->Sync();
-    if (status.ok() && files_->Cover(first))
+    absl::Status status = data_->Sync();
+    if (status.ok() && data_->Cover(first))
       status = TransferAndWait(IoOp::kRead, first, page.bytes.data());
     answer(status);
   });
@@ -64,66 +66,51 @@ void SsdStore::Move(std::vector<SsdMove> moves, Answer answer) {
 
 void SsdStore::Resize(ExtentList holes, Bytes solid_below, bool compact, Answer answer) {
   grower_.Post([=, this, holes = std::move(holes), answer = std::move(answer)]() mutable {
-    absl::Status status = files_->Resize(std::move(holes), solid_below);
+    if (set_aside_.load() > budget().total / kShareForDamagedIndex) RemoveDamagedIndex();
+    absl::Status status = data_->Resize(std::move(holes), solid_below);
     status.Update(WithIndex([&](SsdIndex& index) { return index.Resize(budget(), compact); }));
     answer(status);
   });
 }
 
-absl::StatusOr<SsdBudget> SsdStore::PlanBudget(Bytes total, Bytes min_free) const {
-  const size_t count = config_.directories.size();
-  const std::shared_ptr<const Directories> directories = OpenDirectories();
-  if (!directories) return SsdBudget::Divide(total, count);
+absl::Status SsdStore::CheckRoomFor(Bytes share, Bytes min_free) const {
+  const std::shared_ptr<const Directory> directory = OpenDirectory();
   const Bytes used = DiskUsage();
-  for (size_t i = 0; i < count && total > std::max(budget().total, used); ++i) {
-    KVTIER_ASSIGN_OR_RETURN(const Bytes free, FreeSpace(directories->locks[i].get()));
-    if ((total - used) / count > free - std::min(free, min_free)) {
-      return Invalid(
-          "--ssd {} needs {} more than the store has, and the disk has {} free with --min-free {}; "
-          "lower it",
-          FormatSize(total), FormatSize((total - used) / count), FormatSize(free),
-          FormatSize(min_free));
-    }
-  }
-  const Bytes set_aside = AllocatedSize(directories->paths.front() / kDamagedIndexFileName);
-  if (set_aside <= total / 8) return SsdBudget::Divide(total, count, set_aside);
-  KVTIER_ASSIGN_OR_RETURN(const SsdBudget whole, SsdBudget::Divide(total, count));
-  RemoveDamagedIndex();
-  return whole;
+  if (!directory || share <= std::max(budget().total, used)) return absl::OkStatus();
+  KVTIER_ASSIGN_OR_RETURN(const Bytes free, FreeSpace(directory->lock.get()));
+  if (share - used <= free - std::min(free, min_free)) return absl::OkStatus();
+  return Invalid("needs {} more than {} has, and the disk has {} free with --min-free {}; lower it",
+                 FormatSize(share - used), directory_, FormatSize(free), FormatSize(min_free));
 }
 
-void SsdStore::RemoveDamagedIndex() const {
-  if (const std::shared_ptr<const Directories> directories = OpenDirectories())
-    std::remove((directories->paths.front() / kDamagedIndexFileName).c_str());
+void SsdStore::RemoveDamagedIndex() {
+  if (const std::shared_ptr<const Directory> directory = OpenDirectory())
+    std::remove((directory->path / kDamagedIndexFileName).c_str());
+  set_aside_ = Bytes(0);
 }
 
-// Only the first directory's generations count.
 absl::Status SsdStore::SaveGenerations(const Generations& generations) {
-  const std::shared_ptr<const Directories> directories = OpenDirectories();
-  if (!directories) return absl::OkStatus();
+  const std::shared_ptr<const Directory> directory = OpenDirectory();
+  if (!directory) return absl::OkStatus();
   const Lock lock(manifest_mutex_);
-  KVTIER_ASSIGN_OR_RETURN(std::optional<Manifest> manifest,
-                          ReadManifest(directories->paths.front()));
+  KVTIER_ASSIGN_OR_RETURN(std::optional<Manifest> manifest, ReadManifest(directory->path));
   // Any other manifest is not this store's to write.
-  if (!manifest || manifest->store_id != directories->manifest.store_id) return absl::OkStatus();
+  if (!manifest || manifest->store_id != directory->manifest.store_id) return absl::OkStatus();
   Generations merged = generations;
   merged.Merge(manifest->generations);
   merged = merged.Latest(kMostModelsInManifest);
   if (std::exchange(manifest->generations, merged) == merged) return absl::OkStatus();
-  return WriteManifest(directories->paths.front(), *manifest);
+  return WriteManifest(directory->path, *manifest);
 }
 
 Bytes SsdStore::DiskUsage() const {
   namespace fs = std::filesystem;
-  Bytes total;
-  if (!OpenDirectories()) return total;
-  for (const std::string& directory : config_.directories) {
-    total += AllocatedSize(directory);
-    std::error_code unreadable;
-    for (fs::directory_iterator next(directory, unreadable); next != fs::directory_iterator();
-         next.increment(unreadable))
-      total += AllocatedSize(next->path());
-  }
+  if (!OpenDirectory()) return {};
+  Bytes total = AllocatedSize(directory_);
+  std::error_code unreadable;
+  for (fs::directory_iterator next(directory_, unreadable); next != fs::directory_iterator();
+       next.increment(unreadable))
+    total += AllocatedSize(next->path());
   return total;
 }
 
@@ -137,11 +124,17 @@ Bytes SsdStore::min_free() const {
   return min_free_;
 }
 
-void SsdStore::SetLimits(const SsdBudget& budget, Bytes min_free) {
+void SsdStore::SetShare(Bytes share) {
+  const Bytes set_aside = set_aside_;
   const Lock lock(mutex_);
-  budget_ = budget;
+  budget_ = SsdBudget::Divide(share, config_.directories.size(),
+                              set_aside > share / kShareForDamagedIndex ? Bytes(0) : set_aside);
+}
+
+void SsdStore::SetMinFree(Bytes min_free) {
+  const Lock lock(mutex_);
   min_free_ = min_free;
-  if (files_) files_->set_min_free(min_free);
+  if (data_) data_->set_min_free(min_free);
 }
 
 }  // namespace kvtier

@@ -21,9 +21,8 @@ TEST_CASE("an SSD that keeps failing is taken out of service and tried again lat
   rig.Crash();
   rig.reads_to_fail = SIZE_MAX;
   for (int i = 0; i < 3; ++i) CHECK(rig.Restore("b").shortfall == Shortfall::kReadError);
-  CHECK(rig.cache().ssd_condition() == SsdCondition::kOutOfService);
-  CHECK_THAT(rig.cache().Status().ssd_reason,
-             IsError(Code::kUnavailable, "reads keep failing", "injected"));
+  CHECK(rig.StatusOf().condition == SsdCondition::kOutOfService);
+  CHECK_THAT(rig.StatusOf().reason, IsError(Code::kUnavailable, "reads keep failing", "injected"));
 
   const size_t io = rig.reads + rig.writes;
   CHECK(rig.Probe("aa").length == 0);
@@ -35,7 +34,7 @@ TEST_CASE("an SSD that keeps failing is taken out of service and tried again lat
 
   rig.reads_to_fail = 0;
   Pass(rig, 2);
-  CHECK(rig.cache().ssd_condition() == SsdCondition::kInService);
+  CHECK(rig.StatusOf().condition == SsdCondition::kInService);
   CHECK(rig.Restore("b").valid_length == 1);
   CHECK(rig.Indexed().contains("aaa"));
 }
@@ -46,18 +45,17 @@ TEST_CASE("a hung SSD ends the loads and flushes that wait for it and comes back
   rig.Crash();
   const TransferId load = Must(rig.StartLoad("a", rig.Acquire("a").lease, {}));
   rig.Wait(1h);
-  CHECK(rig.cache().ssd_condition() == SsdCondition::kInService);  // The daemon was stopped.
+  CHECK(rig.StatusOf().condition == SsdCondition::kInService);  // The daemon was stopped.
   for (int second = 0; second < 19; ++second) rig.Wait(1s);
-  CHECK_THAT(rig.cache().Status().ssd_reason,
-             IsError(Code::kUnavailable, "no read has finished for 20 s"));
+  CHECK_THAT(rig.StatusOf().reason, IsError(Code::kUnavailable, "no read has finished for 20 s"));
   CHECK(rig.ResultOf<LoadFinished>(load).value().shortfall == Shortfall::kReadError);
   for (int second = 0; second < 100; ++second) rig.Wait(1s);
-  CHECK(rig.cache().ssd_condition() == SsdCondition::kOutOfService);
+  CHECK(rig.StatusOf().condition == SsdCondition::kOutOfService);
   rig.Publish("b");
   CHECK_THAT(rig.ResultOf<FlushFinished>(rig.StartFlush()).value().status,
              IsError(Code::kUnavailable, "no read"));
   Pass(rig, 2);
-  CHECK(rig.cache().ssd_condition() == SsdCondition::kInService);
+  CHECK(rig.StatusOf().condition == SsdCondition::kInService);
 }
 
 TEST_CASE("reads that hang leave half of RAM to serve") {
@@ -73,12 +71,12 @@ TEST_CASE("a resize whose commit finds the disk full fails and is finished later
   CoreRig rig(CoreRig::Pages(4, 16));
   rig.Publish("aaaaaaaaaaaa");
   rig.commits_to_fail = 1;
-  const TransferId resize = rig.StartResize(CoreRig::Pages(4, 8), false);
+  const TransferId resize = rig.StartResize(CoreRig::Pages(4, 8).stores[0], false);
   rig.Settle();
   CHECK_THAT(rig.ResultOf<FlushFinished>(resize).value().status,
              IsError(Code::kInternal, "injected"));
   Pass(rig, 2);
-  CHECK(rig.cache().Status().ssd_excess == Bytes(0));
+  CHECK(rig.StatusOf().excess == Bytes(0));
   CHECK(rig.Indexed().size() == 8);
   // RAM alone has the last four, and one of them must make way for the reads.
   CHECK(rig.Restore("aaaaaaaaaaaa").valid_length == 11);
@@ -88,13 +86,13 @@ TEST_CASE("at the reserve the SSD serves reads and takes no writes until there i
   CoreRig rig(CoreRig::Pages(4, 16));
   rig.Publish("a");
   rig.Crash();
-  rig.cache().SetSsdReserve(absl::ResourceExhaustedError("nearly full"));
+  rig.cache().SetReserve(0, absl::ResourceExhaustedError("nearly full"));
   for (const char* chain : {"b", "c", "d", "e", "f"})
     CHECK(rig.Publish(chain) == std::vector{Outcome::kStored});
-  CHECK(rig.cache().ssd_condition() == SsdCondition::kReadOnly);
+  CHECK(rig.StatusOf().condition == SsdCondition::kReadOnly);
   CHECK(rig.Restore("a").valid_length == 1);
   CHECK(rig.Indexed().size() == 1);
-  rig.cache().SetSsdReserve(absl::OkStatus());
+  rig.cache().SetReserve(0, absl::OkStatus());
   rig.Settle();
   CHECK(rig.Indexed().size() == 4);
 }

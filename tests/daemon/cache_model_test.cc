@@ -143,10 +143,16 @@ class Churn {
   // With nothing else happening, everything that was started must end by itself.
   void WindDown() {
     rig_.reads_to_fail = rig_.writes_to_fail = rig_.commits_to_fail = rig_.copies_to_fail = 0;
-    rig_.cache().SetSsdReserve(absl::OkStatus());
+    rig_.failing_store = rig_.hung_store = std::nullopt;
+    if (closed_) rig_.OpenStore(*closed_);
+    for (size_t store = 0; store < config_.stores.size(); ++store)
+      rig_.cache().SetReserve(store, absl::OkStatus());
     Complete({Chore::kUnpin});
-    for (int second = 0; second < 3 || rig_.cache().ssd_condition() != SsdCondition::kInService;
-         ++second) {
+    const auto all_in_service = [&] {
+      return config_.stores.empty() ||
+             rig_.cache().Status().worst_store().condition == SsdCondition::kInService;
+    };
+    for (int second = 0; second < 3 || !all_in_service(); ++second) {
       REQUIRE(second < 70);
       rig_.Settle();
       rig_.Wait(std::chrono::seconds(1));
@@ -169,6 +175,7 @@ class Churn {
   };
 
   WorkerId AnyWorker() { return random_() % 2 == 0 ? CoreRig::kWorker : kOther; }
+  StoreId AnyStore() { return Below(config_.stores.size()); }
   uint32_t Below(size_t bound) { return random_() % bound; }
 
   void Publish() {
@@ -218,20 +225,35 @@ class Churn {
   void Operate() {
     Cache& cache = rig_.cache();
     const unsigned roll = Below(8);
+    if (roll < 4 && config_.stores.empty()) return;
     if (roll < 3) {
-      CacheConfig smaller = config_;
-      smaller.ssd = RoundDown(config_.ssd / (1 + roll), kPageSize);
-      if (config_.ssd > Bytes(0)) started_.push_back(rig_.StartResize(smaller, Below(2) == 0));
+      StoreSize smaller = config_.stores.front();
+      smaller.data = RoundDown(smaller.data / (1 + roll), kPageSize);
+      started_.push_back(rig_.StartResize(smaller, Below(2) == 0, AnyStore()));
     } else if (roll == 3) {
-      cache.SetSsdReserve(Below(2) == 0 ? absl::OkStatus() : absl::ResourceExhaustedError("full"));
+      cache.SetReserve(AnyStore(),
+                       Below(2) == 0 ? absl::OkStatus() : absl::ResourceExhaustedError("full"));
     } else {
       Complete({std::array{Chore::kRemoveIdle, Chore::kEvictDown, Chore::kPin,
                            Chore::kUnpin}[roll - 4]});
     }
   }
 
+  // One store at a time fails, hangs or is closed, until the next call.
+  void BreakOrMendStore() {
+    if (config_.stores.size() < 2) return;
+    if (closed_) rig_.OpenStore(*std::exchange(closed_, std::nullopt));
+    rig_.failing_store = rig_.hung_store = std::nullopt;
+    const unsigned roll = Below(4);
+    if (roll == 0) rig_.failing_store = AnyStore();
+    if (roll == 1) rig_.hung_store = AnyStore();
+    if (roll == 2) rig_.CloseStore(*(closed_ = AnyStore()));
+    for (int second = 0; roll == 1 && Below(40) > 0 && second < 25; ++second)
+      rig_.Wait(std::chrono::seconds(1));
+  }
+
   void Complete(Sweep sweep) {
-    sweep.down_to = config_.ssd / 4;
+    sweep.down_to = rig_.cache().Status().capacity[Tier::kSsd] / 4;
     while (rig_.cache().Continue(sweep)) {
     }
   }
@@ -246,13 +268,14 @@ class Churn {
     if (roll == 14) ++(random_() % 2 == 0 ? rig_.writes_to_fail : rig_.commits_to_fail);
     if (roll == 15) started_.push_back(rig_.StartFlush());
     if (roll == 18) ++rig_.copies_to_fail;
-    if (roll == 19 && random_() % 4 == 0) rig_.cache().EmptyGpuPool(Below(2));
+    if (roll == 19) BreakOrMendStore();
     if (roll == 16) {
       rig_.cache().DetachWorker(kOther);
       rig_.Attach(kOther);
     }
     if (roll == 17 && random_() % 4 == 0) {
       rig_.Crash();
+      closed_.reset();
       rig_.Attach(kOther);
       started_.clear();
       views_.clear();
@@ -263,6 +286,7 @@ class Churn {
   const CacheConfig config_;
   const Shape shape_;
   std::mt19937 random_;
+  std::optional<StoreId> closed_;
   std::vector<Held> leases_;
   std::vector<TransferId> started_;
   std::vector<std::pair<TransferId, WorkerId>> views_;
@@ -273,13 +297,18 @@ TEST_CASE("under churn and faults no page is wrong and nothing hangs or leaks") 
   CAPTURE(seed);
   const uint64_t ram = std::array{6, 16, 48}[seed % 3];
   const uint64_t ssd = std::array{0, 12, 64, 200}[seed / 3 % 4];
-  CacheConfig config = CoreRig::Pages(ram, ssd);
+  const size_t stores = GENERATE(1, 3);
+  if (ssd == 0 && stores > 1) return;
+  CAPTURE(stores);
+  CacheConfig config = CoreRig::Pages(ram, ssd / stores, stores);
   config.policy.kind = GENERATE(PolicyKind::kLru, PolicyKind::kBenefit);
   // The rig's clock jumps, which would make every tier look too slow to use.
   config.policy.fixed_costs = seed % 13 != 0;
   CAPTURE(Name(config.policy.kind));
-  if (seed % 2 == 0) config.ssd_headroom = config.ssd / 16;
-  if (seed % 7 == 0) config.index = KiB(8);
+  for (StoreSize& store : config.stores) {
+    if (seed % 2 == 0) store.headroom = store.data / 16;
+    if (seed % 7 == 0) store.index = KiB(8);
+  }
   if (seed % 11 == 0) config.max_entries = 24;
   config.copy_window = config.device_copy_window = kPageSize * 8;
   config.gpu = kPageSize * (seed / 2 % 3) * 5;
@@ -287,6 +316,8 @@ TEST_CASE("under churn and faults no page is wrong and nothing hangs or leaks") 
   Shape shape{.tokens_per_segment = Tokens(1)};
   if (seed % 5 == 0) shape = {Tokens(1), {{.replicated = true}, {HitRule::kSnapshot}}, 2, 1};
   CoreRig rig(config, shape);
+  rig.can_punch = seed % 17 > 2;
+  rig.Crash();
   rig.encodes = seed / 12 % 3 == 0;
   rig.pages_of = [](const std::string& key) { return 1 + std::hash<std::string>()(key) % 3; };
 
@@ -301,6 +332,9 @@ TEST_CASE("under churn and faults no page is wrong and nothing hangs or leaks") 
   const Bytes saved = kPageSize * (rig.encodes ? status.counters.tiers[Tier::kSsd].segments : 0);
   CHECK(status.unique <= status.used[Tier::kRam] + status.used[Tier::kSsd] + saved);
   CHECK(status.counters.tiers[Tier::kSsd].segments >= rig.Indexed().size());
+  for (size_t store = 0; store < status.stores.size(); ++store)
+    CHECK(status.stores[store].segments >= rig.Indexed(store).size());
+  CHECK(status.pinned + status.SumOfStores(&StoreStatus::pinned) == Bytes(0));
   // A leaked pin or extent would leave less than the whole of RAM for one segment.
   rig.pages_of = [&, usual = rig.pages_of](const std::string& key) {
     return key == "z" ? ram : usual(key);

@@ -199,7 +199,7 @@ TEST_CASE("a failed write fails the flush and is tried again") {
   rig.Wait(std::chrono::seconds(1));
   rig.Settle();
   CHECK(rig.Indexed().size() == 1);
-  CHECK(rig.cache().Status().write_error.ok());
+  CHECK(rig.StatusOf().write_error.ok());
 }
 
 TEST_CASE("a flush ends only after the commit of everything before it") {
@@ -256,7 +256,8 @@ TEST_CASE("each GPU has a pool of its own, and a GPU hit is one only for a worke
   CHECK(rig.reads == 2);
 
   rig.Restore("ab", CoreRig::OnGpu(1));
-  rig.cache().EmptyGpuPool(0);
+  rig.copies_to_fail = 1;
+  CHECK(rig.Restore("ab", CoreRig::OnGpu(0)).shortfall == Shortfall::kDeviceError);
   CHECK(rig.Probe("ab", 0, {1}) == on_gpu);
   CHECK(rig.Probe("ab", 0, {0}).PositionsIn(Tier::kGpu) == 0);
 }

@@ -323,7 +323,7 @@ TEST_CASE("the default SSD budget takes half of a small disk and nothing of a fu
 
 TEST_CASE("a default SSD budget keeps a whole store, on a full disk and beyond the default") {
   const auto dir = Must(bench::TempDir::Create());
-  const Bytes data = Must(SsdBudget::Divide(MiB(20), 1)).data;
+  const Bytes data = SsdBudget::Divide(MiB(20)).data;
   WriteFile(dir / "kvtier.data", std::string(data.count(), 'x'));
   Config config = Must(Load(fmt::format("ssd_dir = '{}'\nmin_free = '1000TiB'", dir.path())));
   CHECK(config.ssd.budget == MiB(20));
@@ -331,6 +331,21 @@ TEST_CASE("a default SSD budget keeps a whole store, on a full disk and beyond t
   Must(FitSsd(config));
   CHECK(config.ssd.budget == MiB(20));
   CHECK_THAT(config.warnings.back(), Catch::Contains("keeps that size"));
+}
+
+TEST_CASE("a budget that was meant for more disks is lowered and an absurd one is refused") {
+  const auto dir = Must(bench::TempDir::Create());
+  const Bytes disk(std::filesystem::space(dir.path()).capacity);
+  const auto load = [&](Bytes budget) {
+    return Load(fmt::format("ssd_dir = '{}'\nssd = '{}B'", dir.path(), budget.count()));
+  };
+  WriteFile(dir / "notes", "");
+  CHECK_FALSE(load(disk * 3).ok());  // No store is there that a refusal would keep from serving.
+  WriteFile(dir / "kvtier.data", std::string(8192, 'x'));
+  const Config config = Must(load(disk * 3));
+  CHECK(config.ssd.budget < disk);
+  CHECK_THAT(config.warnings.back(), Catch::Contains("the SSD tier takes"));
+  CHECK_FALSE(load(disk * 1024).ok());
 }
 
 TEST_CASE("the packaged file shows every setting with its default and marks the live ones") {

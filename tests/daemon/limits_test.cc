@@ -98,7 +98,7 @@ TEST_CASE(
   const auto store = [&](uint32_t name) {
     const TransferId id{name + 1};
     Must(cache.StartPublish({id, CoreRig::kWorker, open(name), 0, {{0, 0, KiB(4)}}, Time::max()}));
-    cache.CopyDone(id, 0, true);
+    cache.Complete(daemon::CopyDone{id, 0, true});
     cache.Confirm(id);
     cache.TakeOrders();
   };

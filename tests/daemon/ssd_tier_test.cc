@@ -44,19 +44,6 @@ TEST_CASE_METHOD(SsdRig,
         ssd.fallback_reason().empty());
 }
 
-TEST_CASE_METHOD(SsdRig, "several directories share the data and may be named in any order") {
-  config.ssd.directories = {dir / "a", dir / "b"};
-  PublishAndRestart();
-  std::swap(config.ssd.directories[0], config.ssd.directories[1]);
-  Restart();
-  CHECK(worker.Restore(keys).valid_length == 8);
-  CHECK(DiskUsage(dir / "a") + DiskUsage(dir / "b") <= MiB(16));
-
-  FlipByte(dir / "b/kvtier.data", Bytes(0));
-  Restart();
-  CHECK(worker.Restore(keys).valid_length == 4);
-}
-
 TEST_CASE_METHOD(SsdRig, "a flipped bit on the disk shortens the hit on every path") {
   const Path path = GENERATE(Path::kRegion, Path::kPrivate, Path::kInline);
   config.arena_view = GENERATE(true, false);

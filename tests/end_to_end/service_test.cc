@@ -148,7 +148,8 @@ TEST_CASE("a hung disk does not keep the service from starting and is used once 
   CHECK(health.code == 0);
   CHECK_THAT(health.out, Catch::StartsWith("degraded: the SSD tier is out_of_service"));
 
-  WriteFile(manifest, "");
+  std::filesystem::rename(manifest, service.dir / "fifo");
+  WriteFile(service.dir / "fifo", "");
   REQUIRE(Eventually([&] { return service.Ssd().state() == "in_service"; }));
   CHECK(Must(service.admin().Flush()).ssd_segments() == 4);
 }

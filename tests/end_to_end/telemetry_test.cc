@@ -124,7 +124,7 @@ TEST_CASE("the counters agree with what the client sent and with the kernel") {
   CHECK(metrics.Sum("logical_bytes_total", {"publish"}) == 10 * chain);
   CHECK(metrics.Sum("logical_bytes_total", {"restore"}) == 3 * chain);
   CHECK(metrics.Sum("unique_bytes") == 9 * chain);
-  CHECK(metrics.Sum("copied_bytes_total") == 11 * chain);  // A view copies nothing.
+  CHECK(metrics.Sum("copied_bytes_total") == 12 * chain);
   CHECK(metrics.Sum("allocated_bytes_total", {"ssd"}) == 9 * chain);
   CHECK(metrics.Sum("transient_peak_bytes") == chain);
   CHECK(metrics.Sum("transient_bytes") + metrics.Sum("queue_depth") == 0);
@@ -133,6 +133,9 @@ TEST_CASE("the counters agree with what the client sent and with the kernel") {
   CHECK(metrics.Sum("tier_events_total", {"ssd", "hit"}) == 3);
   CHECK(metrics.Sum("tier_events_total", {"cold_fallback", "not_stored"}) == 9);
   CHECK(metrics.Sum("tier_events_total", {"ram", "promotion"}) == 3 * length);
+  // A hit in RAM is read through a view, for which the daemon copies nothing.
+  CHECK(worker.Restore(ChainNamed(2, length), Path::kPrivate).valid_length == length);
+  CHECK(Scrape(daemon.Status()).Sum("copied_bytes_total") == 12 * chain);
   CHECK(metrics.Sum("tier_events_total", {"ram", "demotion"}) == 8 * length);
   for (const char* name : {"ssd_busy_seconds_total", "cpu_seconds_total", "compaction_debt_bytes",
                            "file_operations_total"})

@@ -26,7 +26,7 @@ std::vector<SegmentRecord> RowsOf(const std::string& dir) {
   for (const char* name : {"kvtier.index", "kvtier.index-wal"})
     WriteFile(copy / name, ReadFile(dir + "/" + name));
   std::vector<SegmentRecord> rows;
-  Must(Must(SsdIndex::Open(copy / "kvtier.index", Must(SsdBudget::Divide(kBudget, 1))))
+  Must(Must(SsdIndex::Open(copy / "kvtier.index", SsdBudget::Divide(kBudget)))
            ->Recover({[](const NamespaceRecord&) {},
                       [&](const SegmentRecord& row) {
                         rows.push_back(row);

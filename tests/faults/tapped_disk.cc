@@ -6,7 +6,7 @@
 #include <filesystem>
 
 #include "base/errors.h"
-#include "storage/ssd/directories.h"
+#include "storage/ssd/directory.h"
 #include "storage/ssd/io_backend.h"
 
 namespace kvtier {

@@ -29,6 +29,7 @@ SegmentRecord NextRow(FuzzInput& input, int64_t row) {
                        static_cast<uint32_t>(input.Number() % 3),
                        Bytes(input.Number())};
   record.pinned = input.Byte() > 200;
+  record.usage = {UnixTime(input.Number()), static_cast<uint32_t>(input.Number())};
   record.extents = input.Byte() < 200
                        ? ExtentList{{kPageSize * input.Number(), Padded(record.size)}}
                        : DecodeExtents(input.Text(input.Byte() % 40)).value_or(ExtentList());
@@ -36,23 +37,24 @@ SegmentRecord NextRow(FuzzInput& input, int64_t row) {
 }
 
 void Check(FuzzInput input) {
-  const CacheConfig config = CacheConfig::For(KiB(64), KiB(512), MiB(1));
+  const CacheConfig config = CacheConfig::For(KiB(64), {StoreSize::For(KiB(512), MiB(1))});
   CacheConfig chosen = config;
   chosen.policy.kind = static_cast<PolicyKind>(input.Byte() % 2);
   Cache cache(chosen);
   KVTIER_INVARIANT(cache
-                       .Recover([&](const RecordFilters& filters) {
-                         for (const int64_t row : {1, 2})
-                           OfferNamespace(input, filters, NamespaceRow{row});
-                         for (int64_t row = 3; !input.empty(); ++row) {
-                           if (const SegmentRecord record = NextRow(input, row);
-                               IsWellFormed(record))
-                             filters.keep_segment(record);
-                         }
-                         return absl::OkStatus();
-                       })
+                       .Recover(0,
+                                [&](const RecordFilters& filters) {
+                                  for (const int64_t row : {1, 2})
+                                    OfferNamespace(input, filters, NamespaceRow{row});
+                                  for (int64_t row = 3; !input.empty(); ++row) {
+                                    if (const SegmentRecord record = NextRow(input, row);
+                                        IsWellFormed(record))
+                                      filters.keep_segment(record);
+                                  }
+                                  return absl::OkStatus();
+                                })
                        .ok());
-  KVTIER_INVARIANT(cache.Status().used[Tier::kSsd] <= config.ssd);
+  KVTIER_INVARIANT(cache.Status().used[Tier::kSsd] <= config.stores[0].data);
   for (const Chore chore : {Chore::kUnpin, Chore::kEvictDown}) {
     for (Sweep sweep{chore}; cache.Continue(sweep);) {
     }

@@ -69,7 +69,7 @@ TEST_CASE("a tier's speed counts overlapping transfers once and a stall as it la
   CHECK(speed.WantsSample(now += 5min));
 
   speed.Begin(one, now);
-  speed.promised = {2, MiB(200)};
+  speed.expected = {2, MiB(200)};
   CHECK(speed.QueueSeconds(now) == Approx(0.3));
   CHECK(speed.QueueSeconds(now + 5s) == Approx(5.2));
   speed.End(one, now + 10ms);
@@ -89,11 +89,11 @@ TEST_CASE("routing stops where restoring stops paying and says why") {
     return CheapestRoute(costs, Time(), space, 0, 0, options);
   };
   CHECK(route(MiB(50)).length == 3);
-  costs.speeds[Tier::kRam].promised = {256, GiB(12)};
+  costs.speeds[Tier::kRam].expected = {256, GiB(12)};
   CHECK(route(MiB(50)).length == 3);
   CHECK(route(MiB(500)).length == 1);
   CHECK(route(MiB(500)).declined.reason == Reason::kSlowerThanPrefill);
-  costs.speeds[Tier::kSsd].promised = {1, GiB(1)};
+  costs.speeds[Tier::kSsd].expected = {1, GiB(1)};
   CHECK(route(MiB(50)).length == 1);
   CHECK(route(MiB(50)).declined.reason == Reason::kQueueTooLong);
   CHECK(*route(MiB(50)).declined.terms.queue_seconds == Approx(0.537).epsilon(0.01));

@@ -70,6 +70,20 @@ TEST_CASE_METHOD(HistoryRig, "a class's chance of reuse is learned and follows a
   CHECK(run(60000, 1) == Approx(0.1).margin(0.05));
 }
 
+TEST_CASE_METHOD(HistoryRig, "what has been learned carries over to another process") {
+  for (uint32_t next = 0; next < 3000; ++next) {
+    history.Pass(1);
+    Request({next});
+    if (next >= 20 && next % 10 < 8) Request({next - 20});
+  }
+  HistoryRig restarted;
+  restarted.Request({0});
+  restarted.history.Relearn("something else");
+  CHECK(restarted.Chance(0) < 0.5);
+  restarted.history.Relearn(history.Learned());
+  CHECK(restarted.Chance(0) == Approx(Chance(2999)).margin(0.02));
+}
+
 TEST_CASE_METHOD(HistoryRig, "the history is bounded and forgets the oldest first") {
   std::vector<uint32_t> chain(100);
   size_t largest = 0;

@@ -29,7 +29,7 @@ TEST_CASE("a segment's checksum covers its store and its whole identity") {
 
 TEST_CASE("a manifest with any damaged byte reads as missing") {
   const auto dir = Must(bench::TempDir::Create());
-  Manifest manifest{std::string(kStoreIdBytes, 'i'), 1, 2};
+  Manifest manifest{std::string(kStoreIdBytes, 'i'), {}, 1, 2};
   manifest.generations.Raise("model", kOneInvalidation, {});
   Must(WriteManifest(dir.path(), manifest));
   CHECK(Must(ReadManifest(dir.path())) == manifest);
@@ -43,26 +43,74 @@ TEST_CASE("a manifest with any damaged byte reads as missing") {
 TEST_CASE("a directory with a newer format or other files is refused untouched") {
   const auto dir = Must(bench::TempDir::Create());
   const auto [name, content, cause] = GENERATE(table<std::string, std::string, std::string>(
-      {{"kvtier.manifest", WithChecksum(std::string("KVTIER\r\n\2\0\0\0", 12)), "format 2"},
+      {{"kvtier.manifest", WithChecksum(std::string("KVTIER\r\n\3\0\0\0", 12)), "format 3"},
        {"thesis.tex", "text", "thesis.tex"}}));
   WriteFile(dir / name, content);
-  CHECK_THAT(Directories::Open({{dir.path()}, MiB(8)}).status(),
+  CHECK_THAT(Directory::Open(dir.path()).status(),
              IsError(Code::kFailedPrecondition, dir.path(), cause));
   CHECK(ReadFile(dir / name) == content);
   CHECK(std::distance(fs::directory_iterator(dir.path()), {}) == 1);
 }
 
-TEST_CASE("a forgotten directory or a disk smaller than the budget is refused untouched") {
+TEST_CASE(
+    "no store is begun on a disk that is smaller than its share but one that is there opens") {
   const auto dir = Must(bench::TempDir::Create());
-  const SsdConfig whole{{dir / "a", dir / "b"}, MiB(8)};
-  const std::string store_id = Must(Directories::Open(whole)).manifest.store_id;
-  WriteFile(dir / "a/kvtier.data", std::string(MiB(2).count(), 'x'));
-  CHECK_THAT(Directories::Open({{dir / "a"}, MiB(8)}).status(),
-             IsError(Code::kFailedPrecondition, "store of 2 directories"));
-  CHECK_THAT(Directories::Open({{dir / "c"}, GiB(1 << 20)}).status(),
+  CHECK_THAT(Directory::Open(dir / "a", GiB(1 << 20)).status(),
              IsError(Code::kUnavailable, "mounted"));
-  CHECK_FALSE(fs::exists(dir / "c"));
-  CHECK(Must(Directories::Open(whole)).manifest.store_id == store_id);
+  CHECK_FALSE(fs::exists(dir / "a"));
+  const std::string store_id = Must(Directory::Open(dir / "a")).manifest.store_id;
+  CHECK(Must(Directory::Open(dir / "a", GiB(1 << 20))).manifest.store_id == store_id);
+}
+
+TEST_CASE("shares are as equal as their bounds allow and never exceed the total") {
+  using Sizes = std::vector<Bytes>;
+  const Sizes none(3), any(3, GiB(1));
+  CHECK(ShareOut(MiB(90), none, any) == Sizes{MiB(30), MiB(30), MiB(30)});
+  CHECK(ShareOut(MiB(90), {MiB(50), MiB(4), MiB(25)}, any) == Sizes{MiB(50), MiB(15), MiB(25)});
+  CHECK(ShareOut(MiB(90), none, {MiB(50), MiB(4), MiB(45)}) == Sizes{MiB(43), MiB(4), MiB(43)});
+}
+
+TEST_CASE("the share that keeps a store's data and rows is enough and the least") {
+  std::mt19937_64 random(1);
+  for (int round = 0; round < 500; ++round) {
+    const size_t stores = 1 + random() % 64;
+    const Bytes share = kSmallestShare + kPageSize * (random() >> (32 + random() % 32));
+    const SsdBudget parts = SsdBudget::Divide(share, stores);
+    CAPTURE(stores, share.count());
+    REQUIRE(parts.data + parts.index + parts.log + KiB(64) <= share);
+    const Bytes least = ShareThatKeeps(parts.data, parts.records, stores);
+    // Rounding lets the parts of a larger share be a page smaller.
+    REQUIRE(least <= share + kPageSize * 4);
+    REQUIRE(SsdBudget::Divide(least, stores).data >= parts.data);
+    REQUIRE(SsdBudget::Divide(least, stores).records >= parts.records);
+  }
+}
+
+TEST_CASE("an index keeps tenants, notes, uses and what was learned") {
+  const auto dir = Must(bench::TempDir::Create());
+  const SsdBudget budget = SsdBudget::Divide(MiB(64));
+  const std::optional<std::string> tenant =
+      GENERATE(as<std::optional<std::string>>(), std::nullopt, "", "team");
+  const NamespaceRecord space{NamespaceRow{1}, {9}, 2, "model", {Tokens(16)}, tenant};
+  SegmentRecord segment{SegmentRow{2},          space.row, "key", "", 0, Bytes(5), 7,
+                        {{Bytes(0), kPageSize}}};
+  segment.note = std::string("a\0note", 6);
+  const std::string learned(32000, 'l');
+  const Usage usage{UnixTime(1800000000123), 1 << 21};
+  Must(Must(SsdIndex::Open(dir / "index", budget))
+           ->Commit(std::vector<IndexChange>{space, segment, SetUsage{segment.row, usage},
+                                             SetLearned{"old"}, SetLearned{learned},
+                                             SetExtents{segment.row, {{MiB(1), kPageSize}}}}));
+  segment.usage = usage;
+  segment.extents = {{MiB(1), kPageSize}};
+  size_t found = 0;
+  Must(Must(SsdIndex::Open(dir / "index", budget))
+           ->Recover({[&](const NamespaceRecord& record) { found += record == space ? 1 : 0; },
+                      [&](const SegmentRecord& record) {
+                        return (found += record == segment ? 1 : 0) > 0;
+                      },
+                      [&](std::string_view state) { found += state == learned ? 1 : 0; }}));
+  CHECK(found == 3);
 }
 
 TEST_CASE("no store is begun where a listed disk is not mounted") {
@@ -74,13 +122,13 @@ TEST_CASE("no store is begun where a listed disk is not mounted") {
              IsError(Code::kUnavailable, dir / "nvme", "not mounted"));
   Must(CheckMounted(dir / "nvme2/kv", fstab.c_str()));
   Must(CheckMounted("/proc/kv", fstab.c_str()));
-  Must(Directories::Open({{dir / "nvme/kv"}, MiB(8)}));
+  Must(Directory::Open(dir / "nvme/kv"));
   Must(CheckMounted(dir / "nvme/kv", fstab.c_str()));
 }
 
 TEST_CASE("an index that is charged by its costs stays within its budget under random churn") {
   const auto dir = Must(bench::TempDir::Create());
-  const SsdBudget budget = Must(SsdBudget::Divide(MiB(16), 1));
+  const SsdBudget budget = GENERATE(SsdBudget::Divide(MiB(16)), SsdBudget::Divide(MiB(4), 8));
   const NamespaceRecord space{NamespaceRow{1},
                               {9},
                               2,
@@ -103,14 +151,20 @@ TEST_CASE("an index that is charged by its costs stays within its budget under r
                                  0,
                                  kPageSize * extents,
                                  random(),
-                                 ExtentList(extents, {GiB(row), kPageSize})};
-      for (charged += IndexCost(key_bytes, extents); charged > budget.records();) {
+                                 ExtentList(extents, {GiB(row), kPageSize}),
+                                 false,
+                                 {UnixTime(1800000000000), 1 << 21}};
+      for (charged += IndexCost(key_bytes, extents); charged > budget.records;) {
         const auto victim = std::next(rows.begin(), random() % rows.size());
         charged -= IndexCost(victim->second.key.size(), victim->second.extents.size());
         changes.emplace_back(rows.extract(victim).key());
       }
       changes.emplace_back(rows[record.row] = record);
       if (row % 3000 != 2999) continue;
+      for (auto& [id, used] : rows) {
+        if (random() % 4 > 0)
+          changes.emplace_back(SetUsage{id, used.usage = {UnixTime(row << 28), 1U << 30}});
+      }
       Must(index->Commit(std::exchange(changes, {})));
       REQUIRE(Bytes(fs::file_size(dir / "index")) <= budget.index);
       REQUIRE(Bytes(fs::file_size(dir / "index-wal")) <= budget.log);

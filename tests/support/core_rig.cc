@@ -59,18 +59,33 @@ void Mark(std::vector<int>& users, const ExtentList& extents, bool writing, bool
   }
 }
 
+std::optional<StoreId> StoreOf(const Order& order) {
+  const auto* of_store = std::get_if<StoreOrder>(&order);
+  return of_store == nullptr ? std::nullopt : std::optional(of_store->store);
+}
+
+template <typename Job>
+const Job* JobOf(const Order& order) {
+  return StoreOf(order) ? std::get_if<Job>(&std::get<StoreOrder>(order).job) : nullptr;
+}
+
+absl::Status Injected(bool fail) {
+  return fail ? absl::InternalError("injected") : absl::OkStatus();
+}
+
 bool TakeOne(size_t& count) { return count > 0 && count-- > 0; }
 
 }  // namespace
 
-CacheConfig CoreRig::Pages(uint64_t ram, uint64_t ssd) {
-  CacheConfig config = CacheConfig::For(kPageSize * ram, kPageSize * ssd, MiB(64));
-  config.ssd_headroom = {};
-  return config;
+CacheConfig CoreRig::Pages(uint64_t ram, uint64_t ssd, size_t stores) {
+  return CacheConfig::For(kPageSize * ram,
+                          std::vector(ssd == 0 ? 0 : stores, StoreSize{kPageSize * ssd, MiB(64)}));
 }
 
 CoreRig::CoreRig(const CacheConfig& config, Shape shape)
-    : config_(config), shape_(std::move(shape)), ssd_(config.ssd / kPageSize) {
+    : config_(config), shape_(std::move(shape)) {
+  for (const StoreSize& size : config.stores)
+    disks_.push_back({std::vector<Page>(size.data / kPageSize)});
   Boot();
 }
 
@@ -79,36 +94,65 @@ void CoreRig::Boot() {
   ram_users_.assign(ram_.size(), 0);
   gpu_.assign(config_.gpu_pools, std::vector(config_.gpu / kPageSize, kGarbage));
   gpu_users_.assign(config_.gpu_pools, std::vector(config_.gpu / kPageSize, 0));
-  ssd_users_.assign(ssd_.size(), 0);
   cache_ = std::make_unique<Cache>(config_);
-  Must(cache_->Recover([&](const RecordFilters& filters) {
-    std::set<NamespaceRow> used;
-    for (const auto& [row, record] : namespace_rows_) filters.offer_namespace(record);
-    for (const auto& [row, record] : segment_rows_) {
-      Expect(filters.keep_segment(record), "recovery refuses a committed row");
-      used.insert(record.space);
-    }
-    std::erase_if(namespace_rows_, [&](const auto& entry) { return !used.contains(entry.first); });
-    return absl::OkStatus();
-  }));
   cache_->AdvanceTo(now_);
+  for (size_t store = 0; store < disks_.size(); ++store) OpenStore(store);
   Attach(kWorker);
 }
 
-void CoreRig::Attach(WorkerId worker) {
-  Must(cache_->OpenNamespace(worker, {.model = "model", .shape = shape_}));
+void CoreRig::OpenStore(StoreId store) {
+  Disk& disk = disks_[store];
+  disk.users.assign(disk.pages.size(), 0);
+  disk.uncommitted.clear();
+  disk.committed = 0;
+  const auto scan = [&](const RecordFilters& filters) {
+    std::set<NamespaceRow> used;
+    filters.offer_learned(disk.learned);
+    for (const auto& [row, record] : disk.namespaces) filters.offer_namespace(record);
+    std::erase_if(disk.segments, [&](const auto& entry) {
+      const bool kept = filters.keep_segment(entry.second);
+      // Another store may have taken the segment over since.
+      Expect(kept || disks_.size() > 1, "recovery refuses a committed row");
+      if (kept) used.insert(entry.second.space);
+      return !kept;
+    });
+    std::erase_if(disk.namespaces, [&](const auto& entry) { return !used.contains(entry.first); });
+    return absl::OkStatus();
+  };
+  Must(cache_->Recover(store, scan, kPageSize * disk.pages.size(), can_punch));
+}
+
+void CoreRig::CloseStore(StoreId store) {
+  cache_->DetachStore(store, absl::UnavailableError("closed"));
+  while (!cache_->StoreIsIdle(store)) Expect(Step(), "a closed store never comes to rest");
+  Collect();
+  std::erase_if(waiting_, [&](const Order& order) { return StoreOf(order) == store; });
+  while (cache_->ForgetStore(store)) {
+  }
+}
+
+void CoreRig::Attach(WorkerId worker, std::optional<std::string> tenant) {
+  Must(cache_->OpenNamespace(worker,
+                             {.model = "model", .shape = shape_, .tenant = std::move(tenant)}));
 }
 
 void CoreRig::Crash() {
   Collect();
   for (const Order& order : waiting_) {
-    if (const auto* torn = std::get_if<WriteSegment>(&order))
-      ssd_.at(PagesIn(torn->ssd).front()) = kGarbage;
+    if (const auto* torn = JobOf<WriteSegment>(order))
+      disks_[*StoreOf(order)].pages.at(PagesIn(torn->ssd).front()) = kGarbage;
   }
   waiting_.clear();
-  uncommitted_.clear();
-  committed_ = 0;
   Boot();
+}
+
+void CoreRig::LoseStore(StoreId store) {
+  disks_[store] = {std::vector<Page>(disks_[store].pages.size())};
+  Crash();
+}
+
+bool CoreRig::Fails(StoreId store, size_t& to_fail) const {
+  return failing_store == store || TakeOne(to_fail);
 }
 
 void CoreRig::Wait(Duration time) {
@@ -132,7 +176,7 @@ std::vector<CoreRig::Page> CoreRig::Content(const Call& call, const SegmentRef& 
 }
 
 CoreRig::Call CoreRig::CallFor(const std::string& chain, Part part) const {
-  Call call{.chain = chain, .shard = part.shard, .pool = part.site.pool.value_or(0)};
+  Call call{.chain = chain, .shard = part.shard, .pool = part.site.pool};
   for (uint32_t position = part.from; position < std::min<size_t>(part.to, chain.size());
        ++position) {
     call.segments.push_back(
@@ -176,9 +220,9 @@ TransferId CoreRig::StartFlush() {
   return id;
 }
 
-TransferId CoreRig::StartResize(const CacheConfig& sizes, bool give_back) {
+TransferId CoreRig::StartResize(const StoreSize& size, bool give_back, StoreId store) {
   const TransferId id{++last_id_};
-  cache_->StartSsdResize(id, sizes, give_back);
+  cache_->StartResize(id, store, size, give_back);
   Collect();
   return id;
 }
@@ -206,9 +250,10 @@ void CoreRig::Collect() {
 }
 
 void CoreRig::Accept(Order order) {
-  if (auto* change = std::get_if<ChangeIndex>(&order)) {
-    if (uncommitted_.empty()) waiting_.emplace_back(CommitIndex{});
-    uncommitted_.push_back(std::move(change->change));
+  if (const auto* change = JobOf<ChangeIndex>(order)) {
+    std::vector<IndexChange>& uncommitted = disks_[*StoreOf(order)].uncommitted;
+    if (uncommitted.empty()) waiting_.emplace_back(StoreOrder{*StoreOf(order), CommitIndex{}});
+    uncommitted.push_back(change->change);
   } else if (const auto* notice = std::get_if<Notice>(&order);
              notice != nullptr && !std::holds_alternative<PublishStaged>(notice->event)) {
     const auto expect_copied = [&](uint32_t length) {
@@ -229,25 +274,24 @@ void CoreRig::Accept(Order order) {
              "a transfer finished under a running copy");
     }
     Expect(results_.emplace(notice->transfer, notice->event).second, "a transfer finished twice");
-  } else if (!std::holds_alternative<CommitIndex>(order) &&
-             !std::holds_alternative<ViewClosed>(order)) {
+  } else if (JobOf<CommitIndex>(order) == nullptr && !std::holds_alternative<ViewClosed>(order)) {
     Occupy(order, true);
     waiting_.push_back(std::move(order));
   }
 }
 
 void CoreRig::Occupy(const Order& order, bool begin) {
-  if (const auto* read = std::get_if<ReadSegment>(&order)) {
-    Mark(ssd_users_, read->ssd, false, begin);
+  if (const auto* read = JobOf<ReadSegment>(order)) {
+    Mark(disks_[*StoreOf(order)].users, read->ssd, false, begin);
     Mark(ram_users_, read->ram, true, begin);
-  } else if (const auto* write = std::get_if<WriteSegment>(&order)) {
+  } else if (const auto* write = JobOf<WriteSegment>(order)) {
     Mark(ram_users_, write->ram, false, begin);
-    Mark(ssd_users_, write->ssd, true, begin);
-  } else if (const auto* resize = std::get_if<ResizeSsd>(&order)) {
-    Mark(ssd_users_, resize->holes, true, begin);
+    Mark(disks_[*StoreOf(order)].users, write->ssd, true, begin);
+  } else if (const auto* resize = JobOf<ResizeStore>(order)) {
+    Mark(disks_[*StoreOf(order)].users, resize->holes, true, begin);
   } else if (const auto* copy = std::get_if<CopySegments>(&order)) {
     for (const CopyItem& item : copy->items)
-      Mark(item.tier == Tier::kGpu ? gpu_users_[calls_.at(copy->transfer).pool] : ram_users_,
+      Mark(item.tier == Tier::kGpu ? gpu_users_[*calls_.at(copy->transfer).pool] : ram_users_,
            item.extents, copy->direction == Direction::kFromWorker, begin);
   } else if (const auto* promotion = std::get_if<PromoteSegment>(&order)) {
     Mark(ram_users_, promotion->ram, false, begin);
@@ -258,8 +302,13 @@ void CoreRig::Occupy(const Order& order, bool begin) {
 bool CoreRig::Step(size_t choice) {
   Collect();
   std::vector<size_t> ready;
+  // As in the daemon, a commit that keeps failing is tried again only after a while.
+  const bool resting = now_ < next_failing_commit_;
   for (size_t i = 0; i < waiting_.size(); ++i) {
-    const bool held_back = (stall_writes && std::holds_alternative<WriteSegment>(waiting_[i])) ||
+    const bool held_back = (stall_writes && JobOf<WriteSegment>(waiting_[i]) != nullptr) ||
+                           (hung_store && StoreOf(waiting_[i]) == hung_store) ||
+                           (resting && failing_store == StoreOf(waiting_[i]) &&
+                            JobOf<CommitIndex>(waiting_[i]) != nullptr) ||
                            (!confirm && std::holds_alternative<Notice>(waiting_[i]));
     if (!held_back) ready.push_back(i);
   }
@@ -269,7 +318,7 @@ bool CoreRig::Step(size_t choice) {
   waiting_.erase(chosen);
   Occupy(order, false);
   std::visit(Overloaded{[&](const Notice& staged) { cache_->Confirm(staged.transfer); },
-                        [&](const CommitIndex&) { Commit(); }, [](const ChangeIndex&) {},
+
                         [](const ViewClosed&) {}, [&](const auto& transfer) { Finish(transfer); }},
              order);
   Collect();
@@ -280,104 +329,130 @@ void CoreRig::Settle() {
   for (size_t steps = 0; Step(); ++steps) Expect(steps < 100000, "the core never comes to rest");
 }
 
-void CoreRig::Finish(const ReadSegment& order) {
+void CoreRig::Finish(const StoreOrder& order) {
+  const StoreId store = order.store;
+  std::visit(Overloaded{[&](const CommitIndex&) { Commit(store); }, [](const ChangeIndex&) {},
+                        [&](const ProbeStore&) {
+                          ++probes;
+                          cache_->Complete(ProbeDone{store, Injected(Fails(store, reads_to_fail))});
+                        },
+                        [&](const ResizeStore& resize) {
+                          Put(disks_[store].pages, resize.holes,
+                              std::vector(PagesIn(resize.holes).size(), kGarbage));
+                          cache_->Complete(ResizeDone{store});
+                        },
+                        [&](const auto& transfer) { Finish(store, transfer); }},
+             order.job);
+}
+
+void CoreRig::Finish(StoreId store, const ReadSegment& order) {
   ++reads;
-  std::vector<Page> pages = Get(ssd_, order.ssd);
+  const Disk& disk = disks_[store];
+  std::vector<Page> pages = Get(disk.pages, order.ssd);
   if (pages.size() < PagesIn(order.ram).size())
     pages.push_back(Content(order.identity.key, order.identity.slot).back());
   Put(ram_, order.ram, pages);
   const bool right = Get(ram_, order.ram) == Content(order.identity.key, order.identity.slot);
-  Expect(right || damaged_pages_.contains(PagesIn(order.ssd).front()),
+  Expect(right || disk.damaged_pages.contains(PagesIn(order.ssd).front()),
          "the SSD lost a segment that nobody damaged");
-  cache_->ReadDone(order.segment,
-                   TakeOne(reads_to_fail) ? absl::InternalError("injected")
-                   : right                ? absl::OkStatus()
-                                          : absl::DataLossError("damaged"),
-                   {});
+  const bool fail = Fails(store, reads_to_fail);
+  cache_->Complete(
+      ReadDone{order.segment, fail || right ? Injected(fail) : absl::DataLossError("damaged")});
 }
 
-void CoreRig::Finish(const WriteSegment& order) {
+void CoreRig::Finish(StoreId store, const WriteSegment& order) {
   ++writes;
+  Disk& disk = disks_[store];
   Expect(Get(ram_, order.ram) == Content(order.identity.key, order.identity.slot),
          "a write takes wrong pages from RAM");
-  for (const uint64_t page : PagesIn(order.ssd)) damaged_pages_.erase(page);
-  const bool fail = TakeOne(writes_to_fail);
-  Put(ssd_, order.ssd,
+  for (const uint64_t page : PagesIn(order.ssd)) disk.damaged_pages.erase(page);
+  const bool fail = Fails(store, writes_to_fail);
+  Put(disk.pages, order.ssd,
       fail ? std::vector(PagesIn(order.ssd).size(), kGarbage) : Get(ram_, order.ram));
-  for (const auto& [row, record] : segment_rows_) {
+  for (const auto& [row, record] : disk.segments) {
     for (const Extent& listed : record.extents) {
       for (const Extent& written : order.ssd)
         Expect(listed.end() <= written.offset || written.end() <= listed.offset,
                "a write lands on a committed row's pages");
     }
   }
-  cache_->WriteDone(order.segment,
-                    fail ? absl::StatusOr<uint64_t>(absl::InternalError("injected")) : 0,
-                    encodes && TotalSize(order.ssd) > kPageSize ? kPageSize : Bytes(0));
+  cache_->Complete(WriteDone{order.segment, Injected(fail), 0,
+                             encodes && TotalSize(order.ssd) > kPageSize ? kPageSize : Bytes(0)});
+}
+
+void CoreRig::Finish(StoreId store, const MoveExtents& order) {
+  Disk& disk = disks_[store];
+  for (const auto& [from, to] : order.moves) {
+    Put(disk.pages, to, Get(disk.pages, from));
+    if (disk.damaged_pages.contains(PagesIn(from).front()))
+      disk.damaged_pages.insert(PagesIn(to).front());
+  }
+  cache_->Complete(ResizeDone{store});
 }
 
 void CoreRig::Finish(const CopySegments& order) {
-  if (TakeOne(copies_to_fail)) return cache_->CopyDone(order.transfer, order.batch, false);
   Call& call = calls_.at(order.transfer);
+  if (TakeOne(copies_to_fail))
+    return cache_->Complete(CopyDone{order.transfer, order.batch, false, call.pool});
   ++batches;
   for (const CopyItem& item : order.items) {
     ++copies;
     const std::vector<Page> content = Content(call, call.segments.at(item.request_index));
     if (order.direction == Direction::kFromWorker) Put(ram_, item.extents, content);
-    Expect(Get(item.tier == Tier::kGpu ? gpu_[call.pool] : ram_, item.extents) == content,
+    Expect(Get(item.tier == Tier::kGpu ? gpu_[*call.pool] : ram_, item.extents) == content,
            "a load delivers wrong pages");
     call.copied.insert(item.request_index);
   }
-  cache_->CopyDone(order.transfer, order.batch, true);
+  cache_->Complete(CopyDone{order.transfer, order.batch, true});
 }
 
 void CoreRig::Finish(const PromoteSegment& order) {
   const bool succeeded = !TakeOne(copies_to_fail);
   if (succeeded) Put(gpu_[order.pool], order.gpu, Get(ram_, order.ram));
-  cache_->PromotionDone(order.pool, order.segment, succeeded);
+  cache_->Complete(PromotionDone{order.pool, order.segment, succeeded});
 }
 
-void CoreRig::Finish(const ProbeSsd& /*order*/) {
-  ++probes;
-  cache_->SsdProbeDone(TakeOne(reads_to_fail) ? absl::InternalError("injected") : absl::OkStatus());
-}
-
-void CoreRig::Finish(const ResizeSsd& order) {
-  Put(ssd_, order.holes, std::vector(PagesIn(order.holes).size(), kGarbage));
-  cache_->SsdResizeDone(absl::OkStatus());
-}
-
-void CoreRig::Commit() {
-  if (TakeOne(commits_to_fail)) {
-    waiting_.emplace_back(CommitIndex{});
-    return cache_->IndexCommitted(committed_, absl::InternalError("injected"));
+void CoreRig::Commit(StoreId store) {
+  Disk& disk = disks_[store];
+  if (Fails(store, commits_to_fail)) {
+    waiting_.emplace_back(StoreOrder{store, CommitIndex{}});
+    next_failing_commit_ = now_ + std::chrono::seconds(1);
+    return cache_->Complete(CommitDone{store, Injected(true), disk.committed});
   }
-  for (const IndexChange& change : uncommitted_) {
+  for (const IndexChange& change : disk.uncommitted) {
     std::visit(
-        Overloaded{[&](const NamespaceRecord& record) {
-                     Expect(namespace_rows_.emplace(record.row, record).second,
-                            "a row id is reused");
-                   },
-                   [&](const SegmentRecord& record) {
-                     Expect(segment_rows_.emplace(record.row, record).second, "a row id is reused");
-                   },
-                   [&](const SetParent& link) { segment_rows_.at(link.row).parent = link.parent; },
-                   [&](const SetPin& pin) { segment_rows_.at(pin.row).pinned = pin.pinned; },
-                   [&](NamespaceRow row) {
-                     Expect(namespace_rows_.erase(row) == 1, "an unknown row is erased");
-                   },
-                   [&](SegmentRow row) {
-                     Expect(segment_rows_.erase(row) == 1, "an unknown row is erased");
-                   }},
+        Overloaded{
+            [&](const NamespaceRecord& record) {
+              NamespaceRecord& listed = disk.namespaces[record.row];
+              Expect(listed.model.empty() || (record.tenant && !listed.tenant),
+                     "a row id is reused");
+              listed = record;
+            },
+            [&](const SegmentRecord& record) {
+              Expect(disk.namespaces.contains(record.space), "a row has no namespace");
+              Expect(disk.segments.emplace(record.row, record).second, "a row id is reused");
+            },
+            [&](const SetParent& link) { disk.segments.at(link.row).parent = link.parent; },
+            [&](const SetPin& pin) { disk.segments.at(pin.row).pinned = pin.pinned; },
+            [&](const SetExtents& move) { disk.segments.at(move.row).extents = move.extents; },
+            [&](const SetUsage& use) { disk.segments.at(use.row).usage = use.usage; },
+            [&](const SetLearned& state) { disk.learned = state.learned; },
+            [&](NamespaceRow row) {
+              Expect(disk.namespaces.erase(row) == 1, "an unknown row is erased");
+            },
+            [&](SegmentRow row) {
+              Expect(disk.segments.erase(row) == 1, "an unknown row is erased");
+            }},
         change);
   }
   Bytes cost;
-  for (const auto& [row, record] : namespace_rows_) cost += IndexCost(record);
-  for (const auto& [row, record] : segment_rows_)
+  for (const auto& [row, record] : disk.namespaces) cost += IndexCost(record);
+  for (const auto& [row, record] : disk.segments)
     cost += IndexCost(record.key.size(), record.extents.size());
-  Expect(cost <= config_.index, "the index is over its budget");
-  committed_ += std::exchange(uncommitted_, {}).size();
-  cache_->IndexCommitted(committed_, absl::OkStatus());
+  // A segment that is moved can be split, which its row is charged for afterwards.
+  Expect(cost <= config_.stores[store].index || !can_punch, "the index is over its budget");
+  disk.committed += std::exchange(disk.uncommitted, {}).size();
+  cache_->Complete(CommitDone{store, absl::OkStatus(), disk.committed});
 }
 
 void CoreRig::CheckView(TransferId view) {
@@ -404,25 +479,31 @@ LoadFinished CoreRig::Restore(const std::string& chain, Site site) {
 }
 
 void CoreRig::DamageOnSsd(const std::string& key) {
-  for (const auto& [row, record] : segment_rows_) {
-    if (record.key != KeyOf(key)) continue;
-    const uint64_t page = PagesIn(record.extents).front();
-    ssd_.at(page) = kGarbage;
-    damaged_pages_.insert(page);
+  for (Disk& disk : disks_) {
+    for (const auto& [row, record] : disk.segments) {
+      if (record.key != KeyOf(key)) continue;
+      const uint64_t page = PagesIn(record.extents).front();
+      disk.pages.at(page) = kGarbage;
+      disk.damaged_pages.insert(page);
+    }
   }
 }
 
 SegmentRecord& CoreRig::RowOf(const std::string& key) {
-  const auto found = std::ranges::find_if(
-      segment_rows_, [&](const auto& row) { return row.second.key == KeyOf(key); });
-  REQUIRE(found != segment_rows_.end());
+  auto& rows = disks_.front().segments;
+  const auto found =
+      std::ranges::find_if(rows, [&](const auto& row) { return row.second.key == KeyOf(key); });
+  REQUIRE(found != rows.end());
   return found->second;
 }
 
-std::map<std::string, std::string> CoreRig::Indexed() const {
+std::map<std::string, std::string> CoreRig::Indexed(std::optional<StoreId> store) const {
   std::map<std::string, std::string> keys;
-  for (const auto& [row, record] : segment_rows_)
-    keys[PrefixOf(record.key)] = PrefixOf(record.parent);
+  for (size_t id = 0; id < disks_.size(); ++id) {
+    for (const auto& [row, record] : disks_[id].segments) {
+      if (store.value_or(id) == id) keys[PrefixOf(record.key)] = PrefixOf(record.parent);
+    }
+  }
   return keys;
 }
 

@@ -24,14 +24,20 @@ class CoreRig {
 
   static Site OnGpu(GpuPoolId pool) { return {true, pool}; }
 
-  // Sizes in pages, with no headroom and a roomy index.
-  static CacheConfig Pages(uint64_t ram, uint64_t ssd);
+  // Sizes in pages, with no headroom and a roomy index. `ssd` is the size of each store.
+  static CacheConfig Pages(uint64_t ram, uint64_t ssd, size_t stores = 1);
   explicit CoreRig(const CacheConfig& config, Shape shape = {.tokens_per_segment = Tokens(1)});
 
   Cache& cache() { return *cache_; }
-  void Attach(WorkerId worker);
+  StoreStatus StatusOf(StoreId store = 0) const { return cache_->Status().stores.at(store); }
+  void Attach(WorkerId worker, std::optional<std::string> tenant = std::nullopt);
   // Loses RAM, running transfers and uncommitted index changes, and recovers.
   void Crash();
+  // A crash, after which the store is empty.
+  void LoseStore(StoreId store);
+  // Closes a store of the running cache as the daemon does, and opens it again.
+  void CloseStore(StoreId store);
+  void OpenStore(StoreId store);
   void Wait(Duration time);
 
   // These start something. A segment has `pages_of(key)` pages.
@@ -50,7 +56,7 @@ class CoreRig {
   absl::StatusOr<TransferId> StartView(const std::string& chain, LeaseId lease, Part part);
   TransferId StartFlush();
   // Up to the size that the rig was made with.
-  TransferId StartResize(const CacheConfig& sizes, bool give_back);
+  TransferId StartResize(const StoreSize& size, bool give_back, StoreId store = 0);
   Acquired Acquire(const std::string& chain, uint32_t have = 0, std::string_view request_id = "",
                    WorkerId worker = kWorker, const LoaderPools& pools = {});
   Hit Probe(const std::string& chain, uint32_t have = 0, const LoaderPools& pools = {});
@@ -77,13 +83,19 @@ class CoreRig {
   void DamageOnSsd(const std::string& key);
   // Its committed row, to damage before a crash.
   SegmentRecord& RowOf(const std::string& key);
-  // The keys that the committed index lists, with their parents.
-  std::map<std::string, std::string> Indexed() const;
+  // The keys that the committed indexes list, with their parents.
+  std::map<std::string, std::string> Indexed(std::optional<StoreId> store = std::nullopt) const;
+  std::optional<std::string> IndexedTenant() const {
+    return disks_[0].namespaces.begin()->second.tenant;
+  }
 
   std::function<uint64_t(const std::string&)> pages_of = [](const std::string&) { return 1; };
   bool confirm = true;  // Whether Step confirms staged publishes.
   bool stall_writes = false;
-  bool encodes = false;  // A segment of several pages takes one less on the SSD.
+  bool can_punch = true;                 // From the next time that a store is opened.
+  bool encodes = false;                  // A segment of several pages takes one less on the SSD.
+  std::optional<StoreId> failing_store;  // Fails every order.
+  std::optional<StoreId> hung_store;     // Finishes none.
   size_t reads_to_fail = 0;
   size_t writes_to_fail = 0;
   size_t commits_to_fail = 0;
@@ -101,20 +113,32 @@ class CoreRig {
     uint32_t shard = 0;
     std::vector<SegmentRef> segments;  // With positions in the whole chain.
     std::set<size_t> copied;
-    GpuPoolId pool = 0;
+    std::optional<GpuPoolId> pool;
+  };
+
+  struct Disk {
+    std::vector<Page> pages;
+    std::vector<int> users;
+    std::set<uint64_t> damaged_pages;
+    std::map<NamespaceRow, NamespaceRecord> namespaces;
+    std::map<SegmentRow, SegmentRecord> segments;
+    std::string learned;
+    std::vector<IndexChange> uncommitted;
+    uint64_t committed = 0;
   };
 
   void Boot();
+  bool Fails(StoreId store, size_t& to_fail) const;
   void Collect();
   void Accept(Order order);
   void Occupy(const Order& order, bool begin);
-  void Finish(const ReadSegment& order);
-  void Finish(const WriteSegment& order);
   void Finish(const CopySegments& order);
   void Finish(const PromoteSegment& order);
-  void Finish(const ProbeSsd& order);
-  void Finish(const ResizeSsd& order);
-  void Commit();
+  void Finish(const StoreOrder& order);
+  void Finish(StoreId store, const ReadSegment& order);
+  void Finish(StoreId store, const WriteSegment& order);
+  void Finish(StoreId store, const MoveExtents& order);
+  void Commit(StoreId store);
   Call CallFor(const std::string& chain, Part part) const;
   std::vector<Page> Content(const std::string& key, uint32_t slot) const;
   std::vector<Page> Content(const Call& call, const SegmentRef& segment) const;
@@ -123,19 +147,14 @@ class CoreRig {
   const Shape shape_;
   std::unique_ptr<Cache> cache_;
   Time now_;
+  Time next_failing_commit_;
   uint64_t last_id_ = 0;
 
   std::vector<Page> ram_;
-  std::vector<Page> ssd_;
-  std::vector<int> ram_users_;  // Readers, or -1 for a writer.
-  std::vector<int> ssd_users_;
+  std::vector<int> ram_users_;          // Readers, or -1 for a writer.
   std::vector<std::vector<Page>> gpu_;  // By pool.
   std::vector<std::vector<int>> gpu_users_;
-  std::set<uint64_t> damaged_pages_;
-  std::map<NamespaceRow, NamespaceRecord> namespace_rows_;
-  std::map<SegmentRow, SegmentRecord> segment_rows_;
-  std::vector<IndexChange> uncommitted_;
-  uint64_t committed_ = 0;
+  std::vector<Disk> disks_;  // By store.
 
   std::deque<Order> waiting_;
   std::map<TransferId, Call> calls_;

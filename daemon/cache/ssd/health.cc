@@ -1,4 +1,4 @@
-#include "daemon/cache/ssd_health.h"
+#include "daemon/cache/ssd/health.h"
 
 #include "base/errors.h"
 
@@ -13,17 +13,17 @@ constexpr std::chrono::seconds kLongestTick{1};
 // Writes are tried again each second, so a lack of space that lasts keeps renewing this.
 constexpr std::chrono::seconds kNoSpaceMemory{3};
 
-std::string_view Name(SsdHealth::Op op) { return NameFrom(op, {"read", "write", "commit"}); }
+std::string_view Name(StoreHealth::Op op) { return NameFrom(op, {"read", "write", "commit"}); }
 
 }  // namespace
 
-void SsdHealth::Begin(Op op) {
+void StoreHealth::Begin(Op op) {
   Lane& lane = lanes_[op];
   if (lane.running++ == 0) lane.stalled = {};
   lane.begun_since_failure = true;
 }
 
-void SsdHealth::End(Op op, const absl::Status& status) {
+void StoreHealth::End(Op op, const absl::Status& status) {
   Lane& lane = lanes_[op];
   if (op == Op::kCommit) Begin(op);
   --lane.running;
@@ -40,7 +40,7 @@ void SsdHealth::End(Op op, const absl::Status& status) {
   }
 }
 
-void SsdHealth::Tick(Duration passed, bool awaits_commit) {
+void StoreHealth::Tick(Duration passed, bool awaits_commit) {
   bool busy = false;
   for (const Op op : {Op::kRead, Op::kWrite, Op::kCommit}) {
     Lane& lane = lanes_[op];
@@ -55,49 +55,46 @@ void SsdHealth::Tick(Duration passed, bool awaits_commit) {
   if (serves() || busy || context_.now < next_probe_) return;
   next_probe_ = Time::max();
   probing_ = true;
-  context_.orders.emplace_back(ProbeSsd{});
+  context_.Tell(store_, ProbeStore{});
 }
 
-void SsdHealth::TakeOut(Op op, absl::Status why) {
+void StoreHealth::TakeOut(Op op, absl::Status why) {
   if (!serves()) return;
   outage_ = std::move(why);
   culprit_ = op;
-  context_.costs.ssd_serves = false;
   ScheduleProbe();
 }
 
-void SsdHealth::ScheduleProbe() {
+void StoreHealth::ScheduleProbe() {
   wait_ = std::clamp<Duration>(wait_ * 2, kShortestWait, kLongestWait);
   next_probe_ = context_.now + wait_;
 }
 
-void SsdHealth::Detach(absl::Status why) {
+void StoreHealth::Detach(absl::Status why) {
   attached_ = false;
   outage_ = std::move(why);
-  context_.costs.ssd_serves = false;
   next_probe_ = Time::max();
 }
 
-void SsdHealth::Attach() {
+void StoreHealth::Attach() {
   attached_ = true;
   ProbeDone(absl::OkStatus());
 }
 
-void SsdHealth::ProbeDone(const absl::Status& status) {
+void StoreHealth::ProbeDone(const absl::Status& status) {
   probing_ = false;
   if (!attached_) return;
   outage_ = status;
-  context_.costs.ssd_serves = status.ok();
   lanes_ = {};
   if (!status.ok()) ScheduleProbe();
 }
 
-SsdCondition SsdHealth::condition() const {
+SsdCondition StoreHealth::condition() const {
   if (!serves()) return SsdCondition::kOutOfService;
   return reason().ok() ? SsdCondition::kInService : SsdCondition::kReadOnly;
 }
 
-absl::Status SsdHealth::reason() const {
+absl::Status StoreHealth::reason() const {
   if (!outage_.ok()) return outage_;
   return reserve_.ok() ? no_space_ : reserve_;
 }

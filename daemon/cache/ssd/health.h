@@ -4,24 +4,26 @@
 
 namespace kvtier::daemon {
 
-// Decides whether the SSD is used. It is read-only while its file system is short of space. It is
-// out of service once one kind of operation has failed three times running, or has stopped
-// finishing, and comes back when a probe succeeds. The wait before a probe doubles while the fault
-// keeps returning. It is also out of service, and not probed, while it is detached.
-class SsdHealth {
+// Decides whether one store is used.
+//  - The store is read-only while its file system is short of space.
+//  - It goes out of service once one kind of operation has failed three times running, or has
+//    stopped finishing. It comes back when a probe succeeds. The wait before a probe doubles while
+//    the fault keeps returning.
+//  - It is also out of service, and not probed, while it is detached; see StoreAttachment.
+class StoreHealth {
  public:
   enum class Op : uint8_t { kRead, kWrite, kCommit };
 
-  explicit SsdHealth(CoreContext& context) : context_(context) {}
+  StoreHealth(CoreContext& context, StoreId store) : context_(context), store_(store) {}
 
   // Commits have no Begin: the core does not know how the changes are grouped.
   void Begin(Op op);
   void End(Op op, const absl::Status& status);
   void Tick(Duration passed, bool awaits_commit);
   void ProbeDone(const absl::Status& status);
+  // Not OK while the file system has no more free than the operator's reserve.
   void SetReserve(absl::Status status) { reserve_ = std::move(status); }
 
-  // See SsdAttachment.
   void Detach(absl::Status why);
   void Attach();
   bool attached() const { return attached_; }
@@ -40,6 +42,7 @@ class SsdHealth {
   absl::Status reason() const;
 
  private:
+  // The operations of one kind.
   struct Lane {
     size_t running = 0;
     Duration stalled{};
@@ -52,6 +55,7 @@ class SsdHealth {
   void ScheduleProbe();
 
   CoreContext& context_;
+  const StoreId store_;
   EnumArray<Op, 3, Lane> lanes_;
   absl::Status reserve_;
   absl::Status no_space_;  // From the latest write or commit.

@@ -2,39 +2,39 @@
 
 #include <filesystem>
 #include <string>
-#include <vector>
 
 #include "base/posix.h"
 #include "storage/ssd/manifest.h"
-#include "storage/ssd/ssd_config.h"
 
 namespace kvtier {
 
 inline constexpr const char* kDataFileName = "kvtier.data";
 inline constexpr const char* kIndexFileName = "kvtier.index";
-
 inline constexpr const char* kDamagedIndexFileName = "kvtier.index.damaged";
+// Made when a striped store is converted, and about to replace the index; see unstripe.h.
+inline constexpr const char* kOwnIndexFileName = "kvtier.index.own";
 
-// A store's directories, locked against other daemons for as long as this lives.
-struct Directories {
-  // The mistakes in `config`: a directory that holds other files or a newer format, belongs to a
-  // store of another number of directories or, with `mind_locks`, is locked. A disk that fails is
-  // no mistake. Changes nothing.
-  static std::vector<absl::Status> Refusals(const SsdConfig& config, bool mind_locks);
-  // Creates directories that are missing, and leaves untouched those that Refusals names. If the
-  // manifests do not form one whole store, the directories are emptied and a new store begins.
-  static absl::StatusOr<Directories> Open(const SsdConfig& config);
+// A store's directory, locked against other daemons for as long as this lives.
+struct Directory {
+  // Fails if naming `path` is a mistake: it holds other files or a newer format or, with
+  // `mind_locks`, is locked. A disk that fails is no mistake. Changes nothing.
+  static absl::Status Refusal(const std::string& path, bool mind_locks);
+  // Creates the directory if it is missing, and leaves it untouched if Refusal would fail. Without
+  // a valid manifest, the directory is emptied and a new store begins; but not on a disk that is
+  // smaller than `least_disk_size`, which cannot be the disk that was meant.
+  static absl::StatusOr<Directory> Open(const std::string& path, Bytes least_disk_size = {});
 
-  // Fails unless each directory still has this store's manifest.
-  absl::Status CheckManifests() const;
+  // Fails unless the directory still has this store's manifest.
+  absl::Status CheckManifest() const;
 
-  // In the store's own order, whatever the configuration's. The first holds the index.
-  std::vector<std::filesystem::path> paths;
+  std::filesystem::path path;
   Manifest manifest;
-  // Why stored data had to be discarded, if it was.
-  std::string warning;
-  std::vector<UniqueFd> locks;
+  bool was_emptied = false;
+  UniqueFd lock;
 };
+
+// Gives kAlreadyExists if someone else holds the lock.
+absl::StatusOr<UniqueFd> LockDirectory(const std::filesystem::path& path);
 
 // Which file a path leads to. While that file is open, no other can get its numbers.
 struct FileState {

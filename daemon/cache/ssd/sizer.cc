@@ -1,4 +1,4 @@
-#include "daemon/cache/ssd_sizer.h"
+#include "daemon/cache/ssd/sizer.h"
 
 #include "base/errors.h"
 
@@ -11,12 +11,13 @@ constexpr std::chrono::seconds kRetryTime{1};
 
 }  // namespace
 
-void SsdSizer::Start(TransferId id, bool give_back) {
+void StoreSizer::Start(TransferId id, const StoreSize& size, bool give_back) {
+  space_.SetSize(size);
   next_.push_back(id);
   give_back_ = give_back_ || give_back;
 }
 
-void SsdSizer::Pump() {
+void StoreSizer::Pump(absl::FunctionRef<bool()> evict) {
   if (step_ == Step::kIdle) {
     if (next_.empty() && context_.now < retry_) return;
     waiting_ = std::exchange(next_, {});
@@ -31,35 +32,36 @@ void SsdSizer::Pump() {
         Error(Code::kUnavailable, "the SSD is out of service: {}", Message(health_.reason())));
   if (space_.committed() >= last_eviction_) {
     size_t evicted = 0;
-    while (evicted < kEvictionsAtOnce && space_.IsOverfull() && evict_()) ++evicted;
+    while (evicted < kEvictionsAtOnce && space_.IsOverfull() && evict()) ++evicted;
     if (evicted == 0) return MoveOrPunch();
     last_eviction_ = space_.changes();
   }
   space_.HurryCommit();
 }
 
-void SsdSizer::MoveOrPunch() {
+void StoreSizer::MoveOrPunch() {
   space_.RetireExcess();
   std::vector<SsdMove> moves = space_.BeginMoves(next_to_move_);
   if (moves.empty()) return Punch();
   step_ = Step::kMoving;
-  health_.Begin(SsdHealth::Op::kWrite);
-  context_.orders.emplace_back(ResizeSsd{.moves = std::move(moves)});
+  health_.Begin(StoreHealth::Op::kWrite);
+  context_.Tell(store_, MoveExtents{std::move(moves)});
 }
 
-void SsdSizer::Punch() {
+void StoreSizer::Punch() {
   step_ = Step::kPunching;
-  health_.Begin(SsdHealth::Op::kWrite);
-  ResizeSsd order{.holes = space_.RetireExcess(), .solid_below = space_.solid_below()};
+  health_.Begin(StoreHealth::Op::kWrite);
+  ResizeStore order{.holes = space_.RetireExcess(), .solid_below = space_.solid_below()};
   order.compact = std::exchange(give_back_, give_back_ && !next_.empty());
   if (order.compact) borrowed_ = space_.BorrowFreeSpace();
   order.holes.insert(order.holes.end(), borrowed_.begin(), borrowed_.end());
-  context_.orders.emplace_back(std::move(order));
+  context_.Tell(store_, std::move(order));
 }
 
-void SsdSizer::Done(const absl::Status& status) {
+void StoreSizer::Done(const absl::Status& status) {
   // Only a hang or a lack of space counts against a disk, which may take writes and yet not resize.
-  health_.End(SsdHealth::Op::kWrite, absl::IsResourceExhausted(status) ? status : absl::OkStatus());
+  health_.End(StoreHealth::Op::kWrite,
+              absl::IsResourceExhausted(status) ? status : absl::OkStatus());
   if (step_ == Step::kMoving) {
     space_.EndMoves(status.ok());
     last_eviction_ = space_.changes();
@@ -71,13 +73,13 @@ void SsdSizer::Done(const absl::Status& status) {
   Finish(std::exchange(commit_error_, absl::OkStatus()));
 }
 
-void SsdSizer::CommitFailed(const absl::Status& status) {
+void StoreSizer::CommitFailed(const absl::Status& status) {
   if (step_ != Step::kEvicting || !health_.serves()) return;
   commit_error_ = status;
   Punch();
 }
 
-void SsdSizer::Finish(const absl::Status& status) {
+void StoreSizer::Finish(const absl::Status& status) {
   step_ = Step::kIdle;
   space_.EndResize();
   const bool unfinished = !status.ok() || space_.IsOverfull() || space_.excess() > Bytes(0);

@@ -1,0 +1,97 @@
+#pragma once
+
+#include "daemon/cache/ssd/flushes.h"
+#include "daemon/cache/ssd/placement.h"
+#include "daemon/cache/ssd/usage_saver.h"
+#include "daemon/cache/status.h"
+
+namespace kvtier::daemon {
+
+// The SSD tier as the rest of the core sees it: any number of stores that act as one. A segment has
+// a copy on one store at most. When a store stops taking writes, the others take over its queue.
+class SsdTier {
+ public:
+  SsdTier(CoreContext& context, Inventory& inventory);
+
+  // Queues a segment that only RAM holds, behind its unwritten ancestors, if the policy finds it
+  // worth a write. A segment that the policy turns down at a use stays in RAM "on probation". The
+  // policy is asked again when such segments fill half of RAM, and before the segment is evicted.
+  void Offer(Segment& segment, Occasion occasion);
+  // RAM wants to evict this last copy. Returns whether a write of it is on its way.
+  bool Demote(Segment& segment);
+  // A segment with descendants on the SSD can leave RAM only after it is written. This queues all
+  // such segments that had been skipped.
+  void QueueUnwrittenAncestors();
+  // Takes a Queued segment out of its queue.
+  void Dequeue(Segment& segment, Tally why);
+
+  // Removes the segment's SSD copy.
+  void Drop(Segment& segment, Tally why) { StoreOf(segment).space.Drop(segment, why); }
+  // Evicts the policy's victim on `store`, or on any store; false if there is none.
+  bool EvictOne(Tally why, std::optional<StoreId> store = std::nullopt);
+  // Tells the indexes of a parent that has become known.
+  void NoteParent(const Node& node);
+  void NoteTenant(const Namespace& space);
+
+  // Half of the slowest tier, so that the cache can still work.
+  Bytes PinLimit() const;
+  // False if that would pass the limit, or if the segment cannot be written now. A pinned segment
+  // is written to the SSD whatever the policy thinks of it.
+  bool SetPinned(Segment& segment, bool pinned);
+
+  void BeginRead(ReadSegment order, StoreId store);
+  void EndRead(StoreId store, const absl::Status& status);
+  void Complete(const WriteDone& done);
+  void Complete(const CommitDone& done);
+  void Complete(const ProbeDone& done) { stores_[done.store].health.ProbeDone(done.status); }
+  void Complete(const ResizeDone& done) { stores_[done.store].sizer.Done(done.status); }
+
+  // Unless `queued_only`, it first offers the segments on probation, and saves the last uses.
+  void StartFlush(TransferId flush, bool queued_only);
+  void StartResize(TransferId resize, StoreId store, const StoreSize& size, bool give_back);
+  void SetReserve(StoreId store, const absl::Status& status);
+
+  void Tick(Duration passed);
+  // `evict` frees one segment's space in a store that has to shrink, or returns false.
+  void PumpResizes(absl::FunctionRef<bool(StoreId)> evict);
+  // Starts the writes that can start, and finishes the flushes that are done.
+  void PumpWrites();
+
+  bool exists() const { return !stores_.empty(); }
+  // The stores that can be read now.
+  StoreSet serving() const;
+  bool Serves(const Segment& segment) const {
+    return segment.on_ssd() && stores_[segment.ssd().store].health.serves();
+  }
+  // Whether a write of this size would evict nothing; no value while no store takes writes.
+  std::optional<bool> IsFree(Bytes size) const;
+  // Whether writes will finish, and so make RAM evictable, without anything else happening.
+  bool working() const;
+  // Reads that keep their RAM but cannot be waited for, because their store is out of service.
+  size_t stuck_reads() const;
+  uint64_t QueuedBefore(Time time) const;
+  Bytes unwritten() const;
+  Bytes used() const;
+  Bytes capacity() const;
+  std::vector<StoreStatus> Status() const;
+
+ private:
+  friend class StoreAttachment;
+
+  Store& StoreOf(const Segment& segment) { return stores_[*segment.store()]; }
+  bool any_attached() const;
+  bool takes_writes() const;
+  bool HasRoomFor(Bytes size) const;
+  void Queue(Segment& segment, bool demoting);
+  void EndProbation(Bytes kept);
+
+  CoreContext& context_;
+  Inventory& inventory_;
+  Stores stores_;
+  Placement placement_{stores_};
+  Flushes flushes_{context_, stores_};
+  UsageSaver usage_{context_, inventory_, stores_};
+  uint64_t last_ticket_ = 0;
+};
+
+}  // namespace kvtier::daemon

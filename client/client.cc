@@ -6,7 +6,6 @@
 #include <thread>
 
 #include "base/errors.h"
-
 #include "base/runtime_dir.h"
 #include "client/connection.h"
 #include "client/staging.h"
@@ -15,7 +14,6 @@ namespace kvtier {
 namespace {
 
 constexpr std::chrono::microseconds kStagedTransferPoll{200};
-constexpr std::chrono::seconds kIntroductionTime{10};
 
 ClientOptions WithDefaults(ClientOptions options) {
   if (options.runtime_dir.empty()) options.runtime_dir = DefaultRuntimeDir();
@@ -41,11 +39,11 @@ absl::Status Client::CheckDaemon(Duration timeout) {
   return connection_->Current(client::DeadlineAfter(timeout)).status();
 }
 
-absl::StatusOr<Namespace> Client::Open(const NamespaceSpec& spec) {
+absl::StatusOr<Namespace> Client::Open(const NamespaceSpec& spec, Duration timeout) {
   KVTIER_RETURN_IF_ERROR(Validate(spec));
   const Namespace space(new client::NamespaceState{connection_, RandomId(), spec, DigestOf(spec)});
   // The daemon is told now if it is there, so that the first request is fast.
-  const Time deadline = Clock::now() + kIntroductionTime;
+  const Time deadline = client::DeadlineAfter(timeout);
   const time_t asked = std::time(nullptr);
   const auto session = connection_->Current(deadline);
   // An invalidation raises the generation to the Unix time. So one that comes before the daemon
@@ -55,9 +53,10 @@ absl::StatusOr<Namespace> Client::Open(const NamespaceSpec& spec) {
   return space;
 }
 
-absl::StatusOr<Region> Client::Register(const std::vector<Buffer>& buffers, const Layout& layout) {
+absl::StatusOr<Region> Client::Register(const std::vector<Buffer>& buffers, const Layout& layout,
+                                        Duration timeout) {
   KVTIER_ASSIGN_OR_RETURN(const Region region, client::NewRegion(connection_, buffers, layout));
-  const Time deadline = Clock::now() + kIntroductionTime;
+  const Time deadline = client::DeadlineAfter(timeout);
   if (const auto session = connection_->Current(deadline); session.ok()) {
     if (absl::Status status = (*session)->Register(*region, deadline).status(); IsRefusal(status))
       return status;
@@ -103,7 +102,9 @@ absl::Status Client::Unregister(const Region& region, Duration timeout) {
     }
   }
   const auto session = connection_->Current(deadline);
-  return session.ok() ? (*session)->Unregister(region->id, deadline) : absl::OkStatus();
+  if (session.ok()) KVTIER_RETURN_IF_ERROR((*session)->Unregister(region->id, deadline));
+  region->unmapped = true;
+  return absl::OkStatus();
 }
 
 }  // namespace kvtier

@@ -9,7 +9,8 @@
 
 namespace kvtier::client {
 
-// Keeps a Session alive for as long as there is a daemon, and runs the client's background work.
+// Keeps the client attached to the daemon, with a new Session after each of the daemon's restarts,
+// and runs the client's background work.
 //
 // Thread-safe.
 class Connection : public std::enable_shared_from_this<Connection> {
@@ -18,7 +19,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
   // Cancels every call and waits for the background work. Must be called before destruction.
   void Close();
 
-  // Without a session it tries to attach now, which fails at once if no daemon listens.
+  // Returns the session. If there is none, tries to attach now, which fails at once if no daemon
+  // listens.
   absl::StatusOr<std::shared_ptr<Session>> Current(Time deadline);
 
   // Runs the task on a thread of its own, or not at all after Close.
@@ -26,15 +28,16 @@ class Connection : public std::enable_shared_from_this<Connection> {
   // Runs the task in the background if there is a session.
   void PostIfAttached(absl::AnyInvocable<void(Session&)> task);
 
-  // Both are told to each new session before they are needed.
+  // Has each later session open the namespace, or register the region, as it starts.
   void Remember(const Namespace& space);
   void Remember(const Region& region);
 
-  // One state for all who have acquired or joined this lease.
+  // Acquire calls with one request id get the same lease, so they share one state.
   std::shared_ptr<LeaseState> ShareLease(uint64_t id);
-  // Forgets it, and releases it in the background if asked to.
+  // Forgets the lease's state. With `release`, also releases the lease in the background.
   void DropLease(uint64_t id, bool release);
-  // A repeated request gets its lease back, so an earlier release must not arrive after it.
+  // Waits for the releases that run in the background. An Acquire with a known request id gets the
+  // same lease again, which a late release would then end.
   void AwaitReleases(Time deadline);
 
  private:
@@ -64,20 +67,19 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
 // A miss has nothing to load.
 inline absl::Status CheckIsHit(const Lease& lease) {
-  if (lease.token().id != 0) return absl::OkStatus();
+  if (lease.is_hit()) return absl::OkStatus();
   return lease.status().ok()
              ? absl::NotFoundError("the lease is a miss, so there is nothing to load")
              : lease.status();
 }
 
-// If this worker acquired it, the last owner releases it in the background.
+// Shared by the copies of an acquired Lease. The last copy releases the lease in the background.
 struct LeaseState {
-  ~LeaseState() { connection->DropLease(id, acquired_here && !released); }
+  ~LeaseState() { connection->DropLease(id, !released); }
 
   const std::shared_ptr<Connection> connection;
   const uint64_t id;
   std::atomic<bool> released = false;
-  std::atomic<bool> acquired_here = false;
 };
 
 }  // namespace kvtier::client

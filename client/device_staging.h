@@ -21,8 +21,8 @@ namespace kvtier::client {
 class DeviceStaging : public std::enable_shared_from_this<DeviceStaging> {
  public:
   enum class Use : uint8_t { kLoad, kPublish };
-  // One that the daemon copies, one that waits for its turn there, and one that this process
-  // copies.
+  // At any time the daemon copies one area, a second waits for the daemon, and this process copies
+  // the third.
   static constexpr size_t kAreasPerUse = 3;
 
   struct Area {
@@ -39,8 +39,8 @@ class DeviceStaging : public std::enable_shared_from_this<DeviceStaging> {
                                                                const RegionState& region,
                                                                std::string reason, Time deadline);
 
-  // An area of at least `size`, which returns when the last copy of the pointer goes, after its
-  // stream has finished. Unless `wait`, it gives null where it would have to wait its turn.
+  // Lends an area of at least `size`. Destroying the last copy of the pointer waits for the area's
+  // stream and gives the area back. Without `wait`, returns null if no area is free right now.
   absl::StatusOr<std::shared_ptr<Area>> Take(Use use, Bytes size, bool wait, Time deadline,
                                              const Canceller& canceller);
   // Queues copies between the area and this process's blocks, and gives an event after them.
@@ -73,7 +73,7 @@ class DeviceStaging : public std::enable_shared_from_this<DeviceStaging> {
 
   Mutex mutex_;
   Condition changed_;
-  absl::Status obstacle_ ABSL_GUARDED_BY(mutex_);  // To areas on the device.
+  absl::Status obstacle_ ABSL_GUARDED_BY(mutex_);  // Why areas cannot be on the GPU.
   std::array<Pool, 2> pools_ ABSL_GUARDED_BY(mutex_);
 };
 

@@ -21,12 +21,14 @@ struct LoadEnd {
 LoadEnd ExchangeLoad(Session& session, v1::LoadRequest request, Time deadline, Canceller& canceller,
                      const std::function<void(const v1::LoadReply&)>& note = nullptr);
 
-// Sets the token. It confirms nothing once `abandoner` has cancelled.
+// Sets the request's token. Once `abandoner` has cancelled, no more segments are confirmed, so the
+// daemon stores none that it reads afterwards.
 absl::StatusOr<PublishResult> ExchangePublish(const Session& session, v1::PublishBegin begin,
                                               Time deadline, Canceller& abandoner);
 
-// Puts the result of some of a publish's segments into that of all. Gives the outcome that the
-// segments after them get instead of being sent, if nothing after this part could be reached.
+// For a publish that is sent in batches: adds the result of one batch, whose segments have these
+// `indices`, to `all`. If the batch left a segment unstored, no lookup could reach the later
+// batches. They should then not be sent, and the return value is the outcome to give them.
 std::optional<Outcome> Merge(const PublishResult& part, std::span<const size_t> indices,
                              PublishResult& all);
 

@@ -1,4 +1,6 @@
 // Lookups, leases and views.
+#include <thread>
+
 #include "base/errors.h"
 #include "client/connection.h"
 #include "client/segment_bytes.h"
@@ -13,6 +15,22 @@ bool CloseView(const Session& session, uint64_t id, Time deadline) {
   request.set_view(id);
   v1::CloseViewReply reply;
   return session.Call("/kvtier.v1.Cache/CloseView", request, reply, deadline).ok() && reply.held();
+}
+
+// A view fails for lack of room while other views fill the RAM tier. The daemon does not wait for
+// those, since it cannot know that they will close. So the client tries again, for half its time.
+absl::StatusOr<v1::ViewReply> AskForView(const Session& session, v1::ViewRequest& request,
+                                         Time deadline) {
+  constexpr Duration kLongestPause = std::chrono::milliseconds(50);
+  const Time retry_until = Clock::now() + (deadline - Clock::now()) / 2;
+  for (Duration pause = std::chrono::milliseconds(2);; pause = std::min(2 * pause, kLongestPause)) {
+    v1::ViewReply reply;
+    KVTIER_RETURN_IF_ERROR(session.Call("/kvtier.v1.Cache/View", request, reply, deadline));
+    if (reply.result().shortfall() != v1::SHORTFALL_NO_ROOM || Clock::now() >= retry_until)
+      return reply;
+    CloseView(session, reply.view(), deadline);
+    std::this_thread::sleep_until(std::min(Clock::now() + pause, retry_until));
+  }
 }
 
 template <typename Request>
@@ -33,11 +51,12 @@ absl::Status LookUp(Connection& connection, const char* method, const Namespace&
 struct ViewState {
   ~ViewState() {
     if (closed || id == 0) return;
-    lease->connection->Post(
+    connection->Post(
         [opener = session, view = id] { CloseView(*opener, view, Clock::now() + kCleanUpTime); });
   }
 
-  const std::shared_ptr<LeaseState> lease;
+  const std::shared_ptr<Connection> connection;
+  const std::shared_ptr<LeaseState> lease;  // Keeps the lease from being released.
   const std::shared_ptr<Session> session;
   std::shared_ptr<const std::byte> bytes;  // What the extents count from.
   const uint64_t id;
@@ -102,7 +121,7 @@ Lease Client::Acquire(const Namespace& space, KeySpan keys, const LookupOptions&
     return miss;
   }
   Lease lease = Join({reply.lease(), options.have, reply.hit().length()});
-  if (lease.state_) lease.state_->acquired_here = true;
+  if (reply.lease() != 0) lease.state_ = connection_->ShareLease(reply.lease());
   lease.hit_ = FromProto(reply.hit());
   lease.declined_ = static_cast<Decline>(reply.declined());
   lease.timings_ = FromProto(reply.timings());
@@ -113,7 +132,6 @@ Lease Client::Join(const LeaseToken& token) {
   Lease lease;
   lease.token_ = token;
   lease.hit_.length = token.length;
-  if (token.id != 0) lease.state_ = connection_->ShareLease(token.id);
   return lease;
 }
 
@@ -150,11 +168,10 @@ View Client::OpenViewOf(Tier tier, const Lease& lease, uint32_t first_position, 
     request.set_max_bytes(max_size.count());
     request.set_gpu(tier == Tier::kGpu);
     request.set_sizes_only(copies);
-    v1::ViewReply reply;
-    KVTIER_RETURN_IF_ERROR(session->Call("/kvtier.v1.Cache/View", request, reply, deadline));
+    KVTIER_ASSIGN_OR_RETURN(v1::ViewReply reply, client::AskForView(*session, request, deadline));
 
     const std::shared_ptr<client::ViewState> state(
-        new client::ViewState{lease.state_, session, nullptr, reply.view()});
+        new client::ViewState{connection_, lease.state_, session, nullptr, reply.view()});
     LoadResult result = client::FromProto(reply.result());
     KVTIER_ASSIGN_OR_RETURN(
         state->bytes, copies               ? client::LoadCopy(*this, staging_, lease,
@@ -178,8 +195,8 @@ View Client::OpenViewOf(Tier tier, const Lease& lease, uint32_t first_position, 
 
 bool View::Close(Duration timeout) {
   if (!state_ || state_->closed.exchange(true)) return false;
-  return state_->id == 0 ||
-         client::CloseView(*state_->session, state_->id, client::DeadlineAfter(timeout));
+  if (state_->id == 0) return !state_->lease || !state_->lease->released;
+  return client::CloseView(*state_->session, state_->id, client::DeadlineAfter(timeout));
 }
 
 }  // namespace kvtier

@@ -48,6 +48,8 @@ struct LoadState {
   v1::LayerProgress layers ABSL_GUARDED_BY(mutex);
   std::optional<LoadResult> result ABSL_GUARDED_BY(mutex);
   bool blocks_free ABSL_GUARDED_BY(mutex) = false;
+  // Set if the client closed before the daemon had acknowledged the cancel. Makes one more attempt.
+  std::function<bool(Time deadline)> try_cancel ABSL_GUARDED_BY(mutex);
 };
 
 namespace {
@@ -102,8 +104,13 @@ void RunLoad(Connection& connection, Lease lease, const std::vector<Placement>& 
   const LoadEnd end = ExchangeLoad(**session, std::move(request), deadline, state.canceller,
                                    [&](const v1::LoadReply& reply) { state.Note(reply); });
   finish(end.result, end.open_transfer == 0);
-  if (end.open_transfer != 0 && (*session)->CancelTransfer(end.open_transfer))
-    finish(end.result, /*free=*/true);
+  if (end.open_transfer == 0) return;
+  if ((*session)->CancelTransfer(end.open_transfer)) return finish(end.result, /*free=*/true);
+  const Lock lock(state.mutex);
+  state.try_cancel = [closed = *session, id = end.open_transfer](Time limit) {
+    return closed->TryCancelTransfer(id, limit);
+  };
+  state.changed.NotifyAll();
 }
 
 }  // namespace
@@ -179,10 +186,20 @@ bool PendingLoad::AwaitLayer(uint32_t layer, void* stream) const {
 bool PendingLoad::BlocksAreFree(Duration wait) const {
   const Time deadline = client::DeadlineAfter(wait);
   client::LoadState& state = *state_;
-  const Lock lock(state.mutex);
-  while (!state.blocks_free && state.changed.Wait(state.mutex, deadline)) {
+  std::function<bool(Time)> try_cancel;
+  {
+    const Lock lock(state.mutex);
+    while (!state.blocks_free && !state.try_cancel && state.changed.Wait(state.mutex, deadline)) {
+    }
+    if (state.blocks_free || !state.try_cancel) return state.blocks_free;
+    try_cancel = state.try_cancel;
   }
-  return state.blocks_free;
+  constexpr std::chrono::milliseconds kShortestAttempt{50};
+  while (!try_cancel(std::max(deadline, Clock::now() + kShortestAttempt))) {
+    if (Clock::now() >= deadline) return false;
+  }
+  const Lock lock(state.mutex);
+  return state.blocks_free = true;
 }
 
 }  // namespace kvtier

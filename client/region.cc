@@ -35,7 +35,7 @@ struct Buffers {
 
 RegionState::~RegionState() {
   const auto alive = connection.lock();
-  if (!alive || unregistered) return;
+  if (!alive || unmapped) return;
   // No deadline: a stalled daemon must still let go of the memory when it wakes.
   alive->PostIfAttached(
       [gone = id](Session& session) { session.Unregister(gone, Time::max()).IgnoreError(); });

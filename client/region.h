@@ -28,7 +28,8 @@ struct RegionState {
   const Layout layout;
   const Geometry geometry;
   const int flags_memfd;  // Negative for host memory, and if the flags could not be pinned.
-  std::atomic<bool> unregistered = false;
+  std::atomic<bool> unregistered = false;  // Client::Unregister has been called.
+  std::atomic<bool> unmapped = false;      // It has also succeeded, so the destructor need not try.
   // How many placements this process may be copying to or from. A transfer counts them before it
   // looks at `unregistered`, and Unregister sets that before it waits for them.
   std::atomic<size_t> staged_placements = 0;

@@ -172,7 +172,8 @@ LoadResult Client::Restore(const Lease& lease, std::span<const Target> targets,
   return client::WithSession(
       *connection_, lease, targets, options.timeout,
       [&](const client::Session& session, Time deadline) {
-        return session.has_arena_view()
+        // A view of segments on the SSD would keep RAM from other restores until it is closed.
+        return session.has_arena_view() && lease.hit().PositionsIn(Tier::kSsd) == 0
                    ? client::RestoreFromViews(*this, lease, targets, options, deadline)
                    : client::RestoreThroughStaging(*this, *staging_, lease, targets, options,
                                                    deadline);

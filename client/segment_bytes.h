@@ -1,4 +1,4 @@
-// What the calls on private memory have in common.
+// Cuts a transfer's segments into batches that each fit one staging area.
 #pragma once
 
 #include <algorithm>

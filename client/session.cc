@@ -172,20 +172,25 @@ bool Session::Release(uint64_t lease, Time deadline) const {
 }
 
 bool Session::CancelTransfer(uint64_t transfer_id) const {
+  while (!closer_->cancelled()) {
+    if (TryCancelTransfer(transfer_id, Clock::now() + kCancelTime, closer_)) return true;
+  }
+  return false;
+}
+
+bool Session::TryCancelTransfer(uint64_t transfer_id, Time deadline,
+                                std::shared_ptr<Canceller> closer) const {
   v1::CancelRequest request;
   request.set_worker_token(token());
   request.set_boot_id(attached_.boot_id());
   request.set_transfer_id(transfer_id);
   v1::CancelReply reply;
+  const absl::StatusOr<Channel> channel =
+      Channel::Connect(SocketPath(runtime_dir_, kCacheSocket), std::move(closer));
+  if (channel.ok() && channel->Call("/kvtier.v1.Cache/Cancel", request, reply, deadline).ok())
+    return true;
   // A broken connection proves nothing: the daemon may still be there, and copying.
-  for (absl::StatusOr<Channel> channel = channel_; !closer_->cancelled();) {
-    if (channel.ok() &&
-        channel->Call("/kvtier.v1.Cache/Cancel", request, reply, Clock::now() + kCancelTime).ok())
-      return true;
-    if (WaitReadable(exit_signal_.get(), Clock::now() + kCancelRetryTime)) return true;
-    channel = Channel::Connect(SocketPath(runtime_dir_, kCacheSocket), closer_);
-  }
-  return false;
+  return WaitReadable(exit_signal_.get(), std::min(deadline, Clock::now() + kCancelRetryTime));
 }
 
 LoadResult FromProto(const v1::LoadResult& result) {

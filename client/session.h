@@ -27,13 +27,15 @@ struct NamespaceState {
   const uint64_t id;
   const NamespaceSpec spec;
   const Digest digest;
-  // Set by the first daemon to open it, and shown to every later one.
+  // Rises when an operator invalidates the namespace. The client shows the first value that it got
+  // to every later daemon, which refuses the namespace if it has been invalidated since.
   std::atomic<uint64_t> generation = kUnknown;
 
   static constexpr uint64_t kUnknown = UINT64_MAX;
 };
 
-// One attachment to one run of the daemon, and what that run knows of this worker.
+// The worker's Attach call to one run of the daemon, together with the namespaces and regions that
+// the worker has set up in that run. A restarted daemon knows none of them, and gets a new Session.
 //
 // Thread-safe.
 class Session {
@@ -44,7 +46,7 @@ class Session {
   // Returns why the attachment ended. Call once.
   absl::Status AwaitEnd();
 
-  // Sets the request's token.
+  // Makes a unary call, after putting the worker's token into the request.
   template <typename Request>
   absl::Status Call(const char* method, Request& request, Proto& reply, Time deadline) const {
     request.set_worker_token(token());
@@ -56,11 +58,11 @@ class Session {
   const v1::Limits& limits() const { return attached_.limits(); }
   uint64_t NextTransferId() { return ++last_transfer_id_; }
 
-  // These tell the daemon at their first use in this session.
+  // Open and Register call the daemon only the first time that this session sees their argument.
   absl::Status Open(NamespaceState& space, Time deadline);
-  // Chooses the region's path. Gives null if the daemon copies to the region itself.
+  // Returns null if the daemon copies to the region itself, or else the GPU's staging areas.
   absl::StatusOr<std::shared_ptr<DeviceStaging>> Register(const RegionState& region, Time deadline);
-  // The same for all of a call's regions. If one is staged, so is the call.
+  // Registers all of a call's regions. If any of them needs staging, the whole call is staged.
   absl::StatusOr<std::shared_ptr<DeviceStaging>> Register(const std::vector<Placement>& placements,
                                                           Time deadline);
   // The daemon's RAM tier, or a pool of its GPU tier, mapped into this process.
@@ -83,6 +85,10 @@ class Session {
   // Returns true once the transfer can no longer touch this worker's memory, or false when the
   // client closes first.
   bool CancelTransfer(uint64_t transfer_id) const;
+  // One attempt at the same, on a new connection, so that it also works after the client has
+  // closed.
+  bool TryCancelTransfer(uint64_t transfer_id, Time deadline,
+                         std::shared_ptr<Canceller> closer = std::make_shared<Canceller>()) const;
 
  private:
   Session(std::string runtime_dir, Channel channel, std::shared_ptr<Canceller> closer)

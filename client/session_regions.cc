@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "base/errors.h"
+#include "base/limits.h"
 #include "base/size_text.h"
 #include "client/device_staging.h"
 #include "client/session.h"
@@ -22,6 +23,10 @@ std::string ReasonToStage(const RegionState& region, Bytes smallest_direct_piece
   // Such a daemon would ignore `after`, and copy while the stream still uses the blocks.
   if (smallest_direct_piece == Bytes(0)) return "the daemon is too old to know flags";
   if (smallest_direct_piece == Bytes(UINT64_MAX)) return "the daemon runs with --gpu-copy staged";
+  size_t chunks = 0;
+  for (const gpu::Export& buffer : region.device_buffers) chunks += buffer.chunks.size();
+  if (chunks >= kMaxDescriptorsPerRegion)
+    return fmt::format("the memory consists of {} allocations, more than the daemon maps", chunks);
   const std::optional<Bytes> piece = region.geometry.MeanPiece();
   if (!piece || *piece >= smallest_direct_piece) return "";
   return fmt::format("pieces of {} are too small for DMA to fill the bus", FormatSize(*piece));

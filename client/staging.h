@@ -11,8 +11,10 @@ namespace kvtier::client {
 // Segments go through staging in batches of this size, or alone if they are larger.
 inline constexpr Bytes kStagingBatch = MiB(32);
 
-// Regions that stand between the daemon and memory that it must not touch. One that the daemon may
-// still write into is simply never given back.
+// Lends out staging areas: regions of the client's own, for transfers of memory that the daemon
+// must not touch. The daemon copies to or from an area, and the client copies the rest of the way.
+// After a timeout the daemon may still write into an area, so the caller drops it instead of giving
+// it back.
 //
 // Thread-safe.
 class Staging {

@@ -27,8 +27,9 @@ class StreamOrder {
     return event_ ? AwaitEvent(*event_, deadline, canceller) : absl::OkStatus();
   }
 
-  // For copies that the daemon makes: has the request wait for that work, by a flag if there is
-  // one. Otherwise it waits here.
+  // For copies that the daemon makes: names, in the request, a word of shared memory that the
+  // stream raises after that work, so that the daemon waits for it. Without such a flag, this call
+  // waits.
   template <typename Request>
   absl::Status PassOn(Request& request, Time deadline, const Canceller& canceller) const {
     if (!flag_) return Await(deadline, canceller);

@@ -18,6 +18,11 @@ add_dependencies(kvtier-tests kvtier kvtier_test_device kvtierd)
 # Hides any GPU: these tests are about a machine without one.
 catch_discover_tests(kvtier-tests PROPERTIES ENVIRONMENT CUDA_VISIBLE_DEVICES=-1)
 
+# The C++ half of client/python/tests/test_fault_scenarios.py.
+add_executable(kvtier-scenario-worker client/scenarios/worker.cc)
+target_link_libraries(kvtier-scenario-worker PRIVATE kvtier_client nlohmann_json::nlohmann_json)
+target_compile_options(kvtier-scenario-worker PRIVATE -O0)
+
 add_library(kvtier_test_device SHARED
   gpu/test_device/address_space.cc gpu/test_device/contexts.cc gpu/test_device/copies.cc
   gpu/test_device/machine.cc gpu/test_device/memory.cc gpu/test_device/streams.cc

@@ -5,8 +5,8 @@ file(READ ${worker} worker_source)
 file(CONFIGURE OUTPUT gate_worker.inc CONTENT "R\"python(@worker_source@)python\"\n" @ONLY)
 
 kvtier_library(kvtier_gate
-  SOURCES arm_daemon.cc command.cc experiment.cc geometry.cc html.cc machine.cc markdown.cc metrics.cc
-          modelled_device.cc modelled_engine.cc plan.cc runs.cc samples.cc tables.cc
+  SOURCES arm_daemon.cc command.cc experiment.cc geometry.cc machine.cc metrics.cc
+          modelled_device.cc modelled_engine.cc plan.cc report.cc runs.cc samples.cc
           transformers_engine.cc verdict.cc workload.cc
   PUBLIC kvtier_command_line kvtier_harness
   PRIVATE kvtier_client civetweb::civetweb nlohmann_json::nlohmann_json PkgConfig::toml

@@ -8,7 +8,6 @@
 #include <csignal>
 #include <thread>
 
-#include "absl/strings/ascii.h"
 #include "base/errors.h"
 #include "bench/harness/daemon_process.h"
 
@@ -19,11 +18,6 @@ using namespace std::chrono_literals;
 
 constexpr size_t kPageBytes = 4096;
 constexpr const char* kLoopback = "127.0.0.1";
-
-std::string LastLine(std::string log) {
-  absl::StripAsciiWhitespace(&log);
-  return log.substr(log.rfind('\n') + 1);
-}
 
 // Status lacks this one figure.
 absl::StatusOr<Duration> ScrapeSsdBusyTime(const std::string& address) {
@@ -163,7 +157,7 @@ absl::Status ArmDaemon::DamageSsd() const {
 absl::Status ArmDaemon::Failure() {
   if (const std::optional<int> code = running_ ? running_->process.Poll() : std::nullopt) {
     failure_ = Error(Code::kAborted, "the daemon ended with code {}: {}", *code,
-                     LastLine(running_->process.err()));
+                     running_->process.LastErrorLine());
   }
   return failure_;
 }

@@ -28,23 +28,24 @@ class ArmDaemon {
   ~ArmDaemon();
 
   absl::Status Start();
-  // Waits until it has allocated its RAM tier, and counts time from then on.
+  // Waits until the daemon has allocated its RAM tier. Its time is counted from then on.
   absl::Status AwaitIdle();
-  // Both first let queued writes finish, and add what it has counted to `counters`. A clean stop
-  // also writes what the policy was holding back.
+  // Stop sends SIGTERM, and Crash SIGKILL. Both first let queued writes finish, and add the
+  // daemon's counts to `counters`. Stop also flushes the segments that the policy had kept off the
+  // SSD.
   absl::Status Stop(Counters& counters);
   absl::Status Crash(Counters& counters);
 
   absl::Status Flush() const;
   absl::Status Collect(Counters& counters) const;
-  // It stops answering, and is killed a moment later. `meanwhile` runs from the first on.
+  // Freezes the daemon, calls `meanwhile`, and kills the daemon 200 ms into that call.
   void HangAndDie(const std::function<void()>& meanwhile);
 
   // Flips a bit in each page of the later half of the SSD's data, which leaves a head to restore.
-  // It must be stopped.
+  // The daemon must have been stopped.
   absl::Status DamageSsd() const;
 
-  // Why, if it has ended or failed to start without being told to.
+  // An error if the daemon has ended by itself or has failed to start.
   absl::Status Failure();
 
   std::string runtime_dir() const { return dir_ / "run"; }

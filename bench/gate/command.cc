@@ -38,7 +38,7 @@ GateCommand::GateCommand(Command& program)
           "gate",
           "Decide whether a candidate is promoted: exit 0 if so, 1 if not, 3 for no verdict")) {
   command_.Option("PLAN", options_.plan_path, "A TOML file of arms and cells");
-  command_.Option("--out", out_, "A new directory for the samples and the reports",
+  command_.Option("--out", out_, "A new directory for the samples and the report",
                   Command::kRequired);
   command_.Option("--from", from_, "Judge a samples.jsonl again, in place of running a plan");
   command_.Option("--repeats", options_.repeats, 1, kMostRepeats, "In place of the plan's");
@@ -97,10 +97,9 @@ absl::Status GateCommand::CreateOutput() const {
 
 int GateCommand::Report(const Samples& samples) const {
   const Verdict verdict = Judge(samples);
-  const std::string markdown = ToMarkdown(samples, verdict);
-  fmt::print("{}", markdown);
-  absl::Status written = Write(fs::path(out_) / "report.md", markdown);
-  written.Update(Write(fs::path(out_) / "report.html", ToHtml(samples, verdict)));
+  const std::string summary = Summary(samples, verdict);
+  fmt::print("{}", summary);
+  const absl::Status written = Write(fs::path(out_) / "report.md", summary + CellDetails(samples));
   if (!written.ok() || verdict.finding == Finding::kNoVerdict) return NoVerdict(written);
   return verdict.finding == Finding::kPass ? kExitSuccess : kExitFailure;
 }

@@ -1,5 +1,5 @@
-// What serves a cell's prompts. One engine serves all of the cell's runs, so that the arms share
-// its model and its memory. It keeps no KV from one request to the next.
+// An engine serves a cell's prompts. One engine serves all of the cell's runs, so that the arms
+// share its model and its memory. It keeps no KV from one request to the next.
 #pragma once
 
 #include <memory>
@@ -21,7 +21,7 @@ class Engine {
  public:
   virtual ~Engine() = default;
 
-  // Drops its client, and gets a new one ready for that daemon. With "" it has no cache.
+  // Replaces the engine's client by one for that daemon. With "", the engine runs without a cache.
   virtual absl::Status Attach(const std::string& runtime_dir) = 0;
   // Starts these requests in order, each as soon as fewer than the cell's concurrency run. Prompts
   // are computed a segment at a time, with or without a cache.
@@ -37,7 +37,7 @@ struct ModelledSizes {
 };
 ModelledSizes SizesOfModelled(const Cell& cell, const Workload& workload);
 
-// An error of these is the reason why the cell cannot run.
+// If either function fails, its error is reported as the reason why the cell did not run.
 absl::StatusOr<std::unique_ptr<Engine>> StartModelledEngine(const Cell& cell,
                                                             const Workload& workload,
                                                             const CpuSplit& cpus);

@@ -10,8 +10,8 @@
 
 namespace kvtier::bench::gate {
 
-// An engine's device is not a CPU that the daemon could take from it. So the engine gets some of
-// this process's CPUs for itself, and all else gets the rest.
+// A real engine computes on a GPU, which the daemon's threads cannot take from it. To model that on
+// CPUs, the engine gets some of this process's CPUs for itself, and all else runs on the rest.
 struct CpuSplit {
   // Both get every CPU if `engine_cpus` is zero, or would leave none.
   static CpuSplit Of(uint64_t engine_cpus);

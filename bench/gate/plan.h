@@ -1,4 +1,9 @@
-// What a gate compares, and on which workloads. docs/internals/gate.md describes the file.
+// The gate decides whether a candidate daemon may replace the current one, and a plan says what it
+// compares; docs/internals/gate.md describes the file.
+//
+// A cell is one workload on one model. An arm is one way to serve it: with no cache (cold), with no
+// SSD tier (disk-off), with the current daemon or with the candidate. A run is one arm serving one
+// cell once, and a repeat is one run of each arm.
 #pragma once
 
 #include <array>

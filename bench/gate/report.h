@@ -1,3 +1,4 @@
+// The two parts of a gate's report.md, in Markdown.
 #pragma once
 
 #include <string>
@@ -6,9 +7,9 @@
 
 namespace kvtier::bench::gate {
 
-// The verdict, a row for each cell, and the hashes.
-std::string ToMarkdown(const Samples& samples, const Verdict& verdict);
-// All of that with charts and every metric, in one page that loads nothing and has no script.
-std::string ToHtml(const Samples& samples, const Verdict& verdict);
+// The verdict, a row for each cell, and the hashes that identify the run.
+std::string Summary(const Samples& samples, const Verdict& verdict);
+// A section for each cell that ran, with its workload and every metric of every arm.
+std::string CellDetails(const Samples& samples);
 
 }  // namespace kvtier::bench::gate

@@ -112,8 +112,8 @@ absl::Status PerformIn(const TempDir& dir, const Cell& cell, Engine& engine, Dae
 
 void Perform(const Cell& cell, Engine& engine, DaemonSpec daemon, const TempDir& scratch,
              Run& run) {
-  if (run.trial !=
-      Trial::kTimed) {  // However tight the cell is, there must be something to damage.
+  // However small the cell's SSD tier is, the fault checks need a stored prompt to damage.
+  if (run.trial != Trial::kTimed) {
     daemon.ssd = std::max(daemon.ssd, engine.facts().first_request_kv * 2 + MiB(16));
   }
   {

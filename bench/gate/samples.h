@@ -1,4 +1,4 @@
-// All that a gate observed. The verdict and the reports follow from this alone.
+// All that a gate observed. The verdict and the report follow from this alone.
 //
 // The file is JSON Lines: a header, and then for each cell a record and its runs, in the order in
 // which they happened. Times are whole microseconds and requests lie in columns, to compress well.

@@ -5,7 +5,6 @@
 #include <array>
 #include <nlohmann/json.hpp>
 
-#include "absl/strings/ascii.h"
 #include "base/errors.h"
 #include "bench/gate/engine.h"
 #include "bench/harness/process.h"
@@ -94,10 +93,8 @@ class TransformersEngine : public Engine {
   // The last line that Python prints is the one that says why.
   absl::Status Ended() {
     const int code = process_.Wait();
-    std::string log = process_.err();
-    absl::StripAsciiWhitespace(&log);
     return Error(Code::kUnavailable, "the Python worker ended with code {}: {}", code,
-                 log.substr(log.rfind('\n') + 1));
+                 process_.LastErrorLine());
   }
 
   Process process_;

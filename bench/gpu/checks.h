@@ -1,4 +1,5 @@
-// The parts that pass or fail. Each starts the rig's daemon, and on success says what it saw.
+// The parts of `kvtier-bench gpu` that pass or fail. Each starts the rig's daemon, and on success
+// returns a line for the report that says what it saw.
 #pragma once
 
 #include <string>

@@ -79,7 +79,7 @@ absl::StatusOr<PartResult> GpuCommand::Supervise(const std::string& part) const 
 
   const std::optional<int> code = process->Poll();
   absl::StatusOr<PartResult> result = PartResultFromJson(process->out());
-  const std::string said = LastLine(process->err());
+  const std::string said = process->LastErrorLine();
   const absl::Status ended = AwaitEndOfPart(std::move(process));
   KVTIER_RETURN_IF_ERROR(CheckInterrupt());
   if (result.ok() && result->verdict == Verdict::kFailed) return result;

@@ -225,7 +225,7 @@ absl::StatusOr<std::string> CheckKilledWorker(Rig& rig, const GpuOptions& option
       });
   victim.Signal(SIGKILL);
   if (victim.Wait() != 128 + SIGKILL)
-    return Error(Code::kInternal, "the worker failed by itself: {}", LastLine(victim.err()));
+    return Error(Code::kInternal, "the worker failed by itself: {}", victim.LastErrorLine());
   KVTIER_RETURN_IF_ERROR(busy);
   const Time killed = Clock::now();
 

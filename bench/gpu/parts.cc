@@ -7,7 +7,6 @@
 #include "bench/gpu/checks.h"
 #include "bench/gpu/machine.h"
 #include "bench/gpu/speeds.h"
-#include "bench/speed/worker.h"
 
 namespace kvtier::bench {
 namespace {
@@ -146,7 +145,7 @@ PartResult RunPart(const std::string& name, const std::string& dir, const GpuOpt
     return Run(part, *rig, options, result);
   }();
   if (status.ok()) return result;
-  const std::string logged = rig ? LastLine(rig->log()) : "";
+  const std::string logged = rig ? rig->LastLogLine() : "";
   return {.detail = fmt::format("{}{}{}", Message(status),
                                 logged.empty() ? "" : "; the daemon's log ends: ", logged)};
 }

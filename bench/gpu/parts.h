@@ -1,4 +1,5 @@
-// The list of what `kvtier-bench gpu` checks and measures.
+// The parts of `kvtier-bench gpu`. A part is one check or measurement, in one set-up of the daemon
+// and the engine.
 #pragma once
 
 #include <string>

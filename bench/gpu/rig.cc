@@ -8,7 +8,6 @@
 #include <thread>
 
 #include "base/errors.h"
-#include "bench/speed/worker.h"
 #include "gpu/copy_engines.h"
 #include "gpu/vmm.h"
 
@@ -29,11 +28,6 @@ absl::Status Eventually(absl::FunctionRef<absl::Status()> attempt) {
   for (;; std::this_thread::sleep_for(std::chrono::milliseconds(5))) {
     if (absl::Status status = attempt(); status.ok() || Clock::now() > deadline) return status;
   }
-}
-
-std::string LastLine(std::string_view text) {
-  text = text.substr(0, text.find_last_not_of('\n') + 1);
-  return std::string(text.substr(text.rfind('\n') + 1));
 }
 
 Rig::Rig(std::string dir, Setup setup, const gpu::Device& device)
@@ -77,7 +71,7 @@ absl::Status Rig::CheckPossible(std::string_view path) const {
   return trial.Wait() == 0 ? absl::OkStatus()
                            : Error(Code::kPermissionDenied,
                                    "cannot start kvtierd as user {} in new namespaces: {}", kNobody,
-                                   LastLine(trial.err()));
+                                   trial.LastErrorLine());
 }
 
 std::vector<std::string> Rig::Launcher() const {

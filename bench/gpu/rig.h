@@ -53,7 +53,7 @@ class Rig {
   std::string ssd_dir() const { return dir_ + "/daemon/ssd"; }
   const DaemonProcess& daemon() const { return *daemon_; }
   // Of the running daemon; empty without one.
-  std::string log() const { return daemon_ ? daemon_->process.err() : ""; }
+  std::string LastLogLine() const { return daemon_ ? daemon_->process.LastErrorLine() : ""; }
 
  private:
   Rig(std::string dir, Setup setup, const gpu::Device& device);
@@ -71,8 +71,5 @@ class Rig {
 
 // Repeats `attempt` until it succeeds, or gives its last error after 20 seconds.
 absl::Status Eventually(absl::FunctionRef<absl::Status()> attempt);
-
-// Without its line end.
-std::string LastLine(std::string_view text);
 
 }  // namespace kvtier::bench

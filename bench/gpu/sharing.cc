@@ -1,6 +1,5 @@
 #include "base/errors.h"
 #include "bench/gpu/checks.h"
-#include "bench/speed/worker.h"
 
 namespace kvtier::bench {
 namespace {

@@ -6,7 +6,6 @@
 #include "bench/gpu/checks.h"
 #include "bench/gpu/decoder.h"
 #include "bench/speed/speed.h"
-#include "bench/speed/worker.h"
 
 namespace kvtier::bench {
 namespace {

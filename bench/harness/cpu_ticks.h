@@ -5,8 +5,8 @@
 
 namespace kvtier::bench {
 
-// The time of all CPUs since boot. A hypervisor that caps a virtual machine stops its CPUs, which
-// no process's own CPU time shows.
+// The time of all CPUs since boot, and the part of it that was stolen: a hypervisor stops the CPUs
+// of a virtual machine to cap it. That slows a benchmark, but shows in no process's CPU time.
 struct CpuTicks {
   static CpuTicks Now();
   // From the first line of /proc/stat.

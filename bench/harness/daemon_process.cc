@@ -26,4 +26,6 @@ absl::StatusOr<DaemonProcess> DaemonProcess::Start(const std::string& runtime_di
   return Error(Code::kUnavailable, "kvtierd did not start: {}", process.err());
 }
 
+std::string SizeFlag(Bytes size) { return fmt::format("{}B", size.count()); }
+
 }  // namespace kvtier::bench

@@ -8,9 +8,10 @@
 
 namespace kvtier::bench {
 
-// A real kvtierd that serves.
+// A kvtierd in a child process, and a connection to its Admin service.
 struct DaemonProcess {
-  // Metrics are off unless `flags` turn them on. A `launcher`, such as env, goes before the binary.
+  // Returns once the daemon answers. Its metrics are off unless `flags` turn them on. `launcher` is
+  // a command that runs the binary, such as env or unshare.
   static absl::StatusOr<DaemonProcess> Start(const std::string& runtime_dir,
                                              const std::vector<std::string>& flags,
                                              const std::string& binary = ProgramPath("kvtierd"),
@@ -19,5 +20,8 @@ struct DaemonProcess {
   Process process;
   Admin admin;
 };
+
+// A size as the value of a flag such as --ram.
+std::string SizeFlag(Bytes size);
 
 }  // namespace kvtier::bench

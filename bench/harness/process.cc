@@ -99,6 +99,12 @@ std::optional<int> Process::Poll() { return Reap(WNOHANG); }
 std::string Process::out() const { return ContentOf(out_); }
 std::string Process::err() const { return ContentOf(err_); }
 
+std::string Process::LastErrorLine() const {
+  std::string text = err();
+  text.erase(text.find_last_not_of('\n') + 1);
+  return text.substr(text.rfind('\n') + 1);
+}
+
 Duration Process::CpuTime() const {
   clockid_t clock{};
   timespec time{};

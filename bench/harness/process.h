@@ -34,6 +34,8 @@ class Process {
   pid_t pid() const { return pid_; }
   std::string out() const;
   std::string err() const;
+  // The last line of err(), which is where a program that fails says why.
+  std::string LastErrorLine() const;
   Duration CpuTime() const;
 
  private:

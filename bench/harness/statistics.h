@@ -5,9 +5,9 @@
 
 namespace kvtier::bench {
 
-// Both are NaN without samples.
+// Mean and Quantile return NaN if there are no samples.
 double Mean(const std::vector<double>& samples);
-// The least sample that at least this share of the samples do not exceed.
+// The nearest-rank quantile, which is always one of the samples. A `share` of 0.5 is the median.
 double Quantile(std::vector<double> samples, double share);
 
 // A mean, with what is known of its error. All is NaN without enough samples.
@@ -17,7 +17,7 @@ struct Estimate {
   // The plain mean of independent estimates, with Welch and Satterthwaite's degrees of freedom.
   static Estimate Combined(const std::vector<Estimate>& parts);
 
-  // Half the width of Student's two-sided interval, such as that for 0.99.
+  // Half the width of Student's two-sided confidence interval, for a `confidence` such as 0.99.
   double Margin(double confidence) const;
 
   double mean = NAN;

@@ -1,3 +1,4 @@
+// `kvtier-bench replay`: sends a recorded trace through a real daemon and counts the hits.
 #pragma once
 
 #include <string>

@@ -19,11 +19,11 @@ class CrowdedDaemon {
   CrowdedDaemon(TempDir dir, std::vector<std::string> flags)
       : dir_(std::move(dir)), flags_(std::move(flags)) {}
 
-  // Kills the running one first. Gives the time from starting the process until it answers.
+  // Kills the running daemon, if any. Returns the time until the new daemon first answers.
   absl::StatusOr<Duration> Restart();
   // Chains with different numbers share no key.
   static KeyChain Chain(uint64_t number, size_t length);
-  // The keys before `first` only link the rest to their chain.
+  // Publishes the positions from `first` on. The earlier keys only link them to their chain.
   absl::Status Publish(KeySpan keys, Bytes segment, uint32_t first = 0);
 
   Client& client() { return *client_; }

@@ -1,3 +1,4 @@
+// Compares kvtier with a baseline by timing the two in pairs, one right after the other.
 #pragma once
 
 #include <string>
@@ -21,7 +22,8 @@ absl::StatusOr<Sample> TimeIt(const Process* daemon, absl::FunctionRef<absl::Sta
 struct Comparison {
   std::string name;
   Bytes segment;
-  Sample ours;  // Medians, like `baseline` and `ratio`; but ticks are coarse, so they are summed.
+  // Medians over the pairs, as is `ratio`. Only the ticks are sums, because they are coarse.
+  Sample ours;
   Sample baseline;
   double ratio = 0;            // Of the rates: above 1, ours is faster.
   std::vector<double> ratios;  // Of each pair, ascending.

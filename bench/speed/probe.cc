@@ -6,7 +6,6 @@
 #include "bench/harness/statistics.h"
 #include "bench/speed/crowded_daemon.h"
 #include "bench/speed/speed.h"
-#include "bench/speed/worker.h"
 #include "kvtier/v1/cache.pb.h"
 #include "storage/extent.h"
 

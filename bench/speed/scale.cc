@@ -6,7 +6,6 @@
 #include "base/size_text.h"
 #include "bench/harness/statistics.h"
 #include "bench/speed/crowded_daemon.h"
-#include "bench/speed/worker.h"
 #include "storage/extent.h"
 
 namespace kvtier::bench {

@@ -1,3 +1,5 @@
+// `kvtier-bench speed`: times kvtier against what the machine can do at best, such as memcpy or a
+// direct read. Each result is a ratio of two rates that were measured side by side.
 #pragma once
 
 #include <map>
@@ -28,7 +30,7 @@ struct SpeedOptions {
   Bytes prefix = GiB(1);
   uint64_t pairs = 9;
   std::string only;  // "host", "gpu", a host ratio, or empty for all that can run.
-  // The most that the neighbour streams in each of its decode steps.
+  // On a GPU: the most bytes that each modelled decode step reads while restores run beside it.
   Bytes weights = GiB(4);
   uint64_t steps = 300;  // The fewest decode steps, warm hits or probes that give one figure.
 };
@@ -37,21 +39,21 @@ struct SpeedReport {
   absl::Status Add(std::string name, Bytes segment, Measurement ours, Measurement baseline);
   // For latencies: the ratio is our time over the baseline's, so lower is better.
   absl::Status AddCost(std::string name, Bytes segment, Measurement ours, Measurement baseline);
-  // By name, the worst over the segment sizes.
+  // For each name, the worst ratio among the segment sizes.
   std::map<std::string, double> Ratios() const;
 
   Bytes prefix;
   size_t pairs = 0;
   std::vector<Comparison> comparisons;
   std::string gpu;
-  std::string not_measured;  // What and why.
+  std::string not_measured;  // Which ratios could not be measured, and why.
 };
 
 // Starts daemons of its own and acts as their worker; docs/reference/benchmarks.md gives the
 // method.
 absl::StatusOr<SpeedReport> MeasureSpeed(const SpeedOptions& options);
 
-// Its parts.
+// The parts of MeasureSpeed. Each adds its comparisons to `report`.
 absl::Status MeasureHostSpeed(const TempDir& parent, const SpeedOptions& options,
                               SpeedReport& report);
 absl::Status MeasureProbeSpeed(const TempDir& parent, const SpeedOptions& options,

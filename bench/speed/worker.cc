@@ -16,8 +16,6 @@ constexpr std::chrono::seconds kMostWarmUp{30};
 
 }  // namespace
 
-std::string SizeFlag(Bytes size) { return fmt::format("{}B", size.count()); }
-
 SpeedWorker::SpeedWorker(std::string runtime_dir, std::vector<Buffer> buffers, Layout layout,
                          size_t blocks_per_segment)
     : runtime_dir_(std::move(runtime_dir)),

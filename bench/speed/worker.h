@@ -10,23 +10,25 @@
 
 namespace kvtier::bench {
 
-// A daemon of the benchmark's own, with this process as its worker. The prefix lies in the
-// region's blocks in random order.
+// Starts a daemon for the benchmark, and acts as its worker. The worker has one prompt, the prefix,
+// whose segments fill the region's blocks in random order.
 class SpeedWorker {
  public:
   SpeedWorker(std::string runtime_dir, std::vector<Buffer> buffers, Layout layout,
               size_t blocks_per_segment);
 
-  // Returns once the daemon is idle: its arena is touched.
+  // Returns once the new daemon has allocated all of its RAM tier, and so is idle.
   absl::Status Restart(Bytes ram, std::vector<std::string> flags);
 
   void UseFreshKeys();
-  // Fails unless all of it is stored. The write-behind finishes afterwards, untimed.
+  // Times a publish of the whole prefix, and then waits, untimed, for its writes to the SSD.
   absl::StatusOr<Sample> Publish();
-  // From Acquire until the bytes are in the region. Fails unless `tier` served all of it.
+  // Times a restore from Acquire until the bytes are in the region. Fails unless the whole prefix
+  // came from `tier`.
   absl::StatusOr<Sample> Restore(Tier tier, const TransferOptions& options = {});
 
-  // The same two, untimed. Store waits for no write; Load takes the head of any chain.
+  // Publish and Restore without the timing. Store does not wait for the SSD. Load puts the segments
+  // of any `keys` into the blocks of the prefix's first positions.
   absl::Status Store();
   absl::Status Load(KeySpan keys, Tier tier, const TransferOptions& options = {});
 
@@ -45,7 +47,5 @@ class SpeedWorker {
   KeyChain keys_;
   uint64_t chains_ = 0;
 };
-
-std::string SizeFlag(Bytes size);
 
 }  // namespace kvtier::bench

@@ -140,15 +140,15 @@ TEST_CASE("the gate does not promote one of two equal arms") {
   CAPTURE(ran.err);
   CHECK((ran.code == 1 || ran.code == 3));
   CheckCorrect(ran);
-  CHECK(ReadFile(gate.dir / "out/report.md") == ran.out);
+  CHECK_THAT(ReadFile(gate.dir / "out/report.md"), Catch::StartsWith(ran.out));
   CHECK(fs::is_empty(gate.scratch.path()));
   CHECK_THAT(ReadFile(gate.dir / "out/samples.jsonl"), !Contains(gate.scratch.path()));
 
-  // The stored samples give the same reports again.
+  // The stored samples give the same report again.
   const Ran again = gate.JudgeAgain(gate.ReadSamples(), "again");
   CHECK(again.code == ran.code);
   CHECK(again.out == ran.out);
-  CHECK(ReadFile(gate.dir / "again/report.html") == ReadFile(gate.dir / "out/report.html"));
+  CHECK(ReadFile(gate.dir / "again/report.md") == ReadFile(gate.dir / "out/report.md"));
 
   // Only a gain was lacking, and an empty metric undoes that.
   Samples better = WithClearGain(gate.ReadSamples());
@@ -159,7 +159,7 @@ TEST_CASE("the gate does not promote one of two equal arms") {
   const Ran refused = gate.Run();
   CHECK(refused.code == 2);
   CHECK_THAT(refused.err, Contains("never overwritten"));
-  CHECK(ReadFile(gate.dir / "out/report.md") == ran.out);
+  CHECK_THAT(ReadFile(gate.dir / "out/report.md"), Catch::StartsWith(ran.out));
 }
 
 TEST_CASE("the gate restores every geometry exactly and lists what cannot run") {
@@ -240,7 +240,7 @@ TEST_CASE("an interrupted gate reports what it has and gives no verdict") {
     std::this_thread::sleep_for(std::chrono::milliseconds(10));
   process.Signal(SIGINT);
   CHECK(process.Wait() == 3);
-  CHECK_THAT(ReadFile(gate.dir / "out/report.html"), Contains("No verdict"));
+  CHECK_THAT(ReadFile(gate.dir / "out/report.md"), Contains("No verdict"));
   CHECK(fs::is_empty(gate.scratch.path()));
 }
 

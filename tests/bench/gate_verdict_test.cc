@@ -255,12 +255,12 @@ TEST_CASE("samples come back from their file, unless a run is there twice") {
              IsError(Code::kInvalidArgument, "line 57"));
 }
 
-TEST_CASE("names in a plan stay text in both reports") {
+TEST_CASE("the report gives every cell's metrics, and names in a plan stay text") {
   const Samples samples = Promotable();
-  const std::string html = ToHtml(samples, Judge(samples));
-  CHECK_THAT(html, !Contains("<script") && !Contains("<b>") && Contains("&lt;script&gt;"));
-  CHECK_THAT(html, !Contains("nan") && !Contains("src=") && !Contains("href="));
-  CHECK_THAT(ToMarkdown(samples, Judge(samples)),
+  CHECK_THAT(CellDetails(samples), Contains("| Mean TTFT, ms |") &&
+                                       Contains("Outputs of every arm") && !Contains("nan") &&
+                                       Contains(R"(\<script\>)"));
+  CHECK_THAT(Summary(samples, Judge(samples)),
              Contains(R"(# Promoted: \<b\>bold\</b\> \| \*plan\*)") &&
                  Contains("| extra | no | there is no GPU |"));
 }

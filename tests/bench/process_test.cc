@@ -9,8 +9,10 @@ namespace {
 
 using bench::Process;
 
-TEST_CASE("waiting for a child gives its exit code") {
-  CHECK(Must(Process::Start({"/bin/sh", "-c", "exit 7"})).Wait() == 7);
+TEST_CASE("a child that fails gives its exit code and its last words") {
+  Process child = Must(Process::Start({"/bin/sh", "-c", "echo first >&2; echo last >&2; exit 7"}));
+  CHECK(child.Wait() == 7);
+  CHECK(child.LastErrorLine() == "last");
 }
 
 TEST_CASE("a child that does not end in time is killed and reported as stuck") {

@@ -1,4 +1,9 @@
 // kvtier's C++ client; docs/using/client.md has a worked example.
+//
+// A segment is the KV cache of one run of tokens, and `keys` has one key for each segment of a
+// prompt. Positions and lengths count segments. A worker opens a namespace and registers its memory
+// once. For each request it then acquires a lease on the cached prefix, loads that prefix, computes
+// the rest and publishes it.
 #pragma once
 
 #include <chrono>
@@ -24,9 +29,11 @@ struct NamespaceState;
 struct RegionState;
 }  // namespace client
 
-// Closed when the last copy goes. What is stored in it stays.
+// An open namespace: the segments of one model in one KV format. Destroying the last copy of this
+// handle closes the namespace. Its segments stay in the cache.
 using Namespace = std::shared_ptr<client::NamespaceState>;
-// Unregistered when the last copy goes.
+// Memory that the daemon may copy to and from. Destroying the last copy of this handle unregisters
+// the region in the background.
 using Region = std::shared_ptr<client::RegionState>;
 
 // Where one segment lies in a region.
@@ -49,17 +56,18 @@ using Target = SegmentBytes<std::byte>;
 
 struct ClientOptions {
   std::string runtime_dir;  // Empty to find the daemon.
-  std::string
-      worker_name;  // For the daemon's log and status; empty for the program's name and process id.
+  // Shown in the daemon's log and status. By default, the program's name and process id.
+  std::string worker_name;
 };
 
 struct LookupOptions {
-  uint32_t have = 0;       // The length that the engine already has.
+  uint32_t have = 0;       // The length of the prefix that the engine already has.
   std::string request_id;  // Acquire calls with one id count as one request, and share a lease.
   Duration lease_time{};   // Zero for 30 seconds.
   Duration timeout = std::chrono::seconds(2);
-  // For a worker that looks up on behalf of others: the UUID of each shard's GPU. Only those GPUs'
-  // pools count as the GPU tier. By default it is the GPU of this worker's own regions.
+  // For a scheduler that looks up on behalf of its ranks: the UUID of each shard's GPU. A segment
+  // counts as a hit in the GPU tier only if it is on that GPU. By default, the GPU of this worker's
+  // own regions is used.
   std::vector<std::string> devices;
 };
 
@@ -67,11 +75,11 @@ struct TransferOptions {
   uint32_t shard = 0;
   Duration timeout = std::chrono::seconds(30);
   bool progress = false;  // Keep PendingLoad::copied_length up to date.
-  // For device regions: the cudaStream_t whose work so far last used the blocks. The transfer comes
-  // after that work. Null is the default stream.
+  // For device regions: the cudaStream_t that last used the blocks. The transfer starts after the
+  // work that is queued on that stream at the time of the call. Null is the default stream.
   void* stream = nullptr;
-  // For a load of blocks of one device region: go through its planes as this many layers, and
-  // signal each. See PendingLoad::AwaitLayer.
+  // For a load into blocks of one device region: split the region's planes into this many layers,
+  // and copy layer by layer, so that the engine can start early. See PendingLoad::AwaitLayer.
   uint32_t layers = 0;
 };
 
@@ -81,9 +89,10 @@ struct ProbeResult {
   Timings timings;
 };
 
-// One worker's link to the daemon. A cache fault never throws or outlasts a call's timeout: it
-// gives a miss, or a short result, whose `status` says why. While the daemon is absent that
-// happens at once. When it is back, the client attaches, opens and registers again by itself.
+// One worker's link to the daemon. When the cache fails, a call does not throw and does not outlast
+// its timeout. It returns a miss or a short result, whose `status` says why. While no daemon runs,
+// calls return at once. When the daemon is back, the client attaches again by itself, and opens its
+// namespaces and registers its regions there.
 //
 // Thread-safe. Create it after any fork.
 class Client {
@@ -97,18 +106,24 @@ class Client {
   absl::Status CheckDaemon(Duration timeout = std::chrono::seconds(2));
 
   // Fails only for a bad `spec`. If the daemon cannot open it now, each later call tries again.
-  absl::StatusOr<Namespace> Open(const NamespaceSpec& spec);
-  // Fails for bad arguments and for what the daemon refuses, not because it is absent. Device
-  // memory that the daemon cannot map is staged instead; see docs/using/gpu.md.
-  absl::StatusOr<Region> Register(const std::vector<Buffer>& buffers, const Layout& layout = {});
+  absl::StatusOr<Namespace> Open(const NamespaceSpec& spec,
+                                 Duration timeout = std::chrono::seconds(10));
+  // Fails for bad arguments and for what the daemon refuses, but not because the daemon is absent
+  // or slow. If the daemon cannot map device memory, the client copies that memory itself, through
+  // a staging area; see docs/using/gpu.md.
+  absl::StatusOr<Region> Register(const std::vector<Buffer>& buffers, const Layout& layout = {},
+                                  Duration timeout = std::chrono::seconds(10));
 
   // Returns once neither the daemon nor the client touches the region, whose transfers must have
-  // ended. The region cannot be used afterwards.
+  // ended. After an error, call it again. Either way the region cannot be used any more.
   absl::Status Unregister(const Region& region, Duration timeout = std::chrono::seconds(30));
 
+  // Asks how long a prefix of `keys` is stored, without any effect on the cache.
   ProbeResult Probe(const Namespace& space, KeySpan keys, const LookupOptions& options = {});
+  // Like Probe, but also keeps the hit from being evicted until the lease ends. The hit is shorter
+  // than what is stored if the policy expects computing to be faster.
   Lease Acquire(const Namespace& space, KeySpan keys, const LookupOptions& options = {});
-  // Uses a lease that another worker holds. Only that worker can end it.
+  // Lets this worker load by another worker's lease. Only that worker can release the lease.
   Lease Join(const LeaseToken& token);
 
   // The fast path: the daemon copies straight to and from registered regions.
@@ -117,27 +132,28 @@ class Client {
   PendingPublish Publish(const Namespace& space, KeySpan keys, std::vector<Placement> placements,
                          const TransferOptions& options = {});
 
-  // For memory that cannot be shared, or must be free again by the deadline. They copy through a
-  // staging region, or from a view with --arena-view, and never touch the caller's memory after
-  // returning.
+  // For memory that cannot be registered, or that must be free again by the deadline: these calls
+  // never touch the caller's memory after returning. The bytes pass through a staging area of the
+  // client's. If the daemon runs with --arena-view, Restore copies straight from the RAM tier.
   LoadResult Restore(const Lease& lease, std::span<const Target> targets,
                      const TransferOptions& options = {});
   PublishResult Store(const Namespace& space, KeySpan keys, std::span<const Source> sources,
                       const TransferOptions& options = {});
 
-  // The same with the bytes inside gRPC messages, which is slower but needs no shared memory.
+  // Like Restore and Store, with the bytes inside gRPC messages: slower, but no memory is shared.
   LoadResult Read(const Lease& lease, std::span<const Target> targets,
                   const TransferOptions& options = {});
   PublishResult Write(const Namespace& space, KeySpan keys, std::span<const Source> sources,
                       const TransferOptions& options = {});
 
-  // With --arena-view there is no copy at all; otherwise it shows a copy in staging. `max_size`
-  // asks for a smaller view than the daemon allows.
+  // Shows leased segments from `first_position` on. If the daemon runs with --arena-view, they are
+  // read in place in its RAM tier; otherwise the view shows a copy. `max_size` asks for a smaller
+  // view than the daemon allows.
   View OpenView(const Lease& lease, uint32_t first_position, Bytes max_size = {},
                 const TransferOptions& options = {});
 
-  // The same in the GPU tier, with --share-gpu-pool. The pieces are device memory, and the work
-  // that reads them must have finished before the view is closed.
+  // Like OpenView, in the GPU tier of a daemon with --share-gpu-pool. The pieces are device memory,
+  // and the work that reads them must have finished before the view is closed.
   View OpenGpuView(const Lease& lease, uint32_t first_position,
                    const TransferOptions& options = {});
 

@@ -25,7 +25,8 @@ struct Buffer {
   Bytes size;
 };
 
-// A sealed, zeroed and mapped memfd whose pages are already allocated. Copies share the memory.
+// Host memory that Client::Register accepts: a memfd that is sealed, zeroed and mapped, and whose
+// pages are already allocated. Copies of this object share the memory.
 class SharedMemory {
  public:
   static absl::StatusOr<SharedMemory> Create(Bytes size);

@@ -1,4 +1,4 @@
-// Handles on what a worker holds or has started. All may outlive their Client.
+// Leases, transfers in progress and views. All of these handles may outlive their Client.
 #pragma once
 
 #include <cstddef>
@@ -41,7 +41,8 @@ class Lease {
   const Timings& timings() const { return timings_; }
   const LeaseToken& token() const { return token_; }
 
-  // Ends the lease now, for every copy. Returns whether it had held until now.
+  // Ends the lease now, for every copy, and waits up to 2 seconds for the daemon. Returns whether
+  // the lease was still in force. Does nothing to a miss, or to a lease that came from Join.
   bool Release();
 
  private:
@@ -52,12 +53,13 @@ class Lease {
   absl::Status status_;
   Timings timings_;
   LeaseToken token_;
+  // Null for a miss, and for a lease that came from Join.
   std::shared_ptr<client::LeaseState> state_;
 };
 
 struct LoadResult {
-  // The engine may use its cache up to this length, and computes the rest. After an error it is the
-  // length that the engine had.
+  // The engine may use its cache up to this length, and computes the rest. After an error, this is
+  // the length that the engine already had (LookupOptions::have).
   uint32_t valid_length = 0;
   Shortfall shortfall = Shortfall::kNone;
   absl::Status status;
@@ -84,13 +86,15 @@ class [[nodiscard]] PendingLoad {
   // place, or false if the load ends short; nothing of it may then be used before Wait. A later
   // layer can still fail.
   bool AwaitLayer(uint32_t layer) const;
-  // The same, but it returns as soon as it has made the cudaStream_t `stream` wait for the layer,
-  // so that the caller can queue work ahead. The stream goes on when the load ends, however it
-  // ends, so it waits until the load's deadline at most. Check Wait before using what it computed.
+  // Makes the cudaStream_t `stream` wait for the layer instead of this thread, so that the caller
+  // can queue work ahead. The stream also goes on if the load fails or reaches its deadline, so
+  // check the result of Wait before using what the stream computed.
   bool AwaitLayer(uint32_t layer, void* stream) const;
 
-  // True along with any result that the daemon sent. After a timeout, a cancel or a lost
-  // connection, true once the daemon has acknowledged the cancel or its process has exited.
+  // Whether nothing writes into the blocks any more; waits up to `wait` for that. It is true as
+  // soon as the daemon has sent a result. After a timeout, a cancel or a lost connection, it is
+  // true once the daemon has acknowledged the cancel or its process has exited. If the Client has
+  // been destroyed, this call sends that cancel itself, and may wait 50 ms longer for the answer.
   bool BlocksAreFree(Duration wait = {}) const;
   void Cancel();
 
@@ -133,8 +137,9 @@ class [[nodiscard]] PendingPublish {
   std::shared_ptr<client::PublishState> state_;
 };
 
-// Leased segments, read in place from the daemon's RAM or from a copy. If the lease ends meanwhile,
-// they can be replaced by others, so what was read counts only if Close returns true.
+// Some of a lease's segments, in the daemon's memory or in a copy. If the lease ends while the view
+// is open, the daemon may put other segments in their place. So use what you read only if Close
+// returns true.
 class View {
  public:
   struct Segment {

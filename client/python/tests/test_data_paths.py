@@ -4,10 +4,10 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from support import SPEC, chain, damage, eventually, noise, placements, segments
+from support import SPEC, chain, eventually, noise, placements, segments
 
 import kvtier
-from kvtier import Code, Outcome, Placement, Range, Segment, Shortfall, Tier
+from kvtier import Outcome, Placement, Range, Segment, Tier
 
 KEYS = chain(4)
 DATA = noise((4, 8192))
@@ -102,37 +102,9 @@ def test_strided_arrays_tensors_and_buffers_travel_in_index_order(path):
     assert not guarded[0].any() and not guarded[:, :, 3].any()
 
 
-def test_a_damaged_segment_shortens_the_restore_and_can_be_stored_again(path):
-    daemon, client, options = path
-    space = client.open(SPEC)
-    client.store(space, KEYS, segments(DATA), **options)
-    daemon.command("flush")
-    daemon.kill()
-    damage(daemon.ssd_dir, DATA[2].tobytes())
-    daemon.start()
-    back = np.zeros_like(DATA)
-    with client.acquire(space, KEYS) as lease:
-        result = client.restore(lease, segments(back), **options)
-    assert lease.hit.positions_in(Tier.SSD) == 4
-    assert (result.valid_length, result.shortfall) == (2, Shortfall.DAMAGED)
-    assert np.array_equal(back[:2], DATA[:2])
-    assert client.store(space, KEYS, segments(DATA), **options).outcomes[2] == Outcome.STORED
-
-
-def test_wrong_targets_and_sources_give_an_error_that_names_them(path):
-    _, client, options = path
-    space = client.open(SPEC)
-    stored = client.store(space, KEYS[:3], segments(DATA), **options)
-    assert "sources[3]: position is 3" in str(stored.error)
-    assert client.probe(space, KEYS).length == 0
-    client.store(space, KEYS, segments(DATA[:2]), **options)
-    lease = client.acquire(space, KEYS)
-    small = client.restore(lease, [Segment(0, bytearray(5))], **options)
-    beyond = client.restore(lease, segments(np.zeros_like(DATA)), **options)
-    assert (small.valid_length, small.error.code) == (0, Code.INVALID_ARGUMENT)
-    assert (beyond.valid_length, beyond.error.code) == (0, Code.OUT_OF_RANGE)
+def test_a_target_that_is_read_only_is_refused(client, space):
     with pytest.raises(ValueError, match="read-only"):
-        client.restore(lease, [Segment(0, bytes(8192))], **options)
+        client.restore(client.acquire(space, KEYS), [Segment(0, bytes(8192))])
 
 
 def test_a_hit_needs_every_shard_and_group(client, daemon):

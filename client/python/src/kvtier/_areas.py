@@ -1,4 +1,8 @@
-"""Staging areas: regions that stand between the daemon and memory that it does not touch."""
+"""Staging areas: regions that the client allocates for memory that the daemon must not touch.
+
+The daemon copies to and from an area, and the client copies between the area and the caller's
+memory. If a transfer times out, the client can leave the area to the daemon and return at once.
+"""
 
 from __future__ import annotations
 
@@ -8,18 +12,16 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 from kvtier import _background
 from kvtier._arrays import Bytes
+from kvtier._attachment import Attachment
 from kvtier._deadline import Deadline, never
 from kvtier._scope import CHECK_SECONDS, Scope
 from kvtier.errors import CacheError, Code
 from kvtier.memory import SharedMemory
 from kvtier.v1 import cache_pb2 as pb
-
-if TYPE_CHECKING:
-    from kvtier._session import Session
 
 Describe = Callable[[Callable[[int], int]], pb.Buffer]
 
@@ -36,9 +38,9 @@ class Staged(Protocol):
 
 
 class Area:
-    """Registered with one session, until its last reference goes.
+    """Stays registered with one run of the daemon until its last reference is dropped.
 
-    It is shared by descriptor, so the daemon may go on writing into it after that.
+    The daemon has its own descriptor of the memory, so a late write after that harms nothing.
     """
 
     start = 0
@@ -46,7 +48,7 @@ class Area:
 
     def __init__(
         self,
-        session: Session,
+        attachment: Attachment,
         size: int,
         describe: Describe,
         deadline: Deadline,
@@ -54,15 +56,15 @@ class Area:
     ) -> None:
         self.size = size
         self.id = secrets.randbits(64) or 1
-        buffer = describe(functools.partial(session.give, deadline))
-        weakref.finalize(self, _unregister_later, session, self.id).atexit = False
+        buffer = describe(functools.partial(attachment.give, deadline))
+        weakref.finalize(self, _unregister_later, attachment, self.id).atexit = False
         request = pb.RegisterRequest(region=self.id, buffers=[buffer], staging=mark)
-        session.call("Register", request, pb.RegisterReply, deadline)
+        attachment.call("Register", request, pb.RegisterReply, deadline)
 
 
-def _unregister_later(session: Session, region_id: int) -> None:
-    if not session.closed:
-        _background.defer(lambda: session.send_unregister(region_id, never()))
+def _unregister_later(attachment: Attachment, region_id: int) -> None:
+    if not attachment.closed:
+        _background.defer(lambda: attachment.send_unregister(region_id, never()))
 
 
 class HostArea(Area):
@@ -71,7 +73,7 @@ class HostArea(Area):
     start = 2048
 
     def __init__(
-        self, session: Session, size: int, deadline: Deadline, mark: pb.Staging | None = None
+        self, attachment: Attachment, size: int, deadline: Deadline, mark: pb.Staging | None = None
     ) -> None:
         try:
             self.memory = memory = SharedMemory(self.start + size)
@@ -79,7 +81,7 @@ class HostArea(Area):
             message = f"cannot allocate {size} bytes for staging: {error}"
             raise CacheError(Code.RESOURCE_EXHAUSTED, message) from None
         super().__init__(
-            session, size, lambda give: pb.Buffer(memfd=give(memory.fileno())), deadline, mark
+            attachment, size, lambda give: pb.Buffer(memfd=give(memory.fileno())), deadline, mark
         )
 
     def slots(self, segments: Sequence[Staged]) -> Iterator[Bytes]:
@@ -114,7 +116,11 @@ class AreaPool(Generic[Kind]):
         self._waiting: deque[Scope] = deque()
 
     def take(self, size: int, scope: Scope) -> Kind:
-        """For a transfer that has no area. One that has must not wait, and uses `take_spare`."""
+        """Waits for an area.
+
+        A transfer that already holds an area must call `try_take` instead. Otherwise two transfers
+        could each wait for the area that the other holds.
+        """
         with self._changed:
             self._waiting.append(scope)
             try:
@@ -127,7 +133,7 @@ class AreaPool(Generic[Kind]):
             self._lent += 1
         return self._lend(size, scope.deadline)
 
-    def take_spare(self, size: int, scope: Scope) -> Kind | None:
+    def try_take(self, size: int, scope: Scope) -> Kind | None:
         with self._changed:
             if self._waiting or self._lent >= self._usual:
                 return None
@@ -138,7 +144,7 @@ class AreaPool(Generic[Kind]):
             return None
 
     def give_back(self, area: Kind | None) -> None:
-        """Only once nothing writes into it any more."""
+        """Call this only once neither the daemon nor the client writes into the area."""
         with self._changed:
             self._lent -= 1
             if area:
@@ -166,12 +172,12 @@ class AreaPool(Generic[Kind]):
             raise
 
 
-def host_areas(session: Session) -> AreaPool[HostArea]:
+def host_areas(attachment: Attachment) -> AreaPool[HostArea]:
     """For `restore`, `store` and `view`, whose threads should not wait for each other."""
 
     def create(size: int, deadline: Deadline) -> HostArea:
         # Rounded up, so that slowly growing requests do not each need a new area.
         step = min(1 << (size - 1).bit_length(), 4 << 20)
-        return HostArea(session, -(-size // step) * step, deadline)
+        return HostArea(attachment, -(-size // step) * step, deadline)
 
     return AreaPool(create, usual=4, most=64)

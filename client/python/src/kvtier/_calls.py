@@ -18,10 +18,10 @@ class LoadCall:
     """Starts at once and needs no thread, so that one thread can have several under way."""
 
     def __init__(self, scope: Scope, request: pb.LoadRequest) -> None:
-        self._session = session = scope.session
-        request.worker_token = session.token
-        request.transfer_id = self._id = next(session.transfer_ids)
-        self._replies = session.channel.stream("Load", request, pb.LoadReply, scope.deadline)
+        self._attachment = attachment = scope.attachment
+        request.worker_token = attachment.token
+        request.transfer_id = self._id = next(attachment.transfer_ids)
+        self._replies = attachment.channel.stream("Load", request, pb.LoadReply, scope.deadline)
         scope.canceller.watch(self._replies.call)
         self.has_ended = False
         """The daemon is known to write no more."""
@@ -44,16 +44,16 @@ class LoadCall:
         """Returns once the daemon writes no more, however long that takes."""
         if not self.has_ended:
             self._replies.call.cancel()
-            self._session.cancel_transfer(self._id)
+            self._attachment.cancel_transfer(self._id)
 
 
 def publish(scope: Scope, begin: pb.PublishBegin) -> PublishResult:
     """The source is free once this has returned or raised, or the scope has been cancelled."""
-    begin.worker_token = scope.session.token
+    begin.worker_token = scope.attachment.token
     outbox: queue.SimpleQueue[pb.PublishRequest | None] = queue.SimpleQueue()
     outbox.put(pb.PublishRequest(begin=begin))
     requests: Any = iter(outbox.get, None)
-    channel = scope.session.channel
+    channel = scope.attachment.channel
     try:
         with channel.stream("Publish", requests, pb.PublishReply, scope.deadline) as replies:
             scope.canceller.watch(replies.call)

@@ -1,4 +1,8 @@
-"""Keeps a Session alive for as long as there is a daemon."""
+"""Keeps the client attached to the daemon, across the daemon's restarts.
+
+A background thread attaches, waits until that session ends, and tries again. It opens the client's
+namespaces and registers its regions in each new session.
+"""
 
 from __future__ import annotations
 
@@ -9,17 +13,14 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from kvtier import _background
 from kvtier._deadline import Deadline
+from kvtier._region_memory import RegionMemory
 from kvtier._session import Session
 from kvtier._sockets import drop_inherited_sockets, find_daemon
 from kvtier.errors import CacheError, Code, detached
 from kvtier.namespace import Namespace
-
-if TYPE_CHECKING:
-    from kvtier.regions import Region
 
 _RETRY_SECONDS = 0.25
 _ATTEMPT_SECONDS = 2  # Once an attempt has hung for this long, calls stop waiting for it.
@@ -42,7 +43,7 @@ class Connection:
         self._attempt: Deadline | None = None
         self._attempt_wanted = True
         self._attempts_ended = 0
-        self._known: list[weakref.ref[Namespace | Region]] = []
+        self._known: list[weakref.ref[Namespace | RegionMemory]] = []
         _open.add(self)
         _background.start_dispatcher()
         self._attacher = _background.spawn(self._keep_attached)
@@ -60,15 +61,18 @@ class Connection:
         _open.discard(self)
 
     def current(self, deadline: Deadline) -> Session:
-        """Without a session it tries to attach now, which fails at once if no daemon listens."""
+        """Returns the session, or tries to attach now if there is none.
+
+        Raises CacheError if that fails, which it does at once when no daemon listens.
+        """
         with self._changed:
             # An attempt that is under way may have looked just before the daemon came.
             awaited = self._attempts_ended + (2 if self._attempt else 1)
             while isinstance(self._state, CacheError):
                 if self._closed or self._attempts_ended >= awaited:
                     raise detached(self._state)
-                patience = min(deadline.left, (self._attempt or deadline).left)
-                if patience == 0:
+                seconds = min(deadline.left, (self._attempt or deadline).left)
+                if seconds == 0:
                     raise _unavailable("the daemon does not answer")
                 if (
                     self._attempts_ended + bool(self._attempt) < awaited
@@ -76,7 +80,7 @@ class Connection:
                 ):
                     self._attempt_wanted = True
                     self._changed.notify_all()
-                self._changed.wait(patience)
+                self._changed.wait(seconds)
             return self._state
 
     def attached(self) -> Session | None:
@@ -89,13 +93,16 @@ class Connection:
         if session := self.attached():
             _background.defer(lambda: task(session))
 
-    def remember(self, item: Namespace | Region) -> None:
-        """Has it told to each new session before it is needed."""
+    def remember(self, item: Namespace | RegionMemory) -> None:
+        """Has each later session open the namespace, or register the region, as it starts."""
         with self._changed:
             self._known = [*(known for known in self._known if known()), weakref.ref(item)]
 
     def disown(self) -> None:
-        """In a forked child, which has none of the threads and must not touch gRPC's objects."""
+        """Makes every call a miss in a forked child.
+
+        The child has none of the parent's threads, and must not touch gRPC's objects.
+        """
         self._changed = threading.Condition()
         self._closed = True
         self._state = _unavailable(

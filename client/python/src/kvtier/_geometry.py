@@ -1,7 +1,8 @@
 """Turns places in a device region into lists of contiguous copies, for staged transfers.
 
 The daemon never sees a staged region, so its bounds are checked here, by the daemon's rules. A copy
-outside them would break the engine's CUDA context for good.
+outside them would break the engine's CUDA context for good. The layout of a host region is checked
+here too, so that a bad one is refused even while no daemon runs.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from kvtier._cuda.memory import DeviceBuffer, SparseMemory
+from kvtier._cuda.memory import SparseMemory
 from kvtier.errors import CacheError, Code
 from kvtier.layout import MAX_REPEATS, Layout, Plane, Stride
 from kvtier.v1 import cache_pb2 as pb
@@ -54,10 +55,15 @@ class _Pattern(NamedTuple):
 
 
 class Geometry:
-    """Raises CacheError for a layout that does not fit its buffers."""
+    """Raises CacheError for a layout that does not fit `spans`, its buffers' addresses and sizes.
 
-    def __init__(self, layout: Layout, buffers: Sequence[DeviceBuffer]) -> None:
-        self._spans = [(buffer.address, buffer.size) for buffer in buffers]
+    `sparse` is for device memory of which only a part is mapped.
+    """
+
+    def __init__(
+        self, layout: Layout, spans: Sequence[tuple[int, int]], sparse: SparseMemory | None
+    ) -> None:
+        self._spans = spans
         self._block_count = layout.block_count
         if len(layout.planes) > _MOST_PLANES or bool(layout.planes) != bool(layout.block_count):
             raise _invalid(
@@ -68,7 +74,7 @@ class Geometry:
         self._runs_per_block = sum(map(_count_runs, self._planes))
         self._block_bytes = sum(plane.run * _count_runs(plane) for plane in self._planes)
         self._patterns: dict[tuple[int, int], _Pattern] = {}
-        self._sparse = None if all(each.is_whole for each in buffers) else SparseMemory(buffers)
+        self._sparse = sparse
 
     @property
     def mean_piece(self) -> int:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 import logging
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from kvtier._areas import Area, AreaPool, HostArea
+from kvtier._attachment import Attachment
 from kvtier._cuda import kernel
 from kvtier._cuda.driver import Device
 from kvtier._cuda.memory import DeviceBuffer
@@ -24,9 +24,6 @@ from kvtier._warnings import warn_rarely
 from kvtier.errors import CacheError, Code
 from kvtier.routes import GpuPath, Route
 from kvtier.v1 import cache_pb2 as pb
-
-if TYPE_CHECKING:
-    from kvtier._session import Session
 
 _SMALLEST_DMA_PIECE = 32 << 10  # The kernel moves smaller pieces faster, even across the bus.
 _UNCUT = 1 << 30
@@ -66,20 +63,22 @@ class _GpuArea:
 
 
 class GpuStaging:
-    """One session's areas for one GPU, which all transfers share. Thread-safe.
+    """One attachment's areas for one GPU, which all transfers share. Thread-safe.
 
     The first area is made at once, so that the path is known and shows in status.
     """
 
-    def __init__(self, session: Session, device: Device, reason: str, deadline: Deadline) -> None:
+    def __init__(
+        self, attachment: Attachment, device: Device, reason: str, deadline: Deadline
+    ) -> None:
         self.device = device
-        self._session = session
+        self._attachment = attachment
         self._reason = reason
         self._why_host = ""
         self._kernel = kernel.load(device)
         self._load_areas = AreaPool(self._create_area, DEPTH, DEPTH)
         self._publish_areas = AreaPool(self._create_area, DEPTH, DEPTH)
-        self._load_areas.give_back(self._load_areas.take(BATCH_BYTES, Scope(session, deadline)))
+        self._load_areas.give_back(self._load_areas.take(BATCH_BYTES, Scope(attachment, deadline)))
         path, why = self.route(reason)
         _log.info("%s takes the %s path: %s", device.uuid, path.value, why)
 
@@ -142,13 +141,13 @@ class GpuStaging:
             try:
                 memory = DrainedMemory(size, self.device.ordinal)
                 describe = DeviceBuffer(memory, memory.address, size).describe
-                area = Area(self._session, size, describe, deadline, self._mark())
+                area = Area(self._attachment, size, describe, deadline, self._mark())
                 return _GpuArea(self.device, area, memory)
             except CacheError as error:
                 if error.code != Code.FAILED_PRECONDITION:
                     raise
                 self._why_host = error.message
-        return _GpuArea(self.device, HostArea(self._session, size, deadline, self._mark()))
+        return _GpuArea(self.device, HostArea(self._attachment, size, deadline, self._mark()))
 
     def _mark(self) -> pb.Staging:
         reason = self.route(self._reason).reason.encode()[:_MOST_REASON_BYTES]

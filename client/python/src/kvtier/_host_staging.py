@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from kvtier._areas import HostArea
 from kvtier._host_copies import HostCopies
 from kvtier._pipelines import BATCH_BYTES, LoadPipeline, Mover
-from kvtier._scope import Scope
+from kvtier._session import SessionScope
 from kvtier.leases import Lease
 from kvtier.results import LoadResult, Tier
 from kvtier.segments import Payload
@@ -16,7 +16,7 @@ def is_in_ram(lease: Lease) -> bool:
 
 
 def through_staging(
-    scope: Scope, lease: Lease, targets: Sequence[Payload], shard: int
+    scope: SessionScope, lease: Lease, targets: Sequence[Payload], shard: int
 ) -> LoadResult:
     """Raises CacheError. It never touches the targets after returning."""
     pipeline = LoadPipeline(scope, Mover(scope.session.host_areas, BATCH_BYTES, _scatter))

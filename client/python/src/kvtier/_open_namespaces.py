@@ -1,12 +1,13 @@
-"""The namespaces that one session has open."""
+"""The namespaces that one attachment has open."""
 
 from __future__ import annotations
 
 import threading
 import weakref
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from kvtier import _background
+from kvtier._attachment import Attachment
 from kvtier._deadline import Deadline, never
 from kvtier._scope import CHECK_SECONDS, Scope
 from kvtier._warnings import warn_rarely
@@ -14,14 +15,11 @@ from kvtier.errors import CacheError, Code, detached
 from kvtier.namespace import Namespace
 from kvtier.v1 import cache_pb2 as pb
 
-if TYPE_CHECKING:
-    from kvtier._session import Session
-
 _NO_ANSWER = (Code.DEADLINE_EXCEEDED, Code.UNAVAILABLE, Code.CANCELLED)
 
 
 class _Use:
-    """Lives for as long as a Namespace of its digest that the session has seen."""
+    """Lives for as long as a Namespace of its digest that the attachment has seen."""
 
     generation = -1  # What the daemon last answered.
 
@@ -34,8 +32,8 @@ class _Entry(NamedTuple):
 class OpenNamespaces:
     """Opens a namespace at its first use, and closes it after its last. Thread-safe."""
 
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    def __init__(self, attachment: Attachment) -> None:
+        self._attachment = attachment
         self._lock = threading.Lock()
         self._uses: weakref.WeakKeyDictionary[Namespace, _Use] = weakref.WeakKeyDictionary()
         self._entries: dict[bytes, _Entry] = {}
@@ -76,22 +74,22 @@ class OpenNamespaces:
             if not entry.use():  # Until it is closed, it counts against this worker's limit.
                 self._await_close(entry, deadline)
         request = space.open_request()
-        reply = self._session.call("OpenNamespace", request, pb.OpenNamespaceReply, deadline)
+        reply = self._attachment.call("OpenNamespace", request, pb.OpenNamespaceReply, deadline)
         return reply.generation
 
     def _await_close(self, entry: _Entry, deadline: Deadline) -> None:
-        scope = Scope(self._session, deadline)
+        scope = Scope(self._attachment, deadline)
         while not entry.closed.wait(min(deadline.left, CHECK_SECONDS)):
             scope.check("the daemon")
 
     def _close_later(self, digest: bytes) -> None:
-        if not self._session.closed:
+        if not self._attachment.closed:
             _background.defer(lambda: self._close(digest))
 
     def _close(self, digest: bytes) -> None:
         """It has no deadline, because a close that timed out could still take effect later."""
         try:
             request = pb.CloseNamespaceRequest(namespace_id=digest)
-            self._session.call("CloseNamespace", request, pb.CloseNamespaceReply, never())
+            self._attachment.call("CloseNamespace", request, pb.CloseNamespaceReply, never())
         finally:
             self._entries.pop(digest).closed.set()

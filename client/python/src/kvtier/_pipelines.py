@@ -11,19 +11,17 @@ import functools
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from kvtier import _background, _calls
 from kvtier._areas import AreaPool, Staged
+from kvtier._attachment import Attachment
 from kvtier._cuda.streams import Event
 from kvtier._scope import Scope
 from kvtier.errors import CacheError, Code
 from kvtier.namespace import Namespace
 from kvtier.results import GAPS, LoadResult, Outcome, PublishResult, add_timings, failed_publish
 from kvtier.v1 import cache_pb2 as pb
-
-if TYPE_CHECKING:
-    from kvtier._session import Session
 
 BATCH_BYTES = 32 << 20
 DEPTH = 3
@@ -70,7 +68,7 @@ class _Pipeline(Generic[Segment]):
         return bool(self._copying)
 
     def drain(self) -> None:
-        """Returns once they do not, however long that takes."""
+        """Waits, without a deadline, until the client's own copies have ended."""
         if self._copying:
             with contextlib.suppress(CacheError):  # A context that has failed runs nothing more.
                 self._mover.synchronize()
@@ -93,7 +91,7 @@ class _Pipeline(Generic[Segment]):
         if not self._todo or held >= self._depth:
             return None
         areas = self._mover.areas
-        return (areas.take_spare if held else areas.take)(self._todo[0].size, self._scope)
+        return (areas.try_take if held else areas.take)(self._todo[0].size, self._scope)
 
     def _start_copy(self, batch: _Batch, area: Any) -> None:
         try:
@@ -186,13 +184,13 @@ class PublishPipeline(_Pipeline[Segment]):
     def run(
         self, space: Namespace, chain: pb.Chain, shard: int, segments: Sequence[Segment], field: str
     ) -> PublishResult:
-        """It stops at the first gap, since nothing after a gap could be reached."""
-        check_sources(self._scope.session, space, chain, segments, field)
+        """Stops at the first segment that is not stored, since no lookup could get past it."""
+        check_sources(self._scope.attachment, space, chain, segments, field)
         self._cut_into_batches(segments)
         self._mover.await_start()  # Before it takes an area that other publishes could use.
         # Two calls at a time keep the daemon copying. In a small RAM tier, the second could take
         # the room of the first.
-        ram = self._scope.session.attached.limits.max_segment_bytes
+        ram = self._scope.attachment.attached.limits.max_segment_bytes
         most_calls = 2 if 8 * max(batch.size for batch in self._todo) <= ram else 1
         sending: deque[tuple[_Batch, _background.Running[PublishResult]]] = deque()
         outcomes: dict[int, Outcome] = {}
@@ -244,10 +242,10 @@ def _add(first: PublishResult, second: PublishResult) -> PublishResult:
 
 
 def check_sources(
-    session: Session, space: Namespace, chain: pb.Chain, sources: Sequence[Staged], field: str
+    attachment: Attachment, space: Namespace, chain: pb.Chain, sources: Sequence[Staged], field: str
 ) -> None:
     """Before the first batch is sent, so that a bad call stores nothing."""
-    most_bytes = session.attached.limits.max_segment_bytes
+    most_bytes = attachment.attached.limits.max_segment_bytes
     keys, groups = len(chain.keys) // chain.key_bytes, len(space.spec.groups)
     for index, source in enumerate(sources):
         if source.size > most_bytes:

@@ -9,7 +9,7 @@ from kvtier._arrays import Bytes
 from kvtier._host_copies import HostCopies
 from kvtier._host_staging import is_in_ram, through_staging
 from kvtier._pipelines import BATCH_BYTES
-from kvtier._scope import Scope
+from kvtier._session import SessionScope
 from kvtier.errors import CacheError, Code, no_result
 from kvtier.leases import Lease
 from kvtier.results import LoadResult, Shortfall, Tier, add_timings, load_result_of
@@ -53,14 +53,18 @@ class _Filler:
         raise CacheError(Code.OUT_OF_RANGE, message)
 
 
-def restore(scope: Scope, lease: Lease, targets: Sequence[Payload], shard: int) -> LoadResult:
+def restore(
+    scope: SessionScope, lease: Lease, targets: Sequence[Payload], shard: int
+) -> LoadResult:
     # A view of what the SSD has would keep RAM from other restores until it is closed.
     if scope.session.attached.arena_view and not lease.hit.positions_in(Tier.SSD):
         return _from_views(scope, lease, targets, shard)
     return through_staging(scope, lease, targets, shard)
 
 
-def _from_views(scope: Scope, lease: Lease, targets: Sequence[Payload], shard: int) -> LoadResult:
+def _from_views(
+    scope: SessionScope, lease: Lease, targets: Sequence[Payload], shard: int
+) -> LoadResult:
     filler = _Filler(targets)
     last = LoadResult(0)
     position = 0
@@ -87,7 +91,7 @@ def _from_views(scope: Scope, lease: Lease, targets: Sequence[Payload], shard: i
     return filler.result(last)
 
 
-def read(scope: Scope, lease: Lease, targets: Sequence[Payload], shard: int) -> LoadResult:
+def read(scope: SessionScope, lease: Lease, targets: Sequence[Payload], shard: int) -> LoadResult:
     session, deadline = scope.session, scope.deadline
     filler = _Filler(targets)
     request = pb.ReadRequest(

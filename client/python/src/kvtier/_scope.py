@@ -1,17 +1,14 @@
-"""What ends a transfer early."""
+"""The three things that end a transfer early: its deadline, a cancel, or losing the daemon."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
+from kvtier._attachment import Attachment
 from kvtier._channel import Canceller
 from kvtier._deadline import Deadline
 from kvtier.errors import CacheError, Code
-
-if TYPE_CHECKING:
-    from kvtier._session import Session
 
 CHECK_SECONDS = 0.02
 """How often a wait that nothing interrupts should call `Scope.check`."""
@@ -20,19 +17,19 @@ _LONGEST_PAUSE = 2e-3
 
 
 class Scope:
-    """One transfer's session, deadline and canceller."""
+    """One transfer's attachment, deadline and canceller."""
 
     def __init__(
-        self, session: Session, deadline: Deadline, canceller: Canceller | None = None
+        self, attachment: Attachment, deadline: Deadline, canceller: Canceller | None = None
     ) -> None:
-        self.session = session
+        self.attachment = attachment
         self.deadline = deadline
         self.canceller = canceller or Canceller()
 
     def check(self, awaited: str) -> None:
         if self.canceller.cancelled:
             raise CacheError(Code.CANCELLED, "the transfer was cancelled")
-        if self.session.closed:
+        if self.attachment.closed:
             raise CacheError(Code.UNAVAILABLE, "the connection to the daemon has ended")
         if not self.deadline.left:
             raise CacheError(Code.DEADLINE_EXCEEDED, f"the time ran out waiting for {awaited}")

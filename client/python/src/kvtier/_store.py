@@ -10,7 +10,7 @@ from kvtier._arrays import Bytes
 from kvtier._calls import published
 from kvtier._host_copies import HostCopies
 from kvtier._pipelines import BATCH_BYTES, Mover, PublishPipeline, check_sources
-from kvtier._scope import Scope
+from kvtier._session import SessionScope
 from kvtier.errors import no_result
 from kvtier.namespace import Namespace
 from kvtier.results import PublishResult
@@ -21,7 +21,7 @@ _INLINE_CHUNK_BYTES = 1 << 20
 
 
 def store(
-    scope: Scope, space: Namespace, chain: pb.Chain, sources: Sequence[Payload], shard: int
+    scope: SessionScope, space: Namespace, chain: pb.Chain, sources: Sequence[Payload], shard: int
 ) -> PublishResult:
     scope.session.namespaces.open(space, scope.deadline, chain)
     pipeline = PublishPipeline(scope, Mover(scope.session.host_areas, BATCH_BYTES, _gather))
@@ -38,7 +38,7 @@ def _gather(area: HostArea, sources: Sequence[Payload]) -> None:
 
 
 def write(
-    scope: Scope, space: Namespace, chain: pb.Chain, sources: Sequence[Payload], shard: int
+    scope: SessionScope, space: Namespace, chain: pb.Chain, sources: Sequence[Payload], shard: int
 ) -> PublishResult:
     session, deadline = scope.session, scope.deadline
     check_sources(session, space, chain, sources, "sources")

@@ -1,4 +1,4 @@
-"""What loads and publishes have in common."""
+"""What `load` and `publish` share: describing placements, and waiting for a GPU stream."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from kvtier._cuda.driver import Device
 from kvtier._cuda.streams import Event
 from kvtier._geometry import DeviceSegment
 from kvtier._gpu_staging import GpuStaging
-from kvtier._scope import Scope
+from kvtier._session import SessionScope
 from kvtier.errors import CacheError, Code
 from kvtier.regions import Placement, Region
 from kvtier.routes import GpuPath
@@ -32,8 +32,8 @@ def add_placements(messages: Any, placements: Sequence[Placement]) -> list[Regio
     regions = {}
     add = messages.add
     for position, region, blocks, ranges, group in placements:
-        regions[region.id] = region
-        message = add(position=position, group=group, region=region.id, blocks=blocks)
+        regions[region.memory.id] = region
+        message = add(position=position, group=group, region=region.memory.id, blocks=blocks)
         for buffer, offset, size in ranges:
             message.ranges.append(pb.Range(buffer=buffer, offset_bytes=offset, size_bytes=size))
     return list(regions.values())
@@ -54,8 +54,8 @@ class Fence:
         self._flag = flags.raised_by(device, stream) if with_flag else None
         self.event = Event(device, stream)
 
-    def pass_on(self, after: pb.Flag, scope: Scope) -> None:
-        """Fills a request's `after`, or else waits here."""
+    def pass_on(self, after: pb.Flag, scope: SessionScope) -> None:
+        """Makes the daemon wait, by filling in a request's `after`. Without a flag, waits here."""
         # A daemon that predates flags sends no such size, and would ignore the flag.
         if self._flag and scope.session.attached.smallest_direct_piece_bytes:
             after.word, after.value = self._flag
@@ -64,30 +64,31 @@ class Fence:
 
 
 def fence_for(regions: Sequence[Region], stream: CudaStream | None) -> Fence | None:
-    """None for host memory."""
-    device = regions[0].device
-    if any(region.device is not device for region in regions):
+    """Marks the work that `stream` has had so far. Returns None for regions in host memory."""
+    device = regions[0].memory.device
+    if any(region.memory.device is not device for region in regions):
         message = "a call's regions must all be in host memory or all on one GPU"
         raise CacheError(Code.INVALID_ARGUMENT, message)
     if device is None:
         return None
-    if stream is None and regions[0].from_torch:
+    if stream is None and regions[0].memory.from_torch:
         stream = sys.modules["torch"].cuda.current_stream(device.ordinal)
     staged = any(route and route.path != GpuPath.DIRECT for route in (r.route for r in regions))
     with device.current():
-        if not all(region.is_still_mapped() for region in regions):
+        if not all(region.memory.is_still_mapped() for region in regions):
             raise CacheError(
                 Code.FAILED_PRECONDITION,
                 "the region's memory has been unmapped or replaced since it was registered; "
                 "unregister it and register it again",
             )
         handle = 0 if stream is None else stream_handle(stream)
-        return Fence(device, handle, with_flag=regions[0].flags_memfd is not None and not staged)
+        has_flags = regions[0].memory.flags_memfd is not None
+        return Fence(device, handle, with_flag=has_flags and not staged)
 
 
-def register_all(scope: Scope, regions: Sequence[Region]) -> GpuStaging | None:
-    """If one region is staged, the whole call is."""
-    stagings = [scope.session.register(region, scope.deadline) for region in regions]
+def register_all(scope: SessionScope, regions: Sequence[Region]) -> GpuStaging | None:
+    """Returns the staging areas if any region needs them. The whole call is then staged."""
+    stagings = [scope.session.register(region.memory, scope.deadline) for region in regions]
     return next(filter(None, stagings), None)
 
 
@@ -95,9 +96,9 @@ def staged_segments(
     messages: Iterable[pb.Placement], regions: Sequence[Region], copied: Future[None]
 ) -> list[DeviceSegment]:
     """Checks the placements, which the daemon never sees, and keeps their memory until `copied`."""
-    geometries = {region.id: region.geometry for region in regions if region.geometry}
+    geometries = {region.memory.id: region.memory.geometry for region in regions}
     for region in regions:
-        region.keep_until(copied)
+        region.memory.keep_until(copied)
     segments = []
     for index, message in enumerate(messages):
         try:

@@ -1,4 +1,10 @@
-"""One worker's link to the daemon; docs/using/python.md has worked examples."""
+"""One worker's link to the daemon; docs/using/python.md has worked examples.
+
+A segment is the KV cache of one run of tokens, and `keys` has one key for each segment of a prompt.
+Positions and lengths count segments. A worker opens a namespace and registers its memory once.
+For each request it then acquires a lease on the cached prefix, loads that, computes the rest and
+publishes it.
+"""
 
 from __future__ import annotations
 
@@ -12,8 +18,8 @@ from kvtier import _background, _restore, _store
 from kvtier._arrays import Array
 from kvtier._connection import Connection
 from kvtier._deadline import Deadline
-from kvtier._scope import Scope
-from kvtier._session import Session
+from kvtier._region_memory import RegionMemory
+from kvtier._session import Session, SessionScope
 from kvtier._transfer import CudaStream
 from kvtier.errors import CacheError, Code, detached
 from kvtier.layout import Layout
@@ -22,7 +28,7 @@ from kvtier.load import PendingLoad
 from kvtier.memory import SharedMemory
 from kvtier.namespace import Namespace, NamespaceSpec
 from kvtier.publish import PendingPublish
-from kvtier.regions import Placement, Region, region_of_arrays, region_of_buffers
+from kvtier.regions import Placement, Region, memory_of_arrays, memory_of_buffers
 from kvtier.report import RequestReport
 from kvtier.results import (
     Decline,
@@ -49,11 +55,13 @@ _REFUSALS = (
 
 
 class Client:
-    """A cache fault never raises or outlasts a call's timeout, which is in seconds.
+    """A connection to the daemon that survives the daemon's absence and its restarts.
 
-    It gives a miss, or a short result, whose `error` says why. While the daemon is absent that
-    happens at once. When it is back, the client attaches, opens and registers again by itself.
-    Malformed arguments raise ValueError or TypeError.
+    When the cache fails, a call does not raise and does not outlast its timeout, which is in
+    seconds. It returns a miss or a short result, whose `error` says why. While no daemon runs,
+    calls return at once. When the daemon is back, the client attaches again by itself, and opens
+    its namespaces and registers its regions there. Malformed arguments raise ValueError or
+    TypeError.
 
     Thread-safe. Create it after any fork: in a child, the parent's client only gives misses.
     """
@@ -90,7 +98,10 @@ class Client:
         return None
 
     def open(self, spec: NamespaceSpec, *, timeout: float = 10) -> Namespace:
-        """Never fails. While the daemon refuses the namespace, calls in it give misses."""
+        """Opens the namespace that `spec` describes. Workers with equal specs share segments.
+
+        This never fails. If the daemon is absent or refuses, each later call tries again.
+        """
         space = Namespace(spec)
         try:
             self._opened(space, Deadline(timeout))
@@ -108,7 +119,7 @@ class Client:
         order. Raises ValueError for private host memory, and CacheError for a layout outside
         its memory and for what the daemon refuses. Device memory that cannot be shared is staged.
         """
-        return self._add(region_of_arrays(self._connection, tensors, block_axis), timeout)
+        return self._add(memory_of_arrays(tensors, block_axis), timeout)
 
     def register(
         self,
@@ -121,7 +132,7 @@ class Client:
 
         Without a layout, the region is addressed by ranges only. Raises as `register_paged` does.
         """
-        return self._add(region_of_buffers(self._connection, buffers, layout or Layout()), timeout)
+        return self._add(memory_of_buffers(buffers, layout or Layout()), timeout)
 
     def probe(
         self,
@@ -132,8 +143,9 @@ class Client:
         devices: Sequence[str] = (),
         timeout: float = LOOKUP_SECONDS,
     ) -> Hit:
-        """How much is stored, beyond the length `have` that the engine has. No side effect.
+        """Asks how long a prefix of `keys` is stored, without any effect on the cache.
 
+        `have` is the length of the prefix that the engine already has.
         `devices` has, for each shard, the UUID of the GPU that will load it, or "" for none. Only
         their pools count as the GPU tier. The default is the GPU of this client's own regions.
         """
@@ -159,7 +171,11 @@ class Client:
         devices: Sequence[str] = (),
         timeout: float = LOOKUP_SECONDS,
     ) -> Lease:
-        """Leases what is worth restoring. Calls with one `request_id` share and renew a lease."""
+        """Like `probe`, but also keeps the hit from being evicted until the lease ends.
+
+        The hit is shorter than what is stored if the policy expects computing to be faster. Calls
+        with the same `request_id` count as one request: they share one lease, and renew it.
+        """
         request = pb.AcquireRequest(
             chain=space.chain(keys),
             have=have,
@@ -182,7 +198,7 @@ class Client:
         return Lease(token, hit_of(reply), self._connection, ownership, Decline(reply.declined))
 
     def join(self, token: Sequence[int]) -> Lease:
-        """Uses a lease that another worker holds, by its `LeaseToken`. Only that one can end it."""
+        """Lets this worker load by another worker's lease. Only that worker can release it."""
         token = LeaseToken(*token)
         return Lease(token, Hit(token.length), self._connection)
 
@@ -197,7 +213,9 @@ class Client:
         stream: CudaStream | None = None,
         layers: int = 0,
     ) -> PendingLoad:
-        """The fast path, into registered regions. Keep the lease until there is a result.
+        """Has the daemon copy leased segments straight into registered regions.
+
+        This is the fastest way to restore. Keep the lease until the load has a result.
 
         On a GPU, the load comes after the work so far on `stream`, by default torch's current one.
         With `layers`, it goes through one region's planes as that many layers, and signals each.
@@ -216,7 +234,11 @@ class Client:
         timeout: float = TRANSFER_SECONDS,
         stream: CudaStream | None = None,
     ) -> PendingPublish:
-        """The counterpart of `load`. `keys` is as much of the chain as the worker knows."""
+        """Has the daemon store segments straight from registered regions.
+
+        Pass as many of the prompt's keys as are known, even those of segments that are not being
+        published: they link the new segments to their prefix.
+        """
         chain, deadline = space.chain(keys), Deadline(timeout)
         return PendingPublish(self._connection, space, chain, placements, shard, deadline, stream)
 
@@ -229,9 +251,10 @@ class Client:
         timeout: float = TRANSFER_SECONDS,
         inline: bool = False,
     ) -> LoadResult:
-        """For memory that cannot be shared, or must be free again by the deadline.
+        """Copies leased segments into any arrays, and never touches them after returning.
 
-        It copies through a staging area, and never touches the targets after returning.
+        Use it for memory that cannot be registered, or that must be free again by the deadline.
+        It is slower than `load`, because the bytes pass through a staging area of the client's.
         `inline` sends the bytes inside gRPC messages, which is slower but shares no memory.
         """
         deadline = Deadline(timeout)
@@ -255,7 +278,7 @@ class Client:
         timeout: float = TRANSFER_SECONDS,
         inline: bool = False,
     ) -> PublishResult:
-        """The counterpart of `restore`."""
+        """Publishes segments from any arrays, by the way that `restore` takes, in reverse."""
         chain, deadline = space.chain(keys), Deadline(timeout)
         payloads = [Payload(source, writing=False) for source in sources]
         if not payloads:
@@ -311,18 +334,18 @@ class Client:
         session.namespaces.open(space, deadline, chain)
         return session
 
-    def _scope(self, deadline: Deadline) -> Scope:
-        return Scope(self._connection.current(deadline), deadline)
+    def _scope(self, deadline: Deadline) -> SessionScope:
+        return SessionScope(self._connection.current(deadline), deadline)
 
-    def _add(self, region: Region, timeout: float) -> Region:
+    def _add(self, memory: RegionMemory, timeout: float) -> Region:
         """Tells the daemon now if it is there, so that a refusal shows early."""
-        deadline = Deadline(timeout)
+        region, deadline = Region(self._connection, memory), Deadline(timeout)
         try:
-            self._connection.current(deadline).register(region, deadline)
+            self._connection.current(deadline).register(memory, deadline)
         except CacheError as error:
             if error.code in _REFUSALS and self._connection.attached():
                 raise
-        self._connection.remember(region)
+        self._connection.remember(memory)
         return region
 
 

@@ -57,16 +57,21 @@ class LeaseTable:
             _background.defer(release)
 
     def await_releases(self, deadline: Deadline) -> None:
-        """A repeated request gets its lease back, so an earlier release must not come after it."""
+        """Waits for the releases that run in the background.
+
+        An acquire with a known request id gets the same lease again, which a late release would
+        then end.
+        """
         if self._connection.attached():
             for done in self._releasing.copy().values():
                 done.wait(deadline.left)
 
 
 class Lease:
-    """The answer of `Client.acquire`, which may be a miss.
+    """The answer of `Client.acquire`: a miss, or a hit that the daemon keeps for this worker.
 
-    It ends with `release`, at the end of its `with` block, with its last reference, or on expiry.
+    A lease ends with `release`, at the end of its `with` block, when its last reference is
+    dropped, or when it expires.
     """
 
     def __init__(

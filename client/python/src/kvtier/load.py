@@ -13,7 +13,7 @@ from kvtier._connection import Connection
 from kvtier._deadline import Deadline
 from kvtier._gpu_staging import GpuStaging
 from kvtier._pipelines import LoadPipeline
-from kvtier._scope import Scope
+from kvtier._session import SessionScope
 from kvtier._transfer import (
     CudaStream,
     Fence,
@@ -63,9 +63,12 @@ class PendingLoad(Running[LoadResult]):
         if not regions:
             self._finish(LoadResult(self._have, error=lease.error))
             return
-        device, planes = regions[0].device, len(regions[0].layout.planes)
-        if layers and (device is None or not 0 < layers <= planes):
-            raise ValueError(f"layers is {layers}; it needs a device region with that many planes")
+        device, planes = regions[0].memory.device, len(regions[0].layout.planes)
+        if layers and (device is None or not 0 < layers <= planes or planes % layers):
+            raise ValueError(
+                f"layers is {layers}; it needs a device region whose planes split evenly into "
+                "that many layers"
+            )
         try:
             check_is_hit(lease)
             fence = fence_for(regions, stream)
@@ -102,7 +105,7 @@ class PendingLoad(Running[LoadResult]):
         fence: Fence | None,
     ) -> None:
         try:
-            scope = Scope(connection.current(deadline), deadline, self._canceller)
+            scope = SessionScope(connection.current(deadline), deadline, self._canceller)
             staging = register_all(scope, regions)
             if staging and fence:
                 result = self._load_staged(scope, regions, request, staging, fence)
@@ -113,7 +116,7 @@ class PendingLoad(Running[LoadResult]):
         self._finish(result)
 
     def _load_directly(
-        self, scope: Scope, request: pb.LoadRequest, fence: Fence | None
+        self, scope: SessionScope, request: pb.LoadRequest, fence: Fence | None
     ) -> LoadResult:
         if fence:
             fence.pass_on(request.after, scope)
@@ -125,7 +128,7 @@ class PendingLoad(Running[LoadResult]):
 
     def _load_staged(
         self,
-        scope: Scope,
+        scope: SessionScope,
         regions: list[Region],
         request: pb.LoadRequest,
         staging: GpuStaging,

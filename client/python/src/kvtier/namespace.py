@@ -114,7 +114,8 @@ class Namespace:
         self.spec = spec
         self.id = spec.digest()
         self.generation: int | None = None
-        """Set by the first daemon to open it, and shown to every later one."""
+        """Rises when an operator invalidates the namespace. The client shows the first value it got
+        to every later daemon, which refuses the namespace if it has been invalidated since."""
         self.error: CacheError | None = None
         """Why the daemon refused the latest attempt to open it. Each call tries again."""
         self._created = time.time()
@@ -138,8 +139,10 @@ class Namespace:
         self._tried = True
 
     def _newest_generation(self) -> int | None:
-        """The last that this namespace's KV can belong to. A generation is the Unix time of its
-        invalidation, so one that no daemon has opened yet goes by when it was made.
+        """The newest generation that this worker's KV can belong to; None for any.
+
+        A generation is the Unix time of an invalidation. So if no daemon has answered yet, the time
+        at which this object was made stands in: a later invalidation must refuse it.
         """
         if self.generation is not None:
             return self.generation

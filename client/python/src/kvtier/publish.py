@@ -10,7 +10,7 @@ from kvtier._channel import Canceller
 from kvtier._connection import Connection
 from kvtier._deadline import Deadline
 from kvtier._pipelines import PublishPipeline
-from kvtier._scope import Scope
+from kvtier._session import SessionScope
 from kvtier._transfer import (
     CudaStream,
     Fence,
@@ -84,7 +84,7 @@ class PendingPublish(Running[PublishResult]):
     ) -> None:
         pipeline, gathered = None, Running[None]()
         try:
-            scope = Scope(connection.current(deadline), deadline, self._abandoner)
+            scope = SessionScope(connection.current(deadline), deadline, self._abandoner)
             scope.session.namespaces.open(space, deadline, begin.chain)
             staging = register_all(scope, regions)
             if staging and fence:

@@ -1,4 +1,4 @@
-"""The daemon's answers. Lengths count positions from the start of the chain."""
+"""The daemon's answers. A length counts segments from the start of the prompt."""
 
 from __future__ import annotations
 

@@ -13,8 +13,7 @@ from kvtier import _background
 from kvtier._arrays import Array, Bytes
 from kvtier._deadline import Deadline, clean_up
 from kvtier._host_staging import through_staging
-from kvtier._scope import Scope
-from kvtier._session import Session
+from kvtier._session import Session, SessionScope
 from kvtier.errors import CacheError, Code
 from kvtier.leases import Lease, check_is_hit
 from kvtier.results import Shortfall, failed_load, load_result_of
@@ -33,12 +32,15 @@ class ViewedSegment(NamedTuple):
 
 
 class View:
-    """If the lease ends meanwhile, other segments can replace these.
+    """Some of a lease's segments, to be read before the view is closed.
 
-    So what was read counts only if `close` returns True, or `held` is True after the `with` block.
+    If the lease ends while the view is open, the daemon may put other segments in their place. So
+    use what you read only if `close` returns True, or `held` is True after the `with` block.
     """
 
-    def __init__(self, lease: Lease, request: pb.ViewRequest, connect: Callable[[], Scope]) -> None:
+    def __init__(
+        self, lease: Lease, request: pb.ViewRequest, connect: Callable[[], SessionScope]
+    ) -> None:
         self.segments: list[ViewedSegment] = []
         self.end_position = lease.token.have
         """Where the next view starts; the lease's length when nothing is left."""
@@ -74,17 +76,17 @@ class View:
             self.held = _close(self._session, self._id, Deadline(timeout))
         return self.held
 
-    def _open_in_place(self, scope: Scope, request: pb.ViewRequest) -> None:
+    def _open_in_place(self, scope: SessionScope, request: pb.ViewRequest) -> None:
         session, deadline = scope.session, scope.deadline
         # The daemon does not wait for other views to close, as it cannot know that they will.
-        patience, pause = Deadline(deadline.left / 2), _FIRST_PAUSE
+        retry_until, pause = Deadline(deadline.left / 2), _FIRST_PAUSE
         while True:
             reply = session.call("View", request, pb.ViewReply, deadline)
             self.result = load_result_of(reply.result)
-            if self.result.shortfall != Shortfall.NO_ROOM or not patience.left:
+            if self.result.shortfall != Shortfall.NO_ROOM or not retry_until.left:
                 break
             _close(session, reply.view, deadline)
-            time.sleep(min(pause, patience.left))
+            time.sleep(min(pause, retry_until.left))
             pause = min(2 * pause, _LONGEST_PAUSE)
         self._session, self._id = session, reply.view
         self._close_later = weakref.finalize(self, _close_later, session, reply.view)
@@ -99,7 +101,7 @@ class View:
             pieces = [tier[e.offset_bytes : e.offset_bytes + e.size_bytes] for e in segment.extents]
             self.segments.append(ViewedSegment(segment.position, segment.group, pieces))
 
-    def _copy(self, scope: Scope, request: pb.ViewRequest) -> None:
+    def _copy(self, scope: SessionScope, request: pb.ViewRequest) -> None:
         """The copy is private, so a piece that is kept never shows a later transfer's bytes."""
         request.sizes_only = True
         reply = scope.session.call("View", request, pb.ViewReply, scope.deadline)

@@ -1,4 +1,4 @@
-#include "bench/gate/tables.h"
+#include "bench/gate/report.h"
 
 #include <fmt/format.h>
 
@@ -6,10 +6,43 @@
 
 #include "absl/strings/ascii.h"
 #include "base/size_text.h"
+#include "bench/gate/metrics.h"
 #include "bench/harness/statistics.h"
 
 namespace kvtier::bench::gate {
 namespace {
+
+struct Table {
+  std::vector<std::string> header;
+  std::vector<std::vector<std::string>> rows;
+  size_t text_columns = SIZE_MAX;  // The columns after these hold numbers.
+};
+
+std::string Escaped(std::string_view text) {
+  constexpr std::string_view kMarkup = "\\`*_[]<>|#~&$";
+  std::string escaped;
+  for (const char c : text) {
+    if (kMarkup.find(c) != std::string_view::npos) escaped += '\\';
+    escaped += absl::ascii_iscntrl(c) ? ' ' : c;
+  }
+  return escaped;
+}
+
+std::string Row(const std::vector<std::string>& cells) {
+  std::string row = "|";
+  for (const std::string& cell : cells) row += " " + Escaped(cell) + " |";
+  return row + "\n";
+}
+
+std::string Render(const Table& table) {
+  if (table.rows.empty()) return "";
+  std::string text = "\n" + Row(table.header) + "|";
+  for (size_t column = 0; column < table.header.size(); ++column)
+    text += column < table.text_columns ? "---|" : "--:|";
+  text += "\n";
+  for (const std::vector<std::string>& row : table.rows) text += Row(row);
+  return text;
+}
 
 // At least three significant digits, and never an exponent.
 std::string Number(double value) {
@@ -65,22 +98,34 @@ std::string OutputsOf(const CellRecord& cell, Arm arm) {
   return fmt::format("{}\n", fmt::join(distinct, "\n"));
 }
 
-void AddCellHashes(const CellRecord& cell, Table& table) {
-  table.rows.push_back({cell.name + ": workload", cell.workload_sha256});
-  if (!cell.model_sha256.empty())
-    table.rows.push_back({cell.name + ": weights and tokens", cell.model_sha256});
+// The arms in the order in which they ran, with " | " between repeats.
+std::string OrderOfRuns(const CellRecord& cell) {
+  std::string order;
+  uint64_t repeat = 0;
+  for (const Run& run : cell.runs) {
+    if (run.trial != Trial::kTimed) continue;
+    if (!order.empty()) order += run.repeat == repeat ? ", " : " | ";
+    order += Name(run.arm);
+    repeat = run.repeat;
+  }
+  return order;
+}
+
+Table CellHashesTable(const CellRecord& cell) {
+  Table table{{"Of", "SHA-256"}, {{"Workload", cell.workload_sha256}}};
+  if (!cell.model_sha256.empty()) table.rows.push_back({"Weights and tokens", cell.model_sha256});
   const std::string cold = OutputsOf(cell, Arm::kCold);
   const bool all_equal =
       std::ranges::all_of(kArms, [&](Arm arm) { return OutputsOf(cell, arm) == cold; });
-  if (all_equal)
-    return table.rows.push_back({cell.name + ": outputs of every arm", HexSha256(cold)});
-  for (const Arm arm : kArms) {
-    table.rows.push_back(
-        {fmt::format("{}: outputs of {}", cell.name, Name(arm)), HexSha256(OutputsOf(cell, arm))});
+  if (all_equal) {
+    table.rows.push_back({"Outputs of every arm", HexSha256(cold)});
+    return table;
   }
+  for (const Arm arm : kArms)
+    table.rows.push_back(
+        {fmt::format("Outputs of {}", Name(arm)), HexSha256(OutputsOf(cell, arm))});
+  return table;
 }
-
-}  // namespace
 
 std::string_view Headline(Finding finding) {
   return NameFrom(finding, {"Promoted", "No verdict", "Rejected"});
@@ -160,7 +205,7 @@ Table ArmsTable(const Samples& samples) {
   return table;
 }
 
-Table HashesTable(const Samples& samples, bool by_cell) {
+Table HashesTable(const Samples& samples) {
   const Header& header = samples.header;
   Table table{{"Of", "SHA-256"},
               {{"Samples", samples.sha256},
@@ -184,9 +229,6 @@ Table HashesTable(const Samples& samples, bool by_cell) {
                                        {"Inputs", HexSha256(inputs)},
                                        {"Order", HexSha256(order)},
                                        {"Outputs", HexSha256(outputs)}});
-  for (const CellRecord& cell : samples.cells) {
-    if (by_cell && cell.not_run.empty()) AddCellHashes(cell, table);
-  }
   return table;
 }
 
@@ -205,18 +247,7 @@ std::string DescribeCell(const Samples& samples, size_t index) {
       static_cast<double>(record.distinct_kv_bytes) / static_cast<double>(record.ssd_bytes));
 }
 
-std::string OrderOfRuns(const CellRecord& cell) {
-  std::string order;
-  uint64_t repeat = 0;
-  for (const Run& run : cell.runs) {
-    if (run.trial != Trial::kTimed) continue;
-    if (!order.empty()) order += run.repeat == repeat ? ", " : " | ";
-    order += Name(run.arm);
-    repeat = run.repeat;
-  }
-  return order;
-}
-
+// Each arm's median over the repeats. Leaves out metrics that no arm has.
 Table MetricsTable(const Samples& samples, size_t cell, std::span<const Metric> metrics,
                    const std::string& title) {
   Table table{.header = {title}, .text_columns = 1};
@@ -232,6 +263,32 @@ Table MetricsTable(const Samples& samples, size_t cell, std::span<const Metric> 
     if (any) table.rows.push_back(std::move(row));
   }
   return table;
+}
+
+}  // namespace
+
+std::string Summary(const Samples& samples, const Verdict& verdict) {
+  return fmt::format("# {}: {}\n\n{}\n{}{}{}\n{}\n{}{}", Headline(verdict.finding),
+                     Escaped(samples.plan.name), Escaped(Provenance(samples)),
+                     Render(ChecksTable(verdict)), Render(SummaryTable(samples, verdict)),
+                     Render(NotRunTable(samples)), Escaped(HowToRead(samples)),
+                     Render(ArmsTable(samples)), Render(HashesTable(samples)));
+}
+
+std::string CellDetails(const Samples& samples) {
+  std::string text;
+  for (size_t cell = 0; cell < samples.cells.size(); ++cell) {
+    const CellRecord& record = samples.cells[cell];
+    if (!record.not_run.empty()) continue;
+    const bool is_modelled = samples.plan.cells[cell].backend == Backend::kModelled;
+    text += fmt::format(
+        "\n## {}{}\n\n{}\n\nOrder: {}\n{}{}{}", Escaped(record.name),
+        is_modelled ? " (modelled)" : "", Escaped(DescribeCell(samples, cell)),
+        Escaped(OrderOfRuns(record)), Render(MetricsTable(samples, cell, Metrics(), "Metric")),
+        Render(MetricsTable(samples, cell, PhaseMetrics(), "Time by phase, summed")),
+        Render(CellHashesTable(record)));
+  }
+  return text;
 }
 
 }  // namespace kvtier::bench::gate

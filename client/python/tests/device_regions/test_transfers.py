@@ -1,16 +1,13 @@
-"""Device regions on every path, against the stand-in for the CUDA driver."""
+"""Loads and publishes of device regions on every path, with their ordering and faults."""
 
-import contextlib
 import ctypes
-import os
-import tempfile
 from concurrent import futures
-from pathlib import Path
 
 import device
 import numpy as np
 import pytest
-from support import BIN_DIR, SPEC, chain, damage, eventually, noise, placements, segments
+from device_rig import KEYS, STAGED_PATHS, Cache, shown_path
+from support import SPEC, chain, damage, eventually, noise, placements, segments
 
 import kvtier
 from kvtier import Code, GpuPath, Layout, Outcome, Placement, Plane, Range, Shortfall, Tier
@@ -18,107 +15,7 @@ from kvtier import _gpu_staging as gpu_staging
 from kvtier._cuda import driver, flags, kernel
 from kvtier._cuda.streams import Event
 
-DRIVER_DIR = BIN_DIR.parent / "test-device"
-KEYS = chain(4)
-MODES = {GpuPath.DIRECT: "dma", GpuPath.STAGED: "staged", GpuPath.HOST: "host"}
-STAGED_PATHS = [GpuPath.STAGED, GpuPath.HOST]
-NOBODY = 65534
 TIMEOUT = 0.3
-
-
-@pytest.fixture(scope="module", autouse=True)
-def device_dir():
-    """By path, because importing torch may already have loaded a real driver under its name."""
-    with tempfile.TemporaryDirectory() as directory, pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TEST_DEVICE_DIR", directory)
-        patch.setattr(driver, "LIBRARY", str(DRIVER_DIR / "libcuda.so.1"))
-        yield Path(directory)
-
-
-@pytest.fixture
-def switched(device_dir):
-    """Turns one of the stand-in's switches on within a block, by default for this process."""
-
-    @contextlib.contextmanager
-    def switch(name, pid=None):
-        file = device_dir / f"{name}-{pid or os.getpid()}"
-        file.touch()
-        try:
-            yield
-        finally:
-            file.unlink()
-
-    return switch
-
-
-@pytest.fixture
-def start(start_daemon):
-    def with_driver(*flags, env=None, **options):
-        return start_daemon(
-            *flags, env={"LD_LIBRARY_PATH": str(DRIVER_DIR), **(env or {})}, **options
-        )
-
-    return with_driver
-
-
-@pytest.fixture(params=list(GpuPath))
-def path(request):
-    return request.param
-
-
-@pytest.fixture
-def daemon(start, path):
-    return start("--gpu-copy", MODES[path], "--ssd", "64MiB")
-
-
-@pytest.fixture
-def small_batches(monkeypatch):
-    """Two of `Cache`'s segments, so that a transfer has more batches than areas."""
-    monkeypatch.setattr(gpu_staging, "BATCH_BYTES", 2 * 3 * 4096)
-
-
-class Cache:
-    """Three layers on the GPU. The first half of the blocks has content, and the rest is zero."""
-
-    def __init__(self, client, positions=4, page=4096, allocate=device.allocate):
-        self.client, self.keys, self.space = client, chain(positions), client.open(SPEC)
-        self.content = noise((3, positions, page))
-        self.shape = (3, 2 * positions, page)
-        self.address = allocate(2 * self.content.size)
-        device.upload(self.address, np.concatenate([self.content, 0 * self.content], axis=1))
-        self.layers = [
-            device.DeviceArray(self.address + layer * 2 * positions * page, self.shape[1:])
-            for layer in range(3)
-        ]
-        self.region = client.register_paged(self.layers)
-        self.sources = placements(self.region, range(positions))
-        self.targets = placements(self.region, range(positions, 2 * positions))
-
-    def publish(self, **options):
-        return self.client.publish(self.space, self.keys, self.sources, **options)
-
-    def store(self):
-        rows = segments(self.content.transpose(1, 0, 2))
-        assert self.client.store(self.space, self.keys, rows).error is None
-        return self.client.acquire(self.space, self.keys)
-
-    def load(self, lease=None, **options):
-        lease = lease or self.client.acquire(self.space, self.keys)
-        return self.client.load(lease, self.targets, **options)
-
-    def loaded(self, stream=0):
-        return device.download(self.address, self.shape, stream)[:, len(self.keys) :]
-
-    def assert_round_trip(self):
-        assert self.publish().result().outcomes == (Outcome.STORED,) * len(self.keys)
-        assert self.load().result().valid_length == len(self.keys)
-        assert np.array_equal(self.loaded(), self.content)
-
-
-def shown_path(daemon):
-    (shown,) = daemon.command("status")["gpu_paths"]
-    assert shown["device"] == kvtier.gpu_uuid(0)
-    return shown["path"], "" if shown["path"] == "direct" else shown["reason"]
 
 
 @pytest.mark.parametrize("allocate", [device.allocate, lambda size: device.map_chunks(3)])
@@ -210,88 +107,6 @@ def test_a_damaged_segment_shortens_a_load_of_many_batches(client, daemon, small
     assert np.array_equal(cache.loaded()[:, :5], cache.content[:, :5])
     assert cache.publish().result().outcomes[5] == Outcome.STORED
     assert cache.load().result().valid_length == 12
-
-
-@pytest.mark.parametrize(
-    ("flags", "env", "switch", "path", "reason"),
-    [
-        ((), {}, "none", GpuPath.DIRECT, ""),
-        ((), {"CUDA_VISIBLE_DEVICES": ""}, "none", GpuPath.HOST, "GPU"),
-        ((), {"TEST_DEVICE_SWITCHES": "exclusive"}, "none", GpuPath.HOST, "exclusive"),
-        ((), {"TEST_DEVICE_SWITCHES": "wsl2"}, "wsl2", GpuPath.HOST, "cannot be exported"),
-        (("--gpu-copy", "staged"), {}, "full", GpuPath.HOST, "cannot allocate"),
-        (("--gpu-copy", "host"), {}, "unpinnable", GpuPath.HOST, "--gpu-copy host"),
-    ],
-    ids=["shareable", "no GPU", "exclusive", "WSL2", "no memory", "no pin"],
-)
-def test_the_client_finds_a_path_and_status_says_why(
-    start, switched, flags, env, switch, path, reason
-):
-    daemon, address = start(*flags, env=env), device.allocate(2 << 20)
-    with switched(switch), kvtier.Client(daemon.runtime_dir) as client:
-        cache = Cache(client, page=1 << 16, allocate=lambda size: address)
-        assert cache.region.route.path == path and reason in cache.region.route.reason
-        assert shown_path(daemon) == cache.region.route
-        cache.assert_round_trip()
-
-
-@pytest.mark.parametrize(
-    ("page", "shareable", "reason"),
-    [(4096, True, "average 4096 bytes"), (1 << 16, False, "cannot be exported")],
-)
-def test_small_pieces_and_private_memory_are_staged(start, page, shareable, reason):
-    with kvtier.Client(start().runtime_dir) as client:
-        cache = Cache(client, page=page, allocate=lambda size: device.map_chunks(1, shareable))
-        assert cache.region.route.path == GpuPath.STAGED and reason in cache.region.route.reason
-        cache.assert_round_trip()
-
-
-@pytest.mark.skipif(os.geteuid() != 0, reason="only root can start a daemon as another user")
-@pytest.mark.parametrize(
-    ("allocate", "path"),
-    [(device.allocate, GpuPath.STAGED), (lambda size: device.map_chunks(1), GpuPath.DIRECT)],
-)
-def test_a_daemon_of_another_user_maps_only_what_is_shared_by_descriptor(start, allocate, path):
-    driver.devices()  # It opens the stand-in's directory to other users.
-    try:
-        daemon = start(user=NOBODY)
-    except PermissionError:
-        pytest.skip(f"{BIN_DIR} is closed to other users")
-    with kvtier.Client(daemon.runtime_dir) as client:
-        cache = Cache(client, page=1 << 16, allocate=allocate)
-        assert cache.region.route.path == path
-        cache.assert_round_trip()
-
-
-def test_the_path_is_chosen_anew_for_each_run_of_the_daemon(start):
-    daemon = start()
-    with kvtier.Client(daemon.runtime_dir) as client:
-        cache = Cache(client, page=1 << 16)
-        for path in (GpuPath.HOST, GpuPath.DIRECT, GpuPath.STAGED):
-            daemon.start("--gpu-copy", MODES[path], "--ram", "64MiB", "--policy", "lru")
-            eventually(lambda path=path: (cache.region.route or [None])[0] == path)
-            cache.assert_round_trip()
-
-
-def test_a_call_with_one_staged_region_is_staged_whole(start):
-    with kvtier.Client(start().runtime_dir) as client:
-        direct, staged = Cache(client, page=1 << 16), Cache(client)
-        assert (direct.region.route.path, staged.region.route.path) == ("direct", "staged")
-        sources, targets = [direct.sources[0], staged.sources[1]], direct.targets[:1]
-        assert client.publish(direct.space, KEYS, sources).result().count(Outcome.STORED) == 2
-        load = client.load(client.acquire(direct.space, KEYS), [*targets, staged.targets[1]])
-        assert load.result().valid_length == 2
-        assert np.array_equal(direct.loaded()[:, 0], direct.content[:, 0])
-        assert np.array_equal(staged.loaded()[:, 1], staged.content[:, 1])
-
-
-@pytest.mark.parametrize("path", STAGED_PATHS)
-def test_a_driver_that_cannot_compile_the_kernel_copies_by_dma(client, monkeypatch):
-    def refuse(_):
-        raise kvtier.CacheError(Code.INTERNAL, "no compiler")
-
-    monkeypatch.setattr(kernel, "_loaded", refuse)
-    Cache(client).assert_round_trip()
 
 
 @pytest.mark.parametrize("with_flags", [True, False])
@@ -448,33 +263,6 @@ def test_memory_that_was_replaced_is_refused(client):
     cache = Cache(client, allocate=lambda size: device.map_chunks(1))
     device.map_chunks(1, address=cache.address)
     assert "replaced" in str(cache.publish().result().error)
-
-
-def test_a_cache_that_grows_is_used_as_far_as_it_is_mapped(start):
-    """Two layers of two chunks each, in one array. At first only their first chunks are there."""
-    page, address = device.CHUNK // 2, device.reserve(4)
-    content = noise((2, 4, page))
-
-    def commit(half):
-        for layer in range(2):
-            at = address + (2 * layer + half) * device.CHUNK
-            device.map_chunks(1, address=at, replace=False)
-            device.upload(at, content[layer, 2 * half : 2 * half + 2])
-
-    commit(0)
-    with kvtier.Client(start().runtime_dir) as client:
-        region = client.register_paged([device.DeviceArray(address, content.shape)], block_axis=1)
-        assert region.route == (GpuPath.STAGED, "only a part of the memory is mapped")
-        space, places = client.open(SPEC), placements(region, range(4))
-        assert client.publish(space, KEYS, places[:2]).result().count(Outcome.STORED) == 2
-        assert client.publish(space, KEYS, places).result().error.code == Code.OUT_OF_RANGE
-        beyond = client.load(client.acquire(space, KEYS), placements(region, [2]))
-        assert beyond.result().error.code == Code.OUT_OF_RANGE
-        commit(1)
-        assert client.publish(space, KEYS, places).result().count(Outcome.STORED) == 2
-        back = np.zeros((4, 2, page), np.uint8)
-        assert client.restore(client.acquire(space, KEYS), segments(back)).complete
-    assert np.array_equal(back, content.transpose(1, 0, 2))
 
 
 def test_the_gpu_tier_counts_for_its_own_gpu_and_can_be_viewed_in_place(start):

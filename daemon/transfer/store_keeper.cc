@@ -105,7 +105,8 @@ absl::Status StoreKeeper::Convert(const std::stop_token& stop) {
   const std::string& directory = store_.files().directory();
   if (!IsStriped(directory)) return absl::OkStatus();
   converting_ = true;
-  absl::Status status = Unstripe(directory, config_, [&, told = false]() mutable {
+  bool told = false;
+  absl::Status status = Unstripe(directory, config_, [&] {
     if (!std::exchange(told, true)) {
       Log(Level::kInfo,
           "converting the striped SSD tier into one store for each directory; RAM serves "

@@ -30,7 +30,7 @@ struct Promise {
 };
 
 // Fills the SSD twice over, with a prune, a smaller budget and an invalidation on the way.
-std::vector<Promise> Work(TappedDisk& disk, uint32_t chains) {
+std::vector<Promise> RunWorkload(TappedDisk& disk, uint32_t chains) {
   EmbeddedDaemon daemon(MiB(2), MiB(5));
   disk.InstallIn(daemon.config.ssd);
   daemon.Restart();
@@ -59,7 +59,7 @@ TEST_CASE("a power loss at any sync point damages nothing and loses nothing that
           "[soak]") {
   constexpr uint32_t kChains = 14;
   TappedDisk disk;
-  const std::vector<Promise> promises = Work(disk, kChains);
+  const std::vector<Promise> promises = RunWorkload(disk, kChains);
   const std::vector<size_t> moments = disk.SyncPoints();
   REQUIRE(moments.size() > 100);
   std::mt19937 random(1);

@@ -10,9 +10,10 @@
 
 namespace kvtier::daemon {
 
-// Accounts for one store's data file and index, and orders the changes to that index. A segment's
-// space is reused only once the erasure of its row is committed, so a row never lists another
-// segment's bytes, even after a crash.
+// Knows which parts of one store's data file are in use, and orders the changes to the store's
+// index, which has one row for each stored segment. A segment's space is reused only once the
+// erasure of its row is committed, so a row never points at another segment's bytes, even after a
+// crash.
 class StoreSpace {
  public:
   StoreSpace(CoreContext& context, Inventory& inventory, StoreId store);
@@ -44,23 +45,24 @@ class StoreSpace {
   void HurryCommit();
   void Committed(uint64_t changes);
 
-  // For StoreSizer. After the size is lowered, the data file has more addresses than the size
-  // allows; the difference is the "excess". To remove the excess, as many free addresses are
-  // "retired": taken out of use, so that the disk space behind them can go back to the file system.
-  // A larger size brings retired addresses back into use.
+  // For StoreSizer. An "address" is an offset in the data file. When a store shrinks from 10 GiB to
+  // 8 GiB, its segments stay where they are, and its 10 GiB of addresses are 2 GiB too many: the
+  // "excess". So 2 GiB of free addresses, anywhere in the file, are "retired": they are no longer
+  // allocated, and holes are punched there. A store that grows again takes them back into use.
   void SetSize(const StoreSize& size) { size_ = size; }
+  // No write starts between these two calls.
   void BeginResize();
   void EndResize() { resizing_ = false; }
   bool resizing() const { return resizing_; }
   // Whether segments must be evicted before the excess can be retired.
   bool IsOverfull() const { return !WillHave({}, {}); }
   Bytes excess() const;
-  // Retires as much as is free, and returns all retired addresses. Where holes cannot be punched,
-  // only addresses beyond the size are retired, since only the file's end can go back.
+  // Retires as much of the excess as is free. The result lists all retired addresses, old and new.
+  // Where holes cannot be punched, only the file's end is retired, since it can be cut off.
   ExtentList RetireExcess();
-  // No address below this one is retired.
+  // The file has no holes below this address, so disk space can be allocated ahead up to here.
   Bytes solid_below() const;
-  // Keeps all free space from being allocated until it is returned.
+  // Takes all free space out of use while holes are punched in it, until it is passed to Return.
   ExtentList BorrowFreeSpace();
   void Return(const ExtentList& borrowed);
   // Where holes cannot be punched: finds lower places for a batch of the segments that lie beyond

@@ -7,20 +7,23 @@
 
 namespace kvtier::daemon {
 
-// The SSD tier as the rest of the core sees it: any number of stores that act as one. A segment has
-// a copy on one store at most. When a store stops taking writes, the others take over its queue.
+// The SSD tier as the rest of the core sees it: any number of stores that act as one. A segment
+// (the KV of one run of a prompt's tokens) has a copy on one store at most. When a store stops
+// taking writes, the others take over its queue.
 class SsdTier {
  public:
   SsdTier(CoreContext& context, Inventory& inventory);
 
-  // Queues a segment that only RAM holds, behind its unwritten ancestors, if the policy finds it
-  // worth a write. A segment that the policy turns down at a use stays in RAM "on probation". The
-  // policy is asked again when such segments fill half of RAM, and before the segment is evicted.
+  // Asks the policy whether a segment that only RAM holds is worth a write. If so, queues the
+  // segment, after any earlier segments of its prompt that are not written yet. If the policy says
+  // no when the segment is published or hit, the segment stays in RAM "on probation". The policy is
+  // asked again when such segments fill half of RAM, and before the segment is evicted.
   void Offer(Segment& segment, Occasion occasion);
-  // RAM wants to evict this last copy. Returns whether a write of it is on its way.
+  // Call this before evicting a segment's only copy from RAM. Returns true if the segment is queued
+  // for the SSD, so that waiting saves it, and false if evicting it loses it.
   bool Demote(Segment& segment);
-  // A segment with descendants on the SSD can leave RAM only after it is written. This queues all
-  // such segments that had been skipped.
+  // Queues the RamOnly segments that have later segments of their prompt on the SSD. Losing one
+  // would make those useless, so it cannot leave RAM until it is written.
   void QueueUnwrittenAncestors();
   // Takes a Queued segment out of its queue.
   void Dequeue(Segment& segment, Tally why);
@@ -29,8 +32,10 @@ class SsdTier {
   void Drop(Segment& segment, Tally why) { StoreOf(segment).space.Drop(segment, why); }
   // Evicts the policy's victim on `store`, or on any store; false if there is none.
   bool EvictOne(Tally why, std::optional<StoreId> store = std::nullopt);
-  // Tells the indexes of a parent that has become known.
+  // A segment can be stored before its parent is known. Call this once `node` has got its parent,
+  // to record that in the stores' indexes.
   void NoteParent(const Node& node);
+  // Records the namespace's tenant in the indexes that lack it, as those from format 1 do.
   void NoteTenant(const Namespace& space);
 
   // Half of the slowest tier, so that the cache can still work.

@@ -1,6 +1,6 @@
-#include "client/cli/check_text.h"
-
 #include <fmt/core.h>
+
+#include "client/cli/output.h"
 
 namespace kvtier {
 namespace {

@@ -1,9 +1,7 @@
-#include "client/cli/decisions_text.h"
-
 #include <fmt/format.h>
 
-#include "base/size_text.h"
 #include "base/text.h"
+#include "client/cli/output.h"
 
 namespace kvtier {
 namespace {
@@ -24,14 +22,13 @@ std::string DecisionsText(const v1::DecisionsReply& reply) {
       fmt::format(kRow, "s ago", "action", "tier", "segs", "bytes", "reason", "reuse", "prefill s",
                   "restore s", "queue s", "score", "to beat", "model");
   for (const v1::Decision& row : reply.decisions()) {
-    text += fmt::format(kRow, fmt::format("{:.1f}", row.seconds_ago()), row.action(), row.tier(),
-                        row.segments(), FormatSize(Bytes(row.bytes())), row.reason(),
-                        Term(row.has_reuse_probability(), row.reuse_probability()),
-                        Term(row.has_prefill_seconds(), row.prefill_seconds()),
-                        Term(row.has_restore_seconds(), row.restore_seconds()),
-                        Term(row.has_queue_seconds(), row.queue_seconds()),
-                        Term(row.has_score(), row.score()),
-                        Term(row.has_threshold(), row.threshold()), Quoted(row.model()));
+    text += fmt::format(
+        kRow, fmt::format("{:.1f}", row.seconds_ago()), row.action(), row.tier(), row.segments(),
+        Size(row.bytes()), row.reason(), Term(row.has_reuse_probability(), row.reuse_probability()),
+        Term(row.has_prefill_seconds(), row.prefill_seconds()),
+        Term(row.has_restore_seconds(), row.restore_seconds()),
+        Term(row.has_queue_seconds(), row.queue_seconds()), Term(row.has_score(), row.score()),
+        Term(row.has_threshold(), row.threshold()), Quoted(row.model()));
   }
   return text;
 }

@@ -1,10 +1,9 @@
-#include "client/cli/json.h"
-
 #include <google/protobuf/message.h>
 
 #include <nlohmann/json.hpp>
 
 #include "base/errors.h"
+#include "client/cli/output.h"
 
 namespace kvtier {
 namespace {

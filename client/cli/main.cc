@@ -6,13 +6,9 @@
 #include "base/command_line.h"
 #include "base/errors.h"
 #include "base/runtime_dir.h"
-#include "base/size_text.h"
 #include "client/admin.h"
-#include "client/cli/check_text.h"
-#include "client/cli/decisions_text.h"
-#include "client/cli/json.h"
+#include "client/cli/output.h"
 #include "client/cli/record.h"
-#include "client/cli/status_text.h"
 #include "client/cli/upkeep.h"
 
 namespace kvtier {
@@ -62,7 +58,7 @@ absl::Status Flush(const Admin& admin, const Options& options) {
     fmt::print("{}\n", ToJson(flushed));
   } else if (status.has_ssd()) {
     fmt::print("Flushed: {} segments ({}) are safe on the SSD.\n", flushed.ssd_segments(),
-               FormatSize(Bytes(flushed.ssd_bytes())));
+               Size(flushed.ssd_bytes()));
   } else {
     fmt::print("Nothing to flush: the daemon has no SSD tier.\n");
   }

@@ -1,14 +1,10 @@
-#include "client/cli/status_text.h"
-
 #include <fmt/format.h>
 
-#include "base/size_text.h"
 #include "base/text.h"
+#include "client/cli/output.h"
 
 namespace kvtier {
 namespace {
-
-std::string Size(uint64_t bytes) { return FormatSize(Bytes(bytes)); }
 
 std::string Uptime(double seconds) {
   const auto whole = static_cast<uint64_t>(seconds);

@@ -7,14 +7,11 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
 #include "base/errors.h"
-#include "base/size_text.h"
 #include "base/text.h"
-#include "client/cli/json.h"
+#include "client/cli/output.h"
 
 namespace kvtier {
 namespace {
-
-std::string Size(uint64_t bytes) { return FormatSize(Bytes(bytes)); }
 
 std::string RemovalText(const v1::Removal& removal) {
   std::string text = fmt::format(

@@ -8,9 +8,7 @@ kvtier_library(kvtier_simulator
 
 file(GLOB commands CONFIGURE_DEPENDS gpu/*.cc replay/*.cc speed/*.cc)
 add_executable(kvtier-bench
-  main.cc harness/trace_flags.cc simulate/command.cc simulate/results.cc ${commands})
+  main.cc harness/trace_flags.cc simulate/command.cc simulate/plot.cc simulate/results.cc ${commands})
 target_link_libraries(kvtier-bench PRIVATE kvtier_simulator kvtier_client kvtier_command_line kvtier_meter
                       kvtier_gate nlohmann_json::nlohmann_json PkgConfig::uring)
-# For the kernel's PTX, which gpu/ puts there as a string.
-set_source_files_properties(gpu/decoder.cc PROPERTIES INCLUDE_DIRECTORIES ${PROJECT_BINARY_DIR})
 add_dependencies(kvtier-bench kvtierd)

@@ -1,7 +1,8 @@
 # The driver is loaded at run time and compiles the kernel's PTX itself, so no part of this needs the
-# CUDA Toolkit.
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS copy_kernel.ptx)
-file(READ copy_kernel.ptx kernel_text)
+# CUDA Toolkit. The PTX lies in the Python package, which must be installable by itself.
+set(ptx ${PROJECT_SOURCE_DIR}/client/python/src/kvtier/_cuda/copy_kernel.ptx)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${ptx})
+file(READ ${ptx} kernel_text)
 file(CONFIGURE OUTPUT copy_kernel.ptx.inc CONTENT "R\"ptx(@kernel_text@)ptx\"\n" @ONLY)
 
 # The only part of gpu/ that the client links.

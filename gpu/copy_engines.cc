@@ -8,6 +8,8 @@ namespace kvtier::gpu {
 namespace {
 
 constexpr unsigned kPiecesPerList = 16384;
+// Enough threads to fill the bus, on a fraction of a large GPU.
+constexpr unsigned kBlocksForBus = 32;
 // One warp copies a piece alone, so larger ones are cut up to keep all warps busy.
 constexpr uint64_t kLargestPiece = KiB(16).count();
 
@@ -77,7 +79,7 @@ absl::StatusOr<Piece*> CopyKernel::BorrowList(std::vector<Owner>& in_use) {
 }
 
 absl::Status CopyKernel::Launch(std::span<const Piece> pieces, cuda::Stream stream,
-                                std::vector<Owner>& in_use, unsigned blocks) {
+                                std::vector<Owner>& in_use) {
   for (uint64_t done = 0; !pieces.empty();) {
     KVTIER_ASSIGN_OR_RETURN(Piece * list, BorrowList(in_use));
     unsigned count = 0;
@@ -90,11 +92,16 @@ absl::Status CopyKernel::Launch(std::span<const Piece> pieces, cuda::Stream stre
       pieces = pieces.subspan(1);
       done = 0;
     }
-    std::array<void*, 2> arguments = {&list, &count};
-    KVTIER_RETURN_IF_ERROR(KVTIER_CUDA(LaunchKernel, function_, blocks, 1, 1, kThreadsPerBlock, 1,
-                                       1, 0, stream, arguments.data(), nullptr));
+    KVTIER_RETURN_IF_ERROR(LaunchList(AddressOf(list), count, kBlocksForBus, stream));
   }
   return absl::OkStatus();
+}
+
+absl::Status CopyKernel::LaunchList(Address list, unsigned count, unsigned blocks,
+                                    cuda::Stream stream) const {
+  std::array<void*, 2> arguments = {&list, &count};
+  return KVTIER_CUDA(LaunchKernel, function_, blocks, 1, 1, kThreadsPerBlock, 1, 1, 0, stream,
+                     arguments.data(), nullptr);
 }
 
 }  // namespace kvtier::gpu

@@ -28,13 +28,12 @@ class CopyKernel {
  public:
   static absl::StatusOr<std::unique_ptr<CopyKernel>> Load(const Device& device);
 
-  // Enough threads to fill the bus, on a fraction of a large GPU.
-  static constexpr unsigned kBlocksForBus = 32;
-
   // The kernel reads the list of pieces from pinned buffers, whose owners are appended to `in_use`.
   // Keep the owners until the kernel has finished, and destroy them before this object.
   absl::Status Launch(std::span<const Piece> pieces, cuda::Stream stream,
-                      std::vector<Owner>& in_use, unsigned blocks = kBlocksForBus);
+                      std::vector<Owner>& in_use);
+  // One launch, for a list of small pieces that the device can read at `list`.
+  absl::Status LaunchList(Address list, unsigned count, unsigned blocks, cuda::Stream stream) const;
 
  private:
   explicit CopyKernel(const Device& device) : device_(device) {}

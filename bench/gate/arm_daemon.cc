@@ -44,12 +44,11 @@ ArmDaemon::ArmDaemon(DaemonSpec spec, TempDir dir) : spec_(std::move(spec)), dir
 ArmDaemon::~ArmDaemon() = default;
 
 absl::Status ArmDaemon::Start() {
-  const auto size = [](Bytes bytes) { return fmt::format("{}KiB", bytes / KiB(1)); };
   std::vector<std::string> flags = spec_.flags;
   flags.insert(flags.end(),
-               {"--metrics", fmt::format("{}:0", kLoopback), "--ram", size(spec_.ram)});
+               {"--metrics", fmt::format("{}:0", kLoopback), "--ram", SizeFlag(spec_.ram)});
   if (spec_.ssd > Bytes(0))
-    flags.insert(flags.end(), {"--ssd-dir", dir_ / "ssd", "--ssd", size(spec_.ssd)});
+    flags.insert(flags.end(), {"--ssd-dir", dir_ / "ssd", "--ssd", SizeFlag(spec_.ssd)});
   absl::StatusOr<DaemonProcess> started = DaemonProcess::Start(runtime_dir(), flags, spec_.binary);
   KVTIER_RETURN_IF_ERROR(CheckInterrupt());
   if (!started.ok()) return failure_ = started.status();
@@ -60,17 +59,10 @@ absl::Status ArmDaemon::Start() {
 }
 
 absl::Status ArmDaemon::AwaitIdle() {
-  // Where the kernel cannot allocate ahead, the count stops short.
-  uint64_t touched = 0;
-  for (Time deadline = Clock::now() + 5s;; std::this_thread::sleep_for(10ms)) {
-    KVTIER_RETURN_IF_ERROR(CheckInterrupt());
-    KVTIER_ASSIGN_OR_RETURN(const v1::StatusReply status, running_->admin.Status());
-    ready_ = Clock::now();
-    cpu_when_ready_ = FromSeconds(status.cpu_seconds());
-    if (std::exchange(touched, status.arena_touched_bytes()) != touched) deadline = ready_ + 5s;
-    if (touched >= TierIn(status, Tier::kRam).capacity_bytes() || ready_ > deadline)
-      return absl::OkStatus();
-  }
+  KVTIER_ASSIGN_OR_RETURN(const v1::StatusReply status, running_->AwaitIdle());
+  ready_ = Clock::now();
+  cpu_when_ready_ = FromSeconds(status.cpu_seconds());
+  return absl::OkStatus();
 }
 
 absl::Status ArmDaemon::Flush() const {

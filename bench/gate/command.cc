@@ -1,14 +1,48 @@
-#include "bench/gate/command.h"
-
+// `kvtier-bench gate`. Only a rejection exits with 1: an error on the way leaves no verdict.
 #include <fstream>
 
 #include "base/errors.h"
+#include "bench/commands.h"
+#include "bench/gate/experiment.h"
 #include "bench/gate/report.h"
+#include "bench/harness/process.h"
 
-namespace kvtier::bench::gate {
+namespace kvtier::bench {
+namespace gate {
 namespace {
 
 namespace fs = std::filesystem;
+
+struct Flags : ExperimentOptions {
+  std::string out;
+  std::string from;
+};
+
+absl::Status CheckFlags(const Command& command, const Flags& flags) {
+  if (flags.plan_path.empty() == flags.from.empty())
+    return Invalid("give either a PLAN to run, or --from with samples to judge");
+  for (const char* option : {"--repeats", "--cell", "--dir", "--python"}) {
+    if (!flags.from.empty() && command.given(option))
+      return Invalid("{} is for running a plan, which --from does not", option);
+  }
+  if (std::error_code error; fs::exists(fs::symlink_status(flags.out, error)))
+    return Invalid("--out {} exists, and results are never overwritten; name a new directory",
+                   flags.out);
+  return absl::OkStatus();
+}
+
+absl::Status CreateOutput(const std::string& out) {
+  std::error_code error;
+  if (fs::create_directories(out, error)) return absl::OkStatus();
+  return SystemError(error ? error.value() : EEXIST, "cannot create --out {}", out);
+}
+
+absl::Status Write(const std::string& path, const auto& write_to) {
+  std::ofstream file(path);
+  write_to(file);
+  file.close();
+  return file ? absl::OkStatus() : SystemError(errno == 0 ? EIO : errno, "cannot write {}", path);
+}
 
 absl::StatusOr<Samples> ReadSamples(const std::string& path) {
   KVTIER_ASSIGN_OR_RETURN(const std::string text, ReadWholeFile(path));
@@ -20,93 +54,62 @@ absl::StatusOr<Samples> ReadSamples(const std::string& path) {
   return samples;
 }
 
-absl::Status Close(std::ofstream& file, const std::string& path) {
-  file.close();
-  return file ? absl::OkStatus() : SystemError(errno == 0 ? EIO : errno, "cannot write {}", path);
-}
-
-absl::Status Write(const std::string& path, const std::string& content) {
-  std::ofstream file(path);
-  file << content;
-  return Close(file, path);
-}
-
-}  // namespace
-
-GateCommand::GateCommand(Command& program)
-    : command_(program.Subcommand(
-          "gate",
-          "Decide whether a candidate is promoted: exit 0 if so, 1 if not, 3 for no verdict")) {
-  command_.Option("PLAN", options_.plan_path, "A TOML file of arms and cells");
-  command_.Option("--out", out_, "A new directory for the samples and the report",
-                  Command::kRequired);
-  command_.Option("--from", from_, "Judge a samples.jsonl again, in place of running a plan");
-  command_.Option("--repeats", options_.repeats, 1, kMostRepeats, "In place of the plan's");
-  command_.Repeated("--cell", "NAME", options_.cells, "Run only this cell; may be repeated");
-  command_.Option("--dir", options_.scratch_parent,
-                  "A directory on the disk to measure (default: $TMPDIR or /var/tmp)");
-  command_.Option(
-      "--python", options_.python,
-      "For real models: one with kvtier[transformers] (default: build/venv's, or python3)");
-}
-
-int GateCommand::Run() const {
-  if (options_.plan_path.empty() == from_.empty())
-    return command_.UsageError(
-        Invalid("give either a PLAN to run, or --from with samples to judge"));
-  for (const char* option : {"--repeats", "--cell", "--dir", "--python"}) {
-    if (!from_.empty() && command_.given(option))
-      return command_.UsageError(
-          Invalid("{} is for running a plan, which --from does not", option));
-  }
-  if (const absl::Status status = CheckOutputIsNew(); !status.ok())
-    return command_.UsageError(status);
-  return from_.empty() ? Measure() : JudgeAgain();
-}
-
-int GateCommand::Measure() const {
-  const absl::StatusOr<Experiment> experiment = Experiment::Prepare(options_);
-  if (const absl::Status status = experiment.ok() ? CreateOutput() : experiment.status();
-      !status.ok())
-    return command_.UsageError(status);
-  const std::string path = fs::path(out_) / "samples.jsonl";
-  std::ofstream file(path);
-  experiment->Run(file);
-  if (const absl::Status status = Close(file, path); !status.ok()) return NoVerdict(status);
-  // From the file, so that --from cannot come to another verdict.
-  const absl::StatusOr<Samples> samples = ReadSamples(path);
-  return samples.ok() ? Report(*samples) : NoVerdict(samples.status());
-}
-
-int GateCommand::JudgeAgain() const {
-  const absl::StatusOr<Samples> samples = ReadSamples(from_);
-  const absl::Status status = samples.ok() ? CreateOutput() : samples.status();
-  return status.ok() ? Report(*samples) : command_.UsageError(status);
-}
-
-absl::Status GateCommand::CheckOutputIsNew() const {
-  if (std::error_code error; !fs::exists(fs::symlink_status(out_, error))) return absl::OkStatus();
-  return Invalid("--out {} exists, and results are never overwritten; name a new directory", out_);
-}
-
-absl::Status GateCommand::CreateOutput() const {
-  std::error_code error;
-  if (fs::create_directories(out_, error)) return absl::OkStatus();
-  return SystemError(error ? error.value() : EEXIST, "cannot create --out {}", out_);
-}
-
-int GateCommand::Report(const Samples& samples) const {
+absl::StatusOr<Finding> Report(const Samples& samples, const fs::path& out) {
   const Verdict verdict = Judge(samples);
   const std::string summary = Summary(samples, verdict);
   fmt::print("{}", summary);
-  const absl::Status written = Write(fs::path(out_) / "report.md", summary + CellDetails(samples));
-  if (!written.ok() || verdict.finding == Finding::kNoVerdict) return NoVerdict(written);
-  return verdict.finding == Finding::kPass ? kExitSuccess : kExitFailure;
+  KVTIER_RETURN_IF_ERROR(Write(
+      out / "report.md", [&](std::ostream& file) { file << summary << CellDetails(samples); }));
+  return verdict.finding;
 }
 
-int GateCommand::NoVerdict(const absl::Status& status) const {
-  command_.Finish(status);
-  return kExitNoData;
+absl::StatusOr<Finding> Measure(const Experiment& experiment, const fs::path& out) {
+  const std::string path = out / "samples.jsonl";
+  KVTIER_RETURN_IF_ERROR(Write(path, [&](std::ostream& file) { experiment.Run(file); }));
+  // From the file, so that --from cannot come to another verdict.
+  KVTIER_ASSIGN_OR_RETURN(const Samples samples, ReadSamples(path));
+  return Report(samples, out);
 }
 
-}  // namespace kvtier::bench::gate
+// An error means that nothing could run.
+absl::StatusOr<int> RunGate(const Command& command, const Flags& flags) {
+  KVTIER_RETURN_IF_ERROR(CheckFlags(command, flags));
+  absl::StatusOr<Finding> finding;
+  if (flags.from.empty()) {
+    KVTIER_ASSIGN_OR_RETURN(const Experiment experiment, Experiment::Prepare(flags));
+    KVTIER_RETURN_IF_ERROR(CreateOutput(flags.out));
+    finding = Measure(experiment, flags.out);
+  } else {
+    KVTIER_ASSIGN_OR_RETURN(const Samples samples, ReadSamples(flags.from));
+    KVTIER_RETURN_IF_ERROR(CreateOutput(flags.out));
+    finding = Report(samples, flags.out);
+  }
+  command.Finish(finding.status());
+  if (!finding.ok() || *finding == Finding::kNoVerdict) return kExitNoData;
+  return *finding == Finding::kPass ? kExitSuccess : kExitFailure;
+}
+
+}  // namespace
+}  // namespace gate
+
+Runner DefineGate(Command command) {
+  const auto flags = std::make_shared<gate::Flags>();
+  command.Option("PLAN", flags->plan_path, "A TOML file of arms and cells");
+  command.Option("--out", flags->out, "A new directory for the samples and the report",
+                 Command::kRequired);
+  command.Option("--from", flags->from, "Judge a samples.jsonl again, in place of running a plan");
+  command.Option("--repeats", flags->repeats, 1, gate::kMostRepeats, "In place of the plan's");
+  command.Repeated("--cell", "NAME", flags->cells, "Run only this cell; may be repeated");
+  command.Option("--dir", flags->scratch_parent,
+                 "A directory on the disk to measure (default: $TMPDIR or /var/tmp)");
+  command.Option(
+      "--python", flags->python,
+      "For real models: one with kvtier[transformers] (default: build/venv's, or python3)");
+  return [command, flags] {
+    DeferInterrupts();
+    const absl::StatusOr<int> code = gate::RunGate(command, *flags);
+    return code.ok() ? *code : command.UsageError(code.status());
+  };
+}
+
+}  // namespace kvtier::bench

@@ -8,8 +8,8 @@
 #include <fstream>
 
 #include "base/errors.h"
-#include "base/posix.h"
 #include "base/size_text.h"
+#include "bench/harness/process.h"
 
 namespace kvtier::bench::gate {
 namespace {
@@ -19,18 +19,6 @@ cpu_set_t AllowedCpus() {
   sched_getaffinity(0, sizeof(cpus), &cpus);
   return cpus;
 }
-
-// The value of the first "key: value" line with this key.
-std::string Field(const char* path, std::string_view key) {
-  std::ifstream file(path);
-  for (std::string line; std::getline(file, line);) {
-    const size_t value = line.find_first_not_of(" \t:", key.size());
-    if (line.starts_with(key) && value != std::string::npos) return line.substr(value);
-  }
-  return "";
-}
-
-Bytes InstalledMemory() { return Bytes(sysconf(_SC_PAGESIZE)) * sysconf(_SC_PHYS_PAGES); }
 
 }  // namespace
 
@@ -57,7 +45,7 @@ CpuScope::~CpuScope() { sched_setaffinity(0, sizeof(before_), &before_); }
 std::string DescribeMachine(const CpuSplit& cpus) {
   utsname system{};
   uname(&system);
-  const std::string processor = Field("/proc/cpuinfo", "model name");
+  const std::string processor = ProcField("/proc/cpuinfo", "model name");
   return fmt::format(
       "{}, {} CPUs ({} kept for the engine), {} of memory, {} {}",
       processor.empty() ? system.machine : processor, CPU_COUNT(&cpus.rest) + cpus.engine_cpus,
@@ -67,7 +55,7 @@ std::string DescribeMachine(const CpuSplit& cpus) {
 
 Bytes AvailableMemory() {
   const uint64_t kibibytes =
-      std::strtoull(Field("/proc/meminfo", "MemAvailable").c_str(), nullptr, 10);
+      std::strtoull(ProcField("/proc/meminfo", "MemAvailable").c_str(), nullptr, 10);
   Bytes available = kibibytes == 0 ? InstalledMemory() : KiB(kibibytes);
   if (uint64_t limit = 0; std::ifstream("/sys/fs/cgroup/memory.max") >> limit)
     available = std::min(available, Bytes(limit));

@@ -24,6 +24,12 @@ std::vector<double> Milliseconds(In in, uint64_t RequestSample::*member) {
   return values;
 }
 
+std::vector<double> DecodeEvents(In in) {
+  std::vector<double> values;
+  for (const uint64_t time : in.timed().decode_us) values.push_back(Real(time) / 1000);
+  return values;
+}
+
 double Sum(const auto& items, const auto& part) {
   double sum = 0;
   for (const auto& item : items) sum += static_cast<double>(std::invoke(part, item));
@@ -106,8 +112,7 @@ std::vector<Metric> MakeMetrics() {
   AddLatency(
       metrics, "tpot", "TPOT", [](In in) { return Milliseconds(in, &RequestSample::tpot_us); },
       false);
-  AddLatency(
-      metrics, "decode", "Decode event", [](In in) { return DecodeEvents(in.timed()); }, true);
+  AddLatency(metrics, "decode", "Decode event", DecodeEvents, true);
   metrics.push_back({"throughput", "Throughput", "tokens/s",
                      [](In in) { return OutputRate(in, Real(in.timed().requests.size())); },
                      Better::kHigher});
@@ -178,13 +183,6 @@ std::vector<double> ValuesOf(const Samples& samples, size_t cell, Arm arm, const
     if (const std::optional<CompleteRun> run = FindComplete(samples, cell, arm, repeat))
       values[repeat] = metric.value(*run);
   }
-  return values;
-}
-
-std::vector<double> DecodeEvents(const Batch& batch) {
-  std::vector<double> values;
-  values.reserve(batch.decode_us.size());
-  for (const uint64_t time : batch.decode_us) values.push_back(Real(time) / 1000);
   return values;
 }
 

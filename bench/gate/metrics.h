@@ -46,7 +46,4 @@ std::optional<CompleteRun> FindComplete(const Samples& samples, size_t cell, Arm
 // One for each of the arm's repeats, with NaN for a run that is not complete.
 std::vector<double> ValuesOf(const Samples& samples, size_t cell, Arm arm, const Metric& metric);
 
-// In milliseconds.
-std::vector<double> DecodeEvents(const Batch& batch);
-
 }  // namespace kvtier::bench::gate

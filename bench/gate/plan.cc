@@ -252,8 +252,6 @@ void CheckCell(Reader& reader, const Cell& cell, const Metric* primary) {
   }
   if (cell.workload.repetition == 0)
     reader.Complain("repetition", "must be above 0, or no tier can serve");
-  if (cell.expect == Tier::kGpu)
-    reader.Complain("expect", "must be ram or ssd; no backend restores from the GPU tier");
   if (cell.restart != Restart::kNone && cell.warmup == 0)
     reader.Complain("restart", "comes after the warm-up; set warmup_requests");
   if (cell.concurrency > measured)

@@ -7,7 +7,6 @@
 #pragma once
 
 #include <array>
-#include <map>
 #include <string>
 #include <vector>
 
@@ -20,8 +19,6 @@ namespace kvtier::bench::gate {
 enum class Arm : uint8_t { kCold, kDiskOff, kCurrent, kCandidate };
 inline constexpr std::array kArms = {Arm::kCold, Arm::kDiskOff, Arm::kCurrent, Arm::kCandidate};
 inline constexpr std::array kArmsWithDaemon = {Arm::kDiskOff, Arm::kCurrent, Arm::kCandidate};
-template <typename Value>
-using PerArm = EnumArray<Arm, kArms.size(), Value>;
 
 enum class Backend : uint8_t { kModelled, kCpu, kCuda, kMetal };
 enum class Restart : uint8_t { kNone, kClean, kCrash };
@@ -82,7 +79,7 @@ struct Plan {
   uint64_t cold_repeats = kMostRepeats;
   double good_ttft_ms = 2000;
   double good_tpot_ms = 100;
-  PerArm<ArmSpec> arms;
+  EnumArray<Arm, kArms.size(), ArmSpec> arms;
   std::vector<Cell> cells;
 };
 

@@ -55,9 +55,7 @@ std::string Number(double value) {
 double MedianOf(const Samples& samples, size_t cell, Arm arm, const Metric& metric) {
   std::vector<double> values = ValuesOf(samples, cell, arm, metric);
   std::erase_if(values, [](double value) { return std::isnan(value); });
-  const double lower = Quantile(values, 0.5);
-  for (double& value : values) value = -value;
-  return (lower - Quantile(values, 0.5)) / 2;
+  return Median(std::move(values));
 }
 
 // The shares of the timed prompts' tokens that each tier had.
@@ -213,22 +211,6 @@ Table HashesTable(const Samples& samples) {
                {"kvtier-bench", header.gate_sha256}}};
   for (const auto& [arm, sha256] : header.binary_sha256)
     table.rows.push_back({"Binary of " + arm, sha256});
-  std::string configuration;
-  std::string inputs;
-  std::string order;
-  std::string outputs;
-  for (const Arm arm : kArmsWithDaemon) configuration += FlagsOf(samples.plan.arms[arm]) + "\n";
-  for (size_t index = 0; index < samples.cells.size(); ++index) {
-    const CellRecord& cell = samples.cells[index];
-    configuration += fmt::format("{} {}\n", samples.plan.cells[index].ram.count(), cell.ssd_bytes);
-    inputs += fmt::format("{} {}\n", cell.workload_sha256, cell.model_sha256);
-    order += OrderOfRuns(cell) + "\n";
-    for (const Arm arm : kArms) outputs += OutputsOf(cell, arm);
-  }
-  table.rows.insert(table.rows.end(), {{"Configuration", HexSha256(configuration)},
-                                       {"Inputs", HexSha256(inputs)},
-                                       {"Order", HexSha256(order)},
-                                       {"Outputs", HexSha256(outputs)}});
   return table;
 }
 

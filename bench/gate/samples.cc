@@ -13,20 +13,16 @@ namespace kvtier::bench::gate {
 
 using nlohmann::json;
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Counters, requests, hit_tokens, restored_tokens,
-                                   ram_written_bytes, ssd_read_bytes, ssd_written_bytes,
-                                   ssd_used_bytes, damaged_segments, wall_us, cpu_us, ssd_busy_us,
-                                   phase_us)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(CellRecord, name, not_run, engine, workload_sha256, model_sha256,
-                                   distinct_kv_bytes, ssd_bytes)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Header, plan_file, plan_text, repeats, started, machine,
-                                   gate_sha256, binary_sha256)
+// The conversions from JSON throw for a field that is missing, of another type or unknown.
+template <typename Enum>
+static Enum Named(const json& name, Enum last) {
+  for (size_t i = 0; i <= Index(last); ++i) {
+    if (name.get<std::string>() == Name(static_cast<Enum>(i))) return static_cast<Enum>(i);
+  }
+  throw std::invalid_argument(name.dump() + " is unknown");
+}
 
-namespace {
-
-constexpr int kFormat = 1;
-
-void ForEachColumn(const auto& visit) {
+static void ForEachColumn(const auto& visit) {
   visit("prompt_tokens", &RequestSample::prompt_tokens);
   visit("restored_tokens", &RequestSample::restored_tokens);
   visit("hit_tokens", &RequestSample::hit_tokens);
@@ -37,23 +33,25 @@ void ForEachColumn(const auto& visit) {
   visit("output", &RequestSample::output);
 }
 
-json JsonOf(const Batch& batch) {
-  json out;
-  out["first"] = batch.first;
-  out["decode_us"] = batch.decode_us;
-  out["wall_us"] = batch.wall_us;
-  out["cpu_us"] = batch.cpu_us;
-  out["device_busy_us"] = batch.device_busy_us;
+// NOLINTBEGIN(readability-identifier-naming): the library looks for these names.
+void to_json(json& out, Arm arm) { out = Name(arm); }
+void to_json(json& out, Trial trial) { out = Name(trial); }
+void from_json(const json& in, Arm& arm) { arm = Named(in, Arm::kCandidate); }
+void from_json(const json& in, Trial& trial) { trial = Named(in, Trial::kFallback); }
+
+void to_json(json& out, const Batch& batch) {
+  out = {{"first", batch.first},
+         {"decode_us", batch.decode_us},
+         {"wall_us", batch.wall_us},
+         {"cpu_us", batch.cpu_us},
+         {"device_busy_us", batch.device_busy_us}};
   ForEachColumn([&](const char* name, auto member) {
     json& column = out[name] = json::array();
     for (const RequestSample& request : batch.requests) column.push_back(request.*member);
   });
-  return out;
 }
 
-// These throw json::exception for a field that is missing or of another type.
-Batch BatchOf(const json& in) {
-  Batch batch;
+void from_json(const json& in, Batch& batch) {
   in.at("first").get_to(batch.first);
   in.at("decode_us").get_to(batch.decode_us);
   in.at("wall_us").get_to(batch.wall_us);
@@ -61,20 +59,25 @@ Batch BatchOf(const json& in) {
   in.at("device_busy_us").get_to(batch.device_busy_us);
   batch.requests.resize(in.at("output").size());
   ForEachColumn([&](const char* name, auto member) {
-    const json& column = in.at(name);
     for (size_t i = 0; i < batch.requests.size(); ++i)
-      column.at(i).get_to(batch.requests[i].*member);
+      in.at(name).at(i).get_to(batch.requests[i].*member);
   });
-  return batch;
 }
+// NOLINTEND(readability-identifier-naming)
 
-template <typename Enum>
-absl::StatusOr<Enum> EnumOf(const json& name, Enum last) {
-  for (size_t i = 0; i <= Index(last); ++i) {
-    if (name.get<std::string>() == Name(static_cast<Enum>(i))) return static_cast<Enum>(i);
-  }
-  return Invalid("{} is unknown", name.dump());
-}
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Counters, requests, hit_tokens, restored_tokens,
+                                   ram_written_bytes, ssd_read_bytes, ssd_written_bytes,
+                                   ssd_used_bytes, damaged_segments, wall_us, cpu_us, ssd_busy_us,
+                                   phase_us)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Run, trial, arm, repeat, batches, daemon, error, daemon_failed)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(CellRecord, name, not_run, engine, workload_sha256, model_sha256,
+                                   distinct_kv_bytes, ssd_bytes)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Header, plan_file, plan_text, repeats, started, machine,
+                                   gate_sha256, binary_sha256)
+
+namespace {
+
+constexpr int kFormat = 1;
 
 absl::Status AddHeader(const json& line, Samples& samples) {
   if (!line.contains("format") || line["format"] != kFormat)
@@ -95,16 +98,8 @@ absl::Status AddCell(const json& in, Samples& samples) {
   return Invalid("{} is not the plan's next cell", Quoted(cell.name));
 }
 
-absl::Status AddRun(const json& in, Samples& samples) {
+absl::Status AddRun(Run run, Samples& samples) {
   if (samples.cells.empty()) return Invalid("a run comes before any cell");
-  Run run;
-  KVTIER_ASSIGN_OR_RETURN(run.trial, EnumOf(in.at("trial"), Trial::kFallback));
-  KVTIER_ASSIGN_OR_RETURN(run.arm, EnumOf(in.at("arm"), Arm::kCandidate));
-  in.at("repeat").get_to(run.repeat);
-  in.at("daemon").get_to(run.daemon);
-  in.at("error").get_to(run.error);
-  in.at("daemon_failed").get_to(run.daemon_failed);
-  for (const json& batch : in.at("batches")) run.batches.push_back(BatchOf(batch));
   CellRecord& cell = samples.cells.back();
   if (cell.Find(run.trial, run.arm, run.repeat) != nullptr) return Invalid("the run comes twice");
   cell.runs.push_back(std::move(run));
@@ -116,7 +111,7 @@ absl::Status AddLine(const std::string& text, Samples& samples) {
     const json line = json::parse(text);
     if (samples.plan.cells.empty()) return AddHeader(line, samples);
     return line.contains("cell") ? AddCell(line["cell"], samples) : AddRun(line.at("run"), samples);
-  } catch (const json::exception& error) {
+  } catch (const std::exception& error) {
     return Invalid("{}", Quoted(error.what()));
   }
 }
@@ -141,20 +136,7 @@ std::string ToLine(const Header& header) {
   return LineOf({{"format", kFormat}, {"header", header}});
 }
 std::string ToLine(const CellRecord& cell) { return LineOf({{"cell", cell}}); }
-
-std::string ToLine(const Run& run) {
-  json line;
-  json& out = line["run"];
-  out["trial"] = Name(run.trial);
-  out["arm"] = Name(run.arm);
-  out["repeat"] = run.repeat;
-  out["daemon"] = run.daemon;
-  out["error"] = run.error;
-  out["daemon_failed"] = run.daemon_failed;
-  out["batches"] = json::array();
-  for (const Batch& batch : run.batches) out["batches"].push_back(JsonOf(batch));
-  return LineOf(line);
-}
+std::string ToLine(const Run& run) { return LineOf({{"run", run}}); }
 
 absl::StatusOr<Samples> ParseSamples(std::string_view text) {
   Samples samples{.sha256 = HexSha256(text)};
@@ -176,7 +158,7 @@ absl::StatusOr<Samples> ParseSamples(std::string_view text) {
 
 absl::StatusOr<Batch> ParseBatch(std::string_view text) {
   try {
-    return BatchOf(json::parse(text));
+    return json::parse(text).get<Batch>();
   } catch (const json::exception& error) {
     return Invalid("{}", error.what());
   }

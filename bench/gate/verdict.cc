@@ -43,13 +43,6 @@ std::vector<size_t> CellsThatRan(const Samples& samples) {
   return ran;
 }
 
-// No check passes on nothing.
-Objections StartCheck(const Samples& samples) {
-  Objections objections;
-  if (CellsThatRan(samples).empty()) objections.Add(Finding::kNoVerdict, "No cell ran");
-  return objections;
-}
-
 std::string Where(const CellRecord& cell, const Run& run) {
   if (run.trial != Trial::kTimed) return fmt::format("{}, {} check", cell.name, Name(run.trial));
   return fmt::format("{}, {}, repeat {}", cell.name, Name(run.arm), run.repeat + 1);
@@ -123,7 +116,7 @@ size_t CompareOutputs(const Samples& samples, size_t cell, const Run& run, Objec
 }
 
 Check CheckOutputs(const Samples& samples) {
-  Objections objections = StartCheck(samples);
+  Objections objections;
   size_t compared = 0;
   for (const size_t cell : CellsThatRan(samples)) {
     for (const Run& run : samples.cells[cell].runs) {
@@ -165,7 +158,7 @@ void CompareCounts(const CompleteRun& in, const std::string& where, Objections& 
 }
 
 Check CheckTiers(const Samples& samples) {
-  Objections objections = StartCheck(samples);
+  Objections objections;
   for (const size_t index : CellsThatRan(samples)) {
     const Cell& cell = samples.plan.cells[index];
     const auto came_from_there = [&](const RequestSample& request) {
@@ -209,7 +202,7 @@ const Run* FaultRun(const Samples& samples, size_t cell, Trial trial, size_t ste
 }
 
 Check CheckCorruption(const Samples& samples) {
-  Objections objections = StartCheck(samples);
+  Objections objections;
   uint64_t damaged = 0;
   for (const size_t cell : CellsThatRan(samples)) {
     const Run* run = FaultRun(samples, cell, Trial::kCorruption, 2, objections);
@@ -225,7 +218,7 @@ Check CheckCorruption(const Samples& samples) {
 }
 
 Check CheckFallback(const Samples& samples) {
-  Objections objections = StartCheck(samples);
+  Objections objections;
   for (const size_t cell : CellsThatRan(samples)) {
     const Run* run = FaultRun(samples, cell, Trial::kFallback, 3, objections);
     if (run == nullptr) continue;
@@ -281,7 +274,7 @@ Comparison Compare(const Samples& samples, const Metric& metric, Arm other, doub
 
 Objections CheckEachCell(const Samples& samples, const Comparison& comparison, double limit,
                          Arm other) {
-  Objections objections = StartCheck(samples);
+  Objections objections;
   for (const size_t cell : CellsThatRan(samples)) {
     const Ratio& ratio = comparison.cells[cell];
     const std::string& name = samples.cells[cell].name;
@@ -348,8 +341,12 @@ Verdict Judge(const Samples& samples) {
                     CheckPrimary(samples, verdict.primary),
                     CheckDecode(samples, verdict.decode)};
   verdict.finding = Finding::kPass;
-  for (const Check& check : verdict.checks)
+  for (Check& check : verdict.checks) {
+    // No check passes on nothing.
+    if (CellsThatRan(samples).empty() && check.finding == Finding::kPass)
+      check = {check.name, Finding::kNoVerdict, "No cell ran"};
     verdict.finding = std::max(verdict.finding, check.finding);
+  }
   return verdict;
 }
 

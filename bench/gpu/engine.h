@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "bench/gpu/paged_cache.h"
+#include "bench/harness/worker.h"
 
 namespace kvtier::bench {
 
@@ -27,7 +28,7 @@ class Engine {
   PendingPublish StartPublish(const Prompt& prompt, const PagedCache& from, Duration timeout);
   PendingLoad StartLoad(const Lease& lease, const PagedCache& into, Duration timeout,
                         bool by_layer = false);
-  Lease Acquire(const Prompt& prompt);
+  Lease Acquire(const Prompt& prompt) { return worker_.Acquire(KeysOf(prompt)); }
 
   // These use the first cache, and fail unless all of the prompt is stored, or comes from `tier`.
   absl::Status Publish(const Prompt& prompt);
@@ -40,22 +41,17 @@ class Engine {
   absl::StatusOr<size_t> CheckStored(const Prompt& prompt);
 
   PagedCache& cache(size_t index = 0) const { return *caches_[index]; }
-  Client& client() { return client_; }
   const std::string& name() const { return name_; }
 
  private:
   explicit Engine(const std::string& runtime_dir);
-  KeyChain KeysOf(const Prompt& prompt) const;
+  KeyChain KeysOf(const Prompt& prompt) const {
+    return NumberedChain(prompt.number, cache().length());
+  }
 
   const std::string name_;
-  Client client_;
-  Namespace space_;
+  Worker worker_;
   std::vector<std::unique_ptr<PagedCache>> caches_;
 };
-
-// For calls that should succeed. The part's own time limit is what ends a hang.
-inline constexpr std::chrono::minutes kAmpleTime{5};
-
-absl::Status CheckComplete(const LoadResult& result, size_t length);
 
 }  // namespace kvtier::bench

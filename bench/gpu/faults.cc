@@ -109,18 +109,10 @@ class Traffic {
   std::vector<PendingPublish> publishes_;
 };
 
-absl::Status AwaitStatus(const Rig& rig, std::string_view otherwise,
-                         absl::FunctionRef<bool(const v1::StatusReply&)> condition) {
-  return Eventually([&]() -> absl::Status {
-    KVTIER_ASSIGN_OR_RETURN(const v1::StatusReply status, rig.daemon().admin.Status());
-    return condition(status) ? absl::OkStatus() : Error(Code::kInternal, "{}", otherwise);
-  });
-}
-
 absl::Status AwaitIdle(const Rig& rig) {
-  return AwaitStatus(
-      rig, "the daemon never ended the transfers",
-      [](const v1::StatusReply& status) { return status.loads() == 0 && status.holds() == 0; });
+  return rig.AwaitStatus("the daemon never ended the transfers", [](const v1::StatusReply& status) {
+    return status.loads() == 0 && status.holds() == 0;
+  });
 }
 
 // The driver keeps a little for itself, but less than any of the caches.
@@ -172,7 +164,9 @@ absl::StatusOr<size_t> SignalDuringTraffic(Rig& rig, Engine& engine, int signal,
   return cut_short;
 }
 
-absl::StatusOr<std::string> CheckSignalledDaemon(Rig& rig, int signal, const GpuOptions& options) {
+}  // namespace
+
+absl::StatusOr<std::string> CheckSignalledDaemon(Rig& rig, const GpuOptions& options, int signal) {
   KVTIER_ASSIGN_OR_RETURN(const Bytes free_before, FreeDeviceMemory(rig.device()));
   KVTIER_RETURN_IF_ERROR(rig.StartDaemon(RamFor(options)));
   KVTIER_ASSIGN_OR_RETURN(auto engine, rig.NewEngine(options.checked(), kCaches));
@@ -188,16 +182,6 @@ absl::StatusOr<std::string> CheckSignalledDaemon(Rig& rig, int signal, const Gpu
   return fmt::format("{} of {} transfers were cut short", cut_short, kCaches);
 }
 
-}  // namespace
-
-absl::StatusOr<std::string> CheckKilledDaemon(Rig& rig, const GpuOptions& options) {
-  return CheckSignalledDaemon(rig, SIGKILL, options);
-}
-
-absl::StatusOr<std::string> CheckStoppedDaemon(Rig& rig, const GpuOptions& options) {
-  return CheckSignalledDaemon(rig, SIGSTOP, options);
-}
-
 // It writes a byte for each round that it has finished.
 absl::Status TransferUntilKilled(const Rig& rig, const GpuOptions& options) {
   KVTIER_ASSIGN_OR_RETURN(const auto engine, rig.NewEngine(options.checked(), kCaches));
@@ -210,17 +194,18 @@ absl::Status TransferUntilKilled(const Rig& rig, const GpuOptions& options) {
 }
 
 absl::StatusOr<std::string> CheckKilledWorker(Rig& rig, const GpuOptions& options,
-                                              const std::vector<std::string>& victim_command) {
+                                              const std::string& victim_part) {
   KVTIER_RETURN_IF_ERROR(rig.StartDaemon(RamFor(options)));
   KVTIER_ASSIGN_OR_RETURN(const auto survivor, rig.NewEngine(options.checked()));
   KVTIER_RETURN_IF_ERROR(CheckServes(rig, *survivor, kLoaded).status());
   KVTIER_ASSIGN_OR_RETURN(const Bytes free_before, FreeDeviceMemory(rig.device()));
 
-  KVTIER_ASSIGN_OR_RETURN(Process victim, Process::Start(victim_command));
+  KVTIER_ASSIGN_OR_RETURN(Process victim,
+                          Process::Start(CommandFor(victim_part, rig.dir(), options)));
   while (victim.out().empty() && !victim.Poll())
     std::this_thread::sleep_for(std::chrono::milliseconds(5));
   const absl::Status busy =
-      AwaitStatus(rig, "the worker to be killed never loads", [&](const v1::StatusReply& status) {
+      rig.AwaitStatus("the worker to be killed never loads", [&](const v1::StatusReply& status) {
         return status.loads() > 0 || victim.Poll().has_value();
       });
   victim.Signal(SIGKILL);
@@ -230,8 +215,8 @@ absl::StatusOr<std::string> CheckKilledWorker(Rig& rig, const GpuOptions& option
   const Time killed = Clock::now();
 
   KVTIER_RETURN_IF_ERROR(
-      AwaitStatus(rig, "the daemon still counts the dead worker",
-                  [](const v1::StatusReply& status) { return status.workers() == 1; }));
+      rig.AwaitStatus("the daemon still counts the dead worker",
+                      [](const v1::StatusReply& status) { return status.workers() == 1; }));
   KVTIER_RETURN_IF_ERROR(AwaitIdle(rig));
   KVTIER_RETURN_IF_ERROR(AwaitFreeMemory(rig, free_before, options));
   const Duration until_free = Clock::now() - killed;

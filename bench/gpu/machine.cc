@@ -1,14 +1,10 @@
-#include "bench/gpu/machine.h"
-
 #include <gnu/libc-version.h>
 #include <sys/utsname.h>
 #include <unistd.h>
 
-#include <fstream>
-
 #include "base/errors.h"
 #include "base/size_text.h"
-#include "gpu/device.h"
+#include "bench/gpu/checks.h"
 
 namespace kvtier::bench {
 namespace {
@@ -18,16 +14,6 @@ constexpr int kCapabilityMajor = 75;
 constexpr int kCapabilityMinor = 76;
 constexpr int kUsesHostPointers = 91;
 constexpr int kSharesByFd = 103;
-
-// What follows the colon on the first line that starts with `key`.
-std::string Field(const char* path, std::string_view key) {
-  std::ifstream file(path);
-  for (std::string line; std::getline(file, line);) {
-    const size_t value = line.find_first_not_of(": ", line.find(':'));
-    if (line.starts_with(key) && value != std::string::npos) return line.substr(value);
-  }
-  return "unknown";
-}
 
 std::string Describe(const gpu::Device& device) {
   const auto attribute = [&](int number) {
@@ -53,14 +39,13 @@ PartResult DescribeMachine() {
   utsname system{};
   uname(&system);
   PartResult result;
-  result.facts = {
-      {"kvtier", KVTIER_VERSION},
-      {"system",
-       fmt::format("{} {} {}, glibc {}, run {} root", system.sysname, system.release,
-                   system.machine, gnu_get_libc_version(), geteuid() == 0 ? "as" : "without")},
-      {"host", fmt::format("{} CPUs ({}), {} of RAM", sysconf(_SC_NPROCESSORS_ONLN),
-                           Field("/proc/cpuinfo", "model name"),
-                           FormatSize(Bytes(sysconf(_SC_PAGESIZE)) * sysconf(_SC_PHYS_PAGES)))}};
+  result.facts = {{"kvtier", KVTIER_VERSION},
+                  {"system", fmt::format("{} {} {}, glibc {}, run {} root", system.sysname,
+                                         system.release, system.machine, gnu_get_libc_version(),
+                                         geteuid() == 0 ? "as" : "without")},
+                  {"host", fmt::format("{} CPUs ({}), {} of RAM", sysconf(_SC_NPROCESSORS_ONLN),
+                                       ProcField("/proc/cpuinfo", "model name"),
+                                       FormatSize(InstalledMemory()))}};
   const absl::StatusOr<std::vector<const gpu::Device*>> devices = gpu::Device::All();
   if (!devices.ok()) {
     result.verdict = Verdict::kNotRun;
@@ -71,7 +56,7 @@ PartResult DescribeMachine() {
   gpu::cuda::api().DriverGetVersion(&version);
   result.facts.emplace_back(
       "driver", fmt::format("CUDA {}.{}; kernel module: {}", version / 1000, version % 1000 / 10,
-                            Field("/proc/driver/nvidia/version", "NVRM version")));
+                            ProcField("/proc/driver/nvidia/version", "NVRM version")));
   for (const gpu::Device* device : *devices)
     result.facts.emplace_back(fmt::format("GPU {}", device->ordinal()), Describe(*device));
   result.verdict = Verdict::kPassed;

@@ -42,6 +42,11 @@ class PagedCache {
   // As many bytes as the prefix has, in one piece between pinned memory and the cache.
   absl::Status OneLargeCopy(bool to_device) const;
 
+  // For a transfer that comes after the work on the cache's stream.
+  TransferOptions Options(Duration timeout, bool by_layer = false) const {
+    return {.timeout = timeout, .stream = stream(), .layers = by_layer ? layers() : 0};
+  }
+
   const gpu::Device& device() const { return device_; }
   gpu::cuda::Stream stream() const { return stream_.handle; }
   const std::vector<Placement>& placements() const { return placements_; }

@@ -1,18 +1,18 @@
-#include "bench/gpu/parts.h"
-
+#include <csignal>
 #include <functional>
 
 #include "base/errors.h"
 #include "base/text.h"
 #include "bench/gpu/checks.h"
-#include "bench/gpu/machine.h"
-#include "bench/gpu/speeds.h"
 
 namespace kvtier::bench {
 namespace {
 
 // From tensor parallelism over eight GPUs to a block-major cache.
 constexpr std::array kPieces = {KiB(4), KiB(16), kUsualPiece, KiB(256), MiB(2)};
+
+// A part's name with this after it names the worker that the part kills.
+constexpr const char* kVictimSuffix = "-victim";
 
 using Check = std::function<absl::StatusOr<std::string>(Rig&, const GpuOptions&)>;
 using Measure = std::function<absl::Status(Rig&, const GpuOptions&, GpuSpeeds&)>;
@@ -44,6 +44,13 @@ std::vector<Part> ListParts() {
   const Way unshareable{"private", {.allocation = Allocation::kPrivate}};
   const Way no_gpu{"no-gpu", {.piece = KiB(4), .daemon_sees_gpus = false}};
 
+  const Check kill_daemon = [](Rig& rig, const GpuOptions& options) {
+    return CheckSignalledDaemon(rig, options, SIGKILL);
+  };
+  const Check stop_daemon = [](Rig& rig, const GpuOptions& options) {
+    return CheckSignalledDaemon(rig, options, SIGSTOP);
+  };
+
   std::vector<Part> parts;
   const auto add = [&](const std::string& group, const std::vector<Way>& ways, Part part) {
     for (const Way& way : ways) {
@@ -58,14 +65,14 @@ std::vector<Part> ListParts() {
   add("layers", {handle, staged, host}, {.check = CheckLayers});
   add("tier", {handle}, {.check = CheckGpuTier});
   add("ssd", {defaults}, {.check = CheckSsdAfterKill});
-  add("kill-daemon", {handle, fd, staged, host}, {.check = CheckKilledDaemon});
-  add("stop-daemon", {handle, fd, staged, host}, {.check = CheckStoppedDaemon});
+  add("kill-daemon", {handle, fd, staged, host}, {.check = kill_daemon});
+  add("stop-daemon", {handle, fd, staged, host}, {.check = stop_daemon});
   add("kill-worker", {handle, fd, staged, host}, {.has_victim = true});
   add("apart-share", {defaults, fd, staged, host, unshareable, no_gpu}, {.check = CheckRoundTrip});
   add("apart-layers", {fd}, {.check = CheckLayers});
   add("apart-tier", {fd, staged}, {.check = CheckGpuTier});
   add("apart-ssd", {defaults}, {.check = CheckSsdAfterKill});
-  add("apart-kill", {fd}, {.check = CheckKilledDaemon});
+  add("apart-kill", {fd}, {.check = kill_daemon});
   const Way automatic{"auto"};
   add("speed", {automatic, dma, kernel, staged, host},
       {.measure = [](Rig& rig, const GpuOptions& options, GpuSpeeds& speeds) {
@@ -78,7 +85,7 @@ std::vector<Part> ListParts() {
 
 absl::StatusOr<Part> FindPart(std::string_view name) {
   for (const Part& part : ListParts()) {
-    if (part.name == name) return part;
+    if (name == part.name || (part.has_victim && name == part.name + kVictimSuffix)) return part;
   }
   return Invalid("there is no part {}", Quoted(name));
 }
@@ -100,9 +107,8 @@ absl::Status Run(const Part& part, Rig& rig, const GpuOptions& options, PartResu
     result.figures = std::move(speeds.figures);
     result.detail = "the bytes were right; the speeds are below";
   } else if (part.has_victim) {
-    const std::string victim = part.name + std::string(kVictimSuffix);
-    KVTIER_ASSIGN_OR_RETURN(
-        result.detail, CheckKilledWorker(rig, options, CommandFor(victim, rig.dir(), options)));
+    KVTIER_ASSIGN_OR_RETURN(result.detail,
+                            CheckKilledWorker(rig, options, part.name + kVictimSuffix));
   } else {
     KVTIER_ASSIGN_OR_RETURN(result.detail, part.check(rig, options));
   }
@@ -117,12 +123,12 @@ std::vector<std::string> PartNames() {
   return names;
 }
 
-std::vector<std::string> CommandFor(std::string_view name, const std::string& dir,
+std::vector<std::string> CommandFor(const std::string& name, const std::string& dir,
                                     const GpuOptions& options) {
   return {ProgramPath("kvtier-bench"),
           "gpu",
           "--part",
-          std::string(name),
+          name,
           "--dir",
           dir,
           "--prefix",
@@ -142,18 +148,13 @@ PartResult RunPart(const std::string& name, const std::string& dir, const GpuOpt
   const absl::Status status = [&]() -> absl::Status {
     KVTIER_ASSIGN_OR_RETURN(const Part part, FindPart(name));
     KVTIER_ASSIGN_OR_RETURN(rig, Rig::Create(dir, part.way.setup));
-    return Run(part, *rig, options, result);
+    return name == part.name ? Run(part, *rig, options, result)
+                             : TransferUntilKilled(*rig, options);
   }();
   if (status.ok()) return result;
   const std::string logged = rig ? rig->LastLogLine() : "";
   return {.detail = fmt::format("{}{}{}", Message(status),
                                 logged.empty() ? "" : "; the daemon's log ends: ", logged)};
-}
-
-absl::Status RunVictim(std::string_view part, const std::string& dir, const GpuOptions& options) {
-  KVTIER_ASSIGN_OR_RETURN(const Part killer, FindPart(part));
-  KVTIER_ASSIGN_OR_RETURN(const auto rig, Rig::Create(dir, killer.way.setup));
-  return TransferUntilKilled(*rig, options);
 }
 
 }  // namespace kvtier::bench

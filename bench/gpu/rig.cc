@@ -112,6 +112,14 @@ absl::StatusOr<std::unique_ptr<Engine>> Rig::NewEngine(Bytes size, size_t caches
   return Engine::Create(runtime_dir(), device_, setup_.allocation, size, setup_.piece, caches);
 }
 
+absl::Status Rig::AwaitStatus(std::string_view otherwise,
+                              absl::FunctionRef<bool(const v1::StatusReply&)> condition) const {
+  return Eventually([&]() -> absl::Status {
+    KVTIER_ASSIGN_OR_RETURN(const v1::StatusReply status, daemon_->admin.Status());
+    return condition(status) ? absl::OkStatus() : Error(Code::kInternal, "{}", otherwise);
+  });
+}
+
 absl::StatusOr<v1::GpuPath> Rig::ConfirmPath(const Engine& engine, Bytes piece) const {
   KVTIER_ASSIGN_OR_RETURN(const v1::StatusReply status, daemon_->admin.Status(kAmpleTime));
   for (const v1::DeviceStatus& device : status.devices()) {

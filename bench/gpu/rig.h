@@ -6,12 +6,22 @@
 
 #include "absl/functional/function_ref.h"
 #include "bench/gpu/engine.h"
-#include "bench/harness/daemon_process.h"
 
 namespace kvtier::bench {
 
 // K or V of one layer of Llama-3.1-8B for a block of 16 tokens.
 inline constexpr Bytes kUsualPiece = KiB(32);
+
+struct GpuOptions {
+  // The size of the prompt in the checks. 128 MiB is enough to make a transfer reuse its staging
+  // areas.
+  Bytes checked() const { return std::min(prefix, MiB(128)); }
+
+  Bytes prefix = GiB(1);
+  uint64_t pairs = 5;
+  Bytes weights = GiB(4);  // The most bytes that one modelled decode step reads.
+  uint64_t steps = 200;    // Decode steps for one p99.
+};
 
 // One way to deploy a daemon and an engine.
 struct Setup {
@@ -40,6 +50,9 @@ class Rig {
   absl::Status StartDaemon(Bytes ram, std::vector<std::string> flags = {});
   void KillDaemon();
   absl::StatusOr<std::unique_ptr<Engine>> NewEngine(Bytes size, size_t caches = 1) const;
+  // Fails with the message `otherwise` unless the daemon's status meets the condition eventually.
+  absl::Status AwaitStatus(std::string_view otherwise,
+                           absl::FunctionRef<bool(const v1::StatusReply&)> condition) const;
 
   // The path that the daemon's status names for an engine that has made a transfer. Fails unless
   // it is the expected one, and if the status shows an error on a GPU.

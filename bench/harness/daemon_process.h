@@ -17,9 +17,15 @@ struct DaemonProcess {
                                              const std::string& binary = ProgramPath("kvtierd"),
                                              const std::vector<std::string>& launcher = {});
 
+  // Waits until the daemon has allocated its RAM tier, and gives its status then.
+  absl::StatusOr<v1::StatusReply> AwaitIdle() const;
+
   Process process;
   Admin admin;
 };
+
+// What the SSD tier has written, less its index.
+Bytes SegmentBytesWritten(const v1::StatusReply& status);
 
 // A size as the value of a flag such as --ram.
 std::string SizeFlag(Bytes size);

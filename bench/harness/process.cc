@@ -8,6 +8,7 @@
 #include <csignal>
 #include <ctime>
 #include <filesystem>
+#include <fstream>
 #include <thread>
 
 #include "base/errors.h"
@@ -111,6 +112,17 @@ Duration Process::CpuTime() const {
   if (clock_getcpuclockid(pid_, &clock) == 0) clock_gettime(clock, &time);
   return std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
 }
+
+std::string ProcField(const std::string& path, std::string_view key) {
+  std::ifstream file(path);
+  for (std::string line; std::getline(file, line);) {
+    const size_t value = line.find_first_not_of(" \t:", key.size());
+    if (line.starts_with(key) && value != std::string::npos) return line.substr(value);
+  }
+  return "";
+}
+
+Bytes InstalledMemory() { return Bytes(sysconf(_SC_PAGESIZE)) * sysconf(_SC_PHYS_PAGES); }
 
 std::string ProgramPath(std::string_view name) {
   return std::filesystem::read_symlink("/proc/self/exe").replace_filename(name);

@@ -49,6 +49,11 @@ class Process {
   UniqueFd err_;
 };
 
+// The value on the first "key: value" line with this key in a file of /proc; empty if there is
+// none.
+std::string ProcField(const std::string& path, std::string_view key);
+Bytes InstalledMemory();
+
 // The path of one of kvtier's programs, which lie side by side.
 std::string ProgramPath(std::string_view name);
 

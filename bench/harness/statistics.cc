@@ -30,6 +30,12 @@ double Mean(const std::vector<double>& samples) {
   return std::accumulate(samples.begin(), samples.end(), 0.0) / static_cast<double>(samples.size());
 }
 
+double Median(std::vector<double> samples) {
+  if (samples.empty()) return NAN;
+  std::ranges::sort(samples);
+  return (samples[samples.size() / 2] + samples[(samples.size() - 1) / 2]) / 2;
+}
+
 double Quantile(std::vector<double> samples, double share) {
   if (samples.empty()) return NAN;
   const auto rank =

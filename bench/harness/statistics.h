@@ -5,9 +5,10 @@
 
 namespace kvtier::bench {
 
-// Mean and Quantile return NaN if there are no samples.
+// These return NaN if there are no samples.
 double Mean(const std::vector<double>& samples);
-// The nearest-rank quantile, which is always one of the samples. A `share` of 0.5 is the median.
+double Median(std::vector<double> samples);
+// The nearest-rank quantile, which is always one of the samples.
 double Quantile(std::vector<double> samples, double share);
 
 // A mean, with what is known of its error. All is NaN without enough samples.

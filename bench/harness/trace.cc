@@ -139,4 +139,24 @@ KeyChain KeysOf(const TraceRequest& request) {
   return chain;
 }
 
+void HitTokens::Add(const Hit& hit, uint32_t restored, Tokens block) {
+  for (const TierRun& run : hit.tiers) {
+    const uint32_t counted = std::min(run.positions, restored);
+    (*this)[run.tier] += block * counted;
+    restored -= counted;
+  }
+}
+
+Tokens HitTokens::total() const {
+  Tokens total;
+  for (const Tier tier : kTiers) total += (*this)[tier];
+  return total;
+}
+
+std::map<std::string, uint64_t> HitTokens::ByTierName() const {
+  std::map<std::string, uint64_t> named;
+  for (const Tier tier : kTiers) named.emplace(Name(tier), (*this)[tier].count());
+  return named;
+}
+
 }  // namespace kvtier::bench

@@ -3,10 +3,12 @@
 
 #include <cstdint>
 #include <iosfwd>
+#include <map>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "base/enum_array.h"
 #include "kvtier/keys.h"
 
 namespace kvtier::bench {
@@ -39,5 +41,13 @@ void WriteTrace(const Trace& trace, std::ostream& out);
 
 // Each key covers all the ids before it too, since in some traces an id stands for its block alone.
 KeyChain KeysOf(const TraceRequest& request);
+
+// The tokens that a trace's requests have restored.
+struct HitTokens : PerTier<Tokens> {
+  // Counts the first `restored` positions of the hit.
+  void Add(const Hit& hit, uint32_t restored, Tokens block);
+  Tokens total() const;
+  std::map<std::string, uint64_t> ByTierName() const;
+};
 
 }  // namespace kvtier::bench

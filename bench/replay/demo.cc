@@ -1,15 +1,17 @@
-#include "bench/replay/demo.h"
-
+// `kvtier-bench demo`: serves generated conversations through a daemon of its own, kills it, starts
+// it again, and prints what each tier served. Fails if a byte is wrong or the restart loses
+// anything.
 #include <csignal>
 #include <fstream>
 
 #include "base/errors.h"
 #include "base/size_text.h"
 #include "base/text.h"
+#include "bench/commands.h"
 #include "bench/harness/daemon_process.h"
 #include "bench/harness/temp_dir.h"
 #include "bench/harness/workloads.h"
-#include "bench/replay/report.h"
+#include "bench/replay/replay.h"
 
 namespace kvtier::bench {
 namespace {
@@ -54,20 +56,17 @@ absl::Status ServeTurns(const TempDir& dir, const std::vector<Trace>& turns, siz
     const auto share = [&](Tokens part) {
       return Percent(part.count(), report.input_tokens.count());
     };
-    fmt::print(kRow, turn + 1, report.input_tokens.count(),
-               share(report.hit_tokens_by_tier[Tier::kRam]),
-               share(report.hit_tokens_by_tier[Tier::kSsd]),
-               share(report.input_tokens - report.hit_tokens()), FormatSize(report.compared),
-               report.wrong_segments);
+    fmt::print(kRow, turn + 1, report.input_tokens.count(), share(report.hits[Tier::kRam]),
+               share(report.hits[Tier::kSsd]), share(report.input_tokens - report.hits.total()),
+               FormatSize(report.compared), report.wrong_segments);
     std::fflush(stdout);
     total += report;
   }
   return absl::OkStatus();
 }
 
-}  // namespace
-
 absl::Status RunDemo() {
+  DeferInterrupts();
   KVTIER_ASSIGN_OR_RETURN(const TempDir dir, TempDir::Create());
   const auto start_daemon = [&] {
     return DaemonProcess::Start(dir / "run", {"--ram", "160MiB", "--ssd-dir", dir / "ssd", "--ssd",
@@ -100,9 +99,15 @@ absl::Status RunDemo() {
   fmt::print(
       "\n{} of all prompt tokens came from the cache. All {} restored were compared byte by byte: "
       "{} wrong.\n",
-      Percent(total.hit_tokens().count(), total.input_tokens.count()), FormatSize(total.compared),
+      Percent(total.hits.total().count(), total.input_tokens.count()), FormatSize(total.compared),
       total.wrong_segments);
   return absl::OkStatus();
+}
+
+}  // namespace
+
+Runner DefineDemo(Command command) {
+  return [command = std::move(command)] { return command.Finish(RunDemo()); };
 }
 
 }  // namespace kvtier::bench

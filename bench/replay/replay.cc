@@ -7,94 +7,58 @@
 
 #include "base/errors.h"
 #include "base/limits.h"
+#include "base/runtime_dir.h"
 #include "base/size_text.h"
 #include "base/text.h"
+#include "bench/commands.h"
+#include "bench/harness/daemon_process.h"
+#include "bench/harness/trace_flags.h"
 #include "bench/replay/worker.h"
-#include "client/admin.h"
 
 namespace kvtier::bench {
 namespace {
 
-// The workers' common total, and the progress line that shows it.
-class Tally {
- public:
-  explicit Tally(size_t requests) : requests_(requests) {}
-  ~Tally() {
-    if (on_terminal_) fmt::print(stderr, "\r\033[K");
-  }
-
-  void Add(const ReplayReport& one) {
-    const Lock lock(mutex_);
-    total_ += one;
-    if (!on_terminal_ || Clock::now() < next_line_) return;
-    next_line_ = Clock::now() + std::chrono::milliseconds(100);
-    fmt::print(stderr, "\r{} of {} requests ({}), hit rate {}, {} wrong, {} failed\033[K",
-               total_.requests, requests_, Percent(total_.requests, requests_),
-               Percent(total_.hit_tokens().count(), total_.input_tokens.count()),
-               total_.wrong_segments, total_.failed_requests);
-  }
-
-  ReplayReport total() {
-    const Lock lock(mutex_);
-    return total_;
-  }
-
- private:
-  const size_t requests_;
-  const bool on_terminal_ = isatty(STDERR_FILENO) != 0;
-  Mutex mutex_;
-  ReplayReport total_ ABSL_GUARDED_BY(mutex_);
-  Time next_line_ ABSL_GUARDED_BY(mutex_);
-};
-
-Bytes SegmentBytesWritten(const v1::StatusReply& status) {
-  return Bytes(TierIn(status, Tier::kSsd).written_bytes() - status.ssd().index_written_bytes());
-}
-
+// Shows progress if standard error is a terminal.
 ReplayReport RunWorkers(const Trace& trace,
                         const std::vector<std::unique_ptr<ReplayWorker>>& workers,
                         const Admin& admin, bool settle, bool give_clock) {
-  Tally tally(trace.size());
+  const bool on_terminal = isatty(STDERR_FILENO) != 0;
+  Mutex mutex;
+  ReplayReport total;
+  Time next_line;
   std::atomic<size_t> next = 0;
   const auto work = [&](ReplayWorker* worker) {
     for (size_t index = next++; index < trace.size(); index = next++) {
+      ReplayReport one{.requests = 1, .input_tokens = trace[index].input};
       absl::Status status = give_clock ? admin.SetClock(trace[index].time) : absl::OkStatus();
-      ReplayReport one = worker->Serve(trace[index]);
-      if (settle && one.failed_requests == 0) status.Update(admin.Settle());
-      if (!status.ok() && one.failed_requests == 0) {
-        one.failed_requests = 1;
-        one.first_failure = Message(status);
-      }
-      tally.Add(one);
+      status.Update(worker->Serve(KeysOf(trace[index]), one));
+      if (settle && status.ok()) status = admin.Settle();
+      one.failed_requests = status.ok() ? 0 : 1;
+      one.first_failure = Message(status);
+
+      const Lock lock(mutex);
+      total += one;
+      if (!on_terminal || Clock::now() < next_line) continue;
+      next_line = Clock::now() + std::chrono::milliseconds(100);
+      fmt::print(stderr, "\r{} of {} requests ({}), hit rate {}, {} wrong, {} failed\033[K",
+                 total.requests, trace.size(), Percent(total.requests, trace.size()),
+                 Percent(total.hits.total().count(), total.input_tokens.count()),
+                 total.wrong_segments, total.failed_requests);
     }
   };
   std::vector<std::jthread> threads;
   threads.reserve(workers.size());
   for (const auto& worker : workers) threads.emplace_back(work, worker.get());
   threads.clear();
-  return tally.total();
-}
-
-}  // namespace
-
-Tokens ReplayReport::hit_tokens() const {
-  Tokens total;
-  for (const Tier tier : kTiers) total += hit_tokens_by_tier[tier];
+  if (on_terminal) fmt::print(stderr, "\r\033[K");
   return total;
 }
 
-ReplayReport& ReplayReport::operator+=(const ReplayReport& other) {
-  requests += other.requests;
-  input_tokens += other.input_tokens;
-  for (const Tier tier : kTiers) hit_tokens_by_tier[tier] += other.hit_tokens_by_tier[tier];
-  compared += other.compared;
-  wrong_segments += other.wrong_segments;
-  failed_requests += other.failed_requests;
-  if (first_failure.empty()) first_failure = other.first_failure;
-  return *this;
-}
-
-absl::StatusOr<ReplayReport> Replay(const Trace& trace, const ReplayOptions& options) {
+// Sends each request through a running daemon, unpaced: it restores its longest cached prefix,
+// compares every byte, and publishes the rest.
+absl::Status Replay(const TraceFlags& source, ReplayOptions options) {
+  KVTIER_ASSIGN_OR_RETURN(const Trace trace, source.Read());
+  options.block_tokens = source.block_tokens;
   KVTIER_ASSIGN_OR_RETURN(const Admin admin, Admin::Connect(options.runtime_dir));
   KVTIER_ASSIGN_OR_RETURN(const v1::StatusReply before, admin.Status());
   const Bytes largest =
@@ -122,7 +86,29 @@ absl::StatusOr<ReplayReport> Replay(const Trace& trace, const ReplayOptions& opt
   if (const auto after = admin.Status(); after.ok()) {
     report.ssd_written = SegmentBytesWritten(*after) - SegmentBytesWritten(before);
   }
-  return report;
+  fmt::print("{}", options.json ? ToJson(report) : ToText(report));
+  if (report.wrong_segments > 0)
+    return Error(Code::kDataLoss, "{} segments came back wrong", report.wrong_segments);
+  if (report.failed_requests > 0)
+    return Error(Code::kUnavailable, "{} requests failed; the first: {}", report.failed_requests,
+                 report.first_failure);
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+Runner DefineReplay(Command command) {
+  const auto source = std::make_shared<TraceFlags>();
+  const auto options = std::make_shared<ReplayOptions>(ReplayOptions{DefaultRuntimeDir()});
+  source->AddTo(command, Command::kRequired);
+  command.Option("--runtime-dir", options->runtime_dir, "The daemon's runtime directory");
+  command.Option("--bytes-per-token", options->bytes_per_token, 1, kMaxSegmentBytes.count(),
+                 "KV size of one token", Command::kRequired);
+  command.Option("--workers", options->workers, 1, kMaxWorkers,
+                 "Concurrent workers; one keeps the trace's order");
+  command.Flag("--settle", options->settle, "Let SSD writes finish between requests");
+  command.Flag("--json", options->json, "Print JSON");
+  return [command, source, options] { return command.Finish(Replay(*source, *options)); };
 }
 
 }  // namespace kvtier::bench

@@ -3,7 +3,6 @@
 
 #include <string>
 
-#include "base/enum_array.h"
 #include "bench/harness/trace.h"
 
 namespace kvtier::bench {
@@ -14,17 +13,17 @@ struct ReplayOptions {
   uint64_t block_tokens = kTraceBlock.count();
   uint64_t workers = 1;
   bool settle = false;  // Let writes finish between requests.
+  bool json = false;
 
   Bytes segment_size() const { return Bytes(bytes_per_token * block_tokens); }
 };
 
 struct ReplayReport {
-  Tokens hit_tokens() const;
   ReplayReport& operator+=(const ReplayReport& other);
 
   uint64_t requests = 0;
   Tokens input_tokens;
-  PerTier<Tokens> hit_tokens_by_tier;
+  HitTokens hits;
   Bytes compared;
   uint64_t wrong_segments = 0;
   uint64_t failed_requests = 0;
@@ -33,8 +32,8 @@ struct ReplayReport {
   Duration time{};
 };
 
-// Sends each request through a running daemon, unpaced: it restores its longest cached prefix,
-// compares every byte, and publishes the rest. Shows progress if standard error is a terminal.
-absl::StatusOr<ReplayReport> Replay(const Trace& trace, const ReplayOptions& options);
+std::string ToText(const ReplayReport& report);
+std::string ToJson(const ReplayReport& report);
+absl::StatusOr<ReplayReport> ReplayReportFromJson(const std::string& text);
 
 }  // namespace kvtier::bench

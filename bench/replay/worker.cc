@@ -47,16 +47,9 @@ absl::StatusOr<std::unique_ptr<ReplayWorker>> ReplayWorker::Attach(const ReplayO
   return worker;
 }
 
-ReplayReport ReplayWorker::Serve(const TraceRequest& request) {
-  ReplayReport report{.requests = 1, .input_tokens = request.input};
-  const KeyChain keys = KeysOf(request);
-  const absl::StatusOr<uint32_t> restored = Restore(keys, report);
-  const absl::Status status = restored.ok() ? Publish(keys, *restored) : restored.status();
-  if (!status.ok()) {
-    report.failed_requests = 1;
-    report.first_failure = Message(status);
-  }
-  return report;
+absl::Status ReplayWorker::Serve(KeySpan keys, ReplayReport& report) {
+  KVTIER_ASSIGN_OR_RETURN(const uint32_t restored, Restore(keys, report));
+  return Publish(keys, restored);
 }
 
 absl::StatusOr<uint32_t> ReplayWorker::Restore(KeySpan keys, ReplayReport& report) {
@@ -84,12 +77,7 @@ absl::StatusOr<uint32_t> ReplayWorker::Restore(KeySpan keys, ReplayReport& repor
       report.compared += options_.segment_size();
     }
   }
-  uint32_t uncounted = restored;
-  for (const TierRun& run : lease.hit().tiers) {
-    const uint32_t counted = std::min(run.positions, uncounted);
-    report.hit_tokens_by_tier[run.tier] += Tokens(options_.block_tokens) * counted;
-    uncounted -= counted;
-  }
+  report.hits.Add(lease.hit(), restored, Tokens(options_.block_tokens));
   lease.Release();  // Now, so that the next eviction does not depend on a background thread.
   return restored;
 }

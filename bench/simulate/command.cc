@@ -1,80 +1,68 @@
-#include "bench/simulate/command.h"
-
+// `kvtier-bench simulate`: every combination of the workloads, sizes and policies that it is given.
 #include <filesystem>
 #include <fstream>
 
 #include "base/errors.h"
 #include "base/limits.h"
+#include "bench/commands.h"
+#include "bench/harness/trace_flags.h"
+#include "bench/simulate/results.h"
 
 namespace kvtier::bench {
+namespace {
 
-SimulateCommand::SimulateCommand(Command& program)
-    : command_(program.Subcommand(
-          "simulate", "Compare policies and sizes on the daemon's core, with modelled devices")) {
-  source_.AddTo(command_, Command::kOptional);
-  std::vector<std::string> names = GeneratorNames();
-  names.emplace_back("all");
-  command_.List("--generate", generators_, names, "Generated traffic instead of a trace");
-  command_.Option("--seed", seed_, 0, UINT64_MAX, "For the generators");
-  command_.List("--ram", rams_, "Sizes of the RAM tier");
-  command_.List("--ssd", ssds_, "Budgets of the SSD tier, which is off at 0");
-  command_.List("--policy", policies_, policies_, "Policies to run (default: both)");
-  command_.Option("--bytes-per-token", bytes_per_token_, 1, kMaxSegmentBytes.count(),
-                  "KV size of one token");
-  command_.Option(
-      "--prefill-us", prefill_us_, 1, 3'600'000'000,
-      "Microseconds to prefill a prompt's first token; at 32K tokens one takes twice that");
-  command_.Option("--ram-speed", node_.speeds.ram, "Copied between RAM and a worker in a second");
-  command_.Option("--ssd-read-speed", node_.speeds.ssd_read, "Read from the SSD in a second");
-  command_.Option("--ssd-write-speed", node_.speeds.ssd_write, "Written to the SSD in a second");
-  command_.Option("--ssd-writes-per-day", node_.policy.writes_per_day, "As for kvtierd");
-  command_.Option("--goodput-ttft-ms", good_ttft_ms_, 1, 3'600'000,
-                  "Longest TTFT of a good request");
-  command_.Flag("--ideal-devices", node_.ideal_devices,
-                "Instant transfers, no metadata and no declined hit; implies --settle");
-  command_.Flag("--settle", node_.settle, "Finish each request and its writes before the next");
-  command_.Flag("--reproducible", node_.policy.fixed_costs,
-                "Keep the default costs, as kvtierd --reproducible does");
-  command_.Option("--plot", plot_, "Also draw the results into this SVG file");
-  command_.Flag("--json", json_, "Print JSON");
-}
+struct SimulateFlags {
+  TraceFlags source;
+  std::vector<std::string> generators;
+  uint64_t seed = 1;
+  std::vector<Bytes> rams = {GiB(16)};
+  std::vector<Bytes> ssds = {GiB(128)};
+  std::vector<std::string> policies = {"lru", "benefit"};
+  uint64_t bytes_per_token = KiB(128).count();
+  uint64_t prefill_us = 200;
+  uint64_t good_ttft_ms = 2000;
+  SimulatedNode node;
+  std::string plot;
+  bool json = false;
+};
 
-absl::Status SimulateCommand::CheckFlags() const {
-  if (source_.path.empty() == generators_.empty())
+absl::Status CheckFlags(const SimulateFlags& flags) {
+  if (flags.source.path.empty() == flags.generators.empty())
     return Invalid("simulate needs either a TRACE or --generate, such as --generate all");
-  const DeviceSpeeds& speeds = node_.speeds;
+  const DeviceSpeeds& speeds = flags.node.speeds;
   if (std::min({speeds.ram, speeds.ssd_read, speeds.ssd_write}) < MiB(1))
     return Invalid("a speed must be at least 1MiB");
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::vector<Workload>> SimulateCommand::Workloads() const {
-  const ModelCosts model{Bytes(bytes_per_token_), std::chrono::microseconds(prefill_us_)};
+absl::StatusOr<std::vector<Workload>> Workloads(const SimulateFlags& flags) {
+  const ModelCosts model{Bytes(flags.bytes_per_token), std::chrono::microseconds(flags.prefill_us)};
   std::vector<Workload> workloads;
-  if (generators_.empty()) {
-    KVTIER_ASSIGN_OR_RETURN(Trace trace, source_.Read());
-    workloads.push_back({std::filesystem::path(source_.path).filename(),
+  if (flags.generators.empty()) {
+    KVTIER_ASSIGN_OR_RETURN(Trace trace, flags.source.Read());
+    workloads.push_back({std::filesystem::path(flags.source.path).filename(),
                          std::move(trace),
-                         Tokens(source_.block_tokens),
+                         Tokens(flags.source.block_tokens),
                          {model}});
   }
   for (const std::string& name :
-       std::ranges::count(generators_, "all") > 0 ? GeneratorNames() : generators_) {
-    Trace& trace = workloads.emplace_back(Generate(name, seed_, model)).trace;
-    if (source_.requests > 0 && source_.requests < trace.size()) trace.resize(source_.requests);
+       std::ranges::count(flags.generators, "all") > 0 ? GeneratorNames() : flags.generators) {
+    Trace& trace = workloads.emplace_back(Generate(name, flags.seed, model)).trace;
+    if (flags.source.requests > 0 && flags.source.requests < trace.size())
+      trace.resize(flags.source.requests);
   }
   return workloads;
 }
 
-absl::Status SimulateCommand::Sweep() const {
-  KVTIER_ASSIGN_OR_RETURN(const std::vector<Workload> workloads, Workloads());
+absl::Status Sweep(const SimulateFlags& flags) {
+  KVTIER_ASSIGN_OR_RETURN(const std::vector<Workload> workloads, Workloads(flags));
   std::vector<SimulatedCell> cells;
-  SimulatedNode node = node_;
-  node.policy.prefill_per_token = std::chrono::microseconds(prefill_us_);
+  SimulatedNode node = flags.node;
+  node.policy.prefill_per_token = std::chrono::microseconds(flags.prefill_us);
   for (const Workload& workload : workloads) {
-    for (const Bytes ram : rams_) {
-      for (const Bytes ssd : ssds_) {
-        for (const std::string& policy : policies_) {
+    for (const Bytes ram : flags.rams) {
+      for (const Bytes ssd : flags.ssds) {
+        for (const std::string& policy : flags.policies) {
           node.ram = ram;
           node.ssd = ssd;
           node.policy.kind =
@@ -85,16 +73,50 @@ absl::Status SimulateCommand::Sweep() const {
       }
     }
   }
-  const std::chrono::milliseconds good_ttft(good_ttft_ms_);
-  fmt::print("{}", json_ ? ToJson(cells, good_ttft) : ToText(cells, good_ttft));
-  if (!plot_.empty() && !(std::ofstream(plot_) << ToSvg(cells) << std::flush))
-    return SystemError(errno, "cannot write --plot {}", plot_);
+  const std::chrono::milliseconds good_ttft(flags.good_ttft_ms);
+  fmt::print("{}", flags.json ? ToJson(cells, good_ttft) : ToText(cells, good_ttft));
+  if (!flags.plot.empty() && !(std::ofstream(flags.plot) << ToSvg(cells) << std::flush))
+    return SystemError(errno, "cannot write --plot {}", flags.plot);
   return absl::OkStatus();
 }
 
-int SimulateCommand::Run() {
-  const absl::Status usable = CheckFlags();
-  return usable.ok() ? command_.Finish(Sweep()) : command_.UsageError(usable);
+}  // namespace
+
+Runner DefineSimulate(Command command) {
+  const auto flags = std::make_shared<SimulateFlags>();
+  flags->source.AddTo(command, Command::kOptional);
+  std::vector<std::string> names = GeneratorNames();
+  names.emplace_back("all");
+  command.List("--generate", flags->generators, names, "Generated traffic instead of a trace");
+  command.Option("--seed", flags->seed, 0, UINT64_MAX, "For the generators");
+  command.List("--ram", flags->rams, "Sizes of the RAM tier");
+  command.List("--ssd", flags->ssds, "Budgets of the SSD tier, which is off at 0");
+  command.List("--policy", flags->policies, flags->policies, "Policies to run (default: both)");
+  command.Option("--bytes-per-token", flags->bytes_per_token, 1, kMaxSegmentBytes.count(),
+                 "KV size of one token");
+  command.Option(
+      "--prefill-us", flags->prefill_us, 1, 3'600'000'000,
+      "Microseconds to prefill a prompt's first token; at 32K tokens one takes twice that");
+  command.Option("--ram-speed", flags->node.speeds.ram,
+                 "Copied between RAM and a worker in a second");
+  command.Option("--ssd-read-speed", flags->node.speeds.ssd_read, "Read from the SSD in a second");
+  command.Option("--ssd-write-speed", flags->node.speeds.ssd_write,
+                 "Written to the SSD in a second");
+  command.Option("--ssd-writes-per-day", flags->node.policy.writes_per_day, "As for kvtierd");
+  command.Option("--goodput-ttft-ms", flags->good_ttft_ms, 1, 3'600'000,
+                 "Longest TTFT of a good request");
+  command.Flag("--ideal-devices", flags->node.ideal_devices,
+               "Instant transfers, no metadata and no declined hit; implies --settle");
+  command.Flag("--settle", flags->node.settle,
+               "Finish each request and its writes before the next");
+  command.Flag("--reproducible", flags->node.policy.fixed_costs,
+               "Keep the default costs, as kvtierd --reproducible does");
+  command.Option("--plot", flags->plot, "Also draw the results into this SVG file");
+  command.Flag("--json", flags->json, "Print JSON");
+  return [command, flags] {
+    const absl::Status usable = CheckFlags(*flags);
+    return usable.ok() ? command.Finish(Sweep(*flags)) : command.UsageError(usable);
+  };
 }
 
 }  // namespace kvtier::bench

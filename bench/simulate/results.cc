@@ -3,13 +3,10 @@
 #include <fmt/format.h>
 
 #include <cmath>
-#include <map>
 #include <nlohmann/json.hpp>
-#include <set>
 
 #include "base/size_text.h"
 #include "base/text.h"
-#include "bench/harness/chart.h"
 #include "bench/harness/statistics.h"
 
 namespace kvtier::bench {
@@ -31,9 +28,6 @@ Json SummaryOf(const std::vector<double>& samples) {
 
 Json JsonOf(const SimulatedCell& cell, Duration good_ttft) {
   const SimulationResult& result = cell.result;
-  Json by_tier;
-  for (const Tier tier : kTiers)
-    by_tier[std::string(Name(tier))] = result.hit_tokens_by_tier[tier].count();
   return {{"modelled", true},
           {"workload", cell.workload},
           {"policy", Name(cell.node.policy.kind)},
@@ -41,8 +35,8 @@ Json JsonOf(const SimulatedCell& cell, Duration good_ttft) {
           {"ssd_bytes", cell.node.ssd.count()},
           {"requests", result.requests},
           {"input_tokens", result.input_tokens.count()},
-          {"hit_tokens", result.hit_tokens().count()},
-          {"hit_tokens_by_tier", by_tier},
+          {"hit_tokens", result.hits.total().count()},
+          {"hit_tokens_by_tier", result.hits.ByTierName()},
           {"declined_hits", result.declined_hits},
           {"ssd_written_bytes", result.ssd_written.count()},
           {"cold_prefill_seconds", result.cold_prefill_seconds},
@@ -74,7 +68,7 @@ std::string ToText(const std::vector<SimulatedCell>& cells, Duration good_ttft) 
     }
     text += fmt::format(
         kRow, Name(cell.node.policy.kind), FormatSize(cell.node.ram), FormatSize(cell.node.ssd),
-        Percent(result.hit_tokens().count(), result.input_tokens.count()),
+        Percent(result.hits.total().count(), result.input_tokens.count()),
         fmt::format("{:.0f}", result.saved_prefill_seconds),
         fmt::format("{:.0f}", result.saved_prefill_seconds - result.restore_seconds),
         FormatSize(result.ssd_written), Time(Mean(result.ttfts)), Time(Mean(result.hit_ttfts)),
@@ -95,53 +89,6 @@ std::string ToJson(const std::vector<SimulatedCell>& cells, Duration good_ttft) 
   return (cells.size() == 1 ? list.front() : list)
              .dump(2, ' ', false, Json::error_handler_t::replace) +
          "\n";
-}
-
-std::string ToSvg(const std::vector<SimulatedCell>& cells) {
-  std::set<Bytes> rams;
-  std::set<Bytes> ssds;
-  for (const SimulatedCell& cell : cells) {
-    rams.insert(cell.node.ram);
-    ssds.insert(cell.node.ssd);
-  }
-  const bool by_ram = ssds.size() == 1;
-  const std::set<Bytes>& along = by_ram ? rams : ssds;
-  const std::set<Bytes>& across = by_ram ? ssds : rams;
-  Chart blank{.x_label = by_ram ? "RAM" : "SSD"};
-  for (const Bytes size : along) blank.ticks.push_back(FormatSize(size));
-
-  std::vector<Chart> charts;
-  std::map<std::pair<Bytes, PolicyKind>, size_t> lines;
-  for (const SimulatedCell& cell : cells) {
-    if (charts.empty() || (&cell - 1)->workload != cell.workload) {
-      for (const char* figure :
-           {"prefill time saved, %", "mean TTFT, s", "written to the SSD, GiB"})
-        charts.emplace_back(blank).title =
-            fmt::format("{}: {} (modelled)", Quoted(cell.workload), figure);
-      lines.clear();
-    }
-    const SimulationResult& result = cell.result;
-    const Bytes other = by_ram ? cell.node.ssd : cell.node.ram;
-    const size_t line =
-        lines.try_emplace({other, cell.node.policy.kind}, lines.size()).first->second;
-    const size_t tick =
-        std::distance(along.begin(), along.find(by_ram ? cell.node.ram : cell.node.ssd));
-    auto chart = charts.end() - 3;
-    for (const double value :
-         {100 * result.saved_prefill_seconds / result.cold_prefill_seconds, Mean(result.ttfts),
-          static_cast<double>(result.ssd_written.count()) / static_cast<double>(GiB(1).count())}) {
-      if (line == chart->series.size()) {
-        chart->series.push_back(
-            {fmt::format("{}, {} {}", Name(cell.node.policy.kind), by_ram ? "SSD" : "RAM",
-                         FormatSize(other)),
-             std::vector<double>(along.size(), NAN),
-             static_cast<size_t>(std::distance(across.begin(), across.find(other))),
-             cell.node.policy.kind == PolicyKind::kLru});
-      }
-      (chart++)->series[line].values[tick] = value;
-    }
-  }
-  return ToSvg(charts);
 }
 
 }  // namespace kvtier::bench

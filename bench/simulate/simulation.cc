@@ -157,12 +157,7 @@ class Simulation {
     result_.restore_seconds += restore;
     result_.ttfts.push_back(restore + prefill);
     if (restored > 0) result_.hit_ttfts.push_back(restore + prefill);
-    uint32_t uncounted = restored;
-    for (const TierRun& run : running.acquired.hit.tiers) {
-      const uint32_t counted = std::min(run.positions, uncounted);
-      result_.hit_tokens_by_tier[run.tier] += workload_.block * counted;
-      uncounted -= counted;
-    }
+    result_.hits.Add(running.acquired.hit, restored, workload_.block);
     tiers_.At(
         tiers_.now() + (settles_ ? Duration() : FromSeconds(prefill)),
         [this, done = std::move(running), restored, have, prefill] {
@@ -210,12 +205,6 @@ class Simulation {
 };
 
 }  // namespace
-
-Tokens SimulationResult::hit_tokens() const {
-  Tokens total;
-  for (const Tier tier : kTiers) total += hit_tokens_by_tier[tier];
-  return total;
-}
 
 absl::StatusOr<SimulationResult> Simulate(const Workload& workload, const SimulatedNode& node) {
   for (const ModelCosts& model : workload.models) {

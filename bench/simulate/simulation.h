@@ -19,11 +19,9 @@ struct SimulatedNode {
 };
 
 struct SimulationResult {
-  Tokens hit_tokens() const;
-
   uint64_t requests = 0;
   Tokens input_tokens;
-  PerTier<Tokens> hit_tokens_by_tier;
+  HitTokens hits;
   uint64_t declined_hits = 0;
   Bytes ssd_written;
   double cold_prefill_seconds = 0;  // With no cache at all.

@@ -1,19 +1,16 @@
-#include "bench/speed/direct_io.h"
-
 #include <fcntl.h>
 #include <liburing.h>
 #include <unistd.h>
 
 #include "base/errors.h"
 #include "base/posix.h"
+#include "bench/speed/speed.h"
 
 namespace kvtier::bench {
-namespace {
 
-constexpr size_t kCallSize = MiB(1).count();
-constexpr size_t kDepth = 32;
-
-absl::Status Transfer(const std::string& path, std::span<std::byte> memory, bool write) {
+absl::Status TransferDirectly(const std::string& path, std::span<std::byte> memory, bool write) {
+  constexpr size_t kCallSize = MiB(1).count();
+  constexpr size_t kDepth = 32;
   const UniqueFd file(
       open(path.c_str(), (write ? O_WRONLY | O_CREAT : O_RDONLY) | O_DIRECT | O_CLOEXEC, 0600));
   if (!file.valid())
@@ -43,16 +40,6 @@ absl::Status Transfer(const std::string& path, std::span<std::byte> memory, bool
   }
   return !write || fdatasync(file.get()) == 0 ? absl::OkStatus()
                                               : SystemError(errno, "cannot sync {}", path);
-}
-
-}  // namespace
-
-absl::Status ReadDirectly(const std::string& path, std::span<std::byte> out) {
-  return Transfer(path, out, /*write=*/false);
-}
-
-absl::Status WriteDirectly(const std::string& path, std::span<std::byte> in) {
-  return Transfer(path, in, /*write=*/true);
 }
 
 }  // namespace kvtier::bench

@@ -2,13 +2,14 @@
 #include <atomic>
 #include <cstring>
 #include <future>
+#include <numeric>
+#include <random>
 
 #include "base/errors.h"
 #include "bench/harness/payload.h"
 #include "bench/harness/statistics.h"
-#include "bench/speed/direct_io.h"
+#include "bench/harness/worker.h"
 #include "bench/speed/speed.h"
-#include "bench/speed/worker.h"
 #include "daemon/telemetry/meter.h"
 #include "storage/ssd/directory.h"
 
@@ -18,25 +19,33 @@ namespace {
 constexpr Bytes kWarmHit = kLargestSpeedSegment;
 constexpr std::array kSegmentSizes = {MiB(1), kLargestSpeedSegment};
 
-// The host measurements for one segment size.
+// The host measurements for one segment size. The worker has one prompt at a time, the prefix,
+// whose segments fill the region's blocks in random order.
 class HostRig {
  public:
   // `region` is the worker's memory; `other` stands in for the arena in the baselines.
-  HostRig(TempDir dir, Bytes segment, SharedMemory region, SharedMemory other)
-      : dir_(std::move(dir)),
-        segment_(segment),
+  HostRig(TempDir dir, Bytes segment, const SharedMemory& region, SharedMemory other)
+      : segment_(segment),
         prefix_(region.bytes().size()),
-        memory_(std::move(region)),
         other_(std::move(other)),
-        worker_(
-            dir_ / "run", {memory_.buffer()},
-            {static_cast<uint32_t>(prefix_ / segment), {{.block_stride = segment, .run = segment}}},
-            1) {}
+        own_{std::move(dir),
+             region,
+             Tokens(256),
+             {static_cast<uint32_t>(prefix_ / segment),
+              {{.block_stride = segment, .run = segment}}}} {
+    std::vector<uint32_t> blocks(own_.layout.block_count);
+    std::iota(blocks.begin(), blocks.end(), 0);
+    std::shuffle(blocks.begin(), blocks.end(), std::minstd_rand());
+    for (uint32_t position = 0; position < blocks.size(); ++position)
+      placements_.push_back({.position = position, .footprint = {.blocks = {blocks[position]}}});
+  }
 
   absl::Status Measure(const SpeedOptions& options, SpeedReport& report) {
     const auto compare = [&](std::string_view name, Measurement ours, Measurement baseline) {
-      return options.Wants(name) ? report.Add(std::string(name), segment_, ours, baseline)
-                                 : absl::OkStatus();
+      const bool is_cost = name == kTelemetry || name == kWarmUnderWrites;
+      if (!options.Wants(name)) return absl::OkStatus();
+      return report.Add({std::string(name), segment_, /*is_latency=*/is_cost, is_cost}, ours,
+                        baseline);
     };
     // First, while the prefix lies at the start of the file, where the baseline reads.
     KVTIER_RETURN_IF_ERROR(Restart(prefix_));
@@ -57,16 +66,12 @@ class HostRig {
     const auto restore = [&] { return Restore(Tier::kRam); };
     KVTIER_RETURN_IF_ERROR(
         compare(kRamRestore, restore, [&] { return Memcpy(/*to_worker=*/true); }));
-    if (options.Wants(kTelemetry)) {
-      KVTIER_RETURN_IF_ERROR(compare(kTelemetry, restore, [&] { return MeterOneRestore(); }));
-      report.comparisons.back().is_latency = true;
-      report.comparisons.back().is_cost = true;
-    }
+    KVTIER_RETURN_IF_ERROR(compare(
+        kTelemetry, [&] { return MeterOneRestore(); }, restore));
     if (!options.Wants(kWarmUnderWrites)) return absl::OkStatus();
-    warm_ = {std::string(worker_.keys().First(kWarmHit / segment_).packed),
-             worker_.keys().key_bytes};
-    KVTIER_RETURN_IF_ERROR(report.AddCost(
-        std::string(kWarmUnderWrites), segment_, [&] { return WarmHitsUnderWrites(options.steps); },
+    warm_ = NumberedChain(chains_, kWarmHit / segment_);
+    KVTIER_RETURN_IF_ERROR(compare(
+        kWarmUnderWrites, [&] { return WarmHitsUnderWrites(options.steps); },
         [&] { return WarmHitsIdle(); }));
     report.comparisons.back().note =
         fmt::format("the SSD took {:.2f} GB/s meanwhile",
@@ -76,19 +81,31 @@ class HostRig {
 
  private:
   absl::Status Restart(Bytes ram) {
-    return worker_.Restart(
-        ram, {"--ssd-dir", dir_ / "ssd", "--ssd",
-              SizeFlag(prefix_ + prefix_ / 8 + kWarmHit + MiB(8)), "--min-free", "0"});
+    const Bytes ssd = prefix_ + prefix_ / 8 + kWarmHit + MiB(8);
+    KVTIER_RETURN_IF_ERROR(own_.Restart({"--ram", SizeFlag(ram), "--ssd", SizeFlag(ssd),
+                                         "--min-free", "0", "--policy", "lru"})
+                               .status());
+    for (Placement& placement : placements_) placement.region = own_.region;
+    return own_.running->AwaitIdle().status();
   }
 
   void MakeFreshPrefix() {
-    worker_.UseFreshKeys();
-    for (const Placement& placement : worker_.placements())
-      FillPayload(worker_.keys()[placement.position], 0, BytesOf(placement));
+    keys_ = NumberedChain(++chains_, placements_.size());
+    for (const Placement& placement : placements_)
+      FillPayload(KeySpan(keys_)[placement.position], 0, BytesOf(placement));
+  }
+
+  absl::Status Store() { return own_.worker->Publish(keys_, placements_); }
+  absl::Status Flush() const { return own_.running->admin.Flush().status(); }
+
+  // Puts the segments of any `keys` into the blocks of the prefix's first positions.
+  absl::Status Load(KeySpan keys, Tier tier) {
+    const auto head = std::span(placements_).first(keys.size());
+    return own_.worker->Load(keys, tier, {head.begin(), head.end()});
   }
 
   absl::Status CheckRestored(KeySpan keys) const {
-    for (const Placement& placement : std::span(worker_.placements()).first(keys.size())) {
+    for (const Placement& placement : std::span(placements_).first(keys.size())) {
       if (!IsPayload(keys[placement.position], 0, BytesOf(placement)))
         return Error(Code::kDataLoss, "segment {} was not restored right", placement.position);
     }
@@ -99,16 +116,17 @@ class HostRig {
   absl::StatusOr<Sample> Persist() {
     MakeFreshPrefix();
     KVTIER_ASSIGN_OR_RETURN(const Bytes before, SsdWritten());
-    KVTIER_ASSIGN_OR_RETURN(const Sample sample, TimeIt(&worker_.daemon().process, [&] {
-                              return worker_.Publish().status();
+    KVTIER_ASSIGN_OR_RETURN(const Sample sample, TimeIt(&own_.running->process, [&] {
+                              KVTIER_RETURN_IF_ERROR(Store());
+                              return Flush();
                             }));
     KVTIER_RETURN_IF_ERROR(CheckPrefixWritten(before));
     return sample;
   }
 
   absl::StatusOr<Bytes> SsdWritten() const {
-    KVTIER_ASSIGN_OR_RETURN(const v1::StatusReply status, worker_.daemon().admin.Status());
-    return Bytes(TierIn(status, Tier::kSsd).written_bytes() - status.ssd().index_written_bytes());
+    KVTIER_ASSIGN_OR_RETURN(const v1::StatusReply status, own_.running->admin.Status());
+    return SegmentBytesWritten(status);
   }
 
   absl::Status CheckPrefixWritten(Bytes before) const {
@@ -129,7 +147,7 @@ class HostRig {
     const CpuTicks before = CpuTicks::Now();
     do {
       const Time start = Clock::now();
-      KVTIER_RETURN_IF_ERROR(worker_.Load(warm_, Tier::kRam));
+      KVTIER_RETURN_IF_ERROR(Load(warm_, Tier::kRam));
       hits.seconds.push_back(Seconds(Clock::now() - start));
     } while (go_on());
     hits.ticks += CpuTicks::Now() - before;
@@ -144,10 +162,10 @@ class HostRig {
       MakeFreshPrefix();
       KVTIER_ASSIGN_OR_RETURN(const Bytes before, SsdWritten());
       const Time start = Clock::now();
-      KVTIER_RETURN_IF_ERROR(worker_.Store());
+      KVTIER_RETURN_IF_ERROR(Store());
       std::atomic<bool> writing = true;
       std::future<absl::Status> flushed = std::async(std::launch::async, [&] {
-        absl::Status status = worker_.daemon().admin.Flush().status();
+        absl::Status status = Flush();
         writing = false;
         return status;
       });
@@ -166,22 +184,25 @@ class HostRig {
     return hits.P99();
   }
 
+  // The writes to the SSD are not timed.
   absl::StatusOr<Sample> Publish() {
     MakeFreshPrefix();
-    return worker_.Publish();
+    absl::StatusOr<Sample> sample = TimeIt(&own_.running->process, [&] { return Store(); });
+    KVTIER_RETURN_IF_ERROR(Flush());
+    return sample;
   }
 
   absl::StatusOr<Sample> Restore(Tier tier) {
-    std::memset(memory_.bytes().data(), 0, prefix_.count());
+    std::memset(own_.memory.bytes().data(), 0, prefix_.count());
     KVTIER_ASSIGN_OR_RETURN(const Sample sample,
-                            worker_.Restore(tier, {.timeout = std::chrono::minutes(5)}));
-    KVTIER_RETURN_IF_ERROR(CheckRestored(worker_.keys()));
+                            TimeIt(&own_.running->process, [&] { return Load(keys_, tier); }));
+    KVTIER_RETURN_IF_ERROR(CheckRestored(keys_));
     return sample;
   }
 
   absl::StatusOr<Sample> Memcpy(bool to_worker) {
     return TimeIt(nullptr, [&] {
-      for (const Placement& placement : worker_.placements()) {
+      for (const Placement& placement : placements_) {
         std::byte* in_region = BytesOf(placement).data();
         std::byte* in_other = other_.bytes().data() + (segment_ * placement.position).count();
         std::memcpy(to_worker ? in_region : in_other, to_worker ? in_other : in_region,
@@ -209,27 +230,30 @@ class HostRig {
   }
 
   absl::StatusOr<Sample> DirectRead() {
-    return TimeIt(nullptr,
-                  [&] { return ReadDirectly(dir_ / "ssd" + "/" + kDataFileName, other_.bytes()); });
+    const std::string path = own_.dir / "ssd" + "/" + kDataFileName;
+    return TimeIt(nullptr, [&] { return TransferDirectly(path, other_.bytes(), /*write=*/false); });
   }
 
   // From the same kind of bytes, in case the disk compresses.
   absl::StatusOr<Sample> DirectWrite() {
     MakeFreshPrefix();
-    return TimeIt(nullptr, [&] { return WriteDirectly(dir_ / "baseline", memory_.bytes()); });
+    return TimeIt(nullptr, [&] {
+      return TransferDirectly(own_.dir / "baseline", own_.memory.bytes(), /*write=*/true);
+    });
   }
 
   std::span<std::byte> BytesOf(const Placement& placement) const {
-    return memory_.bytes().subspan((segment_ * placement.footprint.blocks.front()).count(),
-                                   segment_.count());
+    return own_.memory.bytes().subspan((segment_ * placement.footprint.blocks.front()).count(),
+                                       segment_.count());
   }
 
-  const TempDir dir_;
   const Bytes segment_;
   const Bytes prefix_;
-  const SharedMemory memory_;
   const SharedMemory other_;
-  SpeedWorker worker_;
+  OwnDaemon own_;
+  std::vector<Placement> placements_;
+  uint64_t chains_ = 0;
+  KeyChain keys_;
   KeyChain warm_;
   std::vector<double> persist_seconds_;  // Of each prefix that was written beside warm hits.
   size_t hits_ = 0;                      // In the last run under writes.

@@ -6,16 +6,12 @@
 
 #include "base/errors.h"
 #include "base/size_text.h"
+#include "bench/harness/statistics.h"
 
 namespace kvtier::bench {
 namespace {
 
-double Median(std::vector<double> values) {
-  std::sort(values.begin(), values.end());
-  return (values[values.size() / 2] + values[(values.size() - 1) / 2]) / 2;
-}
-
-Sample Median(const std::vector<Sample>& samples) {
+Sample MedianSample(const std::vector<Sample>& samples) {
   std::vector<double> seconds;
   std::vector<double> cpu_seconds;
   CpuTicks ticks;
@@ -41,13 +37,11 @@ absl::StatusOr<Sample> TimeIt(const Process* daemon, absl::FunctionRef<absl::Sta
                 CpuTicks::Now() - ticks_before};
 }
 
-absl::StatusOr<Comparison> Compare(std::string name, Bytes segment, size_t pairs, Measurement ours,
-                                   Measurement baseline) {
+absl::Status Compare(Comparison& row, size_t pairs, Measurement ours, Measurement baseline) {
   if (isatty(STDERR_FILENO) != 0)
-    fmt::print(stderr, "measuring {} in segments of {}\n", name, FormatSize(segment));
+    fmt::print(stderr, "measuring {} in segments of {}\n", row.name, FormatSize(row.segment));
   std::vector<Sample> our_samples;
   std::vector<Sample> baseline_samples;
-  std::vector<double> ratios;
   for (size_t pair = 0; pair <= pairs; ++pair) {
     KVTIER_RETURN_IF_ERROR(CheckInterrupt());
     const bool ours_first = pair % 2 == 0;
@@ -56,11 +50,25 @@ absl::StatusOr<Comparison> Compare(std::string name, Bytes segment, size_t pairs
     if (pair == 0) continue;
     our_samples.push_back(ours_first ? first : second);
     baseline_samples.push_back(ours_first ? second : first);
-    ratios.push_back(baseline_samples.back().seconds / our_samples.back().seconds);
+    const double slowdown = our_samples.back().seconds / baseline_samples.back().seconds;
+    row.ratios.push_back(row.is_cost ? slowdown : 1 / slowdown);
   }
-  std::sort(ratios.begin(), ratios.end());
-  return Comparison{std::move(name),          segment,        Median(our_samples),
-                    Median(baseline_samples), Median(ratios), ratios};
+  std::ranges::sort(row.ratios);
+  row.ratio = Median(row.ratios);
+  row.ours = MedianSample(our_samples);
+  row.baseline = MedianSample(baseline_samples);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Sample> TimeEach(size_t count, double quantile,
+                                absl::FunctionRef<absl::Status()> call) {
+  std::vector<double> seconds;
+  while (seconds.size() < count) {
+    const Time start = Clock::now();
+    KVTIER_RETURN_IF_ERROR(call());
+    seconds.push_back(Seconds(Clock::now() - start));
+  }
+  return Sample{Quantile(std::move(seconds), quantile)};
 }
 
 }  // namespace kvtier::bench

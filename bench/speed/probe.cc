@@ -4,7 +4,7 @@
 #include "base/errors.h"
 #include "base/runtime_dir.h"
 #include "bench/harness/statistics.h"
-#include "bench/speed/crowded_daemon.h"
+#include "bench/harness/worker.h"
 #include "bench/speed/speed.h"
 #include "kvtier/v1/cache.pb.h"
 #include "storage/extent.h"
@@ -18,41 +18,28 @@ constexpr uint32_t kKeysInATurn = 100;
 // A million segments at the default prefix.
 constexpr Bytes kPrefixPerSegment = KiB(1);
 
-absl::Status Fill(CrowdedDaemon& daemon, const std::vector<KeyChain>& chains) {
-  for (uint32_t from = 0; from < kKeys; from += kKeysInATurn) {
-    for (const KeySpan chain : chains)
-      KVTIER_RETURN_IF_ERROR(daemon.Publish(chain.First(from + kKeysInATurn), kPageSize, from));
-  }
-  return absl::OkStatus();
-}
-
-absl::StatusOr<Sample> MedianOf(size_t calls, absl::FunctionRef<absl::Status()> call) {
-  std::vector<double> seconds;
-  while (seconds.size() < calls) {
-    const Time start = Clock::now();
-    KVTIER_RETURN_IF_ERROR(call());
-    seconds.push_back(Seconds(Clock::now() - start));
-  }
-  return Sample{Quantile(std::move(seconds), 0.5)};
-}
-
 }  // namespace
 
 absl::Status MeasureProbeSpeed(const TempDir& parent, const SpeedOptions& options,
                                SpeedReport& report) {
   std::vector<KeyChain> chains(options.prefix / kPrefixPerSegment / kKeys);
   for (size_t number = 0; number < chains.size(); ++number)
-    chains[number] = CrowdedDaemon::Chain(number, kKeys);
+    chains[number] = NumberedChain(number, kKeys);
   const size_t segments = chains.size() * kKeys;
   KVTIER_ASSIGN_OR_RETURN(TempDir dir, TempDir::Create(parent.path()));
-  CrowdedDaemon daemon(std::move(dir),
-                       {"--ram", SizeFlag(kPageSize * segments), "--ssd", "0", "--policy", "lru",
-                        "--max-segments", std::to_string(2 * segments)});
-  KVTIER_RETURN_IF_ERROR(daemon.Restart().status());
-  KVTIER_RETURN_IF_ERROR(Fill(daemon, chains));
+  KVTIER_ASSIGN_OR_RETURN(SharedMemory memory, SharedMemory::Create(kPageSize));
+  OwnDaemon daemon{std::move(dir), std::move(memory)};
+  const std::vector<std::string> flags = {
+      "--ram",          SizeFlag(kPageSize * segments), "--ssd", "0", "--policy", "lru",
+      "--max-segments", std::to_string(2 * segments)};
+  KVTIER_RETURN_IF_ERROR(daemon.Restart(flags).status());
+  for (uint32_t from = 0; from < kKeys; from += kKeysInATurn) {
+    for (const KeySpan chain : chains)
+      KVTIER_RETURN_IF_ERROR(daemon.Fill(chain.First(from + kKeysInATurn), kPageSize, from));
+  }
 
   KVTIER_ASSIGN_OR_RETURN(const client::Channel channel,
-                          client::Channel::Connect(SocketPath(daemon.runtime_dir(), kCacheSocket)));
+                          client::Channel::Connect(SocketPath(daemon.dir / "run", kCacheSocket)));
   const std::unique_ptr<client::Stream> attachment =
       channel.Open("/kvtier.v1.Cache/Attach", Time::max());
   v1::AttachReply attached;
@@ -70,14 +57,15 @@ absl::Status MeasureProbeSpeed(const TempDir& parent, const SpeedOptions& option
   std::vector<double> lookups;
   const auto probe = [&] {
     const ProbeResult result =
-        daemon.client().Probe(daemon.space(), chains[random() % chains.size()]);
+        daemon.worker->client.Probe(daemon.worker->space, chains[random() % chains.size()]);
     lookups.push_back(Seconds(result.timings[Phase::kLookup].value_or(Duration())));
     return result.hit.length == kKeys ? absl::OkStatus()
                                       : absl::InternalError("a stored chain is missing");
   };
-  KVTIER_RETURN_IF_ERROR(report.AddCost(
-      std::string(kProbe), kPageSize, [&] { return MedianOf(options.steps, probe); },
-      [&] { return MedianOf(options.steps, empty_call); }));
+  KVTIER_RETURN_IF_ERROR(report.Add(
+      {.name = std::string(kProbe), .segment = kPageSize, .is_latency = true, .is_cost = true},
+      [&] { return TimeEach(options.steps, 0.5, probe); },
+      [&] { return TimeEach(options.steps, 0.5, empty_call); }));
   report.comparisons.back().note =
       fmt::format("the lookup itself took {:.3f} ms", Quantile(lookups, 0.5) * 1e3);
   return absl::OkStatus();

@@ -1,24 +1,28 @@
-#include "bench/speed/report.h"
-
+#include <map>
 #include <nlohmann/json.hpp>
 
 #include "base/errors.h"
 #include "base/size_text.h"
+#include "bench/speed/speed.h"
 
 namespace kvtier::bench {
 namespace {
 
 using Json = nlohmann::ordered_json;
 
-// A rate in GB/s, or a latency in milliseconds.
-double FigureOf(const SpeedReport& report, const Comparison& row, const Sample& sample) {
-  return row.is_latency ? sample.seconds * 1e3
-                        : static_cast<double>(report.prefix.count()) / sample.seconds / 1e9;
+// For each name, the worst ratio among the segment sizes.
+std::map<std::string, double> WorstRatios(const SpeedReport& report) {
+  std::map<std::string, double> worst;
+  for (const Comparison& row : report.comparisons) {
+    double& ratio = worst.emplace(row.name, row.ratio).first->second;
+    ratio = row.is_cost ? std::max(ratio, row.ratio) : std::min(ratio, row.ratio);
+  }
+  return worst;
 }
 
 Json SideOf(const SpeedReport& report, const Comparison& row, const Sample& sample) {
-  Json side = {
-      {row.is_latency ? "milliseconds" : "gigabytes_per_second", FigureOf(report, row, sample)}};
+  Json side = {{row.is_latency ? "milliseconds" : "gigabytes_per_second",
+                row.FigureOf(sample, report.prefix)}};
   if (!row.is_latency) side["cpu_seconds"] = sample.cpu_seconds;
   if (sample.ticks.total > 0) side["stolen_share"] = sample.ticks.stolen_share();
   return side;
@@ -48,7 +52,7 @@ std::string ToText(const SpeedReport& report) {
                              "range");
   for (const Comparison& row : report.comparisons) {
     const auto figure = [&](const Sample& sample) {
-      return fmt::format("{:.{}f} {}", FigureOf(report, row, sample), row.is_latency ? 3 : 2,
+      return fmt::format("{:.{}f} {}", row.FigureOf(sample, report.prefix), row.is_latency ? 3 : 2,
                          row.is_latency ? "ms" : "GB/s");
     };
     const auto cpu = [&](const Sample& sample) {
@@ -60,7 +64,7 @@ std::string ToText(const SpeedReport& report) {
         fmt::format("{:#.3g} to {:#.3g}{}", row.ratios.front(), row.ratios.back(), RemarksOn(row)));
   }
   text += "\nRatios, the worse of the segment sizes:\n";
-  for (const auto& [name, ratio] : report.Ratios())
+  for (const auto& [name, ratio] : WorstRatios(report))
     text += fmt::format("  {:<34}{:#.3g}\n", name, ratio);
   return report.not_measured.empty()
              ? text
@@ -68,7 +72,7 @@ std::string ToText(const SpeedReport& report) {
 }
 
 std::string ToJson(const SpeedReport& report) {
-  Json json = {{"ratios", report.Ratios()},
+  Json json = {{"ratios", WorstRatios(report)},
                {"prefix_bytes", report.prefix.count()},
                {"pairs", report.pairs},
                {"gpu", report.gpu},

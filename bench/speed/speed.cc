@@ -7,38 +7,11 @@
 #include "base/errors.h"
 #include "base/size_text.h"
 #include "base/text.h"
+#include "bench/commands.h"
 #include "gpu/device.h"
 
 namespace kvtier::bench {
-
-absl::Status SpeedReport::Add(std::string name, Bytes segment, Measurement ours,
-                              Measurement baseline) {
-  KVTIER_ASSIGN_OR_RETURN(comparisons.emplace_back(),
-                          Compare(std::move(name), segment, pairs, ours, baseline));
-  return absl::OkStatus();
-}
-
-absl::Status SpeedReport::AddCost(std::string name, Bytes segment, Measurement ours,
-                                  Measurement baseline) {
-  KVTIER_RETURN_IF_ERROR(Add(std::move(name), segment, ours, baseline));
-  Comparison& added = comparisons.back();
-  for (double& ratio : added.ratios) ratio = 1 / ratio;
-  std::ranges::reverse(added.ratios);
-  added.ratio = 1 / added.ratio;
-  added.is_cost = true;
-  added.is_latency = true;
-  return absl::OkStatus();
-}
-
-std::map<std::string, double> SpeedReport::Ratios() const {
-  std::map<std::string, double> worst;
-  for (const Comparison& comparison : comparisons) {
-    double& ratio = worst.emplace(comparison.name, comparison.ratio).first->second;
-    ratio =
-        comparison.is_cost ? std::max(ratio, comparison.ratio) : std::min(ratio, comparison.ratio);
-  }
-  return worst;
-}
+namespace {
 
 absl::StatusOr<SpeedReport> MeasureSpeed(const SpeedOptions& options) {
   if (options.prefix == Bytes(0) || options.prefix % kLargestSpeedSegment != Bytes(0)) {
@@ -66,6 +39,30 @@ absl::StatusOr<SpeedReport> MeasureSpeed(const SpeedOptions& options) {
   }
   KVTIER_RETURN_IF_ERROR(MeasureGpuSpeed(dir, options, report));
   return report;
+}
+
+}  // namespace
+
+Runner DefineSpeed(Command command) {
+  const auto options = std::make_shared<SpeedOptions>();
+  command.Option("--dir", options->dir,
+                 "A directory on the disk to measure (default: $TMPDIR or /var/tmp)");
+  command.Option("--prefix", options->prefix,
+                 "Size of the prefix; it takes four times as much memory");
+  command.Option("--only", options->only,
+                 "host, gpu, or one host ratio by name (default: all that can run)");
+  command.Option("--weights", options->weights,
+                 "The most that the GPU neighbour streams in one decode step");
+  command.Option("--steps", options->steps, 1, 100000,
+                 "The fewest decode steps, warm hits or probes for one figure");
+  command.Option("--pairs", options->pairs, 1, 1000, "Pairs of runs for each ratio");
+  command.Flag("--json", options->json, "Print JSON");
+  return [command, options] {
+    DeferInterrupts();
+    const absl::StatusOr<SpeedReport> report = MeasureSpeed(*options);
+    if (report.ok()) fmt::print("{}", options->json ? ToJson(*report) : ToText(*report));
+    return command.Finish(report.status());
+  };
 }
 
 }  // namespace kvtier::bench

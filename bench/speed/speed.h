@@ -2,7 +2,7 @@
 // direct read. Each result is a ratio of two rates that were measured side by side.
 #pragma once
 
-#include <map>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -33,14 +33,13 @@ struct SpeedOptions {
   // On a GPU: the most bytes that each modelled decode step reads while restores run beside it.
   Bytes weights = GiB(4);
   uint64_t steps = 300;  // The fewest decode steps, warm hits or probes that give one figure.
+  bool json = false;
 };
 
 struct SpeedReport {
-  absl::Status Add(std::string name, Bytes segment, Measurement ours, Measurement baseline);
-  // For latencies: the ratio is our time over the baseline's, so lower is better.
-  absl::Status AddCost(std::string name, Bytes segment, Measurement ours, Measurement baseline);
-  // For each name, the worst ratio among the segment sizes.
-  std::map<std::string, double> Ratios() const;
+  absl::Status Add(Comparison row, Measurement ours, Measurement baseline) {
+    return Compare(comparisons.emplace_back(std::move(row)), pairs, ours, baseline);
+  }
 
   Bytes prefix;
   size_t pairs = 0;
@@ -49,15 +48,20 @@ struct SpeedReport {
   std::string not_measured;  // Which ratios could not be measured, and why.
 };
 
-// Starts daemons of its own and acts as their worker; docs/reference/benchmarks.md gives the
-// method.
-absl::StatusOr<SpeedReport> MeasureSpeed(const SpeedOptions& options);
+std::string ToText(const SpeedReport& report);
+std::string ToJson(const SpeedReport& report);
 
-// The parts of MeasureSpeed. Each adds its comparisons to `report`.
+// Each starts daemons of its own, acts as their worker, and adds its comparisons to `report`.
+// docs/reference/benchmarks.md gives the method.
 absl::Status MeasureHostSpeed(const TempDir& parent, const SpeedOptions& options,
                               SpeedReport& report);
 absl::Status MeasureProbeSpeed(const TempDir& parent, const SpeedOptions& options,
                                SpeedReport& report);
 absl::Status MeasureGpuSpeed(const TempDir& dir, const SpeedOptions& options, SpeedReport& report);
+
+// The baseline for the SSD tier: O_DIRECT through io_uring from the start of a file, in calls of
+// 1 MiB at depth 32. It shares no code with the daemon. A write overwrites the file in place, or
+// creates it, and syncs once at the end.
+absl::Status TransferDirectly(const std::string& path, std::span<std::byte> memory, bool write);
 
 }  // namespace kvtier::bench

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "base/errors.h"
+#include "base/runtime_dir.h"
 
 namespace kvtier {
 namespace {
@@ -41,14 +42,13 @@ absl::StatusOr<UniqueFd> ConnectToDaemon(const std::string& path, int type) {
       connect(fd.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) == 0) {
     return fd;
   }
-  if (errno == ENOENT || errno == ECONNREFUSED) {
-    return Error(Code::kUnavailable,
-                 "no daemon is running at {}; start kvtierd, or name its --runtime-dir", path);
-  }
-  if (errno == EACCES) {
-    return Error(Code::kPermissionDenied,
-                 "permission denied for {}; workers need the daemon's group, and kvtier its user",
-                 path);
+  if (errno == ENOENT || errno == ECONNREFUSED) return NoDaemonAt(path);
+  if (errno == EACCES || errno == EPERM) {
+    return Error(Code::kPermissionDenied, "permission denied for {}; {}", path,
+                 path.ends_with(kAdminSocket)
+                     ? "run this with sudo, or as the daemon's user"
+                     : "join the daemon's group (for the service: sudo usermod -aG kvtier $USER) "
+                       "and log in again");
   }
   return SystemError(errno, "cannot connect to {}", path);
 }

@@ -2,13 +2,12 @@
 
 #include <sys/socket.h>
 #include <sys/stat.h>
-#include <sys/un.h>
 #include <unistd.h>
 
 #include <cstdlib>
 
+#include "base/descriptor_socket.h"
 #include "base/errors.h"
-#include "base/posix.h"
 
 namespace kvtier {
 namespace {
@@ -22,22 +21,18 @@ std::string SystemRuntimeDir() { return Variable("KVTIER_SYSTEM_RUNTIME_DIR", "/
 
 // A daemon that is busy, or closed to this user, is not absent.
 bool IsAbsent(const std::string& path) {
-  sockaddr_un address{.sun_family = AF_UNIX};
-  if (path.size() >= sizeof address.sun_path) return true;
-  path.copy(address.sun_path, path.size());
-  const UniqueFd probe(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
-  return connect(probe.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) != 0 &&
-         (errno == ENOENT || errno == ECONNREFUSED);
+  return !CheckSocketPath(path).ok() ||
+         ConnectToDaemon(path, SOCK_STREAM).status() == NoDaemonAt(path);
 }
 
-absl::Status NotRunning(std::string_view where) {
+}  // namespace
+
+absl::Status NoDaemonAt(std::string_view where) {
   return Error(Code::kUnavailable,
                "no daemon is running at {}; start kvtierd, as a service with sudo systemctl start "
                "kvtier, or name its --runtime-dir",
                where);
 }
-
-}  // namespace
 
 std::string OwnRuntimeDir() {
   if (const std::string dir = Variable("XDG_RUNTIME_DIR"); !dir.empty()) return dir + "/kvtier";
@@ -55,23 +50,13 @@ absl::StatusOr<std::string> FindDaemon(const std::string& named) {
     return own;
   std::string system = SystemRuntimeDir();
   if (!IsAbsent(SocketPath(system, kCacheSocket))) return system;
-  return NotRunning(own == system ? own : fmt::format("{} or {}", own, system));
+  return NoDaemonAt(own == system ? own : fmt::format("{} or {}", own, system));
 }
 
 bool BelongsToAnotherUser(const std::string& dir) {
   struct stat info {};
   return stat(dir.c_str(), &info) == 0 && geteuid() != 0 && info.st_uid != geteuid() &&
          info.st_uid != 0;
-}
-
-absl::Status WithAdvice(const absl::Status& failure, const std::string& path) {
-  if (absl::IsUnavailable(failure) && IsAbsent(path)) return NotRunning(path);
-  if (!absl::IsPermissionDenied(failure)) return failure;
-  return Error(Code::kPermissionDenied, "permission denied for {}; {}", path,
-               path.ends_with(kAdminSocket)
-                   ? "run this with sudo, or as the daemon's user"
-                   : "join the daemon's group (for the service: sudo usermod -aG kvtier $USER) "
-                     "and log in again");
 }
 
 std::string SocketPath(std::string_view runtime_dir, std::string_view socket) {

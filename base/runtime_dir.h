@@ -26,8 +26,8 @@ absl::StatusOr<std::string> FindDaemon(const std::string& named);
 // Whether the directory exists and its owner is neither this user nor root. Root trusts any.
 bool BelongsToAnotherUser(const std::string& dir);
 
-// Rewrites a failure to connect to the socket at `path` so that it tells the user what to do.
-absl::Status WithAdvice(const absl::Status& failure, const std::string& path);
+// The error for a socket or directory at which nobody listens. It tells the user what to do.
+absl::Status NoDaemonAt(std::string_view where);
 
 std::string SocketPath(std::string_view runtime_dir, std::string_view socket);
 

@@ -12,7 +12,6 @@
 #include "base/descriptor_socket.h"
 #include "base/errors.h"
 #include "base/limits.h"
-#include "base/runtime_dir.h"
 #include "proto/grpc_glue.h"
 
 namespace kvtier::client {
@@ -119,16 +118,14 @@ bool Canceller::cancelled() const {
 
 absl::StatusOr<Channel> Channel::Connect(const std::string& socket_path,
                                          std::shared_ptr<Canceller> closer) {
-  absl::StatusOr<UniqueFd> socket = ConnectToDaemon(socket_path, SOCK_STREAM);
-  if (!socket.ok()) return WithAdvice(socket.status(), socket_path);
+  KVTIER_ASSIGN_OR_RETURN(UniqueFd socket, ConnectToDaemon(socket_path, SOCK_STREAM));
   KeepGrpcRunning();
   grpc::ChannelArguments arguments;
   arguments.SetMaxReceiveMessageSize(-1);
   arguments.SetMaxSendMessageSize(static_cast<int>(kMaxMessageBytes.count()));
   arguments.SetInt(GRPC_ARG_ENABLE_CHANNELZ, 0);
   Channel channel;
-  channel.channel_ =
-      grpc::CreateCustomInsecureChannelFromFd("kvtier", socket->Release(), arguments);
+  channel.channel_ = grpc::CreateCustomInsecureChannelFromFd("kvtier", socket.Release(), arguments);
   channel.closer_ = std::move(closer);
   return channel;
 }

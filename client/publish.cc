@@ -1,7 +1,7 @@
 // Asynchronous publishes from regions.
 #include <algorithm>
+#include <future>
 
-#include "base/errors.h"
 #include "client/connection.h"
 #include "client/staged_transfer.h"
 
@@ -9,16 +9,9 @@ namespace kvtier {
 namespace client {
 
 struct PublishState {
-  void Finish(PublishResult outcome) {
-    const Lock lock(mutex);
-    result = std::move(outcome);
-    changed.NotifyAll();
-  }
-
   Canceller abandoner;
-  Mutex mutex;
-  Condition changed;
-  std::optional<PublishResult> result ABSL_GUARDED_BY(mutex);
+  std::promise<PublishResult> outcome;
+  const std::shared_future<PublishResult> result = outcome.get_future();
 };
 
 namespace {
@@ -27,7 +20,8 @@ void RunPublish(Connection& connection, const Namespace& space, KeySpan keys,
                 const std::vector<Placement>& placements, uint32_t shard, const StreamOrder& order,
                 Time deadline, PublishState& state) {
   const auto finish = [&](const absl::StatusOr<PublishResult>& result) {
-    state.Finish(result.ok() ? *result : FailedPublish(placements.size(), result.status()));
+    state.outcome.set_value(result.ok() ? *result
+                                        : FailedPublish(placements.size(), result.status()));
   };
   const auto session = connection.Current(deadline);
   v1::PublishBegin begin;
@@ -60,7 +54,7 @@ PendingPublish Client::Publish(const Namespace& space, KeySpan keys,
   auto order = placements.empty() ? client::StreamOrder()
                                   : client::StreamOrder::Begin(placements, options.stream);
   if (placements.empty() || !order.ok()) {
-    state->Finish(client::FailedPublish(placements.size(), order.status()));
+    state->outcome.set_value(client::FailedPublish(placements.size(), order.status()));
     return PendingPublish(state);
   }
   connection_->Post([connection = connection_.get(), space,
@@ -85,17 +79,11 @@ void PendingPublish::Abandon() {
   if (state_) state_->abandoner.Cancel();
 }
 
-PublishResult PendingPublish::Wait() const {
-  client::PublishState& state = *state_;
-  const Lock lock(state.mutex);
-  while (!state.result) state.changed.Wait(state.mutex);
-  return *state.result;
-}
+PublishResult PendingPublish::Wait() const { return state_->result.get(); }
 
 std::optional<PublishResult> PendingPublish::Poll() const {
-  client::PublishState& state = *state_;
-  const Lock lock(state.mutex);
-  return state.result;
+  if (state_->result.wait_for(Duration()) != std::future_status::ready) return std::nullopt;
+  return Wait();
 }
 
 }  // namespace kvtier

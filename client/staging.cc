@@ -1,10 +1,9 @@
 #include "client/staging.h"
 
-#include <algorithm>
 #include <bit>
 
 #include "base/errors.h"
-#include "client/connection.h"
+#include "client/region.h"
 
 namespace kvtier::client {
 namespace {
@@ -16,14 +15,8 @@ constexpr size_t kMostIdleAreas = 4;
 absl::StatusOr<Staging::Area> Staging::Take(Bytes size) {
   {
     const Lock lock(mutex_);
-    const auto fit = std::find_if(idle_.begin(), idle_.end(), [&](const Area& area) {
-      return area.memory.bytes().size() >= size.count();
-    });
-    if (fit != idle_.end()) {
-      Area area = std::move(*fit);
-      idle_.erase(fit);
-      return area;
-    }
+    if (const auto fit = idle_.lower_bound(size); fit != idle_.end())
+      return std::move(idle_.extract(fit).mapped());
   }
   // Rounded up, so that slowly growing requests do not each need a new area.
   const Bytes rounded = size > kStagingBatch ? size : Bytes(std::bit_ceil(size.count()));
@@ -34,10 +27,8 @@ absl::StatusOr<Staging::Area> Staging::Take(Bytes size) {
 
 void Staging::GiveBack(Area area) {
   const Lock lock(mutex_);
-  idle_.push_back(std::move(area));
-  std::sort(idle_.begin(), idle_.end(), [](const Area& a, const Area& b) {
-    return a.memory.bytes().size() < b.memory.bytes().size();
-  });
+  const Bytes size(area.memory.bytes().size());
+  idle_.emplace(size, std::move(area));
   if (idle_.size() > kMostIdleAreas) idle_.erase(idle_.begin());
 }
 

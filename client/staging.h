@@ -1,7 +1,7 @@
 #pragma once
 
+#include <map>
 #include <memory>
-#include <vector>
 
 #include "base/mutex.h"
 #include "kvtier/client.h"
@@ -32,7 +32,7 @@ class Staging {
  private:
   const std::shared_ptr<Connection> connection_;
   Mutex mutex_;
-  std::vector<Area> idle_ ABSL_GUARDED_BY(mutex_);
+  std::multimap<Bytes, Area> idle_ ABSL_GUARDED_BY(mutex_);  // By size.
 };
 
 }  // namespace kvtier::client

@@ -14,19 +14,16 @@ constexpr std::chrono::milliseconds kCommitInterval{100};
 }  // namespace
 
 void ModelledTiers::At(Time time, std::function<void()> action) {
-  agenda_.push_back({std::max(time, now_), scheduled_++, std::move(action)});
-  std::push_heap(agenda_.begin(), agenda_.end());
+  agenda_.emplace(std::max(time, now_), std::move(action));
 }
 
 void ModelledTiers::RunUntilIdle() {
   while (!agenda_.empty()) {
-    std::pop_heap(agenda_.begin(), agenda_.end());
-    const Scheduled next = std::move(agenda_.back());
-    agenda_.pop_back();
-    if (std::exchange(now_, next.time) < next.time) cache_.AdvanceTo(now_);
-    next.action();
+    const auto next = agenda_.extract(agenda_.begin());
+    if (std::exchange(now_, next.key()) < next.key()) cache_.AdvanceTo(now_);
+    next.mapped()();
     // The daemon, too, often learns of several completions at once.
-    if (agenda_.empty() || agenda_.front().time > now_) ExecuteOrders();
+    if (agenda_.empty() || agenda_.begin()->first > now_) ExecuteOrders();
   }
 }
 

@@ -2,8 +2,7 @@
 
 #include <deque>
 #include <functional>
-#include <queue>
-#include <vector>
+#include <map>
 
 #include "daemon/cache/cache.h"
 
@@ -35,15 +34,6 @@ class ModelledTiers {
   Bytes ssd_written() const { return ssd_written_; }
 
  private:
-  struct Scheduled {
-    Time time;
-    uint64_t number;
-    std::function<void()> action;
-
-    bool operator<(const Scheduled& other) const {
-      return std::tie(time, number) > std::tie(other.time, other.number);
-    }
-  };
   struct DiskJob {
     SegmentId segment;
     Bytes size;
@@ -59,8 +49,7 @@ class ModelledTiers {
   daemon::Cache& cache_;
   const std::optional<DeviceSpeeds> speeds_;
   const Listener listener_;
-  std::vector<Scheduled> agenda_;  // A heap.
-  uint64_t scheduled_ = 0;
+  std::multimap<Time, std::function<void()>> agenda_;
   Time now_;
   Time restores_done_;
   Time publishes_done_;

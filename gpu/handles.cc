@@ -3,17 +3,6 @@
 #include "base/errors.h"
 
 namespace kvtier::gpu {
-namespace {
-
-absl::StatusOr<cuda::IpcHandle> ParseHandle(std::string_view bytes) {
-  cuda::IpcHandle handle{};
-  if (bytes.size() != handle.size())
-    return Invalid("the handle has {} bytes; one from CUDA has {}", bytes.size(), handle.size());
-  bytes.copy(handle.data(), handle.size());
-  return handle;
-}
-
-}  // namespace
 
 Owner FreedBy(const Device& device, absl::AnyInvocable<void()> free) {
   return {nullptr, [&device, free = std::move(free)](void*) mutable {
@@ -49,7 +38,10 @@ absl::StatusOr<Memory> Memory::Pin(const Device& device, std::span<std::byte> by
 }
 
 absl::StatusOr<Memory> Memory::OpenIpc(const Device& device, std::string_view handle) {
-  KVTIER_ASSIGN_OR_RETURN(const cuda::IpcHandle parsed, ParseHandle(handle));
+  cuda::IpcHandle parsed{};
+  if (handle.size() != parsed.size())
+    return Invalid("the handle has {} bytes; one from CUDA has {}", handle.size(), parsed.size());
+  handle.copy(parsed.data(), parsed.size());
   KVTIER_USE_DEVICE(device);
   Address address = 0;
   KVTIER_RETURN_IF_ERROR(

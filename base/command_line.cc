@@ -4,7 +4,6 @@
 
 #include "base/errors.h"
 #include "base/size_text.h"
-#include "base/text.h"
 
 namespace kvtier {
 namespace {

@@ -1,5 +1,4 @@
 // The half of Session that shares regions with the daemon, and chooses each one's path.
-#include <algorithm>
 
 #include "base/errors.h"
 #include "base/limits.h"

@@ -4,8 +4,6 @@ It downloads nothing. Exits with 0 if all passed, 77 if the machine lacks a GPU 
 on a failure.
 """
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import sys

@@ -4,8 +4,6 @@ The daemon copies to and from an area, and the client copies between the area an
 memory. If a transfer times out, the client can leave the area to the daemon and return at once.
 """
 
-from __future__ import annotations
-
 import functools
 import secrets
 import threading

@@ -4,8 +4,6 @@ An attachment never moves to a restarted daemon: `_connection` makes a new one i
 knows nothing of namespaces, regions or staging areas. Those build on it, and `_session` joins them.
 """
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import mmap

@@ -1,7 +1,5 @@
 """The staged and host paths: the client itself copies between an engine's blocks and an area."""
 
-from __future__ import annotations
-
 import functools
 import logging
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """The namespaces that one attachment has open."""
 
-from __future__ import annotations
-
 import threading
 import weakref
 from typing import NamedTuple

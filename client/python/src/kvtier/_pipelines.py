@@ -4,8 +4,6 @@ Segments go in batches, in order of position, and lie back to back in their area
 CacheError. Whether it does or not, `drain` must follow.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections import deque

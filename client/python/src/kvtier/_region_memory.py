@@ -3,8 +3,6 @@
 The user holds a `regions.Region`, which adds the link to a client and decides when the region ends.
 """
 
-from __future__ import annotations
-
 import os
 import secrets
 import weakref

@@ -1,7 +1,5 @@
 """The three things that end a transfer early: its deadline, a cancel, or losing the daemon."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable
 

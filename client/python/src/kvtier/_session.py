@@ -4,8 +4,6 @@ That is its open namespaces, its registered regions and its staging areas. A res
 none of them, so they end with the session and are set up again in the next one.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import threading

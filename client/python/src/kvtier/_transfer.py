@@ -1,7 +1,5 @@
 """What `load` and `publish` share: describing placements, and waiting for a GPU stream."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future

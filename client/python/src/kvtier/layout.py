@@ -1,7 +1,5 @@
 """Where a paged cache keeps each block. Sizes, offsets and strides are in bytes."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Asynchronous loads into regions."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future

@@ -5,8 +5,6 @@ only rises, and is reused only once it has reached its last value. So a late wai
 back by a later use, and nothing has to be given back.
 """
 
-from __future__ import annotations
-
 import os
 import threading
 from ctypes import c_uint32, c_uint64, c_void_p

@@ -1,7 +1,5 @@
 """The kernel that gathers and scatters small pieces; gpu/copy_kernel.h has its contract."""
 
-from __future__ import annotations
-
 import functools
 import weakref
 from ctypes import addressof, byref, c_size_t, c_uint, c_uint64, c_void_p

@@ -70,8 +70,9 @@ class Gathering {
   absl::Status Run(Bytes room, absl::FunctionRef<bool()> stop) {
     KVTIER_RETURN_IF_ERROR(ReadRows());
     // A round's bytes exist twice until it is committed. The rest of the room is for longer rows.
-    round_ =
-        std::clamp(RoundDown((room - std::min(room, stored_)) / 2, kPageSize), KiB(64), MiB(256));
+    // Format 1 kept 1/256 free, so the files had that much room even if --ssd was lowered since.
+    const Bytes spare = std::max(room - std::min(room, stored_), stored_ / 256);
+    round_ = std::clamp(RoundDown(spare / 2, kPageSize), KiB(64), MiB(256));
     KVTIER_RETURN_IF_ERROR(GiveBackFreeSpace(ChooseFiles()));
     while (!rows_.empty()) {
       if (stop()) return absl::CancelledError("the daemon is stopping");
@@ -140,7 +141,8 @@ class Gathering {
   // Each file gets addresses for more than its own segments. So as long as any segment is astray,
   // some file that awaits bytes has free space, and every round moves something.
   absl::Status GiveBackFreeSpace(const std::vector<Bytes>& own_bytes) {
-    for (const Bytes own : own_bytes) space_.emplace_back(std::max(length_, own + round_));
+    for (const Bytes own : own_bytes)
+      space_.emplace_back(std::max(length_, own + Padded(round_ / files_.size())));
     for (const Row& row : rows_) {
       for (const auto& [file, in_file] : stripes_.PiecesOf(row.extents))
         KVTIER_INVARIANT(space_[file].Reserve({in_file}));
@@ -162,7 +164,8 @@ class Gathering {
     std::vector<IndexChange> changes;
     std::vector<Stripes::Piece> vacated;
     Bytes left = round_;
-    for (size_t unseen = rows_.size(); unseen > 0 && left > Bytes(0); --unseen, rows_.pop_front()) {
+    for (size_t unseen = rows_.size(); unseen > 0 && left > Bytes(0) && read_error_.ok();
+         --unseen, rows_.pop_front()) {
       Row& row = rows_.front();
       const Bytes before = left;
       bool astray = false;
@@ -183,14 +186,18 @@ class Gathering {
     for (const UniqueFd& file : files_) KVTIER_RETURN_IF_ERROR(disk_->Sync(file.get()));
     KVTIER_RETURN_IF_ERROR(index_.Commit(changes));
     for (const Stripes::Piece& piece : vacated) KVTIER_RETURN_IF_ERROR(GiveBack(piece));
-    return absl::OkStatus();
+    return read_error_;
   }
 
-  // Bytes that cannot be read become zeros, which costs one segment its checksum and no more.
+  // Bytes that cannot be read become zeros, so that a bad sector costs one segment its checksum.
+  // The try then ends with this round, so that a disk that fails for a while costs no more than
+  // that.
   absl::Status CopyIn(const Stripes::Piece& from, Row& row) {
     buffer_.resize(from.in_file.size.count());
     const ssize_t read = pread(files_[from.file].get(), buffer_.data(), buffer_.size(),
                                static_cast<off_t>(from.in_file.offset.count()));
+    if (read < 0)
+      read_error_ = SystemError(errno, "lost a segment in {}", directories_[from.file].string());
     std::fill(buffer_.begin() + std::max<ssize_t>(read, 0), buffer_.end(), 0);
     const char* next = buffer_.data();
     const ExtentList places = *space_[row.file].Allocate(from.in_file.size);
@@ -216,6 +223,7 @@ class Gathering {
   Bytes length_;  // Of the longest file.
   Bytes stored_;
   Bytes round_;
+  absl::Status read_error_;
 };
 
 // Writes the index of the segments that have been gathered in one directory.
@@ -267,7 +275,8 @@ absl::Status GatherAndIndex(const std::vector<fs::path>& directories, Bytes tota
   KVTIER_RETURN_IF_ERROR(
       Gathering(directories, *striped).Run(total - std::min(total, other_files), stop));
   KVTIER_RETURN_IF_ERROR(striped->Resize(budget, /*compact=*/true));
-  for (size_t file = 0; file < directories.size(); ++file) {
+  // The first directory's comes last, and so proves that all have theirs.
+  for (size_t file = directories.size(); file-- > 0;) {
     KVTIER_RETURN_IF_ERROR(
         WriteOwnIndex(directories[file], file, {directories.size()}, *striped, budget));
   }
@@ -289,18 +298,19 @@ absl::Status Unstripe(const std::string& directory, const SsdConfig& config,
 
   std::map<uint32_t, fs::path> by_number;
   std::vector<UniqueFd> locks;
+  bool indexed = false;  // Every directory, named or not, has its own index.
   for (const std::string& other : config.directories) {
     const Manifest found = ReadManifest(other).value_or(std::nullopt).value_or(Manifest());
-    if (found.store_id != own->store_id || found.directory_count != own->directory_count) continue;
+    if (found.store_id != own->store_id) continue;
+    indexed =
+        indexed || found.directory_count == 1 ||
+        (found.directory_number == 0 && FileState::Of(fs::path(other) / kOwnIndexFileName).ok());
+    if (found.directory_count != own->directory_count) continue;
     KVTIER_ASSIGN_OR_RETURN(locks.emplace_back(), LockDirectory(other));
     by_number[found.directory_number] = other;
   }
   std::vector<fs::path> members;
-  bool indexed = true;
-  for (const auto& [number, member] : by_number) {
-    members.push_back(member);
-    indexed = indexed && FileState::Of(member / kOwnIndexFileName).ok();
-  }
+  for (const auto& [number, member] : by_number) members.push_back(member);
   if (!indexed && members.size() != own->directory_count) {
     return Error(
         Code::kUnavailable,

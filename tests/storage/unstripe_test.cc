@@ -50,6 +50,17 @@ class OldStore {
     return absl::OkStatus();
   }
 
+  // A start that leaves one directory out. Any of the others may stay out of service.
+  void StartWithout(size_t missing) const {
+    SsdConfig config = config_;
+    config.directories.erase(config.directories.begin() + static_cast<ptrdiff_t>(missing));
+    for (const std::string& path : config.directories) {
+      if (Unstripe(path, config, [] { return false; }).ok()) Must(Directory::Open(path));
+    }
+  }
+
+  fs::path Disk(size_t number) const { return config_.directories[number]; }
+
   // Upgrades in another process, and kills that with SIGKILL just before its change to a file with
   // this number. Checks the budget before every change. Returns false if the upgrade ends first.
   bool KillBeforeChange(size_t number) const {
@@ -120,8 +131,7 @@ class OldStore {
   }
 
   SsdBudget share() const {
-    return SsdBudget::Divide(config_.budget / config_.directories.size(),
-                             config_.directories.size());
+    return SsdBudget::Divide(config_.budget / config_.directories.size(), config_.budget);
   }
 
   void Scan(const std::string& path,
@@ -155,10 +165,24 @@ TEST_CASE("an upgrade from format 1 that is killed at any point loses nothing an
     store.Reset();
     killed = store.KillBeforeChange(change);
     store.KillBeforeChange(change / 3);  // The second try is cut short as well.
+    store.StartWithout(change % directories);
     Must(store.Upgrade());
     REQUIRE(store.Intact() == before);
     REQUIRE(store.Used() <= budget);
   }
+}
+
+TEST_CASE("an upgrade that one disk interrupts loses nothing to a start without that disk") {
+  OldStore store("mixed", 3, MiB(16));
+  const Rows before = store.ListedBefore();
+  const size_t failing = GENERATE(0, 1, 2);
+  const fs::path obstacle = store.Disk(failing) / (std::string(kOwnIndexFileName) + ".new");
+  fs::create_directories(obstacle / "in the way");
+  REQUIRE_FALSE(store.Upgrade().ok());
+  store.StartWithout(failing);
+  fs::remove_all(obstacle);
+  Must(store.Upgrade());
+  CHECK(store.Intact() == before);
 }
 
 }  // namespace

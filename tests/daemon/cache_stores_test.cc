@@ -150,6 +150,55 @@ TEST_CASE("what RAM holds of a closed store goes to the others with its pin and 
   CHECK(rig.cache().Status().pinned == kPageSize * 3);
 }
 
+TEST_CASE("a flush that a hung store fails still makes the other stores' writes durable") {
+  CoreRig rig(CoreRig::Pages(32, 64, 2));
+  rig.hung_store = 0;
+  rig.Publish("a");
+  Pass(rig, 31);
+  REQUIRE(rig.StatusOf(0).condition == SsdCondition::kOutOfService);
+  rig.stall_writes = true;
+  rig.Publish("bbb");
+  const TransferId flush = rig.StartFlush();
+  CHECK_FALSE(rig.ResultOf<FlushFinished>(flush));
+  rig.stall_writes = false;
+  while (!rig.ResultOf<FlushFinished>(flush)) REQUIRE(rig.Step());
+  CHECK_FALSE(rig.ResultOf<FlushFinished>(flush)->status.ok());
+  CHECK(rig.Indexed(1).size() == 3);
+}
+
+TEST_CASE("a pin on a store that was away passes to the copy that another store took meanwhile") {
+  CoreRig rig(CoreRig::Pages(16, 64, 2));
+  rig.Publish("aaa");
+  for (Sweep pin{Chore::kPin}; rig.cache().Continue(pin);) {
+  }
+  Must(Flush(rig));
+  rig.Crash();
+  rig.CloseStore(0);
+  rig.Publish("aaa");
+  REQUIRE(rig.Indexed(1).size() == 3);
+  rig.OpenStore(0);
+  Must(Flush(rig));
+  rig.Crash();
+  CHECK(rig.cache().Status().pinned == kPageSize * 3);
+}
+
+TEST_CASE("evicting a store's first segment while the store is being opened loses no other") {
+  CoreRig rig(CoreRig::Pages(16, 64));
+  for (const char* prompt : {"a", "b", "c"}) rig.Publish(prompt);
+  rig.Crash();
+  rig.CloseStore(0);
+  bool first = true;
+  rig.OpenStore(0, [&] {
+    for (Sweep evict{Chore::kEvictDown}; first && rig.cache().Continue(evict);) {
+    }
+    first = false;
+  });
+  Must(Flush(rig));
+  rig.Crash();
+  CHECK(rig.Indexed().size() == 2);
+  CHECK(rig.Restore("c").valid_length == 1);
+}
+
 TEST_CASE("hits write nothing at once and still decide what is evicted after a crash") {
   CoreRig rig(CoreRig::Pages(4, 8, GENERATE(1, 2)));
   const size_t room = rig.cache().Status().capacity[Tier::kSsd] / kPageSize;

@@ -100,7 +100,7 @@ void CoreRig::Boot() {
   Attach(kWorker);
 }
 
-void CoreRig::OpenStore(StoreId store) {
+void CoreRig::OpenStore(StoreId store, const std::function<void()>& after_row) {
   Disk& disk = disks_[store];
   disk.users.assign(disk.pages.size(), 0);
   disk.uncommitted.clear();
@@ -114,6 +114,7 @@ void CoreRig::OpenStore(StoreId store) {
       // Another store may have taken the segment over since.
       Expect(kept || disks_.size() > 1, "recovery refuses a committed row");
       if (kept) used.insert(entry.second.space);
+      after_row();
       return !kept;
     });
     std::erase_if(disk.namespaces, [&](const auto& entry) { return !used.contains(entry.first); });

@@ -37,7 +37,8 @@ class CoreRig {
   void LoseStore(StoreId store);
   // Closes a store of the running cache as the daemon does, and opens it again.
   void CloseStore(StoreId store);
-  void OpenStore(StoreId store);
+  void OpenStore(
+      StoreId store, const std::function<void()>& after_row = [] {});
   void Wait(Duration time);
 
   // These start something. A segment has `pages_of(key)` pages.

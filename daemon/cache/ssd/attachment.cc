@@ -8,7 +8,7 @@ constexpr size_t kSlice = 4096;
 }  // namespace
 
 void StoreAttachment::Detach(absl::Status why) {
-  if (store_.health.attached()) tier_.flushes_.FailAll(why);
+  if (store_.health.attached()) tier_.flushes_.GiveUp(store_.id, why);
   store_.health.Detach(std::move(why));
   store_.space.StopChanges();
 }
@@ -58,6 +58,9 @@ bool StoreAttachment::Recover(const SegmentRecord& record) {
                           ? segment->is<RamOnly, Nowhere>() && segment->size() == record.size
                           : record.slot < space.slot_count() && Padded(record.size) <= config.ram &&
                                 inventory_.entries() < config.max_entries;
+  // Another store took the segment while this one was away, and takes its pin now.
+  if (record.pinned && segment != nullptr && segment->store() && !segment->pinned())
+    tier_.SetPinned(*segment, true);
   if (!usable || !store_.space.Recover(record, space, found->second)) return false;
 
   if (segment == nullptr) segment = &AddSegment(space, record);

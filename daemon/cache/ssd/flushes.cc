@@ -8,30 +8,35 @@ namespace kvtier::daemon {
 
 void Flushes::Start(TransferId id, WriteTicket last) {
   const auto attached = [](const Store& store) { return store.health.attached(); };
+  Flush& flush = flushes_.emplace_back(Flush{id, last});
   for (Store& store : stores_) {
     // While a store is being forgotten or recovered, nobody knows what a restart would find there.
     if (!attached(store) &&
         (store.space.used() > Bytes(0) || std::ranges::none_of(stores_, attached)))
-      return Finish(id, store.health.reason());
+      flush.GiveUp(store.id, store.health.reason());
     store.writes.RetryNow();
   }
-  flushes_.push_back({id, last});
 }
 
 void Flushes::Pump() {
   std::erase_if(flushes_, [this](Flush& flush) {
-    const absl::StatusOr<bool> durable = IsDurable(flush);
-    if (durable.value_or(true)) Finish(flush.id, durable.status());
-    return durable.value_or(true);
+    if (!IsOver(flush)) return false;
+    const absl::Status& cause = flush.failure;
+    context_.Notify(flush.id, FlushFinished{cause.ok() ? cause
+                                                       : Error(Code::kUnavailable,
+                                                               "the SSD does not take writes: {}",
+                                                               Message(cause))});
+    return true;
   });
 }
 
-absl::StatusOr<bool> Flushes::IsDurable(Flush& flush) {
+bool Flushes::IsOver(Flush& flush) {
   bool done = true;
   if (flush.changes.empty()) {
     for (const Store& store : stores_) {
-      KVTIER_ASSIGN_OR_RETURN(const bool written, store.writes.HasWritten(flush.last));
-      done = done && written;
+      const absl::StatusOr<bool> written = store.writes.HasWritten(flush.last);
+      if (!written.ok()) flush.GiveUp(store.id, written.status());
+      done = done && (flush.given_up[store.id] || *written);
     }
     if (!done) return false;
     for (Store& store : stores_) {
@@ -42,23 +47,16 @@ absl::StatusOr<bool> Flushes::IsDurable(Flush& flush) {
   for (const Store& store : stores_) {
     const auto [change, addition] = flush.changes[store.id];
     if (store.health.serves()) {
-      done = done && store.space.committed() >= change;
+      done = done && (flush.given_up[store.id] || store.space.committed() >= change);
     } else if (store.space.committed() < addition) {
-      return store.health.reason();
+      flush.GiveUp(store.id, store.health.reason());
     }
   }
   return done;
 }
 
-void Flushes::FailAll(const absl::Status& cause) {
-  for (const Flush& flush : std::exchange(flushes_, {})) Finish(flush.id, cause);
-}
-
-void Flushes::Finish(TransferId id, const absl::Status& cause) {
-  context_.Notify(
-      id, FlushFinished{cause.ok() ? cause
-                                   : Error(Code::kUnavailable, "the SSD does not take writes: {}",
-                                           Message(cause))});
+void Flushes::GiveUp(StoreId store, const absl::Status& cause) {
+  for (Flush& flush : flushes_) flush.GiveUp(store, cause);
 }
 
 }  // namespace kvtier::daemon

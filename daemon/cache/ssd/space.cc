@@ -315,6 +315,8 @@ bool StoreSpace::Recover(const SegmentRecord& record, const Namespace& space,
   if (ListedNamespace& listed = namespaces_[&space]; listed.segments++ == 0) {
     listed = {listed_as.row, IndexCost(listed_as), listed_as.tenant.has_value(), 1};
     index_used_ += listed.cost;
+    // Requests go on during the scan, and may have dropped the row with its only segment so far.
+    if (changes_ > 0) WriteRow(space, listed);
   }
   index_used_ += IndexCost(record.key.size(), record.extents.size());
   last_row_ =

@@ -126,7 +126,7 @@ void SsdTier::Complete(const CommitDone& done) {
   store.space.Committed(done.changes);
   store.writes.Complete(done);
   if (done.status.ok()) return;
-  if (served) flushes_.FailAll(done.status);
+  if (served) flushes_.GiveUp(store.id, done.status);
   store.sizer.CommitFailed(done.status);
 }
 

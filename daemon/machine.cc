@@ -116,15 +116,27 @@ absl::Status AddToItsDisk(const std::string& directory, Disks& disks) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<Disks> DisksOf(const std::vector<std::string>& directories) {
-  const auto look = [directories]() -> absl::StatusOr<Disks> {
-    Disks disks;
+// The disks that can be used now. Each of the others gets a warning.
+absl::StatusOr<Disks> UsableDisks(Config& config) {
+  const auto look = [directories = config.ssd.directories] {
+    std::pair<Disks, Problems> found;
     for (const std::string& directory : directories)
-      KVTIER_RETURN_IF_ERROR(AddToItsDisk(directory, disks));
-    return disks;
+      found.second.push_back(AddToItsDisk(directory, found.first));
+    return found;
   };
-  return UnlessHung(kTimeToLookAtDisk, look)
-      .value_or(absl::UnavailableError("its disk does not answer"));
+  const auto [disks, problems] =
+      UnlessHung(kTimeToLookAtDisk, look)
+          .value_or(
+              std::pair(Disks(), Problems{absl::UnavailableError("its disk does not answer")}));
+  for (const absl::Status& problem : problems) {
+    if (problem.ok()) continue;
+    if (!absl::IsUnavailable(problem)) return Within(config.given.at("ssd-dir").source, problem);
+    config.warnings.push_back(
+        fmt::format("{} cannot be used now: {}",
+                    config.ssd.directories.size() == 1 ? "the SSD tier" : "a store of the SSD tier",
+                    Message(problem)));
+  }
+  return disks;
 }
 
 // Half of the room, in which the store's own files count as free, so that it is the same after a
@@ -141,9 +153,8 @@ absl::Status FitDefaultBudget(const Disks& disks, Config& config) {
     data += disk.data;
   }
   const size_t count = ssd.directories.size();
-  const Bytes keeps = RoundUp(
-      data == Bytes(0) ? stored : std::max(stored, ShareThatKeeps(data / count, {}, count) * count),
-      MiB(1));
+  const Bytes keeps =
+      RoundUp(data == Bytes(0) ? stored : std::max(stored, ShareThatKeeps(data, {}, {})), MiB(1));
   // As after "kvtier limits". Refusing would keep a service down after its next restart.
   if (stored > ssd.budget) {
     config.warnings.push_back(fmt::format(
@@ -282,16 +293,10 @@ absl::Status FitSsd(Config& config) {
   }
   const Given& given = config.given.at("ssd");
   KVTIER_RETURN_IF_ERROR(Within(given.source, CheckBudget(ssd.budget, ssd.directories.size())));
-  const absl::StatusOr<Disks> disks = DisksOf(ssd.directories);
-  if (absl::IsUnavailable(disks.status())) {
-    config.warnings.push_back(
-        fmt::format("{} cannot be used now: {}",
-                    ssd.directories.size() == 1 ? "the SSD tier" : "a store of the SSD tier",
-                    Message(disks.status())));
-    return absl::OkStatus();
-  }
-  KVTIER_RETURN_IF_ERROR(Within(config.given.at("ssd-dir").source, disks.status()));
-  for (const auto& [device, disk] : *disks) {
+  KVTIER_ASSIGN_OR_RETURN(const Disks disks, UsableDisks(config));
+  const bool has_store =
+      std::ranges::any_of(disks, [](const auto& disk) { return disk.second.data > Bytes(0); });
+  for (const auto& [device, disk] : disks) {
     if (disk.is_memory) {
       config.warnings.push_back(fmt::format(
           "{} is on a tmpfs, so the SSD tier takes memory and ends with a reboot", disk.directory));
@@ -302,10 +307,9 @@ absl::Status FitSsd(Config& config) {
         fmt::format("{} {} is more than the {} free in {}, less --min-free {}", given.source,
                     FormatSize(ssd.budget), FormatSize(disk.free + disk.stored), disk.directory,
                     FormatSize(ssd.min_free));
-    // A disk that others have filled must not stop a start.
-    if (needed > disk.size && disk.looks_unmounted) {
-      config.warnings.push_back(lack +
-                                "; the SSD tier waits for a larger disk to be mounted there");
+    // A disk that is missing, or one that is added and too small, must not stop the others.
+    if (needed > disk.size && (disk.looks_unmounted || (has_store && disk.data == Bytes(0)))) {
+      config.warnings.push_back(lack + "; that store waits for a larger disk to be mounted there");
       continue;
     }
     // Nor must a dead disk that has been left out, whose share now falls to the others. A budget
@@ -324,7 +328,7 @@ absl::Status FitSsd(Config& config) {
       return Error(Code::kFailedPrecondition, "{}; lower it or choose another --ssd-dir", lack);
     config.warnings.push_back(lack + "; the SSD tier turns read-only when it gets there");
   }
-  return given.chosen() ? absl::OkStatus() : FitDefaultBudget(*disks, config);
+  return given.chosen() ? absl::OkStatus() : FitDefaultBudget(disks, config);
 }
 
 }  // namespace kvtier::daemon

@@ -19,25 +19,25 @@ Bytes Sum(const std::vector<Bytes>& sizes) {
 }
 
 // Pinned segments cannot be evicted, so no share goes below them.
-std::vector<Bytes> LeastShares(const CacheStatus& cache) {
+std::vector<Bytes> LeastShares(Bytes total, const CacheStatus& cache) {
   std::vector<Bytes> least;
   for (const StoreStatus& store : cache.stores)
-    least.push_back(ShareThatKeeps(store.pinned, {}, cache.stores.size()));
+    least.push_back(ShareThatKeeps(store.pinned, {}, total));
   return least;
 }
 
 // The shares from which no store would have to evict.
-std::vector<Bytes> Needs(const CacheStatus& cache) {
+std::vector<Bytes> Needs(Bytes total, const CacheStatus& cache) {
   std::vector<Bytes> needs;
   for (const StoreStatus& store : cache.stores)
-    needs.push_back(ShareThatKeeps(store.used, store.index_used, cache.stores.size()));
+    needs.push_back(ShareThatKeeps(store.used, store.index_used, total));
   return needs;
 }
 
 std::vector<Bytes> SharesOf(Bytes total, const CacheStatus& cache) {
-  const std::vector<Bytes> needs = Needs(cache);
+  const std::vector<Bytes> needs = Needs(total, cache);
   if (Sum(needs) <= total) return ShareOut(total, needs, std::vector(needs.size(), total));
-  const std::vector<Bytes> least = LeastShares(cache);
+  const std::vector<Bytes> least = LeastShares(total, cache);
   return ShareOut(total, Sum(least) <= total ? least : std::vector(needs.size(), kSmallestShare),
                   needs);
 }
@@ -83,7 +83,7 @@ void SsdShares::Settle(GiveUp give_up) {
 void SsdShares::Divide() {
   const CacheStatus cache = driver_.CacheNow();
   // A default may have been chosen while a disk was away, and must not cut a store down.
-  if (total_is_default_) total_ = std::max(total(), Sum(Needs(cache)));
+  if (total_is_default_) total_ = std::max(total(), Sum(Needs(total_, cache)));
   shares_ = SharesOf(total_, cache);
   stale_since_.reset();
 }
@@ -97,16 +97,16 @@ bool SsdShares::EvenOut() {
   const CacheStatus cache = driver_.CacheNow();
   const Bytes allocated = cache.counters.tiers[Tier::kSsd].allocated;
   const Bytes written = allocated - std::exchange(written_, allocated);
-  std::vector<Bytes> least = LeastShares(cache);
+  std::vector<Bytes> least = LeastShares(total_, cache);
   bool wanted = false;
   for (size_t i = 0; i < shares_.size(); ++i) {
     const StoreStatus& store = cache.stores[i];
     const bool gives = shares_[i] > equal && store.condition != SsdCondition::kOutOfService;
     const Bytes given = gives ? std::min(shares_[i] - equal, Padded(written / large)) : Bytes(0);
     least[i] = std::clamp(least[i], shares_[i] - given, shares_[i]);
-    wanted = wanted || (shares_[i] < equal && store.condition == SsdCondition::kInService &&
-                        ShareThatKeeps(store.used, store.index_used, shares_.size()) + equal / 8 >
-                            shares_[i]);
+    wanted =
+        wanted || (shares_[i] < equal && store.condition == SsdCondition::kInService &&
+                   ShareThatKeeps(store.used, store.index_used, total_) + equal / 8 > shares_[i]);
   }
   if (!wanted || least == shares_) return false;
   shares_ = ShareOut(total_, least, std::vector(least.size(), total()));
@@ -119,7 +119,7 @@ absl::Status SsdShares::SetLimits(std::optional<Bytes> total, std::optional<Byte
   std::vector<Bytes> shares;
   if (total) {
     KVTIER_RETURN_IF_ERROR(CheckBudget(*total, count));
-    if (cache.pinned > SsdBudget::Divide(*total / count, count).data * count / 2) {
+    if (cache.pinned > SsdBudget::Divide(*total / count, *total).data * count / 2) {
       return Invalid(
           "--ssd {} is too small for the {} that are pinned, which may take half; unpin something "
           "first",
@@ -157,7 +157,7 @@ absl::Status SsdShares::Apply(bool give_back, GiveUp give_up) {
         const Bytes share = shares_[store->id()];
         if (applied[store->id()] || (!raising && share > store->files().budget().total)) continue;
         applied[store->id()] = true;
-        store->files().SetShare(share);
+        store->files().SetShare(share, total_);
       }
       const StoreStatus& known = cache.stores[store->id()];
       const bool serves = known.condition != SsdCondition::kOutOfService;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "absl/numeric/int128.h"
 #include "base/errors.h"
 #include "base/size_text.h"
 #include "storage/extent.h"
@@ -10,6 +11,7 @@
 namespace kvtier {
 namespace {
 
+constexpr Bytes kSmallestIndex = KiB(64);
 constexpr Bytes kSmallestLog = KiB(192);
 
 // The least whole number of pages, from `low` up to `high`, for which `holds` is true, else `high`.
@@ -23,14 +25,18 @@ Bytes FirstThat(Bytes low, Bytes high, const auto& holds) {
 
 }  // namespace
 
-SsdBudget SsdBudget::Divide(Bytes share, size_t stores, Bytes set_aside) {
-  const Bytes tier = share * stores;
+SsdBudget SsdBudget::Divide(Bytes share, Bytes tier, Bytes set_aside) {
+  tier = std::max(tier, share);
+  const auto part_of = [&](Bytes whole, Bytes least) {
+    const Bytes part(
+        absl::Uint128Low64(absl::uint128(whole.count()) * share.count() / tier.count()));
+    return std::max(RoundDown(part, kPageSize), least);
+  };
   SsdBudget budget{.total = share};
   budget.index =
-      RoundDown(std::clamp(tier / 64, std::min(tier / 16, MiB(2)), GiB(2)) / stores, kPageSize);
-  budget.records = budget.index - budget.index / 32 - KiB(32) / stores;
-  budget.log = RoundDown(std::max(std::clamp(tier / 256, KiB(512), MiB(32)) / stores, kSmallestLog),
-                         kPageSize);
+      part_of(std::clamp(tier / 64, std::min(tier / 16, MiB(2)), GiB(2)), kSmallestIndex);
+  budget.records = budget.index - budget.index / 32 - part_of(KiB(32), {});
+  budget.log = part_of(std::clamp(tier / 256, KiB(512), MiB(32)), kSmallestLog);
   // The directory, the manifest, and the trees in which the file system lists a file's extents.
   const Bytes file_system = KiB(64) + share / 4096;
   budget.data = RoundDown(share - budget.index - budget.log - file_system - set_aside, kPageSize);
@@ -43,12 +49,12 @@ absl::Status CheckBudget(Bytes total, size_t stores) {
                  FormatSize(kSmallestShare * stores));
 }
 
-Bytes ShareThatKeeps(Bytes data, Bytes records, size_t stores) {
+Bytes ShareThatKeeps(Bytes data, Bytes records, Bytes tier) {
+  const Bytes ample = Padded(std::max({data * 2, records * 128, tier})) + kSmallestShare;
   // The index stops growing at some point, and no share keeps more rows than that.
-  const Bytes ample = Padded(std::max(data * 2, records * 128)) + kSmallestShare;
-  records = std::min(records, SsdBudget::Divide(ample, stores).records);
+  records = std::min(records, SsdBudget::Divide(ample, tier).records);
   return FirstThat(kSmallestShare, ample, [&](Bytes share) {
-    const SsdBudget parts = SsdBudget::Divide(share, stores);
+    const SsdBudget parts = SsdBudget::Divide(share, tier);
     return parts.data >= data && parts.records >= records;
   });
 }

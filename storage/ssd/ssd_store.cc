@@ -40,8 +40,7 @@ SsdStore::SsdStore(const SsdConfig& config, std::string directory, std::byte* me
       cpu_(cpu),
       backend_(ChooseBackend(config, backend_mode_)),
       scheduler_(*backend_),
-      budget_(
-          SsdBudget::Divide(config.budget / config.directories.size(), config.directories.size())),
+      budget_(SsdBudget::Divide(config.budget / config.directories.size(), config.budget)),
       min_free_(config.min_free),
       mode_(backend_mode_) {}
 

@@ -98,7 +98,7 @@ class SsdStore {
   Bytes DiskUsage() const;
 
   // These never wait for the disk.
-  void SetShare(Bytes share);
+  void SetShare(Bytes share, Bytes tier);
   void SetMinFree(Bytes min_free);
   const std::string& directory() const { return directory_; }
   SsdBudget budget() const;

@@ -124,10 +124,10 @@ Bytes SsdStore::min_free() const {
   return min_free_;
 }
 
-void SsdStore::SetShare(Bytes share) {
+void SsdStore::SetShare(Bytes share, Bytes tier) {
   const Bytes set_aside = set_aside_;
   const Lock lock(mutex_);
-  budget_ = SsdBudget::Divide(share, config_.directories.size(),
+  budget_ = SsdBudget::Divide(share, tier,
                               set_aside > share / kShareForDamagedIndex ? Bytes(0) : set_aside);
 }
 

@@ -348,6 +348,18 @@ TEST_CASE("a budget that was meant for more disks is lowered and an absurd one i
   CHECK_FALSE(load(disk * 1024).ok());
 }
 
+TEST_CASE("an added disk that is too small for its share does not keep a store from starting") {
+  const auto dir = Must(bench::TempDir::Create());
+  std::filesystem::create_directory(dir / "old");
+  WriteFile(dir / "old/kvtier.data", std::string(8192, 'x'));
+  const Bytes small(std::filesystem::space("/dev/shm").capacity);
+  const Config config =
+      Must(Load(fmt::format("ssd_dir = ['{}', '/dev/shm/kvtier-never-made']\nssd = '{}B'",
+                            dir / "old", small.count() * 3)));
+  CHECK_THAT(fmt::to_string(fmt::join(config.warnings, "\n")),
+             Catch::Contains("that store waits for a larger disk"));
+}
+
 TEST_CASE("the packaged file shows every setting with its default and marks the live ones") {
   const std::string file = ReadFile(KVTIER_SOURCE_DIR "/deploy/kvtier.toml");
   const std::vector<std::string> paragraphs = absl::StrSplit(file, "\n\n");

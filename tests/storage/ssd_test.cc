@@ -73,17 +73,23 @@ TEST_CASE("shares are as equal as their bounds allow and never exceed the total"
 TEST_CASE("the share that keeps a store's data and rows is enough and the least") {
   std::mt19937_64 random(1);
   for (int round = 0; round < 500; ++round) {
-    const size_t stores = 1 + random() % 64;
     const Bytes share = kSmallestShare + kPageSize * (random() >> (32 + random() % 32));
-    const SsdBudget parts = SsdBudget::Divide(share, stores);
-    CAPTURE(stores, share.count());
+    const Bytes tier = share * (1 + random() % 64);
+    const SsdBudget parts = SsdBudget::Divide(share, tier);
+    CAPTURE(tier.count(), share.count());
     REQUIRE(parts.data + parts.index + parts.log + KiB(64) <= share);
-    const Bytes least = ShareThatKeeps(parts.data, parts.records, stores);
+    const Bytes least = ShareThatKeeps(parts.data, parts.records, tier);
     // Rounding lets the parts of a larger share be a page smaller.
     REQUIRE(least <= share + kPageSize * 4);
-    REQUIRE(SsdBudget::Divide(least, stores).data >= parts.data);
-    REQUIRE(SsdBudget::Divide(least, stores).records >= parts.records);
+    REQUIRE(SsdBudget::Divide(least, tier).data >= parts.data);
+    REQUIRE(SsdBudget::Divide(least, tier).records >= parts.records);
   }
+}
+
+TEST_CASE("a store that keeps most of a tier keeps most of the tier's rows") {
+  const Bytes tier = GENERATE(MiB(64), GiB(8), GiB(1024));
+  const Bytes rows = SsdBudget::Divide(tier).records;
+  CHECK(SsdBudget::Divide(tier - kSmallestShare, tier).records > rows / 10 * 9);
 }
 
 TEST_CASE("an index keeps tenants, notes, uses and what was learned") {
@@ -128,7 +134,8 @@ TEST_CASE("no store is begun where a listed disk is not mounted") {
 
 TEST_CASE("an index that is charged by its costs stays within its budget under random churn") {
   const auto dir = Must(bench::TempDir::Create());
-  const SsdBudget budget = GENERATE(SsdBudget::Divide(MiB(16)), SsdBudget::Divide(MiB(4), 8));
+  const SsdBudget budget = GENERATE(SsdBudget::Divide(MiB(16)), SsdBudget::Divide(MiB(4), MiB(32)),
+                                    SsdBudget::Divide(MiB(4), GiB(1024)));
   const NamespaceRecord space{NamespaceRow{1},
                               {9},
                               2,

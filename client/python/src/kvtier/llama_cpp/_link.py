@@ -1,0 +1,191 @@
+"""One context's dealings with the daemon. Publishes and reports go through a thread, in order."""
+
+import atexit
+import functools
+import logging
+import queue
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from kvtier import _background
+from kvtier._arrays import Bytes
+from kvtier._deadline import Deadline
+from kvtier._engines.faults import FaultLog
+from kvtier._engines.settings import Settings
+from kvtier.client import Client
+from kvtier.errors import CacheError, Code
+from kvtier.leases import Lease
+from kvtier.llama_cpp._usage import Usage
+from kvtier.namespace import Namespace, NamespaceSpec
+from kvtier.report import RequestReport
+from kvtier.results import GAPS, Decline, Outcome
+from kvtier.segments import Segment
+
+_BATCH_BYTES = 32 << 20
+_MOST_WAITING_TASKS = 16  # With the size of a batch, it bounds the KV that waits in this process.
+
+_Task = tuple[Callable[[], object], threading.Event]
+
+_log = logging.getLogger("kvtier")
+
+
+class Link:
+    """After one fault a request leaves the daemon alone, so a hung daemon costs one timeout."""
+
+    def __init__(self, spec: NamespaceSpec, segment_bytes: int, settings: Settings) -> None:
+        self.spec = spec
+        self._segment_bytes = segment_bytes
+        self._batch = max(1, _BATCH_BYTES // segment_bytes)
+        self._settings = settings
+        self._client = Client(settings.runtime_dir)
+        self._space: Namespace | None = None
+        self._faults = FaultLog(_log)
+        self._given_up: Usage | None = None
+        self._tasks: queue.SimpleQueue[_Task | None] = queue.SimpleQueue()
+        self._waiting: deque[threading.Event] = deque()
+        self._stop = weakref.finalize(self, self._tasks.put, None)
+        self._stop.atexit = False
+        _background.spawn(functools.partial(_work, self._tasks))
+        _links.add(self)
+        self._open(Usage())
+
+    def acquire(self, keys: list[bytes], have: int, usage: Usage) -> Lease | None:
+        if not (space := self._open(usage)):
+            return None
+        lease = self._client.acquire(
+            space,
+            keys,
+            have=have,
+            lease_seconds=2 * self._settings.transfer_timeout,
+            timeout=self._settings.lookup_timeout,
+        )
+        if lease.error:
+            self._give_up("lookup", lease.error, usage)
+        if lease.declined != Decline.NONE:
+            usage.reasons.append(f"the policy declined a restore: {lease.declined.name}")
+        usage.hit_tokens_by_tier = {
+            run.tier: lease.hit.positions_in(run.tier) * self.spec.tokens_per_segment
+            for run in lease.hit.tiers
+        }
+        return lease if lease.is_hit else None
+
+    def read(self, lease: Lease, positions: range, usage: Usage) -> Iterator[Bytes]:
+        """Yields the segments in order, up to the first fault. Each is valid until the next."""
+        deadline = Deadline(self._settings.transfer_timeout)
+        rows = np.empty((min(self._batch, len(positions)), self._segment_bytes), np.uint8)
+        for batch in self._batches(positions):
+            targets = [Segment(*pair) for pair in zip(batch, rows, strict=False)]
+            result = self._client.restore(lease, targets, timeout=deadline.left)
+            yield from rows[: min(len(batch), max(0, result.valid_length - batch.start))]
+            if result.error:
+                return self._give_up("restore", result.error, usage)
+            if not result.complete:
+                return usage.reasons.append(f"the restore ended early: {result.shortfall.name}")
+
+    def publish(self, keys: list[bytes], export: Callable[[range], Bytes], usage: Usage) -> None:
+        """Exports the segments that the daemon lacks, and stores them in the background."""
+        if not (space := self._open(usage)):
+            return
+        hit = self._client.probe(space, keys, timeout=self._settings.lookup_timeout)
+        if hit.error:
+            return self._give_up("lookup", hit.error, usage)
+        deadline = Deadline(self._settings.transfer_timeout)
+        gaps: list[Outcome] = []
+
+        def store(batch: range, rows: Bytes) -> None:
+            if gaps:  # Nothing after a gap could be reached.
+                return
+            sources = [Segment(*pair) for pair in zip(batch, rows, strict=True)]
+            result = self._client.store(space, keys, sources, timeout=deadline.left)
+            usage.published_tokens += result.count(Outcome.STORED) * self.spec.tokens_per_segment
+            gaps.extend(outcome for outcome in result.outcomes if outcome in GAPS)
+            if result.error:
+                self._give_up("publish", result.error, usage)
+            elif gaps:
+                usage.reasons.append(f"the publish ended early: {gaps[0].name}")
+
+        for batch in self._batches(range(hit.length, len(keys))):
+            if not self._wait(_MOST_WAITING_TASKS, deadline):
+                return usage.reasons.append("the publish ended early: the daemon is too slow")
+            if gaps:
+                return
+            self._later(functools.partial(store, batch, export(batch)))
+
+    def report(self, **fields: Any) -> None:
+        space, timeout = self._space, self._settings.lookup_timeout
+        if space and self._wait(_MOST_WAITING_TASKS, Deadline(0)):
+            report = RequestReport(namespace=space, **fields)
+            self._later(functools.partial(self._client.report, report, timeout))
+
+    def flush(self) -> None:
+        self._wait(0, Deadline(self._settings.transfer_timeout))
+
+    def close(self) -> None:
+        if self._stop.alive:
+            self.flush()
+            self._stop()
+            self._space = None
+            self._client.close()
+
+    def _open(self, usage: Usage) -> Namespace | None:
+        if usage is self._given_up or not self._stop.alive:
+            return None
+        if space := self._space:
+            return space
+        timeout = self._settings.lookup_timeout
+        if not (error := self._client.check_daemon(timeout)):
+            space = self._client.open(self.spec, timeout=timeout)
+            if space.generation is not None:
+                self._space = space
+                return space
+            error = space.error or CacheError(Code.DEADLINE_EXCEEDED, "the daemon did not answer")
+        self._give_up("lookup", error, usage)
+        return None
+
+    def _give_up(self, action: str, error: CacheError, usage: Usage) -> None:
+        usage.reasons.append(str(error))
+        if error.code != Code.UNAVAILABLE:  # The client itself warns of a missing daemon.
+            self._faults.note(action, error)
+        # The next request opens the namespace anew, which an invalidation requires.
+        self._space, self._given_up = None, usage
+
+    def _batches(self, positions: range) -> Iterator[range]:
+        return (positions[n : n + self._batch] for n in range(0, len(positions), self._batch))
+
+    def _later(self, task: Callable[[], object]) -> None:
+        self._waiting.append(done := threading.Event())
+        self._tasks.put((task, done))
+
+    def _wait(self, most: int, deadline: Deadline) -> bool:
+        """Returns whether at most so many tasks are left."""
+        while len(self._waiting) > most:
+            if not self._waiting[0].wait(deadline.left):
+                return False
+            self._waiting.popleft()
+        return True
+
+
+def _work(tasks: queue.SimpleQueue[_Task | None]) -> None:
+    while item := tasks.get():
+        task, done = item
+        try:
+            task()
+        except Exception:  # A bug must not make every later publish wait for its timeout.
+            _log.exception("kvtier: a publish failed")
+        done.set()
+        del item, task  # They hold exported KV.
+
+
+_links: weakref.WeakSet[Link] = weakref.WeakSet()
+
+
+@atexit.register
+def _close_all() -> None:
+    """A program that ends right after its last answer still stores that answer."""
+    for link in list(_links):
+        link.close()

@@ -1,0 +1,184 @@
+"""Follows the calls into libllama that make a context's KV differ from what its tokens say.
+
+llama.cpp can neither be asked for a context's adapters nor tells of edits to its memory. So from
+this module's import on, every such call through llama-cpp-python is seen here. The hooks sit on the
+ctypes functions themselves, so it does not matter under which name a program has imported them.
+"""
+
+import ctypes
+import os
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import llama_cpp
+
+from kvtier._digest import digest_fields
+from kvtier.llama_cpp._files import LoadedFiles
+from kvtier.llama_cpp._usage import Uncacheable
+
+_FLOAT_BYTES = 4
+
+
+class Load(NamedTuple):
+    path: Path
+    started_ns: int
+
+
+@dataclass
+class Watched:
+    """What is known of one context."""
+
+    tokens: list[int] = field(default_factory=list)
+    """The start of sequence 0, as far as it is the plain KV of these tokens under `adapters`.
+    The cache extends it, and the hooks cut it."""
+    loras: list[tuple[str | Uncacheable, float]] | None = None
+    """Each adapter's digest, or why it has none, and its scale. None until a call sets them."""
+    control_vector: bytes = b""
+    control_layers: tuple[int, int] | None = None
+    strange_call: str | None = None
+
+    def adapters(self) -> bytes:
+        """A digest of what is applied to the model now. Raises Uncacheable if that is unknown."""
+        if self.strange_call:
+            raise Uncacheable(f"{self.strange_call} has changed what this context computes")
+        fields: list[tuple[str, str | bytes]] = []
+        for lora, scale in self.loras or ():
+            if isinstance(lora, Uncacheable):
+                raise Uncacheable(str(lora))
+            fields += [("lora", lora), ("scale", scale.hex())]
+        if self.control_layers:
+            fields += [("control", self.control_vector), ("layers", str(self.control_layers))]
+        return digest_fields(fields)
+
+
+model_loads: dict[int, Load] = {}
+"""By the model's address."""
+_loras: dict[int, str | Uncacheable] = {}
+_contexts: defaultdict[int, Watched] = defaultdict(Watched)  # By the address of their memory.
+_thread = threading.local()
+
+
+def watched(ctx: Any) -> Watched:
+    return _contexts[llama_cpp.llama_get_memory(ctx)]
+
+
+def lora_digest(load: Load) -> str | Uncacheable:
+    try:
+        return LoadedFiles([load.path], load.started_ns).digest
+    except Uncacheable as reason:
+        return Uncacheable(str(reason))
+
+
+class _NotedPath:
+    """A ctypes argument type for a path, which notes when the call began."""
+
+    @staticmethod
+    def from_param(path: Any) -> Any:
+        converted = ctypes.c_char_p.from_param(path)
+        name = os.fsdecode(ctypes.string_at(path))
+        _thread.load = Load(Path(name).absolute(), time.time_ns())
+        return converted
+
+
+def _after(*names: str) -> Callable[[Callable[..., None]], None]:
+    """Has these functions call `listener(name, result, *arguments)` before they return."""
+
+    def install(listener: Callable[..., None]) -> None:
+        def errcheck(result: Any, function: Any, arguments: tuple[Any, ...]) -> Any:
+            listener(function.__name__, result, *arguments)
+            return result
+
+        for name in names:
+            getattr(llama_cpp, name).errcheck = errcheck
+
+    return install
+
+
+def _plain(argument: Any) -> Any:
+    """A caller may pass a number as it is or in a ctypes object."""
+    return getattr(argument, "value", argument)
+
+
+def install() -> None:
+    for function, index in (
+        (llama_cpp.llama_model_load_from_file, 0),
+        (llama_cpp.llama_adapter_lora_init, 1),
+    ):
+        types = function.argtypes
+        function.argtypes = [*types[:index], _NotedPath, *types[index + 1 :]]
+
+    @_after("llama_model_load_from_file")
+    def model_loaded(_: str, model: int, *__: Any) -> None:
+        model_loads[model] = _thread.load
+
+    @_after("llama_adapter_lora_init")
+    def lora_loaded(_: str, lora: int, *__: Any) -> None:
+        _loras[lora] = lora_digest(_thread.load)
+
+    @_after("llama_adapter_lora_init_from_file_ptr")
+    def nameless_lora_loaded(_: str, lora: int, *__: Any) -> None:
+        _loras.pop(lora, None)
+
+    @_after("llama_init_from_model")
+    def context_made(_: str, ctx: int | None, *__: Any) -> None:
+        if ctx:  # It may have the address of one that was freed.
+            _contexts.pop(llama_cpp.llama_get_memory(ctx), None)
+
+    @_after("llama_set_adapters_lora")
+    def loras_set(_: str, __: int, ctx: Any, loras: Any, count: Any, scales: Any) -> None:
+        unknown = Uncacheable(
+            "a LoRA adapter comes from an unknown file; load it with llama_adapter_lora_init, "
+            "after importing kvtier.llama_cpp"
+        )
+        handles = ctypes.cast(loras, ctypes.POINTER(ctypes.c_void_p))
+        factors = ctypes.cast(scales, ctypes.POINTER(ctypes.c_float))
+        now = [(_loras.get(handles[n], unknown), factors[n]) for n in range(_plain(count))]
+        context = watched(ctx)
+        if now != (context.loras or []):
+            context.tokens = []
+        context.loras = now
+
+    @_after("llama_set_adapter_cvec")
+    def control_set(_: str, failed: int, ctx: Any, data: Any, *numbers: Any) -> None:
+        if failed:
+            return
+        count, width, first, last = map(_plain, numbers)
+        context = watched(ctx)
+        before = context.control_vector, context.control_layers
+        context.control_layers = None
+        if address := ctypes.cast(data, ctypes.c_void_p).value:
+            given = ctypes.string_at(address, count // width * width * _FLOAT_BYTES)
+            # Layers that the data does not reach keep their earlier vectors.
+            context.control_vector = given + context.control_vector[len(given) :]
+            context.control_layers = first, last
+        if (context.control_vector, context.control_layers) != before:
+            context.tokens = []
+
+    @_after("llama_set_causal_attn", "llama_set_warmup", "llama_opt_init")
+    def mode_changed(name: str, _: Any, ctx: Any, *__: Any) -> None:
+        watched(ctx).strange_call = name
+
+    @_after("llama_memory_seq_rm")
+    def removed(_: str, __: bool, memory: Any, sequence: Any, start: Any, ___: Any) -> None:
+        if _plain(sequence) <= 0:
+            del _contexts[_plain(memory)].tokens[max(_plain(start), 0) :]
+
+    # A shift rotates, and so rounds, every key, even those that stay in place.
+    @_after(*(f"llama_memory_{e}" for e in ("clear", "seq_cp", "seq_keep", "seq_add", "seq_div")))
+    def edited(_: str, __: Any, memory: Any, *___: Any) -> None:
+        _contexts[_plain(memory)].tokens = []
+
+    @_after(
+        "llama_state_set_data",
+        "llama_state_load_file",
+        "llama_state_seq_set_data",
+        "llama_state_seq_set_data_ext",
+        "llama_state_seq_load_file",
+    )
+    def state_loaded(_: str, __: Any, ctx: Any, *___: Any) -> None:
+        watched(ctx).tokens = []

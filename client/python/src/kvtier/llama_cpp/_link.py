@@ -1,18 +1,14 @@
-"""One context's dealings with the daemon. Publishes and reports go through a thread, in order."""
+"""One context's dealings with the daemon. Publishes and reports run in the background, in order."""
 
-import atexit
 import functools
 import logging
-import queue
 import threading
-import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from kvtier import _background
 from kvtier._arrays import Bytes
 from kvtier._deadline import Deadline
 from kvtier._engines.faults import FaultLog
@@ -29,8 +25,6 @@ from kvtier.segments import Segment
 _BATCH_BYTES = 32 << 20
 _MOST_WAITING_TASKS = 16  # With the size of a batch, it bounds the KV that waits in this process.
 
-_Task = tuple[Callable[[], object], threading.Event]
-
 _log = logging.getLogger("kvtier")
 
 
@@ -46,12 +40,7 @@ class Link:
         self._space: Namespace | None = None
         self._faults = FaultLog(_log)
         self._given_up: Usage | None = None
-        self._tasks: queue.SimpleQueue[_Task | None] = queue.SimpleQueue()
-        self._waiting: deque[threading.Event] = deque()
-        self._stop = weakref.finalize(self, self._tasks.put, None)
-        self._stop.atexit = False
-        _background.spawn(functools.partial(_work, self._tasks))
-        _links.add(self)
+        self._waiting: deque[threading.Thread] = deque()
         self._open(Usage())
 
     def acquire(self, keys: list[bytes], have: int, usage: Usage) -> Lease | None:
@@ -126,14 +115,11 @@ class Link:
         self._wait(0, Deadline(self._settings.transfer_timeout))
 
     def close(self) -> None:
-        if self._stop.alive:
-            self.flush()
-            self._stop()
-            self._space = None
-            self._client.close()
+        self.flush()
+        self._client.close()
 
     def _open(self, usage: Usage) -> Namespace | None:
-        if usage is self._given_up or not self._stop.alive:
+        if usage is self._given_up:
             return None
         if space := self._space:
             return space
@@ -158,34 +144,23 @@ class Link:
         return (positions[n : n + self._batch] for n in range(0, len(positions), self._batch))
 
     def _later(self, task: Callable[[], object]) -> None:
-        self._waiting.append(done := threading.Event())
-        self._tasks.put((task, done))
+        """Not a daemon thread, so a program that ends right after an answer still stores it."""
+        earlier = list(self._waiting)[-1:]
+
+        def run() -> None:
+            for thread in earlier:
+                thread.join()
+            task()
+
+        thread = threading.Thread(target=run, name="kvtier", daemon=False)
+        thread.start()
+        self._waiting.append(thread)
 
     def _wait(self, most: int, deadline: Deadline) -> bool:
         """Returns whether at most so many tasks are left."""
         while len(self._waiting) > most:
-            if not self._waiting[0].wait(deadline.left):
+            self._waiting[0].join(deadline.left)
+            if self._waiting[0].is_alive():
                 return False
             self._waiting.popleft()
         return True
-
-
-def _work(tasks: queue.SimpleQueue[_Task | None]) -> None:
-    while item := tasks.get():
-        task, done = item
-        try:
-            task()
-        except Exception:  # A bug must not make every later publish wait for its timeout.
-            _log.exception("kvtier: a publish failed")
-        done.set()
-        del item, task  # They hold exported KV.
-
-
-_links: weakref.WeakSet[Link] = weakref.WeakSet()
-
-
-@atexit.register
-def _close_all() -> None:
-    """A program that ends right after its last answer still stores that answer."""
-    for link in list(_links):
-        link.close()

@@ -100,8 +100,8 @@ class Memory:
     def _probe(self, llm: Any) -> tuple[str, int]:
         """Computes a few tokens, and checks that their KV survives a trip in two ranges.
 
-        Returns a digest of that KV, and the size of a segment. The digest depends on what no setting
-        shows, such as the kernels that this machine runs, or whether n_ctx selects long rope factors.
+        Returns a digest of that KV, and the size of a segment. The digest depends on what no
+        setting shows, such as this machine's kernels, or whether n_ctx selects long rope factors.
         """
         llm.reset()
         self.cut(0)

@@ -104,6 +104,10 @@ def _plain(argument: Any) -> Any:
     return getattr(argument, "value", argument)
 
 
+def _address(pointer: Any) -> int:
+    return ctypes.cast(pointer, ctypes.c_void_p).value or 0
+
+
 def install() -> None:
     for function, index in (
         (llama_cpp.llama_model_load_from_file, 0),
@@ -117,12 +121,12 @@ def install() -> None:
         model_loads[model] = _thread.load
 
     @_after("llama_adapter_lora_init")
-    def lora_loaded(_: str, lora: int, *__: Any) -> None:
-        _loras[lora] = lora_digest(_thread.load)
+    def lora_loaded(_: str, lora: Any, *__: Any) -> None:
+        _loras[_address(lora)] = lora_digest(_thread.load)
 
     @_after("llama_adapter_lora_init_from_file_ptr")
-    def nameless_lora_loaded(_: str, lora: int, *__: Any) -> None:
-        _loras.pop(lora, None)
+    def nameless_lora_loaded(_: str, lora: Any, *__: Any) -> None:
+        _loras.pop(_address(lora), None)
 
     @_after("llama_init_from_model")
     def context_made(_: str, ctx: int | None, *__: Any) -> None:
@@ -151,7 +155,7 @@ def install() -> None:
         context = watched(ctx)
         before = context.control_vector, context.control_layers
         context.control_layers = None
-        if address := ctypes.cast(data, ctypes.c_void_p).value:
+        if address := _address(data):
             given = ctypes.string_at(address, count // width * width * _FLOAT_BYTES)
             # Layers that the data does not reach keep their earlier vectors.
             context.control_vector = given + context.control_vector[len(given) :]

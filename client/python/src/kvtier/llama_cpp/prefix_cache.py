@@ -12,6 +12,7 @@ from __future__ import annotations
 import functools
 import itertools
 import logging
+import sys
 import threading
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -29,6 +30,8 @@ from kvtier.llama_cpp._usage import Uncacheable, Usage
 
 # The hooks and the spare sequence rely on more than the engine's public interface.
 _SUPPORTED_VERSIONS = ("0.3.38",)
+# What follows the last whole segment is computed, and on a CPU that is most of a hit's time.
+_SEGMENT_TOKENS = 64
 _MOST_DECODE_EVENTS = 65536
 
 _Steps = Generator[int, Sequence[int] | None, None]
@@ -36,7 +39,7 @@ _Steps = Generator[int, Sequence[int] | None, None]
 _log = logging.getLogger("kvtier")
 
 
-def attach(llm: Any, *, tokens_per_segment: int = 64, **settings: Any) -> PrefixCache:
+def attach(llm: Any, *, tokens_per_segment: int = _SEGMENT_TOKENS, **settings: Any) -> PrefixCache:
     """Has this `llama_cpp.Llama` restore and publish KV from now on. It empties its context.
 
     The settings are `runtime_dir`, `weights`, `tenant`, `lookup_timeout` and `transfer_timeout`.
@@ -49,7 +52,7 @@ def attach(llm: Any, *, tokens_per_segment: int = 64, **settings: Any) -> Prefix
     return PrefixCache(llm, tokens_per_segment, check_settings(tokens_per_segment, **settings))
 
 
-def check_settings(tokens_per_segment: int = 64, **settings: Any) -> Settings:
+def check_settings(tokens_per_segment: int = _SEGMENT_TOKENS, **settings: Any) -> Settings:
     if type(tokens_per_segment) is not int or not 1 <= tokens_per_segment <= 2**20:
         raise ValueError(f"tokens_per_segment is {tokens_per_segment!r}; pass 1 to {2**20}")
     Settings.check_names(settings)
@@ -124,7 +127,8 @@ class PrefixCache:
 
     def _before_close(self, close: Callable[[Any], None], llm: Any) -> None:
         try:
-            self.close()
+            if not sys.is_finalizing():  # The client's threads have stopped by then.
+                self.close()
         finally:
             close(llm)
 
@@ -169,7 +173,7 @@ class PrefixCache:
                 request.usage.ttft_seconds = times[0] - began
                 sent = yield token
         finally:
-            if self._lock.acquire(blocking=False):
+            if not sys.is_finalizing() and self._lock.acquire(blocking=False):
                 try:
                     if self._context and self._owner is request:
                         self._context.publish(request.usage)

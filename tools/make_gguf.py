@@ -155,8 +155,9 @@ def _layer_shapes(architecture: str, layer: int, width: int) -> Shapes:
 
 
 def _read_tensors(folder: Path) -> Iterator[tuple[str, Weights]]:
+    deserialize: Any = safetensors.deserialize  # Its stub has no types.
     for file in sorted(folder.glob("model*.safetensors")):
-        for name, tensor in sorted(safetensors.deserialize(file.read_bytes())):
+        for name, tensor in sorted(deserialize(file.read_bytes())):
             if tensor["dtype"] == "BF16":  # NumPy lacks it. It is the upper half of a float32.
                 flat = (np.frombuffer(tensor["data"], "<u2").astype("<u4") << 16).view("<f4")
             else:

@@ -5,7 +5,7 @@ import logging
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,16 +16,28 @@ from kvtier._engines.settings import Settings
 from kvtier.client import Client
 from kvtier.errors import CacheError, Code
 from kvtier.leases import Lease
-from kvtier.llama_cpp._usage import Usage
+from kvtier.llama_cpp._usage import Uncacheable, Usage
+from kvtier.memory import shared_array
 from kvtier.namespace import Namespace, NamespaceSpec
+from kvtier.regions import Placement, Region
 from kvtier.report import RequestReport
 from kvtier.results import GAPS, Decline, Outcome
 from kvtier.segments import Segment
 
-_BATCH_BYTES = 32 << 20
-_MOST_WAITING_TASKS = 16  # With the size of a batch, it bounds the KV that waits in this process.
+_BATCH_BYTES = 16 << 20
+_MOST_WAITING_TASKS = 16  # Reports are dropped rather than queued for a daemon that hangs.
+
+Export = Callable[[range, Bytes], None]
+"""Fills one row for each of these segments."""
 
 _log = logging.getLogger("kvtier")
+
+
+class _Area(NamedTuple):
+    """Memory that is shared with the daemon, with a row for each segment of a batch."""
+
+    rows: Bytes
+    region: Region
 
 
 class Link:
@@ -40,6 +52,7 @@ class Link:
         self._space: Namespace | None = None
         self._faults = FaultLog(_log)
         self._given_up: Usage | None = None
+        self._free_areas: list[_Area] = []
         self._waiting: deque[threading.Thread] = deque()
         self._open(Usage())
 
@@ -76,8 +89,11 @@ class Link:
             if not result.complete:
                 return usage.reasons.append(f"the restore ended early: {result.shortfall.name}")
 
-    def publish(self, keys: list[bytes], export: Callable[[range], Bytes], usage: Usage) -> None:
-        """Exports the segments that the daemon lacks, and stores them in the background."""
+    def publish(self, keys: list[bytes], export: Export, usage: Usage) -> None:
+        """Exports the segments that the daemon lacks, and leaves their last batch in progress.
+
+        The daemon copies from one shared area while `export` fills the other.
+        """
         if not (space := self._open(usage)):
             return
         hit = self._client.probe(space, keys, timeout=self._settings.lookup_timeout)
@@ -86,11 +102,12 @@ class Link:
         deadline = Deadline(self._settings.transfer_timeout)
         gaps: list[Outcome] = []
 
-        def store(batch: range, rows: Bytes) -> None:
+        def send(batch: range, area: _Area) -> None:
             if gaps:  # Nothing after a gap could be reached.
-                return
-            sources = [Segment(*pair) for pair in zip(batch, rows, strict=True)]
-            result = self._client.store(space, keys, sources, timeout=deadline.left)
+                return self._free_areas.append(area)
+            places = [Placement(each, area.region, [row]) for row, each in enumerate(batch)]
+            result = self._client.publish(space, keys, places, timeout=deadline.left).result()
+            self._free_areas.append(area)
             usage.published_tokens += result.count(Outcome.STORED) * self.spec.tokens_per_segment
             gaps.extend(outcome for outcome in result.outcomes if outcome in GAPS)
             if result.error:
@@ -99,24 +116,34 @@ class Link:
                 usage.reasons.append(f"the publish ended early: {gaps[0].name}")
 
         for batch in self._batches(range(hit.length, len(keys))):
-            if not self._wait(_MOST_WAITING_TASKS, deadline):
-                return usage.reasons.append("the publish ended early: the daemon is too slow")
+            self._wait(1)
             if gaps:
                 return
-            self._later(functools.partial(store, batch, export(batch)))
+            area = self._free_areas.pop() if self._free_areas else self._new_area()
+            export(batch, area.rows[: len(batch)])
+            self._later(functools.partial(send, batch, area))
 
     def report(self, **fields: Any) -> None:
         space, timeout = self._space, self._settings.lookup_timeout
-        if space and self._wait(_MOST_WAITING_TASKS, Deadline(0)):
+        self._waiting = deque(filter(threading.Thread.is_alive, self._waiting))
+        if space and len(self._waiting) < _MOST_WAITING_TASKS:
             report = RequestReport(namespace=space, **fields)
             self._later(functools.partial(self._client.report, report, timeout))
 
     def flush(self) -> None:
-        self._wait(0, Deadline(self._settings.transfer_timeout))
+        self._wait(0)
 
     def close(self) -> None:
         self.flush()
         self._client.close()
+
+    def _new_area(self) -> _Area:
+        try:
+            rows = shared_array((self._batch, self._segment_bytes), np.uint8)
+            timeout = self._settings.lookup_timeout
+            return _Area(rows, self._client.register_paged([rows], timeout=timeout))
+        except (CacheError, OSError) as error:
+            raise Uncacheable(f"no memory can be shared with the daemon: {error}") from None
 
     def _open(self, usage: Usage) -> Namespace | None:
         if usage is self._given_up:
@@ -156,11 +183,8 @@ class Link:
         thread.start()
         self._waiting.append(thread)
 
-    def _wait(self, most: int, deadline: Deadline) -> bool:
-        """Returns whether at most so many tasks are left."""
+    def _wait(self, most: int) -> None:
+        """Until at most so many tasks are left. Each task has a deadline of its own."""
         while len(self._waiting) > most:
-            self._waiting[0].join(deadline.left)
-            if self._waiting[0].is_alive():
-                return False
+            self._waiting[0].join()
             self._waiting.popleft()
-        return True

@@ -48,9 +48,9 @@ class Memory:
         if llama_cpp.llama_memory_seq_pos_max(self._memory, _SPARE) >= 0:
             raise Uncacheable(f"the program uses sequence {_SPARE}, which kvtier needs")
 
-    def export(self, positions: range) -> Bytes:
-        """One row for each of these segments."""
-        return self._export(positions, self._step, self.segment_bytes)
+    def export(self, positions: range, rows: Bytes) -> None:
+        """Fills one row for each of these segments."""
+        self._export(positions, self._step, rows)
 
     def cut(self, length: int) -> None:
         if length:
@@ -68,8 +68,8 @@ class Memory:
             finally:
                 llama_cpp.llama_memory_seq_rm(self._memory, _SPARE, -1, -1)
 
-    def _export(self, positions: range, step: int, size: int) -> Bytes:
-        rows = np.empty((len(positions), size), np.uint8)
+    def _export(self, positions: range, step: int, rows: Bytes) -> Bytes:
+        size = rows.shape[1]
         with self._unwatched(), self._parked():
             for position, row in zip(positions, rows, strict=True):
                 self._show(position * step, (position + 1) * step)
@@ -116,12 +116,12 @@ class Memory:
         with self._parked():
             self._show(0, half)
             half_bytes = self._size()
-        before = self._export(range(1), _PROBE_TOKENS, whole)
-        halves = self._export(range(2), half, half_bytes)
+        before = self._export(range(1), _PROBE_TOKENS, np.zeros((1, whole), np.uint8))
+        halves = self._export(range(2), half, np.zeros((2, half_bytes), np.uint8))
         llama_cpp.llama_memory_clear(self._memory, True)
         for data in halves:
             self.append(data)
-        if not np.array_equal(self._export(range(1), _PROBE_TOKENS, whole), before):
+        if not np.array_equal(self._export(range(1), _PROBE_TOKENS, np.zeros_like(before)), before):
             raise Uncacheable("this model's KV does not survive being copied in ranges")
         token_bytes = (whole - half_bytes) // half
         return hashlib.sha256(before.data).hexdigest(), half_bytes + token_bytes * (

@@ -1,7 +1,7 @@
 """Turns kvtier on for a Llama, and follows that Llama's requests.
 
 A context cannot be read while it decodes. So KV is exported in the caller's thread once a request
-has ended, and another thread stores it. No token waits for either.
+has ended, and the daemon copies it meanwhile. No token waits for either.
 
 The hooks are on the class, because hooks on the object would form a cycle, and `del llm` would no
 longer free the model. They leave alone any Llama that has not been attached.
@@ -102,7 +102,7 @@ class PrefixCache:
         self.close()
 
     def flush(self) -> None:
-        """Returns when the daemon has all that was computed so far, or after `transfer_timeout`."""
+        """Returns when the daemon has all that was computed so far, or has failed to take it."""
         self._publish()
         if self._context:
             self._context.link.flush()

@@ -7,6 +7,7 @@ import threading
 import weakref
 
 import llama_cpp
+import numpy as np
 import pytest
 from llama_rig import STEP, answer, load, prompt_of
 from support import damage, eventually
@@ -45,7 +46,14 @@ def before_call(number, name, action):
 @pytest.mark.parametrize("fault", ["kill", "freeze"])
 @pytest.mark.parametrize(
     ("call", "number", "restored"),
-    [("acquire", 1, 0), ("restore", 1, 0), ("restore", 2, 3), ("probe", 1, 8), ("store", 2, 8)],
+    [
+        ("acquire", 1, 0),
+        ("restore", 1, 0),
+        ("restore", 2, 3),
+        ("probe", 1, 8),
+        ("register_paged", 1, 8),
+        ("publish", 2, 8),
+    ],
 )
 def test_a_daemon_that_dies_or_hangs_in_a_request_changes_no_answer(
     attached, serve, daemon, expected, fault, call, number, restored
@@ -99,11 +107,12 @@ def test_caching_goes_on_after_an_operator_drops_the_kv(attached, daemon, expect
 def test_a_damaged_segment_shortens_the_hit_and_is_stored_again(attached, serve, daemon, expected):
     llm, cache = attached()
     answer(llm, PROMPT)
-    (fifth,) = cache._context._memory.export(range(4, 5))
+    fifth = np.zeros((1, cache._context._memory.segment_bytes), np.uint8)
+    cache._context._memory.export(range(4, 5), fifth)
     llm.close()
     daemon.command("flush")
     daemon.kill()
-    damage(daemon.ssd_dir, fifth[20_000:21_000].tobytes())
+    damage(daemon.ssd_dir, fifth[0, 20_000:21_000].tobytes())
     daemon.start()
     result, usage = serve(PROMPT)
     assert result == expected and "DAMAGED" in usage.reasons[0]

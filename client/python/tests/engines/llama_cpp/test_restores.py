@@ -135,9 +135,8 @@ def test_a_full_context_is_published_and_restored(serve, model_of):
     assert result == answer(load(path, n_ctx=512), prompt, 1) and usage.restored_tokens == 448
 
 
-def test_a_prefix_of_many_transfers_is_restored(start_daemon, serve, model, monkeypatch):
+def test_a_prefix_of_many_transfers_is_restored(serve, model, monkeypatch):
     monkeypatch.setattr("kvtier.llama_cpp._link._BATCH_BYTES", 200_000)
-    monkeypatch.setattr("kvtier.llama_cpp._link._MOST_WAITING_TASKS", 1)
     prompt = prompt_of(1500)
     assert serve(prompt)[1].published_tokens == 1472
     result, usage = serve(prompt)

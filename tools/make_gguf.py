@@ -74,8 +74,14 @@ def make_random(
     width: int = 128,
     seed: int = 0,
     tensors_per_file: int = 0,
+    experts: int = 0,
+    long_rope_from: int = 0,
 ) -> None:
-    """`tensors_per_file` splits the model into files named OUT-00001-of-0000N.gguf."""
+    """`tensors_per_file` splits the model into files named OUT-00001-of-0000N.gguf.
+
+    A llama may be a mixture of `experts`. In a context larger than `long_rope_from`, the slowest
+    frequency of its rope changes, which the first few tokens do not feel.
+    """
     writer = gguf.GGUFWriter(out, architecture, split_max_tensors=tensors_per_file)
     writer.add_name(f"random {architecture}")
     writer.add_block_count(layers)
@@ -94,6 +100,15 @@ def make_random(
     elif architecture == "lfm2":
         writer.add_head_count_kv([n % 2 * width // RANDOM_HEAD for n in range(layers)])
         writer.add_shortconv_l_cache(3)
+    if experts:
+        writer.add_expert_count(experts)
+        writer.add_expert_used_count(2)
+    if long_rope_from:
+        writer.add_rope_scaling_type(gguf.RopeScalingType.LONGROPE)
+        writer.add_rope_scaling_orig_ctx_len(long_rope_from)
+        for name, slowest in {"short": 100, "long": 10}.items():
+            factors = np.array([1] * (RANDOM_HEAD // 2 - 1) + [slowest], np.float32)
+            writer.add_tensor(f"rope_factors_{name}.weight", factors)
     writer.add_tokenizer_model("llama")
     writer.add_token_list(["<unk>", "<s>", "</s>", *(f"<0x{n:02X}>" for n in range(256))])
     kinds = gguf.TokenType
@@ -102,7 +117,7 @@ def make_random(
     last_norm = "token_embd_norm" if architecture == "lfm2" else "output_norm"
     shapes = {"token_embd.weight": (RANDOM_VOCABULARY, width), f"{last_norm}.weight": (width,)}
     for layer in range(layers):
-        for name, shape in _layer_shapes(architecture, layer, width).items():
+        for name, shape in _layer_shapes(architecture, layer, width, experts).items():
             shapes[f"blk.{layer}.{name}"] = shape
     random = np.random.default_rng(seed)
     for name, shape in shapes.items():
@@ -125,7 +140,7 @@ def make_random_lora(out: Path, width: int = 128, seed: int = 0) -> None:
     _finish(writer)
 
 
-def _layer_shapes(architecture: str, layer: int, width: int) -> Shapes:
+def _layer_shapes(architecture: str, layer: int, width: int, experts: int) -> Shapes:
     norm, square, wide = (width,), (width, width), 2 * width
     if architecture == "mamba":
         return {
@@ -142,6 +157,10 @@ def _layer_shapes(architecture: str, layer: int, width: int) -> Shapes:
         }
     shapes: Shapes = {"attn_norm": norm, "ffn_norm": norm, "ffn_down": (width, wide)}
     shapes |= {"ffn_gate": (wide, width), "ffn_up": (wide, width)}
+    if experts:
+        for name in ("ffn_down", "ffn_gate", "ffn_up"):
+            shapes[f"{name}_exps"] = (experts, *shapes.pop(name))
+        shapes["ffn_gate_inp"] = (experts, width)
     if architecture == "lfm2" and layer % 2 == 0:
         shapes |= {"shortconv.conv": (width, 3), "shortconv.in_proj": (3 * width, width)}
         shapes |= {"shortconv.out_proj": square}

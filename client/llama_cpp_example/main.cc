@@ -24,7 +24,7 @@ constexpr llama_seq_id kReal = 0, kSpare = 1;
 
 std::string DigestOfFile(const char* path) {
   std::ifstream file(path, std::ios::binary);
-  if (!file) Fail("the model or libllama cannot be read again");
+  if (!file) Fail("the model or a library cannot be read again");
   std::vector<char> piece(1 << 20);
   XXH64_hash_t digest = 0;
   while (file.read(piece.data(), std::ssize(piece)).gcount() > 0)
@@ -32,13 +32,23 @@ std::string DigestOfFile(const char* path) {
   return std::to_string(digest);
 }
 
+// A version misses patches and compiler flags. Each of these texts lies in one library's file.
+std::string DigestOfBuild() {
+  std::string digest;
+  ggml_backend_dev_t cpu = ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU);
+  for (const char* text : {llama_version(), ggml_version(), ggml_backend_dev_name(cpu)}) {
+    Dl_info library{};
+    dladdr(text, &library);
+    digest += DigestOfFile(library.dli_fname) + ' ';
+  }
+  return digest;
+}
+
 // Everything that changes the KV. If you set rope options, overrides or adapters, add them.
 kvtier::NamespaceSpec Describe(const char* model_path, const llama_context_params& params) {
-  Dl_info libllama{};
-  dladdr(llama_version(), &libllama);  // The text lies in the library's file.
   return {.model = "llama.cpp example",
           .engine = "llama.cpp",
-          .engine_format = DigestOfFile(libllama.dli_fname) + llama_print_system_info(),
+          .engine_format = DigestOfBuild() + llama_print_system_info(),
           .weights = DigestOfFile(model_path),
           .key_dtype = ggml_type_name(params.type_k),
           .value_dtype = ggml_type_name(params.type_v),
@@ -96,8 +106,9 @@ int main(int argc, char** argv) {
   if (!context) Fail("llama.cpp cannot load this model");
   // With only full attention, a partial save has nothing but its header of 8 bytes.
   if (llama_state_seq_get_size_ext(context, kReal, LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY) > 8 ||
+      !llama_get_causal_attn(context) || llama_model_has_encoder(model.get()) ||
       llama_model_meta_val_str(model.get(), "split.count", nullptr, 0) >= 0)
-    Fail("this example takes a model in one file, without window or recurrent layers");
+    Fail("this example takes a causal decoder in one file, without window or recurrent layers");
 
   const llama_vocab* vocab = llama_model_get_vocab(model.get());
   std::vector<llama_token> tokens(params.n_ctx - kAnswerTokens);
@@ -117,7 +128,9 @@ int main(int argc, char** argv) {
   for (int done = static_cast<int>(restored) * kStep; done < count + kAnswerTokens;) {
     if (done == std::ssize(tokens)) {
       tokens.push_back(llama_sampler_sample(sampler.get(), context, -1));
-      std::cout << tokens.back() << ' ';
+      char text[256];
+      const int size = llama_token_to_piece(vocab, tokens.back(), text, sizeof(text), 0, true);
+      std::cout.write(text, std::max(size, 0));
     }
     const int length = std::min(kStep, static_cast<int>(tokens.size()) - done);
     if (llama_decode(context, llama_batch_get_one(&tokens[done], length))) Fail("a decode failed");

@@ -88,11 +88,12 @@ class CachedContext:
     def _restore(self, llm: Any, prompt: list[int], usage: Usage) -> list[Sequence[int]]:
         """Returns the rest of the prompt, in the pieces in which to compute it."""
         start, began = llm.n_tokens, time.perf_counter()
-        passes = Passes(start, len(prompt), llm.n_batch, llm.context_params.n_ubatch)
+        passes = Passes(llm, start, len(prompt))
         try:
             self._append_hit(llm, prompt, passes, usage)
         except Uncacheable as reason:
             self._note(reason, usage)
+        llm.n_tokens = passes.resume_at(llm.n_tokens)  # Llama.eval drops the KV beyond it.
         if llm.n_tokens == start:
             return [prompt[start:]]
         usage.restored_tokens = max(0, llm.n_tokens - start)
@@ -122,7 +123,6 @@ class CachedContext:
                 self._watched.tokens += prompt[first:end]
                 llm.input_ids[first:end] = prompt[first:end]
                 llm.n_tokens = end
-        llm.n_tokens = passes.resume_at(llm.n_tokens)  # Llama.eval drops the KV beyond it.
 
     def _keys(self, tokens: list[int]) -> list[bytes]:
         self._files.check()

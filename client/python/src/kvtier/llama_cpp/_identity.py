@@ -61,5 +61,6 @@ class Identity:
             extras={
                 "kv_overrides": digest_json(sorted((llm.kv_overrides or {}).items())),
                 "probe": memory.fingerprint,
+                "adapters_of_probe": memory.watched.adapters().hex(),
             },
         )

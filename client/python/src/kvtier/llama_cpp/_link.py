@@ -120,7 +120,11 @@ class Link:
             if gaps:
                 return
             area = self._free_areas.pop() if self._free_areas else self._new_area()
-            export(batch, area.rows[: len(batch)])
+            try:
+                export(batch, area.rows[: len(batch)])
+            except BaseException:
+                self._free_areas.append(area)
+                raise
             self._later(functools.partial(send, batch, area))
 
     def report(self, **fields: Any) -> None:

@@ -93,8 +93,13 @@ class Memory:
 
     @contextlib.contextmanager
     def _unwatched(self) -> Iterator[None]:
+        """An interrupt may leave the sequence half edited, so then its tokens stay unknown."""
         tokens, self.watched.tokens = self.watched.tokens, []
-        yield
+        try:
+            yield
+        except Uncacheable:
+            self.watched.tokens = tokens
+            raise
         self.watched.tokens = tokens
 
     def _probe(self, llm: Any) -> tuple[str, int]:
@@ -124,9 +129,8 @@ class Memory:
         if not np.array_equal(self._export(range(1), _PROBE_TOKENS, np.zeros_like(before)), before):
             raise Uncacheable("this model's KV does not survive being copied in ranges")
         token_bytes = (whole - half_bytes) // half
-        return hashlib.sha256(before.data).hexdigest(), half_bytes + token_bytes * (
-            self._step - half
-        )
+        segment_bytes = half_bytes + token_bytes * (self._step - half)
+        return hashlib.sha256(before.data).hexdigest(), segment_bytes
 
     def _size(self) -> int:
         return int(llama_cpp.llama_state_seq_get_size(self._ctx, _REAL))

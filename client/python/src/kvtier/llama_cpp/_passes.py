@@ -2,19 +2,24 @@
 
 llama.cpp cuts a prefill into passes, and picks its kernels, which round differently, by the length
 of a pass. So the passes after a restore end where they would have ended without it. The first of
-them is shortened only as far as leaves it with the same kernels.
+them is shortened only as far as leaves it with the same kernels. In a mixture of experts it stays
+whole, because each expert's kernel depends on how many of the pass's tokens are routed to it.
 """
 
 from bisect import bisect_right
+from typing import Any
 
 _LEAST_TOKENS = 64  # The CPU's flash attention has another kernel for shorter passes.
 _ROW_GROUP = 16  # Matrix products take rows in groups, and leftover rows through another kernel.
 
 
 class Passes:
-    """Those in which `Llama.eval` would compute the tokens from `start` to `end`."""
+    """Those in which `llm.eval` would compute the tokens from `start` to `end`."""
 
-    def __init__(self, start: int, end: int, n_batch: int, n_ubatch: int) -> None:
+    def __init__(self, llm: Any, start: int, end: int) -> None:
+        n_batch, n_ubatch = llm.n_batch, llm.context_params.n_ubatch
+        experts = llm.metadata.get(f"{llm.metadata['general.architecture']}.expert_count", 0)
+        self._least_tokens = n_ubatch if int(experts) else _LEAST_TOKENS
         self._edges = [
             edge
             for batch in range(start, end, n_batch)
@@ -28,7 +33,7 @@ class Passes:
             return available
         index = bisect_right(self._edges, min(available, self._edges[-1] - 1))
         first, end = self._edges[index - 1 : index + 1]
-        skipped = max(0, min(available, end - _LEAST_TOKENS) - first)
+        skipped = max(0, min(available, end - self._least_tokens) - first)
         return first + skipped // _ROW_GROUP * _ROW_GROUP
 
     def ends_after(self, position: int) -> list[int]:

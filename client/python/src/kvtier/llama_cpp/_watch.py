@@ -40,12 +40,14 @@ class Watched:
     """Each adapter's digest, or why it has none, and its scale. None until a call sets them."""
     control_vector: bytes = b""
     control_layers: tuple[int, int] | None = None
-    strange_call: str | None = None
+    is_watched_from_start: bool = False
+    unknown_state: str | None = None
+    """Why it is no longer known what the context computes."""
 
     def adapters(self) -> bytes:
         """A digest of what is applied to the model now. Raises Uncacheable if that is unknown."""
-        if self.strange_call:
-            raise Uncacheable(f"{self.strange_call} has changed what this context computes")
+        if self.unknown_state:
+            raise Uncacheable(self.unknown_state)
         fields: list[tuple[str, str | bytes]] = []
         for lora, scale in self.loras or ():
             if isinstance(lora, Uncacheable):
@@ -54,6 +56,14 @@ class Watched:
         if self.control_layers:
             fields += [("control", self.control_vector), ("layers", str(self.control_layers))]
         return digest_fields(fields)
+
+    def note_adapter_call(self) -> None:
+        """Only the probe in the namespace stands for adapters that were set unseen."""
+        if not self.is_watched_from_start:
+            self.unknown_state = (
+                "the adapters of a model that was loaded before kvtier.llama_cpp was imported have "
+                "been changed; import it first"
+            )
 
 
 model_loads: dict[int, Load] = {}
@@ -131,7 +141,7 @@ def install() -> None:
     @_after("llama_init_from_model")
     def context_made(_: str, ctx: int | None, *__: Any) -> None:
         if ctx:  # It may have the address of one that was freed.
-            _contexts.pop(llama_cpp.llama_get_memory(ctx), None)
+            _contexts[llama_cpp.llama_get_memory(ctx)] = Watched(is_watched_from_start=True)
 
     @_after("llama_set_adapters_lora")
     def loras_set(_: str, __: int, ctx: Any, loras: Any, count: Any, scales: Any) -> None:
@@ -143,6 +153,7 @@ def install() -> None:
         factors = ctypes.cast(scales, ctypes.POINTER(ctypes.c_float))
         now = [(_loras.get(handles[n], unknown), factors[n]) for n in range(_plain(count))]
         context = watched(ctx)
+        context.note_adapter_call()
         if now != (context.loras or []):
             context.tokens = []
         context.loras = now
@@ -153,6 +164,7 @@ def install() -> None:
             return
         count, width, first, last = map(_plain, numbers)
         context = watched(ctx)
+        context.note_adapter_call()
         before = context.control_vector, context.control_layers
         context.control_layers = None
         if address := _address(data):
@@ -165,7 +177,7 @@ def install() -> None:
 
     @_after("llama_set_causal_attn", "llama_set_warmup", "llama_opt_init")
     def mode_changed(name: str, _: Any, ctx: Any, *__: Any) -> None:
-        watched(ctx).strange_call = name
+        watched(ctx).unknown_state = f"{name} has changed what this context computes"
 
     @_after("llama_memory_seq_rm")
     def removed(_: str, __: bool, memory: Any, sequence: Any, start: Any, ___: Any) -> None:

@@ -22,6 +22,14 @@ def load(path, **options):
     return llama_cpp.Llama(str(path), **defaults | options)
 
 
+def quantize(path, out, kind):
+    """With llama.cpp's own quantiser, which has the types that most published models use."""
+    params = llama_cpp.llama_model_quantize_default_params()
+    params.ftype, params.nthread = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}"), 1
+    assert llama_cpp.llama_model_quantize(bytes(path), bytes(out), params) == 0
+    return out
+
+
 def prompt_of(length, seed=0):
     return np.random.default_rng(seed).integers(3, RANDOM_VOCABULARY, length).tolist()
 

@@ -1,6 +1,7 @@
 """The C++ example builds against the installed client, and restores what it published."""
 
 import os
+import shutil
 import subprocess
 import sys
 
@@ -21,8 +22,8 @@ def example(tmp_path_factory):
     return work / "llama-cpp-example"
 
 
-def run(example, model, daemon):
-    env = {**os.environ, "KVTIER_RUNTIME_DIR": str(daemon.runtime_dir)}
+def run(example, model, daemon, **env):
+    env = {**os.environ, "KVTIER_RUNTIME_DIR": str(daemon.runtime_dir), **env}
     return subprocess.run([example, model, "0123456789" * 50], env=env, capture_output=True)
 
 
@@ -30,11 +31,11 @@ def test_logits_are_equal_without_a_daemon_and_from_ram_and_ssd(example, model, 
     def lines(path=model):
         ran = run(example, path, daemon)
         assert ran.returncode == 0, ran.stderr
-        return ran.stdout.decode().splitlines()
+        return ran.stdout.decode("latin-1").rsplit("\n", 3)[:3]
 
     daemon.kill()
     *expected, summary = lines()
-    assert len(expected[0].split()) == 16 and summary == "restored 0 segments, published 0"
+    assert len(expected[0]) >= 16 and summary == "restored 0 segments, published 0"
     daemon.start()
     assert lines() == [*expected, "restored 0 segments, published 8"]
     assert lines() == [*expected, "restored 7 segments, published 0"]
@@ -43,6 +44,15 @@ def test_logits_are_equal_without_a_daemon_and_from_ram_and_ssd(example, model, 
     assert lines() == [*expected, "restored 7 segments, published 0"]
     *other, summary = lines(model_of(seed=1))
     assert other != expected and summary == "restored 0 segments, published 8"
+
+
+def test_other_kernels_miss(example, model, daemon, tmp_path):
+    libraries = shutil.copytree(f"{sys.prefix}/llama/lib", tmp_path / "lib", symlinks=True)
+    run(example, model, daemon)
+    assert b"restored 7" in run(example, model, daemon, LD_LIBRARY_PATH=libraries).stdout
+    with open(libraries / "libggml-cpu.so", "ab") as library:
+        library.write(b"patched")
+    assert b"restored 0" in run(example, model, daemon, LD_LIBRARY_PATH=libraries).stdout
 
 
 @pytest.mark.parametrize("architecture", ["gemma2", "mamba", "lfm2"])

@@ -130,6 +130,9 @@ def test_a_segment_that_the_engine_refuses_is_computed(attached, serve, model, e
     with wrapped(llama_cpp, "llama_state_seq_set_data", truncated):
         assert answer(llm, PROMPT) == expected
     assert cache.usage.restored_tokens == 0 and "refused" in cache.usage.reasons[0]
+    answer(llm, PROMPT[:10] + prompt_of(200, seed=1))  # A server never resets its context.
+    cache.flush()
+    assert cache.usage.published_tokens == 3 * STEP
 
 
 def test_a_prompt_larger_than_the_cache_keeps_its_head(start_daemon, serve, model_of):

@@ -14,6 +14,7 @@ import kvtier.llama_cpp
 
 PROMPT = prompt_of(300)
 HIT = 224
+Q4 = llama_cpp.GGML_TYPE_Q4_0
 
 
 @pytest.mark.parametrize(
@@ -44,6 +45,15 @@ def test_an_override_that_only_long_prompts_feel_misses(serve, model_of):
     first, _ = serve(PROMPT, path)
     result, usage = serve(PROMPT, path, **options)
     assert usage.restored_tokens == 0 and result != first
+
+
+def test_a_context_size_that_selects_other_rope_factors_misses(serve, model_of):
+    path, prompt = model_of(long_rope_from=1024), prompt_of(1000)
+    options = {"flash_attn": True, "type_k": Q4, "type_v": Q4}  # The hardest for the probe to tell.
+    short, _ = serve(prompt, path, n_ctx=1024, **options)
+    result, usage = serve(prompt, path, n_ctx=2048, **options)
+    assert usage.restored_tokens == 0 and result != short
+    assert serve(prompt, path, n_ctx=4096, **options)[1].restored_tokens
 
 
 def test_a_setting_in_the_environment_that_changes_kv_misses(serve, monkeypatch):
@@ -163,6 +173,29 @@ def test_programs_share_kv_unless_their_builds_differ(daemon, serve, model, tmp_
     assert restored_by_a_program(daemon, model, LLAMA_CPP_LIB_PATH=str(libraries)) == 0
     serve(PROMPT, lora_path=str(lora), lora_scale=0.3)
     assert restored_by_a_program(daemon, model, lora) == HIT
+
+
+LATE_IMPORT = """
+import sys, llama_cpp
+llm = llama_cpp.Llama(sys.argv[1], n_threads=1, n_threads_batch=1, verbose=False)
+llama_cpp.llama_set_adapter_lora(
+    llm.ctx, llama_cpp.llama_adapter_lora_init(llm.model, sys.argv[2].encode()), 1
+)
+import kvtier.llama_cpp
+cache = kvtier.llama_cpp.attach(llm, runtime_dir=sys.argv[3])
+llm("a" * 300, max_tokens=1)
+cache.flush()
+assert cache.usage.published_tokens
+llama_cpp.llama_set_adapters_lora(llm.ctx, None, 0, None)
+llm.reset()
+llm("a" * 300, max_tokens=1)
+assert not cache.usage.restored_tokens and "import it first" in cache.usage.reasons[0]
+"""
+
+
+def test_kv_of_an_unseen_adapter_is_not_restored_once_it_is_removed(daemon, model, tmp_path):
+    make_random_lora(lora := tmp_path / "lora.gguf")
+    subprocess.run([sys.executable, "-c", LATE_IMPORT, model, lora, daemon.runtime_dir], check=True)
 
 
 def test_an_untested_release_of_the_engine_is_left_alone(attached, monkeypatch):

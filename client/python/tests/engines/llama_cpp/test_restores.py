@@ -1,8 +1,9 @@
 """A restore gives the logits of an uninterrupted run without kvtier, bit for bit."""
 
 import llama_cpp
+import numpy as np
 import pytest
-from llama_rig import STEP, answer, last_logits, load, prompt_of
+from llama_rig import STEP, answer, last_logits, load, prompt_of, quantize
 
 from kvtier import Tier
 
@@ -53,6 +54,38 @@ def test_logits_are_equal_wherever_the_prompt_ends(attached, model_of, weight_ty
         plain.reset()
         assert answer(llm, text[:length], 2) == answer(plain, text[:length], 2), length
         assert cache.usage.restored_tokens > length - STEP - 16
+
+
+@pytest.mark.parametrize(("experts", "restored"), [(0, 448), (16, 256)])
+def test_logits_are_equal_with_k_quants_and_experts(serve, model_of, tmp_path, experts, restored):
+    """An expert's kernel depends on how many tokens of the pass are routed to it."""
+    path = model_of(width=256, experts=experts, layers=4)
+    path = quantize(path, tmp_path / "model.gguf", "Q5_K_M" if experts else "Q4_K_M")
+    prompt, options = prompt_of(512), {"n_ubatch": 256}
+    expected, _ = serve(prompt, path, **options)
+    result, usage = serve(prompt, path, **options)
+    assert result == expected == answer(load(path, **options), prompt)
+    assert usage.restored_tokens == restored
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma2"])
+def test_random_requests_with_restarts_give_equal_logits(attached, daemon, model_of, architecture):
+    """Prompts branch off one another, so restores land in contexts that were cut and extended."""
+    path, random = model_of(architecture), np.random.default_rng(0)
+    plain, (llm, cache) = load(path, n_ctx=1024), attached(path, n_ctx=1024)
+    prompts, extended = [prompt_of(1000)], 0
+    for number in range(1, 40):
+        # A pass of one token rounds differently, so every prompt's length and branch are even.
+        prompt = prompts[random.integers(len(prompts))][: 2 * random.integers(50, 500)]
+        prompt += prompt_of(2 * random.integers((1002 - len(prompt)) // 2), seed=number)
+        prompts.append(prompt)
+        if number % 13 == 0:
+            daemon.command("flush")
+            daemon.start()
+        assert answer(llm, prompt, 2) == answer(plain, prompt, 2), number
+        cache.flush()
+        extended += bool(cache.usage.live_tokens and cache.usage.restored_tokens)
+    assert extended > 5 and cache.usage.reasons == []
 
 
 def test_a_real_model_gives_equal_logits_and_a_sensible_answer(serve, smollm):

@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 
 import llama_cpp
 import numpy as np
+import numpy.typing as npt
 from timing import ROOT, add_bin_dir, positive, spread
 
 import kvtier.llama_cpp
@@ -32,30 +33,39 @@ KVTIER, SLOT, DISK = "kvtier", "llama.cpp's slot file", "llama-cpp-python's disk
 MIB = 1 << 20
 
 
+Cost = npt.NDArray[np.float64]
+"""Seconds on the clock; CPU seconds, which other programs disturb less, of process and thread."""
+WALL, CPU, THREAD = range(3)
+
+
+def now() -> Cost:
+    return np.array([time.perf_counter(), time.process_time(), time.thread_time()])
+
+
 class Run(NamedTuple):
     tokens: list[int]
-    step_seconds: list[float]
+    steps: list[Cost]
     """The first is the time to the first token."""
-    seconds: float
+    whole: Cost
     """Until the call returned, so with kvtier's export."""
     first_logits: bytes
 
 
 def generate(llm: Any, prompt: list[int], count: int) -> Run:
-    tokens, logits, times = [], b"", [time.perf_counter()]
+    tokens, logits, times = [], b"", [now()]
     with contextlib.closing(llm.generate(prompt, temp=0)) as steps:
         for token in itertools.islice(steps, count):
-            times.append(time.perf_counter())
+            times.append(now())
             tokens.append(token)
             address = llama_cpp.llama_get_logits_ith(llm.ctx, -1)
             logits = logits or ctypes.string_at(address, 4 * llm.n_vocab())
-    return Run(tokens, np.diff(times).tolist(), time.perf_counter() - times[0], logits)
+    return Run(tokens, list(np.diff(times, axis=0)), now() - times[0], logits)
 
 
-def timed(work: Callable[..., object], *arguments: Any) -> float:
-    began = time.perf_counter()
+def timed(work: Callable[..., object], *arguments: Any) -> Cost:
+    began = now()
     work(*arguments)
-    return time.perf_counter() - began
+    return now() - began
 
 
 def require(condition: object, what: str) -> None:
@@ -107,77 +117,99 @@ class Bench:
         require(len(text) > 2 * options.tokens, "the manual is too short for this prompt")
         self._text: list[int] = text
         self._prompt = self._text[: options.tokens]
-        self._llm, self._cache = self._attached()
+        self._llm = self._load()
 
     def close(self) -> None:
         self._llm.close()
 
     def first_token(self) -> None:
-        seconds: defaultdict[str, list[float]] = defaultdict(list)
+        costs: defaultdict[str, list[Cost]] = defaultdict(list)
+        parts: defaultdict[str, list[float]] = defaultdict(list)
         for number in range(self._options.rounds):
             self._daemon.command("clear", "--yes")
+            self._llm.close()
+            self._plain, self._llm = self._load(), self._load()
+            self._attach()
             runs = {}
             for llm in (self._plain, self._llm)[:: -1 if number % 2 else 1]:
-                llm.reset()
                 runs[llm] = generate(llm, self._prompt, 1)
                 self._settle()
             cold, miss, usage = runs[self._plain], runs[self._llm], self._cache.usage
             require(usage.published_tokens and not usage.restored_tokens, f"a miss: {usage}")
-            seconds["cold"].append(cold.seconds)
-            seconds["miss"].append(miss.step_seconds[0])
-            seconds["miss, with its export"].append(miss.seconds)
-            seconds["of which outside llama.cpp's prefill"].append(
-                miss.seconds - usage.prefill_seconds
+            require(miss.first_logits == cold.first_logits, "the logits of a miss differ")
+            costs["cold"].append(cold.whole)
+            costs["miss"].append(miss.steps[0])
+            costs["miss, with its export"].append(miss.whole)
+            parts["a miss, outside llama.cpp's prefill"].append(
+                miss.whole[WALL] - usage.prefill_seconds
             )
 
             self._llm.close()
             self._daemon.start()
-            self._llm, self._cache = self._attached()
+            self._llm = self._load()
+            attaching = timed(self._attach)
             hit, usage = generate(self._llm, self._prompt, 1), self._cache.usage
             require(list(usage.hit_tokens_by_tier) == [kvtier.Tier.SSD], f"a hit: {usage}")
-            require(hit.first_logits == cold.first_logits, "the logits differ")
-            seconds[f"{KVTIER}, from SSD after kill -9"].append(hit.step_seconds[0])
-            seconds["of which the restore"].append(usage.import_seconds)
-            for name, time_taken in self._own_first_tokens():
-                seconds[f"{name}, from SSD"].append(time_taken)
+            require(hit.first_logits == cold.first_logits, "the logits of a hit differ")
+            costs[f"{KVTIER}, from SSD after kill -9"].append(hit.steps[0])
+            parts[f"a hit, restoring {usage.restored_tokens} tokens"].append(usage.import_seconds)
+            for name, cost in self._own_first_tokens():
+                costs[f"{name}, from SSD"].append(cost)
+            costs["attach, once for each process"].append(attaching)
 
-        print(f"\nFirst token of {len(self._prompt)}: seconds; ratio to the round's cold run")
-        print("Targets: 1.02 for a miss, and 0.05 for kvtier from SSD")
-        for name, values in seconds.items():
-            ratios = [value / cold for value, cold in zip(values, seconds["cold"], strict=True)]
-            print(f"  {name:42}{spread(values):28}{spread(ratios)}")
+        print(
+            f"\nFirst token of {len(self._prompt)}: seconds; their ratio to the round's cold run;"
+        )
+        print("that of CPU seconds. Targets: 1.02 for a miss, and 0.05 for kvtier from SSD")
+        colds = np.array(costs["cold"])
+        for name, each in costs.items():
+            _print_row(name, np.array(each)[:, WALL], *(each / colds).T[[WALL, CPU]])
+        for name, seconds in parts.items():
+            _print_row(name, seconds, seconds / colds[:, WALL])
 
     def decode(self) -> None:
-        """Each block decodes right after a request whose whole context was new to the daemon."""
+        """One Llama decodes while another in its process publishes a context that is all new."""
         whole = len(self._prompt) // SEGMENT_TOKENS * SEGMENT_TOKENS
         prompt = self._prompt[:whole]
 
-        def start_writing() -> kvtier.llama_cpp.Usage:
+        def open_request() -> Any:
+            """Closing it starts the publish."""
             self._daemon.command("clear", "--yes")
             self._llm.n_tokens = whole - 1  # One token then completes the last segment anew.
-            generate(self._llm, prompt, 1)
-            return self._cache.usage
+            next(request := self._llm.generate(prompt, temp=0))
+            return request
 
-        start_writing()
-        write_seconds = timed(self._settle)
-        step = statistics.median(generate(self._plain, prompt, 5).step_seconds)
-        count = min(math.ceil(write_seconds / step), SEGMENT_TOKENS - 1)
-        quiet: list[float] = []
-        writing: list[float] = []
+        def time_writing() -> float:
+            open_request().close()
+            return float(timed(self._settle)[WALL])
+
+        write_seconds = statistics.median(time_writing() for _ in range(3))
+        step = np.median(generate(self._plain, prompt, 5).steps, axis=0)[WALL]
+        count = min(math.ceil(write_seconds / step), SEGMENT_TOKENS // 3)
+        quiet: list[Cost] = []
+        control: list[Cost] = []
+        writing: list[Cost] = []
         while len(writing) < self._options.steps:
-            generate(self._plain, prompt, 1)
-            quiet += generate(self._plain, [*prompt, prompt[0]], count).step_seconds
-            usage = start_writing()
-            writing += generate(self._llm, [*prompt, prompt[0]], count).step_seconds
+            request = open_request()
+            next(decoder := self._plain.generate(prompt, temp=0))
+            for arm in (control, quiet, writing):
+                if arm is writing:
+                    request.close()
+                arm += [timed(next, decoder) for _ in range(count)]
             self._settle()
-            require(usage.published_tokens == whole, f"a publish: {usage}")
+            require(self._cache.usage.published_tokens == whole, f"a publish: {self._cache.usage}")
 
-        print(f"\nDecode steps, in ms: {len(quiet)} in each arm, in blocks of {count}, which cover")
-        print(f"the {write_seconds:.2f} s in which {whole} tokens reach the SSD. Target: p99 1.05")
-        for percent in (50, 90, 99):
-            alone, beside = (1000 * np.percentile(each, percent) for each in (quiet, writing))
-            print(f"  p{percent}: {alone:.1f} without kvtier, {beside:.1f} while writing: ", end="")
-            print(f"{beside / alone:.3f}")
+        print(f"\nDecode steps: {len(quiet)} in each arm, in blocks of {count}, which cover the")
+        print(f"{write_seconds:.2f} s from the export of {whole} tokens until they are on the SSD.")
+        print("ms without writes; ratio while writing; ratio of a second arm without writes, which")
+        print("shows the noise. Target: 1.05 for p99 on the clock")
+        kinds = {"clock": WALL, "thread's CPU": THREAD}
+        for (name, kind), percent in itertools.product(kinds.items(), (50, 99)):
+            alone, beside, again = (
+                np.percentile(arm, percent, axis=0)[kind] for arm in (quiet, writing, control)
+            )
+            ratios = f"{beside / alone:8.3f}{again / alone:8.3f}"
+            print(f"  {name:14}p{percent}{1000 * alone:8.1f}{ratios}")
 
     def conversation(self) -> None:
         """It starts with most of the prompt as its system prompt, and ends at about its length."""
@@ -193,8 +225,8 @@ class Bench:
             history += generate(llm, history, ANSWER_TOKENS).tokens
             seconds[KVTIER].append(self._cache.usage.export_seconds)
             self._settle()
-            seconds[SLOT].append(timed(stores.save_slot, llm))
-            seconds[DISK].append(timed(stores.save_disk, llm))
+            seconds[SLOT].append(timed(stores.save_slot, llm)[WALL])
+            seconds[DISK].append(timed(stores.save_disk, llm)[WALL])
             slot_written += stores.slot.stat().st_size
         ssd = self._ssd()
         sizes = {
@@ -207,22 +239,20 @@ class Bench:
         for name, (written, kept) in sizes.items():
             print(f"  {name:32}{sum(seconds[name]):8.2f}{written / MIB:8.0f}{kept / MIB:8.0f}")
 
-    def _own_first_tokens(self) -> Iterator[tuple[str, float]]:
+    def _own_first_tokens(self) -> Iterator[tuple[str, Cost]]:
         stores = self._stores
         stores.save_slot(self._plain)
         stores.save_disk(self._plain)
         for name, load in ((SLOT, stores.load_slot), (DISK, stores.load_disk)):
             with contextlib.closing(self._load()) as llm:
-                generate(llm, self._prompt[:8], 1)  # As attach does, it touches the weights.
-                llm.reset()
                 stores.leave_page_cache()
                 loading = timed(load, llm, self._prompt)
                 require(llm.n_tokens == len(self._prompt), name)
-                yield name, loading + generate(llm, self._prompt, 1).seconds
+                yield name, loading + generate(llm, self._prompt, 1).whole
 
     def _load(self) -> Any:
         options = self._options
-        return llama_cpp.Llama(
+        llm = llama_cpp.Llama(
             str(options.model),
             n_ctx=options.tokens + 256,
             n_threads=options.threads,
@@ -230,12 +260,13 @@ class Bench:
             flash_attn=options.flash_attn,
             verbose=False,
         )
+        llm.eval(range(8))  # Every arm has touched the weights before it is timed.
+        llm.reset()
+        return llm
 
-    def _attached(self) -> tuple[Any, kvtier.llama_cpp.PrefixCache]:
-        llm = self._load()
-        cache = kvtier.llama_cpp.attach(llm, runtime_dir=str(self._daemon.runtime_dir))
-        require(not cache.unsupported, str(cache.unsupported))
-        return llm, cache
+    def _attach(self) -> None:
+        self._cache = kvtier.llama_cpp.attach(self._llm, runtime_dir=str(self._daemon.runtime_dir))
+        require(not self._cache.unsupported, str(self._cache.unsupported))
 
     def _settle(self) -> None:
         self._cache.flush()
@@ -245,15 +276,25 @@ class Bench:
         return next(t for t in self._daemon.command("status")["tiers"] if t["name"] == "ssd")
 
 
+def _print_row(name: str, *columns: Any) -> None:
+    print(f"  {name:42}" + "".join(f"{spread(list(column)):30}" for column in columns))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path, help="a GGUF file; tools/make_gguf.py makes one")
-    parser.add_argument("--tokens", type=positive, default=4100, help="in the prompt")
-    parser.add_argument("--rounds", type=positive, default=2, help="of the first token")
-    parser.add_argument("--steps", type=positive, default=300, help="decode steps in each arm")
+    # At this length a hit computes the most: 79 tokens.
+    parser.add_argument("--tokens", type=positive, default=4047, help="in the prompt")
+    parser.add_argument("--rounds", type=positive, default=3, help="of the first token")
+    parser.add_argument("--steps", type=positive, default=500, help="decode steps in each arm")
     parser.add_argument("--threads", type=positive, help="that decode; half the cores by default")
     parser.add_argument("--prefill-threads", type=positive, help="all the cores by default")
-    parser.add_argument("--flash-attn", action="store_true")
+    parser.add_argument(
+        "--flash-attn",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="on by default, because a slower prefill flatters a cache",
+    )
     add_bin_dir(parser)
     options = parser.parse_args()
     if options.tokens < 1024:

@@ -40,6 +40,8 @@ class CachedContext:
         self._watched = self._memory.watched
         self._faults = FaultLog(logging.getLogger("kvtier"))
         self._has_news = False
+        self.most_marked_rows: int | None = None
+        """Of the rows of `llm.scores` that a restore skips, so many are set to NaN."""
 
     def prefill(
         self, llm: Any, evaluate: Eval, tokens: Sequence[int], usage: Usage, all_logits: bool
@@ -98,7 +100,7 @@ class CachedContext:
             return [prompt[start:]]
         usage.restored_tokens = max(0, llm.n_tokens - start)
         if llm._logits_all:
-            llm.scores[start : llm.n_tokens] = np.nan
+            llm.scores[start : llm.n_tokens][: self.most_marked_rows] = np.nan
         usage.import_seconds = time.perf_counter() - began
         edges = [llm.n_tokens, *passes.ends_after(llm.n_tokens)]
         return [prompt[first:end] for first, end in itertools.pairwise(edges)]

@@ -114,6 +114,15 @@ class PrefixCache:
         if context:
             context.close()
 
+    def leave_scores_unmarked(self) -> None:
+        """For a program with `logits_all` that makes only completions and never reads `llm.scores`.
+
+        Setting a row to NaN for every restored token takes longer than the restore. One row is
+        enough to tell an echo that it must compute the prompt.
+        """
+        if self._context:
+            self._context.most_marked_rows = 1
+
     def _publish(self) -> None:
         with self._lock:
             self._owner = None

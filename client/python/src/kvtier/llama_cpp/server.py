@@ -49,7 +49,9 @@ def main() -> None:
         llm, settings = load(model), dict(ours.kvtier)
         if settings.get("weights"):  # One name must not stand for all of a server's models.
             settings["weights"] += f" {model.model_alias}"
-        if not attach(llm, **settings).unsupported and llm.cache:
+        cache = attach(llm, **settings)
+        cache.leave_scores_unmarked()
+        if not cache.unsupported and llm.cache:
             logging.getLogger("kvtier").warning("kvtier: --cache is ignored, as kvtier replaces it")
             llm.set_cache(None)
         return llm

@@ -198,15 +198,19 @@ def test_logprobs_of_the_answer_are_equal_after_a_restore(attached, serve, model
     )
 
 
-def test_requests_that_read_the_prompts_logits_compute_them(attached, model):
+@pytest.mark.parametrize("is_unmarked", [False, True])
+def test_requests_that_read_the_prompts_logits_compute_them(attached, model, is_unmarked):
     text, options = "0123456789" * 30, {"max_tokens": 2, "temperature": 0}
     plain, (llm, cache) = load(model, logits_all=True), attached(logits_all=True)
+    if is_unmarked:
+        cache.leave_scores_unmarked()
     expected = plain(text, echo=True, logprobs=1, **options)["choices"]
     llm(text, **options)
     cache.flush()
     llm.reset()
     llm(text, **options)
     assert cache.usage.restored_tokens
+    assert np.isnan(llm._scores[:, 0]).sum() == (1 if is_unmarked else cache.usage.restored_tokens)
     assert llm(text, echo=True, logprobs=1, **options)["choices"] == expected
 
     tokens = llm.tokenize(text.encode())

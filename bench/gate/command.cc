@@ -21,7 +21,7 @@ struct Flags : ExperimentOptions {
 absl::Status CheckFlags(const Command& command, const Flags& flags) {
   if (flags.plan_path.empty() == flags.from.empty())
     return Invalid("give either a PLAN to run, or --from with samples to judge");
-  for (const char* option : {"--repeats", "--cell", "--dir", "--python"}) {
+  for (const char* option : {"--repeats", "--cell", "--dir", "--inputs", "--python"}) {
     if (!flags.from.empty() && command.given(option))
       return Invalid("{} is for running a plan, which --from does not", option);
   }
@@ -102,9 +102,11 @@ Runner DefineGate(Command command) {
   command.Repeated("--cell", "NAME", flags->cells, "Run only this cell; may be repeated");
   command.Option("--dir", flags->scratch_parent,
                  "A directory on the disk to measure (default: $TMPDIR or /var/tmp)");
+  command.Option("--inputs", flags->inputs,
+                 "The directory of the cells' models and traces (default: the plan's)");
   command.Option(
       "--python", flags->python,
-      "For real models: one with kvtier[transformers] (default: build/venv's, or python3)");
+      "For real models (default: that of build/llama-cpp or build/venv, or else python3)");
   return [command, flags] {
     DeferInterrupts();
     const absl::StatusOr<int> code = gate::RunGate(command, *flags);

@@ -7,6 +7,7 @@
 
 #include "bench/gate/machine.h"
 #include "bench/gate/samples.h"
+#include "bench/harness/temp_dir.h"
 
 namespace kvtier::bench::gate {
 
@@ -41,10 +42,11 @@ ModelledSizes SizesOfModelled(const Cell& cell, const Workload& workload);
 absl::StatusOr<std::unique_ptr<Engine>> StartModelledEngine(const Cell& cell,
                                                             const Workload& workload,
                                                             const CpuSplit& cpus);
-// `python` is a path, or a name on the PATH.
-absl::StatusOr<std::unique_ptr<Engine>> StartTransformersEngine(const Cell& cell,
-                                                                const Workload& workload,
-                                                                const CpuSplit& cpus,
-                                                                const std::string& python);
+// For every backend that runs a real model. `python` is a path, or a name on the PATH.
+absl::StatusOr<std::unique_ptr<Engine>> StartPythonEngine(const Cell& cell,
+                                                          const Workload& workload,
+                                                          const CpuSplit& cpus,
+                                                          const std::string& python,
+                                                          const TempDir& scratch);
 
 }  // namespace kvtier::bench::gate

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "absl/strings/str_replace.h"
 #include "base/errors.h"
 #include "base/limits.h"
 #include "base/size_text.h"
@@ -43,8 +44,13 @@ absl::Status CheckDisk(Bytes ssd, const TempDir& scratch) {
       FormatSize(ssd), FormatSize(kDiskReserve), FormatSize(free));
 }
 
-std::string DefaultPython() {
-  const fs::path own = fs::path(ProgramPath("")).parent_path().parent_path() / "venv/bin/python";
+absl::Status MissingInput(const std::string& name) {
+  return Error(Code::kNotFound, "{} is missing; give its directory as --inputs", name);
+}
+
+std::string DefaultPython(Backend backend) {
+  const fs::path own = fs::path(ProgramPath("")).parent_path().parent_path() /
+                       (backend == Backend::kLlamaCpp ? "llama-cpp" : "venv") / "bin/python";
   std::error_code error;
   return fs::exists(own, error) ? own.string() : "python3";
 }
@@ -89,6 +95,26 @@ std::string Experiment::BesidePlan(const std::string& path) const {
   return fs::absolute(options_.plan_path).parent_path() / path;
 }
 
+std::string Experiment::InputPath(const std::string& path) const {
+  return options_.inputs.empty() ? BesidePlan(path)
+                                 : (fs::absolute(options_.inputs) / path).string();
+}
+
+absl::StatusOr<Workload> Experiment::WorkloadOf(const Cell& cell) const {
+  const WorkloadSpec& spec = cell.workload;
+  if (spec.trace.empty()) return Generate(spec);
+  const std::string path = InputPath(spec.trace);
+  if (std::error_code error; !fs::exists(path, error)) return MissingInput(spec.trace);
+  // Timestamps are not used, and in the finest unit none is too far from the first.
+  const absl::StatusOr<Trace> trace =
+      ReadTraceFile(path, {.block = spec.trace_block, .time_unit = std::chrono::nanoseconds(1)});
+  if (!trace.ok()) {
+    return Invalid("{}", absl::StrReplaceAll(trace.status().message(),
+                                             {{"--block-tokens", "trace_block_tokens"}}));
+  }
+  return Scale(*trace, spec, cell.segment);
+}
+
 DaemonSpec Experiment::DaemonOf(Arm arm, Bytes ram, Bytes ssd) const {
   const ArmSpec& spec = plan_.arms[arm];
   return {.binary = spec.binary.empty() ? ProgramPath("kvtierd") : BesidePlan(spec.binary),
@@ -100,13 +126,17 @@ DaemonSpec Experiment::DaemonOf(Arm arm, Bytes ram, Bytes ssd) const {
 // A real model's size is not known until it is loaded, and a GPU's cell may be for another machine.
 absl::Status Experiment::CheckFits(const Cell& cell) const {
   const WorkloadSpec& load = cell.workload;
-  if ((load.prefix + load.suffix * kMostTurns).count() * load.requests > kMostPromptTokens)
+  if (load.trace.empty() &&
+      (load.prefix + load.suffix * kMostTurns).count() * load.requests > kMostPromptTokens)
     return Invalid("its prompts may have over {} tokens in all; use fewer requests",
                    kMostPromptTokens);
   if (!IsChosen(cell) || cell.backend == Backend::kCuda || cell.backend == Backend::kMetal)
     return absl::OkStatus();
+  const absl::StatusOr<Workload> workload = WorkloadOf(cell);
+  if (absl::IsNotFound(workload.status())) return absl::OkStatus();  // It is listed as not run.
+  KVTIER_RETURN_IF_ERROR(workload.status());
   const ModelledSizes sizes =
-      cell.backend == Backend::kModelled ? SizesOfModelled(cell, Generate(load)) : ModelledSizes();
+      cell.is_modelled() ? SizesOfModelled(cell, *workload) : ModelledSizes();
   if (const Bytes available = AvailableMemory(); sizes.memory + cell.ram > available) {
     return Invalid(
         "it needs {} for the engine and {} for the RAM tier, but {} of memory is "
@@ -129,20 +159,25 @@ absl::Status Experiment::CheckArm(Arm arm) {
   return ArmDaemon(spec, std::move(dir)).Start();
 }
 
-absl::StatusOr<std::unique_ptr<Engine>> Experiment::StartEngine(Cell cell,
-                                                                const Workload& workload) const {
+absl::StatusOr<std::unique_ptr<Engine>> Experiment::StartEngine(
+    Cell cell, const absl::StatusOr<Workload>& workload) const {
   if (!IsChosen(cell)) return absl::CancelledError("--cell left it out");
+  KVTIER_RETURN_IF_ERROR(workload.status());
   if (cell.backend == Backend::kMetal)
     return absl::UnimplementedError("Metal needs macOS, and the daemon runs only on Linux");
   if (const Bytes available = AvailableMemory(); cell.ram > available) {
     return Error(Code::kResourceExhausted, "its RAM tier of {} is more than the {} available",
                  FormatSize(cell.ram), FormatSize(available));
   }
-  if (cell.backend == Backend::kModelled) return StartModelledEngine(cell, workload, cpus_);
-  if (std::error_code error; cell.config.empty() && fs::is_directory(BesidePlan(cell.model), error))
-    cell.model = BesidePlan(cell.model);
-  return StartTransformersEngine(cell, workload, cpus_,
-                                 options_.python.empty() ? DefaultPython() : options_.python);
+  if (cell.is_modelled()) return StartModelledEngine(cell, *workload, cpus_);
+  if (std::error_code error; cell.config.empty() && fs::exists(InputPath(cell.model), error)) {
+    cell.model = InputPath(cell.model);
+  } else if (cell.backend == Backend::kLlamaCpp) {
+    return MissingInput(cell.model);
+  }
+  const std::string python =
+      options_.python.empty() ? DefaultPython(cell.backend) : options_.python;
+  return StartPythonEngine(cell, *workload, cpus_, python, scratch_);
 }
 
 void Experiment::Run(std::ostream& samples) const {
@@ -155,14 +190,15 @@ void Experiment::Run(std::ostream& samples) const {
 
 void Experiment::RunCell(const Cell& cell, std::ostream& samples) const {
   const Time start = Clock::now();
-  const Workload workload = Generate(cell.workload);
-  CellRecord record{.name = cell.name, .workload_sha256 = HexSha256(ToJson(workload))};
+  const absl::StatusOr<Workload> workload = WorkloadOf(cell);
+  CellRecord record{.name = cell.name};
   const absl::StatusOr<std::unique_ptr<Engine>> engine = StartEngine(cell, workload);
   if (!CheckInterrupt().ok()) return;  // Or an optional cell would pass for one that cannot run.
   absl::Status runnable = engine.status();
   if (engine.ok()) {
     const EngineFacts& facts = (*engine)->facts();
     record.engine = facts.description;
+    record.workload_sha256 = HexSha256(ToJson(*workload));
     record.model_sha256 = facts.model_sha256;
     record.distinct_kv_bytes = facts.distinct_kv.count();
     record.ssd_bytes = SsdOf(cell, facts.distinct_kv).count();

@@ -13,6 +13,7 @@ struct ExperimentOptions {
   std::string plan_path;
   std::string scratch_parent;      // Empty for the default of TempDir.
   std::string python;              // Empty for the build's own environment, or else python3.
+  std::string inputs;              // Where models and traces lie. Empty for beside the plan.
   uint64_t repeats = 0;            // Zero for the plan's.
   std::vector<std::string> cells;  // Empty for all.
 };
@@ -32,10 +33,13 @@ class Experiment {
 
   bool IsChosen(const Cell& cell) const;
   std::string BesidePlan(const std::string& path) const;
+  std::string InputPath(const std::string& path) const;
+  absl::StatusOr<Workload> WorkloadOf(const Cell& cell) const;
   DaemonSpec DaemonOf(Arm arm, Bytes ram, Bytes ssd) const;
   absl::Status CheckFits(const Cell& cell) const;
   absl::Status CheckArm(Arm arm);
-  absl::StatusOr<std::unique_ptr<Engine>> StartEngine(Cell cell, const Workload& workload) const;
+  absl::StatusOr<std::unique_ptr<Engine>> StartEngine(
+      Cell cell, const absl::StatusOr<Workload>& workload) const;
   void RunCell(const Cell& cell, std::ostream& samples) const;
 
   ExperimentOptions options_;

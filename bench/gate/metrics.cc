@@ -47,6 +47,16 @@ double Goodput(In in) {
                     }));
 }
 
+// Tokens, bytes and the cache's own times are real even where the engine is modelled.
+Metric OfCache(std::string name, std::string label, std::string unit,
+               std::function<double(In)> value) {
+  return {.name = std::move(name),
+          .label = std::move(label),
+          .unit = std::move(unit),
+          .value = std::move(value),
+          .times_engine = false};
+}
+
 void AddLatency(std::vector<Metric>& metrics, const std::string& name, const std::string& label,
                 const std::function<std::vector<double>(In)>& samples, bool of_decode_events) {
   for (const uint64_t percent : {50, 95, 99}) {
@@ -60,19 +70,17 @@ void AddTokens(std::vector<Metric>& metrics) {
   const auto restored = [](In in) {
     return Sum(in.timed().requests, &RequestSample::restored_tokens);
   };
-  metrics.push_back({"restored_tokens", "Restored", "tokens", restored});
-  metrics.push_back({"suffix_tokens", "Suffix, computed", "tokens", [=](In in) {
-                       return Sum(in.timed().requests, &RequestSample::prompt_tokens) -
-                              restored(in);
-                     }});
+  metrics.push_back(OfCache("restored_tokens", "Restored", "tokens", restored));
+  metrics.push_back(OfCache("suffix_tokens", "Suffix, computed", "tokens", [=](In in) {
+    return Sum(in.timed().requests, &RequestSample::prompt_tokens) - restored(in);
+  }));
   for (const Tier tier : kTiers) {
     const std::string name(Name(tier));
-    metrics.push_back(
-        {name + "_hit_tokens", "Hits in " + absl::AsciiStrToUpper(name), "tokens", [=](In in) {
-           return Sum(in.timed().requests, [=](const RequestSample& request) {
-             return request.hit_tokens[Index(tier)];
-           });
-         }});
+    metrics.push_back(OfCache(
+        name + "_hit_tokens", "Hits in " + absl::AsciiStrToUpper(name), "tokens", [=](In in) {
+          return Sum(in.timed().requests,
+                     [=](const RequestSample& request) { return request.hit_tokens[Index(tier)]; });
+        }));
   }
 }
 
@@ -84,7 +92,7 @@ void AddFootprint(std::vector<Metric>& metrics) {
   const double mebibyte = Real(MiB(1).count());
   metrics.insert(
       metrics.end(),
-      {{"daemon_cpu", "Daemon's CPU time", "s", counter(&Counters::cpu_us, kMillion)},
+      {OfCache("daemon_cpu", "Daemon's CPU time", "s", counter(&Counters::cpu_us, kMillion)),
        {"worker_cpu", "Worker's CPU time", "s",
         [](In in) { return Sum(in.run.batches, &Batch::cpu_us) / kMillion; }},
        {"device_utilisation", "Engine's device busy", "%",
@@ -95,13 +103,14 @@ void AddFootprint(std::vector<Metric>& metrics) {
         }},
        {"ssd_utilisation", "SSD busy", "%",
         [](In in) { return 100 * Real(in.run.daemon.ssd_busy_us) / Real(in.run.daemon.wall_us); }},
-       {"ram_written_bytes", "Written to RAM", "MiB",
-        counter(&Counters::ram_written_bytes, mebibyte)},
-       {"ssd_written_bytes", "Written to the SSD", "MiB",
-        counter(&Counters::ssd_written_bytes, mebibyte)},
-       {"ssd_read_bytes", "Read from the SSD", "MiB", counter(&Counters::ssd_read_bytes, mebibyte)},
-       {"ssd_used_bytes", "On the SSD at the end", "MiB",
-        counter(&Counters::ssd_used_bytes, mebibyte)}});
+       OfCache("ram_written_bytes", "Written to RAM", "MiB",
+               counter(&Counters::ram_written_bytes, mebibyte)),
+       OfCache("ssd_written_bytes", "Written to the SSD", "MiB",
+               counter(&Counters::ssd_written_bytes, mebibyte)),
+       OfCache("ssd_read_bytes", "Read from the SSD", "MiB",
+               counter(&Counters::ssd_read_bytes, mebibyte)),
+       OfCache("ssd_used_bytes", "On the SSD at the end", "MiB",
+               counter(&Counters::ssd_used_bytes, mebibyte))});
 }
 
 std::vector<Metric> MakeMetrics() {
@@ -134,11 +143,10 @@ std::vector<Metric> MakePhaseMetrics() {
        in_engine([](const Batch& batch) { return Sum(batch.decode_us, Real); })}};
   for (size_t phase = 0; phase < kPhaseCount; ++phase) {
     const std::string name(Name(static_cast<Phase>(phase)));
-    metrics.push_back({name, "Cache: " + name, "ms", [=](In in) {
-                         const auto found = in.run.daemon.phase_us.find(name);
-                         return found == in.run.daemon.phase_us.end() ? NAN
-                                                                      : Real(found->second) / 1000;
-                       }});
+    metrics.push_back(OfCache(name, "Cache: " + name, "ms", [=](In in) {
+      const auto found = in.run.daemon.phase_us.find(name);
+      return found == in.run.daemon.phase_us.end() ? NAN : Real(found->second) / 1000;
+    }));
   }
   return metrics;
 }

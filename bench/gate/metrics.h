@@ -32,6 +32,8 @@ struct Metric {
   Better better = Better::kNeither;
   uint64_t least_samples = 1;
   bool of_decode_events = false;
+  // The engine's speed is part of the value, so in a modelled cell the value is modelled.
+  bool times_engine = true;
 };
 
 // Latencies, rates and tokens are those of the timed requests; the rest includes the warm-up.

@@ -206,11 +206,16 @@ void ReadModel(Reader& reader, Cell& cell) {
   reader.Require("model");
   reader.Text("model", cell.model);
   reader.Count("segment_tokens", cell.segment, 16, 4096);
-  if (cell.backend == Backend::kModelled) {
+  if (cell.is_modelled()) {
     std::vector<std::string_view> models;
     for (const Geometry& geometry : Geometries()) models.push_back(geometry.model);
     reader.OneOf("model", models);
     reader.Within("prefill_us", cell.prefill_us, 0.1, 1e5);
+    return;
+  }
+  if (cell.backend == Backend::kLlamaCpp) {
+    const std::vector<std::string_view> types = {"f16", "q8_0", "q4_0"};
+    cell.kv_type = types[reader.OneOf("kv_type", types).value_or(0)];
     return;
   }
   const std::vector<std::string_view> dtypes = {"bfloat16", "float16", "float32"};
@@ -223,14 +228,23 @@ void ReadModel(Reader& reader, Cell& cell) {
   }
 }
 
-void ReadLoad(Reader& reader, Cell& cell) {
-  WorkloadSpec& workload = cell.workload;
+void ReadPrompts(Reader& reader, WorkloadSpec& workload) {
+  reader.Text("trace", workload.trace);
+  if (!workload.trace.empty()) {
+    reader.Count("trace_block_tokens", workload.trace_block, 1, kMaxTokensPerSegment.count());
+    return;
+  }
   reader.Count("prefix_tokens", workload.prefix, 1, kMostTokens);
   reader.Count("suffix_tokens", workload.suffix, 1, kMostTokens / kMostTurns);
-  reader.Count("output_tokens", cell.output, 2, kMaxDecodeEventsPerReport);
   reader.Choice("growth", workload.growth, Growth::kBranches);
   reader.Choice("order", workload.order, Order::kCycle);
   reader.Within("repetition", workload.repetition, 0, 1);
+}
+
+void ReadLoad(Reader& reader, Cell& cell) {
+  WorkloadSpec& workload = cell.workload;
+  ReadPrompts(reader, workload);
+  reader.Count("output_tokens", cell.output, 2, kMaxDecodeEventsPerReport);
   reader.Within("requests", workload.requests, 2, 100'000);
   reader.Within("warmup_requests", cell.warmup, 0, workload.requests - 1);
   reader.Within("concurrency", cell.concurrency, 1, kMostConcurrency);
@@ -246,7 +260,7 @@ void CheckCell(Reader& reader, const Cell& cell, const Metric* primary) {
   const uint64_t events = measured * (cell.output.count() - 1);
   if (reader.Find("ssd") != nullptr && reader.Find("pressure") != nullptr)
     reader.Complain("pressure", "sizes the SSD, and so does ssd; keep one of them");
-  if (cell.workload.prefix < cell.segment) {
+  if (cell.workload.trace.empty() && cell.workload.prefix < cell.segment) {
     reader.Complain("prefix_tokens",
                     fmt::format("must be at least one segment of {} tokens", cell.segment.count()));
   }
@@ -301,7 +315,7 @@ std::string_view Name(Arm arm) {
   return NameFrom(arm, {"cold", "disk-off", "current", "candidate"});
 }
 std::string_view Name(Backend backend) {
-  return NameFrom(backend, {"modelled", "cpu", "cuda", "metal"});
+  return NameFrom(backend, {"modelled", "llama.cpp", "cpu", "cuda", "metal"});
 }
 std::string_view Name(Restart restart) { return NameFrom(restart, {"none", "clean", "crash"}); }
 std::string_view Name(Growth growth) { return NameFrom(growth, {"fixed", "turns", "branches"}); }

@@ -20,7 +20,7 @@ enum class Arm : uint8_t { kCold, kDiskOff, kCurrent, kCandidate };
 inline constexpr std::array kArms = {Arm::kCold, Arm::kDiskOff, Arm::kCurrent, Arm::kCandidate};
 inline constexpr std::array kArmsWithDaemon = {Arm::kDiskOff, Arm::kCurrent, Arm::kCandidate};
 
-enum class Backend : uint8_t { kModelled, kCpu, kCuda, kMetal };
+enum class Backend : uint8_t { kModelled, kLlamaCpp, kCpu, kCuda, kMetal };
 enum class Restart : uint8_t { kNone, kClean, kCrash };
 
 // The words that a plan uses.
@@ -41,6 +41,8 @@ struct ArmSpec {
 
 struct Cell {
   uint64_t measured_requests() const { return workload.requests - warmup; }
+  // Only a cell that runs a real model can count towards a promotion.
+  bool is_modelled() const { return backend == Backend::kModelled; }
 
   std::string name;
   bool required = true;
@@ -49,9 +51,10 @@ struct Cell {
 
   Backend backend = Backend::kModelled;
   std::string model;
-  std::string config;  // JSON. With it, a real model gets random weights.
-  std::string dtype = "bfloat16";
-  double prefill_us = 25;  // Modelled, for a prompt's first token.
+  std::string config;              // JSON. With it, a real model gets random weights.
+  std::string dtype = "bfloat16";  // For transformers.
+  std::string kv_type = "f16";     // For llama.cpp.
+  double prefill_us = 25;          // Modelled, for a prompt's first token.
   Tokens segment{256};
 
   WorkloadSpec workload;

@@ -134,12 +134,18 @@ std::string Provenance(const Samples& samples) {
                      samples.header.machine);
 }
 
+std::string Source(const Cell& cell, const Metric& metric) {
+  return cell.is_modelled() && metric.times_engine ? "modelled" : "measured";
+}
+
 std::string HowToRead(const Samples& samples) {
   return fmt::format(
       "Values are medians over the repeats. A ratio is the candidate's cost to the other arm's, "
       "paired by repeat, so under 1 is better{}. Intervals are at {:g}%, and the combined decode "
-      "interval at {:g}%. Hits are shares of the timed prompts' tokens. In a modelled cell the "
-      "prefill time is modelled; its transfers and its decode steps' reads are real.",
+      "interval at {:g}%. Hits are shares of the timed prompts' tokens. Hits are always measured, "
+      "and so are "
+      "the times and ratios of a cell that runs a real model. Only those cells are combined: a "
+      "modelled cell can stop a promotion, but cannot earn one.",
       samples.plan.primary->better == Better::kHigher ? " (the rate is inverted)" : "",
       100 * samples.plan.confidence, 100 * kDecodeConfidence);
 }
@@ -156,8 +162,8 @@ Table ChecksTable(const Verdict& verdict) {
 
 Table SummaryTable(const Samples& samples, const Verdict& verdict) {
   const Metric& primary = *samples.plan.primary;
-  Table table{.header = {"Cell", "Backend", "Current's hits", "Candidate's hits"},
-              .text_columns = 4};
+  Table table{.header = {"Cell", "Backend", "Times", "Current's hits", "Candidate's hits"},
+              .text_columns = 5};
   for (const Arm arm : kArms)
     table.header.push_back(fmt::format("{}, {}", Name(arm), primary.unit));
   table.header.push_back(primary.label + " to current");
@@ -166,15 +172,17 @@ Table SummaryTable(const Samples& samples, const Verdict& verdict) {
     if (!samples.cells[cell].not_run.empty()) continue;
     std::vector<std::string> row = {
         samples.cells[cell].name, std::string(Name(samples.plan.cells[cell].backend)),
-        HitShares(samples, cell, Arm::kCurrent), HitShares(samples, cell, Arm::kCandidate)};
+        Source(samples.plan.cells[cell], primary), HitShares(samples, cell, Arm::kCurrent),
+        HitShares(samples, cell, Arm::kCandidate)};
     for (const Arm arm : kArms) row.push_back(Number(MedianOf(samples, cell, arm, primary)));
     row.push_back(ToText(verdict.primary.cells[cell]));
     row.push_back(ToText(verdict.decode.cells[cell]));
     table.rows.push_back(std::move(row));
   }
-  if (table.rows.size() > 1) {
+  if (table.rows.size() > 1 && verdict.primary.combined.known()) {
     std::vector<std::string>& combined = table.rows.emplace_back(table.header.size() - 2);
-    combined.front() = "Combined";
+    combined[0] = "Combined";
+    combined[2] = "measured";
     combined.push_back(ToText(verdict.primary.combined));
     combined.push_back(ToText(verdict.decode.combined));
   }
@@ -214,17 +222,26 @@ Table HashesTable(const Samples& samples) {
   return table;
 }
 
+std::string DescribePrompts(const Cell& cell) {
+  const WorkloadSpec& load = cell.workload;
+  if (!load.trace.empty()) {
+    return fmt::format("The prompts replay {}, with each block of {} tokens scaled to {}",
+                       load.trace, load.trace_block.count(), cell.segment.count());
+  }
+  return fmt::format(
+      "Prefixes of {} tokens and suffixes of {}; growth {}, order {}, repetition {:g}%",
+      load.prefix.count(), load.suffix.count(), Name(load.growth), Name(load.order),
+      100 * load.repetition);
+}
+
 std::string DescribeCell(const Samples& samples, size_t index) {
   const Cell& cell = samples.plan.cells[index];
   const CellRecord& record = samples.cells[index];
-  const WorkloadSpec& load = cell.workload;
   return fmt::format(
-      "{}. {} requests, of which {} warm up, {} at a time. Prefixes of {} tokens, suffixes of {} "
-      "and outputs of {}; growth {}, order {}, repetition {:g}%, restart {}. {} of distinct KV on "
-      "{} of RAM and {} of SSD, a pressure of {:.2g}.",
-      record.engine, load.requests, cell.warmup, cell.concurrency, load.prefix.count(),
-      load.suffix.count(), cell.output.count(), Name(load.growth), Name(load.order),
-      100 * load.repetition, Name(cell.restart), FormatSize(Bytes(record.distinct_kv_bytes)),
+      "{}. {} requests, of which {} warm up, {} at a time. {}. Outputs of {} tokens; restart {}. "
+      "{} of distinct KV on {} of RAM and {} of SSD, a pressure of {:.2g}.",
+      record.engine, cell.workload.requests, cell.warmup, cell.concurrency, DescribePrompts(cell),
+      cell.output.count(), Name(cell.restart), FormatSize(Bytes(record.distinct_kv_bytes)),
       FormatSize(cell.ram), FormatSize(Bytes(record.ssd_bytes)),
       static_cast<double>(record.distinct_kv_bytes) / static_cast<double>(record.ssd_bytes));
 }
@@ -232,10 +249,11 @@ std::string DescribeCell(const Samples& samples, size_t index) {
 // Each arm's median over the repeats. Leaves out metrics that no arm has.
 Table MetricsTable(const Samples& samples, size_t cell, std::span<const Metric> metrics,
                    const std::string& title) {
-  Table table{.header = {title}, .text_columns = 1};
+  Table table{.header = {title, "Source"}, .text_columns = 2};
   for (const Arm arm : kArms) table.header.emplace_back(Name(arm));
   for (const Metric& metric : metrics) {
-    std::vector<std::string> row = {fmt::format("{}, {}", metric.label, metric.unit)};
+    std::vector<std::string> row = {fmt::format("{}, {}", metric.label, metric.unit),
+                                    Source(samples.plan.cells[cell], metric)};
     bool any = false;
     for (const Arm arm : kArms) {
       const double median = MedianOf(samples, cell, arm, metric);
@@ -262,13 +280,13 @@ std::string CellDetails(const Samples& samples) {
   for (size_t cell = 0; cell < samples.cells.size(); ++cell) {
     const CellRecord& record = samples.cells[cell];
     if (!record.not_run.empty()) continue;
-    const bool is_modelled = samples.plan.cells[cell].backend == Backend::kModelled;
-    text += fmt::format(
-        "\n## {}{}\n\n{}\n\nOrder: {}\n{}{}{}", Escaped(record.name),
-        is_modelled ? " (modelled)" : "", Escaped(DescribeCell(samples, cell)),
-        Escaped(OrderOfRuns(record)), Render(MetricsTable(samples, cell, Metrics(), "Metric")),
-        Render(MetricsTable(samples, cell, PhaseMetrics(), "Time by phase, summed")),
-        Render(CellHashesTable(record)));
+    text +=
+        fmt::format("\n## {}{}\n\n{}\n\nOrder: {}\n{}{}{}", Escaped(record.name),
+                    samples.plan.cells[cell].is_modelled() ? " (modelled)" : "",
+                    Escaped(DescribeCell(samples, cell)), Escaped(OrderOfRuns(record)),
+                    Render(MetricsTable(samples, cell, Metrics(), "Metric")),
+                    Render(MetricsTable(samples, cell, PhaseMetrics(), "Time by phase, summed")),
+                    Render(CellHashesTable(record)));
   }
   return text;
 }

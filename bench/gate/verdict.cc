@@ -261,23 +261,28 @@ Ratio RatioOf(const Estimate& estimate, double confidence) {
 }
 
 // A single cell can reject, and there are many, so theirs are always at the plan's confidence.
+// Modelled cells stay out of the combined ratio: they can stop a promotion, but never carry one.
 Comparison Compare(const Samples& samples, const Metric& metric, Arm other, double confidence) {
   Comparison comparison{.cells = std::vector<Ratio>(samples.cells.size())};
   std::vector<Estimate> estimates;
   for (const size_t cell : CellsThatRan(samples)) {
-    estimates.push_back(PairedEstimate(samples, cell, metric, other));
-    comparison.cells[cell] = RatioOf(estimates.back(), samples.plan.confidence);
+    const Estimate estimate = PairedEstimate(samples, cell, metric, other);
+    comparison.cells[cell] = RatioOf(estimate, samples.plan.confidence);
+    if (!samples.plan.cells[cell].is_modelled()) estimates.push_back(estimate);
   }
-  comparison.combined = RatioOf(Estimate::Combined(estimates), confidence);
+  if (!estimates.empty()) comparison.combined = RatioOf(Estimate::Combined(estimates), confidence);
   return comparison;
 }
 
 Objections CheckEachCell(const Samples& samples, const Comparison& comparison, double limit,
                          Arm other) {
   Objections objections;
+  bool any_measured = false;
   for (const size_t cell : CellsThatRan(samples)) {
     const Ratio& ratio = comparison.cells[cell];
-    const std::string& name = samples.cells[cell].name;
+    const bool is_modelled = samples.plan.cells[cell].is_modelled();
+    const std::string name = samples.cells[cell].name + (is_modelled ? " (modelled)" : "");
+    any_measured = any_measured || !is_modelled;
     if (!ratio.known()) {
       objections.Add(Finding::kNoVerdict,
                      "{}: it needs a value above zero in every run, and {} repeats", name,
@@ -288,6 +293,10 @@ Objections CheckEachCell(const Samples& samples, const Comparison& comparison, d
       objections.Add(Finding::kNoVerdict, "{}: perhaps worse than {}, at {}", name, Name(other),
                      ToText(ratio));
     }
+  }
+  if (!any_measured) {
+    objections.Add(Finding::kNoVerdict,
+                   "No cell ran a real model, and modelled figures cannot promote");
   }
   return objections;
 }

@@ -29,7 +29,7 @@ std::string ToText(const Ratio& ratio);
 
 struct Comparison {
   std::vector<Ratio> cells;  // One for each of the plan's.
-  Ratio combined;            // The geometric mean of the cells that ran.
+  Ratio combined;            // The geometric mean of the measured cells that ran.
 };
 
 struct Check {

@@ -4,8 +4,12 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <random>
 #include <set>
+#include <span>
+
+#include "base/errors.h"
 
 namespace kvtier::bench::gate {
 
@@ -40,6 +44,34 @@ Workload Generate(const WorkloadSpec& spec) {
     workload.push_back(std::move(prompt));
     prefix_of.push_back(prefix);
     users[prefix].push_back(request);
+  }
+  return workload;
+}
+
+absl::StatusOr<Workload> Scale(const Trace& trace, const WorkloadSpec& spec, Tokens per_segment) {
+  const std::span requests(std::ranges::find_if(trace,
+                                                [](const TraceRequest& request) {
+                                                  return request.ids.size() >= kLeastFirstBlocks;
+                                                }),
+                           trace.end());
+  if (requests.size() < spec.requests) {
+    return Invalid(
+        "the trace has {} requests from its first of {} blocks or more on; lower requests from {}",
+        requests.size(), kLeastFirstBlocks, spec.requests);
+  }
+  // An odd stride scatters the seeds, and repeats none.
+  constexpr uint32_t kStride = 2'654'435'761;
+  uint32_t latest_seed = static_cast<uint32_t>(spec.seed);
+  std::map<uint64_t, uint32_t> seed_of_id;
+  Workload workload;
+  for (const TraceRequest& request : requests.first(spec.requests)) {
+    Prompt& prompt = workload.emplace_back();
+    for (const uint64_t id : request.ids)
+      prompt.push_back(
+          {seed_of_id.try_emplace(id, latest_seed += kStride).first->second, per_segment});
+    const Tokens rest = request.input - spec.trace_block * request.ids.size();
+    const Tokens scaled(rest * per_segment.count() / spec.trace_block);
+    prompt.push_back({latest_seed += kStride, std::max(scaled, Tokens(1))});
   }
   return workload;
 }

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "bench/harness/trace.h"
 #include "kvtier/keys.h"
 
 namespace kvtier::bench::gate {
@@ -29,6 +30,9 @@ struct WorkloadSpec {
   double repetition = 0.75;  // The share of requests that return to a prefix.
   uint64_t requests = 64;
   uint64_t seed = 1;
+  // A file to replay. Of the fields above, only the requests and the seed then count.
+  std::string trace;
+  Tokens trace_block = kTraceBlock;
 };
 
 // A document or a message. Its tokens follow from the seed.
@@ -43,6 +47,14 @@ using Workload = std::vector<Prompt>;
 inline constexpr size_t kMostTurns = 8;
 
 Workload Generate(const WorkloadSpec& spec);
+
+// The fault checks store a workload's first prompt, damage a part of it and restore the rest.
+inline constexpr size_t kLeastFirstBlocks = 4;
+
+// The trace's requests in order, from the first that has kLeastFirstBlocks. Each block shrinks or
+// grows to one segment, so the prompts share exactly the segments that the trace's requests share.
+// A partial last block keeps its proportion, and is never shared.
+absl::StatusOr<Workload> Scale(const Trace& trace, const WorkloadSpec& spec, Tokens per_segment);
 
 Tokens LengthOf(const Prompt& prompt);
 KeyChain KeysOf(const Prompt& prompt, Tokens per_segment);

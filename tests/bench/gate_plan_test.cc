@@ -65,6 +65,8 @@ TEST_CASE("a bad plan is refused with its line and the remedy") {
       {"requests = 50", "output_tokens = 2", "40 decode events a run; a p99 needs 100"},
       {"requests = 50", "prefix_tokens = 100", "at least one segment of 256"},
       {"requests = 50", "dtype = \"float16\"", "\"dtype\" has no meaning here"},
+      {"requests = 50", "backend = 'llama.cpp'\nkv_type = 'f8'", "one of f16, q8_0, q4_0"},
+      {"requests = 50", "trace = 't'\ngrowth = 'turns'", "\"growth\" has no meaning here"},
       {"name = \"b\"", "name = \"a\"", "is taken"},
       {"name = \"b\"", "name = \"b\\nc\"", "one line of text"},
       {"expect = \"ssd\"", "", ":12: expect is missing"},
@@ -103,6 +105,23 @@ TEST_CASE("a workload follows its seed, its repetition rate and its growth patte
   CHECK(ToJson(Generate(spec)) == ToJson(workload));
   ++spec.seed;
   CHECK(ToJson(Generate(spec)) != ToJson(workload));
+}
+
+TEST_CASE("a scaled trace shares the segments that its requests share, and no others") {
+  const Trace trace = {{Tokens(600), {9}},  // Too short for the fault checks.
+                       {Tokens(2048 + 256), {1, 2, 3, 4}},
+                       {Tokens(1536), {1, 2, 5}},
+                       {Tokens(1024 + 511), {6, 2}},  // Here an id stands for its block alone.
+                       {Tokens(3), {}}};
+  const Tokens segment(16);
+  const Workload workload = Must(Scale(trace, {.requests = 4}, segment));
+  std::vector<uint64_t> lengths;
+  for (const Prompt& prompt : workload) lengths.push_back(LengthOf(prompt).count());
+  CHECK(lengths == std::vector<uint64_t>{64 + 8, 48 + 1, 32 + 15, 1});
+  CHECK(DistinctTokens(workload, segment) == segment * 7);
+  CHECK(Must(Scale(trace, {.requests = 2}, segment)).size() == 2);
+  CHECK_THAT(Scale(trace, {.requests = 5}, segment).status(),
+             IsError(Code::kInvalidArgument, "the trace has 4 requests"));
 }
 
 TEST_CASE("an engine keeps windows and snapshots only where a prompt can resume") {

@@ -2,6 +2,7 @@
 #include <csignal>
 #include <filesystem>
 
+#include "absl/strings/str_replace.h"
 #include "bench/gate/samples.h"
 #include "bench/gate/verdict.h"
 #include "tests/support/checks.h"
@@ -123,7 +124,9 @@ void CheckCorrect(const Ran& ran) {
 }
 
 // Takes the machine's noise out of real samples, and makes the candidate twice as fast.
-Samples WithClearGain(Samples samples) {
+Samples WithClearGain(Samples samples, const std::string& backend = "llama.cpp") {
+  samples.header.plan_text = absl::StrReplaceAll(
+      samples.header.plan_text, {{"[defaults]", "[defaults]\nbackend = '" + backend + "'"}});
   for (Run& run : samples.cells[0].runs) {
     for (Batch& batch : run.batches) {
       std::ranges::fill(batch.decode_us, 100);
@@ -150,7 +153,8 @@ TEST_CASE("the gate does not promote one of two equal arms") {
   CHECK(again.out == ran.out);
   CHECK(ReadFile(gate.dir / "again/report.md") == ReadFile(gate.dir / "out/report.md"));
 
-  // Only a gain was lacking, and an empty metric undoes that.
+  // Only a measured gain was lacking, and an empty metric undoes that.
+  CHECK(gate.JudgeAgain(WithClearGain(gate.ReadSamples(), "modelled"), "modelled").code == 3);
   Samples better = WithClearGain(gate.ReadSamples());
   CHECK(gate.JudgeAgain(better, "better").code == 0);
   better.cells[0].runs.back().batches.back().decode_us.clear();
@@ -168,6 +172,40 @@ TEST_CASE("the gate restores every geometry exactly and lists what cannot run") 
   CHECK(ran.code == 3);
   CheckCorrect(ran);
   CHECK_THAT(ran.out, Contains("| on a GPU | no | there is no GPU") && Contains("in 3 of 4 cells"));
+}
+
+TEST_CASE("a cell replays a trace, and says what is wrong with one that it cannot") {
+  const Gate gate(R"(
+[[cells]]
+name = "traced"
+model = "qwen2.5-0.5b"
+trace = "t.jsonl"
+trace_block_tokens = 100
+warmup_requests = 2
+restart = "crash"
+expect = "ssd"
+)");
+  const std::string request = "{\"input_length\": 450, \"hash_ids\": [1, 2, 3, 4]}\n";
+  SECTION("a good one") {
+    WriteFile(gate.dir / "t.jsonl", fmt::format("{0}{0}{0}{0}{0}{0}{0}{0}", request));
+    CheckCorrect(gate.Run({"--repeats", "1"}));
+    const Samples samples = gate.ReadSamples();
+    const RequestSample& restarted =
+        samples.cells[0].Find(Trial::kTimed, Arm::kCurrent)->batches.back().requests.front();
+    CHECK(restarted.prompt_tokens == 4 * 64 + 32);
+    CHECK(restarted.hit_tokens[Index(Tier::kSsd)] == 4 * 64);
+  }
+  SECTION("a missing one") {
+    CHECK_THAT(gate.Run().out, Contains("| traced | yes | t.jsonl is missing; give its directory"));
+  }
+  SECTION("a short one") {
+    WriteFile(gate.dir / "t.jsonl", request);
+    CHECK_THAT(gate.Run().err, Contains("lower requests from 8"));
+  }
+  SECTION("one with other blocks") {
+    WriteFile(gate.dir / "t.jsonl", "{\"input_length\": 450, \"hash_ids\": [1]}");
+    CHECK_THAT(gate.Run().err, Contains("line 1") && Contains("set trace_block_tokens"));
+  }
 }
 
 TEST_CASE("the gate serves 256 requests at once") {

@@ -15,7 +15,7 @@ constexpr const char* kPlan = R"(primary = "ttft_mean"
 name = "<b>bold</b> | *plan*"
 repeats = 6
 arms = { current = {}, candidate = {} }
-defaults = { model = "qwen2.5-0.5b", requests = 2, output_tokens = 51, expect = "ssd" }
+defaults = { backend = "llama.cpp", model = "m", requests = 2, output_tokens = 51, expect = "ssd" }
 cells = [{ name = "one" }, { name = "<script>" }, { name = "extra", required = false }]
 )";
 
@@ -227,6 +227,56 @@ TEST_CASE("one planted flaw stops a promotion") {
     fallback.batches[2].requests[0].fault = "gone";
     CheckVerdict(samples, Finding::kFail, "did not serve after its restart");
   }
+}
+
+TEST_CASE("modelled figures can stop a promotion, but cannot earn one") {
+  Samples samples = Promotable();
+  samples.plan.cells[1].backend = Backend::kModelled;
+
+  SECTION("a measured gain promotes, and is all that is combined") {
+    SetCandidate(samples, false, [](size_t cell, uint64_t) { return cell == 0 ? 0.8 : 0.1; });
+    CheckVerdict(samples, Finding::kPass, "Better than current, at 0.800");
+  }
+  SECTION("a gain that only the modelled cell has") {
+    SetCandidate(samples, false, [](size_t cell, uint64_t) { return cell == 0 ? 1 : 0.1; });
+    CheckVerdict(samples, Finding::kFail, "No gain of 2%");
+  }
+  SECTION("a measured slowdown of decoding, which the modelled cell would outweigh") {
+    SetCandidate(samples, true, [](size_t cell, uint64_t repeat) {
+      return cell == 0 ? 1.01 + 0.07 * (repeat % 2) : 1;
+    });
+    CheckVerdict(samples, Finding::kNoVerdict, "Decode p99: Too noisy");
+  }
+  SECTION("a modelled loss") {
+    SetCandidate(samples, false, [](size_t cell, uint64_t) { return cell == 0 ? 0.5 : 1.1; });
+    CheckVerdict(samples, Finding::kFail, "(modelled): worse than current");
+  }
+  SECTION("gains in cells that are all modelled") {
+    samples.plan.cells[0].backend = Backend::kModelled;
+    CheckVerdict(samples, Finding::kNoVerdict, "modelled figures cannot promote");
+    CHECK_THAT(Summary(samples, Judge(samples)), !Contains("| Combined |"));
+  }
+  SECTION("a measured cell that is optional and did not run") {
+    samples.plan.cells[0].required = false;
+    samples.cells[0].not_run = "its model is missing";
+    CheckVerdict(samples, Finding::kNoVerdict, "modelled figures cannot promote");
+  }
+}
+
+TEST_CASE("the report says of each figure whether it was measured or modelled") {
+  Samples samples = Promotable();
+  samples.plan.cells[1].backend = Backend::kModelled;
+  CHECK_THAT(Summary(samples, Judge(samples)), Contains("| one | llama.cpp | measured |") &&
+                                                   Contains("| modelled | modelled |") &&
+                                                   Contains("| Combined |  | measured |"));
+  const std::string details = CellDetails(samples);
+  const size_t second = details.find("(modelled)");
+  REQUIRE(second != std::string::npos);
+  CHECK_THAT(details.substr(0, second),
+             Contains("| Mean TTFT, ms | measured |") && !Contains("modelled"));
+  CHECK_THAT(details.substr(second), Contains("| Mean TTFT, ms | modelled |") &&
+                                         Contains("| Engine: prefill, ms | modelled |") &&
+                                         Contains("| Read from the SSD, MiB | measured |"));
 }
 
 TEST_CASE("a higher rate is the better one") {

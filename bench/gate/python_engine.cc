@@ -1,8 +1,9 @@
-// A real model, in a Python process that runs client/python/bench/gate_worker.py. The two exchange
-// lines of JSON over a socket, which is the process's standard input.
+// A real model, in a Python process that runs one of client/python/bench/gate_worker_*.py. The two
+// exchange lines of JSON over a socket, which is the process's standard input.
 #include <sys/socket.h>
 
 #include <array>
+#include <fstream>
 #include <nlohmann/json.hpp>
 
 #include "base/errors.h"
@@ -16,16 +17,22 @@ namespace {
 
 using nlohmann::json;
 
-constexpr const char* kWorkerSource =
+constexpr const char* kSharedSource =
 #include "gate_worker.inc"
+    ;
+constexpr const char* kLlamaCppSource =
+#include "gate_worker_llama_cpp.inc"
+    ;
+constexpr const char* kTransformersSource =
+#include "gate_worker_transformers.inc"
     ;
 
 // Also how often a GPU's utilisation is sampled.
 constexpr std::chrono::milliseconds kPollTime{100};
 
-class TransformersEngine : public Engine {
+class PythonEngine : public Engine {
  public:
-  TransformersEngine(Process process, UniqueFd link, const gpu::Device* gpu)
+  PythonEngine(Process process, UniqueFd link, const gpu::Device* gpu)
       : process_(std::move(process)), link_(std::move(link)), gpu_(gpu) {}
 
   absl::Status Load(const Cell& cell, const Workload& workload, uint64_t threads) {
@@ -35,6 +42,7 @@ class TransformersEngine : public Engine {
     setup["config"] = cell.config.empty() ? json() : json::parse(cell.config, nullptr, false);
     if (setup["config"].is_discarded()) return Invalid("its config has a value that JSON lacks");
     setup["dtype"] = cell.dtype;
+    setup["kv_type"] = cell.kv_type;
     setup["threads"] = threads;
     setup["segment_tokens"] = cell.segment.count();
     setup["output_tokens"] = cell.output.count();
@@ -104,28 +112,39 @@ class TransformersEngine : public Engine {
   EngineFacts facts_;
 };
 
+absl::Status WriteWorker(Backend backend, const TempDir& dir) {
+  std::ofstream shared(dir / "gate_worker.py");
+  std::ofstream worker(dir / "worker.py");
+  shared << kSharedSource << std::flush;
+  worker << (backend == Backend::kLlamaCpp ? kLlamaCppSource : kTransformersSource) << std::flush;
+  return shared && worker ? absl::OkStatus() : SystemError(errno, "cannot write the worker");
+}
+
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Engine>> StartTransformersEngine(const Cell& cell,
-                                                                const Workload& workload,
-                                                                const CpuSplit& cpus,
-                                                                const std::string& python) {
+absl::StatusOr<std::unique_ptr<Engine>> StartPythonEngine(const Cell& cell,
+                                                          const Workload& workload,
+                                                          const CpuSplit& cpus,
+                                                          const std::string& python,
+                                                          const TempDir& scratch) {
   const gpu::Device* gpu = nullptr;
   if (cell.backend == Backend::kCuda) {
     const absl::StatusOr<std::vector<const gpu::Device*>> all = gpu::Device::All();
     if (!all.ok()) return Within("there is no GPU", all.status());
     gpu = all->front();
   }
+  KVTIER_ASSIGN_OR_RETURN(const TempDir dir, TempDir::Create(scratch.path()));
+  KVTIER_RETURN_IF_ERROR(WriteWorker(cell.backend, dir));
   std::array<int, 2> ends{};
   if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0)
     return SystemError(errno, "cannot create a socket");
   UniqueFd ours(ends[0]);
   absl::StatusOr<Process> process = [&, theirs = UniqueFd(ends[1])] {
     const CpuScope scope(cpus.engine);
-    return Process::Start({"/usr/bin/env", python, "-c", kWorkerSource}, theirs.get());
+    return Process::Start({"/usr/bin/env", python, dir / "worker.py"}, theirs.get());
   }();
   KVTIER_RETURN_IF_ERROR(process.status());
-  auto engine = std::make_unique<TransformersEngine>(*std::move(process), std::move(ours), gpu);
+  auto engine = std::make_unique<PythonEngine>(*std::move(process), std::move(ours), gpu);
   KVTIER_RETURN_IF_ERROR(engine->Load(cell, workload, cpus.engine_cpus));
   return engine;
 }

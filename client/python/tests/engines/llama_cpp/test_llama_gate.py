@@ -57,7 +57,10 @@ def gate(tmp_path, model):
     with (model.parent / "trace.jsonl").open("w") as trace:
         for turn in range(12):
             ids = [100 * (turn % 2) + block for block in range(5 + turn)]
-            print(json.dumps({"input_length": 512 * len(ids) + 45 * turn, "hash_ids": ids}), file=trace)
+            print(
+                json.dumps({"input_length": 512 * len(ids) + 45 * turn, "hash_ids": ids}),
+                file=trace,
+            )
     return run
 
 

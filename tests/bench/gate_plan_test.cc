@@ -77,7 +77,8 @@ TEST_CASE("a bad plan is refused with its line and the remedy") {
 }
 
 TEST_CASE("the plans that ship are valid") {
-  const std::string name = GENERATE("benefit.toml", "codec.toml", "cuda.toml");
+  const std::string name =
+      GENERATE("benefit.toml", "codec.toml", "codec-bfloat16.toml", "cuda.toml");
   const Plan plan =
       Must(ParsePlan(Must(ReadWholeFile(KVTIER_SOURCE_DIR "/bench/plans/" + name)), name));
   CHECK(plan.arms[Arm::kCandidate].flags != plan.arms[Arm::kCurrent].flags);

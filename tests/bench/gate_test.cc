@@ -240,7 +240,7 @@ TEST_CASE("a planted slowdown stops a promotion") {
   for (const RequestSample& request :
        samples.cells[0].Find(Trial::kTimed, Arm::kCandidate)->batches.back().requests)
     CHECK(request.ttft_us >= 25'000);
-  CHECK(Judge(samples).primary.combined.value > 1);
+  CHECK(Judge(samples).primary.cells[0].value > 1);
   CHECK(samples.header.binary_sha256.at("candidate") == HexSha256(ReadFile(gate.dir / "planted")));
 }
 

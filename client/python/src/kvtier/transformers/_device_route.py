@@ -9,6 +9,7 @@ which is how this code runs without a GPU.
 """
 
 import itertools
+import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent import futures
@@ -78,7 +79,7 @@ class _Batch:
 
 
 class DeviceRoute:
-    """A Route. Raises CacheError if the GPU gives no shareable memory. Not thread-safe."""
+    """A Route. Raises CacheError if the GPU gives no shareable memory. Threads take turns."""
 
     def __init__(
         self, client: Client, timeout: float, gpu: int, position_bytes: int, model_on_gpu: bool
@@ -86,6 +87,7 @@ class DeviceRoute:
         self._client = client
         self._timeout = timeout
         self._gpu = gpu
+        self._turn = threading.Lock()
         self._device = torch.device("cuda", gpu) if model_on_gpu else torch.device("cpu")
         self._area_bytes = max(AREA_BYTES, position_bytes)
         memories = [DeviceMemory(self._area_bytes, gpu) for _ in range(_AREAS)]
@@ -94,6 +96,16 @@ class DeviceRoute:
         ]
 
     def restore(self, lease: Lease, targets: Sequence[GroupKv]) -> LoadResult:
+        with self._turn:
+            return self._restore(lease, targets)
+
+    def store(
+        self, space: Namespace, keys: Sequence[bytes], sources: Sequence[GroupKv]
+    ) -> PublishResult:
+        with self._turn:
+            return self._store(space, keys, sources)
+
+    def _restore(self, lease: Lease, targets: Sequence[GroupKv]) -> LoadResult:
         deadline, stream = Deadline(self._timeout), self._stream()
         waiting = deque(self._batches(targets))
         running: deque[tuple[_Batch, PendingLoad]] = deque()
@@ -119,7 +131,7 @@ class DeviceRoute:
             for _, load in running:
                 load.cancel()
 
-    def store(
+    def _store(
         self, space: Namespace, keys: Sequence[bytes], sources: Sequence[GroupKv]
     ) -> PublishResult:
         """A batch is packed while the daemon takes the one before, but published only after it."""

@@ -26,7 +26,7 @@ def only_observes(hook: Function) -> Function:
 def find_foreign_code(model: Any) -> str | None:
     """Names the first hook or patched `forward` that could change the KV, if there is one."""
     for place, function, owner in _functions(model):
-        if not getattr(function, _MARK, False) and _packages(function) - _LIBRARIES - {owner}:
+        if not getattr(function, _MARK, False) and packages(function) - _LIBRARIES - {owner}:
             return f"{getattr(function, '__qualname__', type(function).__name__)} on {place}"
     return None
 
@@ -35,16 +35,20 @@ def _functions(model: Any) -> Iterator[tuple[str, object, str]]:
     """Each with its place, and the package that may have written it."""
     for hooks in (torch_module._global_forward_pre_hooks, torch_module._global_forward_hooks):
         yield from (("every module", hook, "") for hook in hooks.values())
+    classes = set()
     for name, module in model.named_modules():
         place = name or "the model"
         for hooks in (module._forward_pre_hooks, module._forward_hooks):
             yield from ((place, hook, "") for hook in hooks.values())
-        # A model's own class may come from anywhere, as with trust_remote_code.
-        own = "" if "forward" in vars(module) else type(module).__module__.partition(".")[0]
-        yield place, module.forward, own
+        if "forward" in vars(module):
+            yield place, module.forward, ""
+        elif type(module) not in classes:
+            classes.add(type(module))
+            # A model's own class may come from anywhere, as with trust_remote_code.
+            yield place, module.forward, type(module).__module__.partition(".")[0]
 
 
-def _packages(function: Any) -> set[str]:
+def packages(function: Any) -> set[str]:
     """Where it and what it wraps were written. `functools.wraps` makes `__module__` useless."""
     while isinstance(function, functools.partial):
         function = function.func

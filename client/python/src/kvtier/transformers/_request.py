@@ -1,58 +1,63 @@
-"""One prompt's dealings with the daemon."""
+"""One call's dealings with the daemon."""
 
+import itertools
 import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from transformers import DynamicCache
-
 from kvtier.client import LOOKUP_SECONDS, Client
 from kvtier.errors import CacheError
-from kvtier.namespace import Namespace, NamespaceSpec
+from kvtier.leases import Lease
+from kvtier.namespace import Namespace
 from kvtier.report import RequestReport
 from kvtier.results import GAPS, Decline, Outcome, Tier
-from kvtier.transformers._kv import ModelKv, States
+from kvtier.transformers._identity import Identity
 from kvtier.transformers._routes import Route
+from kvtier.transformers._span import Span
+
+_MOST_DECODE_EVENTS = 65536
 
 
 @dataclass
 class Usage:
-    """What the cache did for one request."""
+    """What the cache did for one request. The counts of a batch are sums over its prompts."""
 
     prompt_tokens: int
     restored_tokens: int = 0
     published_tokens: int = 0
     hit_tokens_by_tier: dict[Tier, int] = field(default_factory=dict)
-    """Where the lookup found the prefix."""
+    """Where the lookup found the prefix. Empty if it came from the previous call."""
     reasons: list[str] = field(default_factory=list)
     """Why less was restored or published than could have been. A plain miss has none."""
     import_seconds: float = 0
     prefill_seconds: float = 0
     export_seconds: float = 0
     ttft_seconds: float | None = None
+    check_seconds: float = 0
+    """Spent on making sure that the weights have not changed."""
 
 
 class Request:
     """After one fault it leaves the daemon alone, so that a hung daemon costs one timeout."""
 
-    def __init__(self, client: Client, route: Route, keys: list[bytes], usage: Usage) -> None:
+    def __init__(self, client: Client, route: Route, identity: Identity, usage: Usage) -> None:
         self.space: Namespace | None = None
         """None after a fault. The next request opens it anew, which an invalidation requires."""
+        self.spec, self.kv = identity
+        self.usage = usage
         self._client = client
         self._route = route
-        self._keys = keys
-        self.usage = usage
         self._publishing = True
 
     @property
     def publishing(self) -> bool:
         return self.space is not None and self._publishing
 
-    def open(self, spec: NamespaceSpec, earlier: Namespace | None) -> None:
-        if earlier and earlier.spec is spec:
+    def open(self, earlier: Namespace | None) -> None:
+        if earlier and earlier.spec is self.spec:
             self.space = earlier
             return
-        space = self._client.open(spec, timeout=LOOKUP_SECONDS)
+        space = self._client.open(self.spec, timeout=LOOKUP_SECONDS)
         if space.generation is None:
             self.give_up(
                 space.error or self._client.check_daemon() or "the daemon did not answer in time"
@@ -60,57 +65,91 @@ class Request:
         else:
             self.space = space
 
-    def restore(self, kv: ModelKv) -> tuple[DynamicCache, int]:
-        """Returns the cache and how many segments it stands for."""
-        if not self.space or not self._keys:
-            return kv.new_cache(), 0
-        usage, step = self.usage, self.space.spec.tokens_per_segment
-        with self._client.acquire(self.space, self._keys) as lease:
-            if lease.error:
-                self.give_up(lease.error)
-            if lease.declined != Decline.NONE:
-                usage.reasons.append(f"the policy declined a restore: {lease.declined.name}")
-            if not lease.is_hit:
-                return kv.new_cache(), 0
-            started = time.perf_counter()
-            states = kv.allocate(lease.length)
-            result = self._route.restore(lease, kv.by_group(states, lease.length))
-        usage.import_seconds = time.perf_counter() - started
-        tiers = {run.tier for run in lease.hit.tiers}
-        usage.hit_tokens_by_tier = {tier: lease.hit.positions_in(tier) * step for tier in tiers}
+    def stored(self, keys: list[bytes]) -> int:
+        """How many of these segments a lookup would find."""
+        if not self.space or not keys:
+            return 0
+        hit = self._client.probe(self.space, keys)
+        if hit.error:
+            self.give_up(hit.error)
+        return hit.length
+
+    def acquire(self, keys: list[bytes]) -> Lease | None:
+        """None for a miss. The caller ends the lease."""
+        if not self.space or not keys:
+            return None
+        lease = self._client.acquire(self.space, keys)
+        if lease.error:
+            self.give_up(lease.error)
+        if lease.declined != Decline.NONE:
+            self.usage.reasons.append(f"the policy declined a restore: {lease.declined.name}")
+        return lease if lease.is_hit else None
+
+    def restore(self, lease: Lease, length: int) -> Span | None:
+        """The lease's first `length` segments, or as many of them as are intact."""
+        if not self.space:
+            return None
+        usage, started = self.usage, time.perf_counter()
+        span = self.kv.allocate(length)
+        result = self._route.restore(lease, self.kv.by_group(span))
+        usage.import_seconds += time.perf_counter() - started
+        for tier, positions in lease.hit.tiers:
+            tokens = usage.hit_tokens_by_tier.get(tier, 0)
+            usage.hit_tokens_by_tier[tier] = tokens + positions * self.kv.step
         if result.error:
             self.give_up(result.error)
         elif not result.complete:
             usage.reasons.append(f"the restore ended early: {result.shortfall.name}")
-        length = result.valid_length
+        if result.valid_length >= length:
+            return span
         # A window that ends earlier also starts earlier, at segments that were not in the lease.
-        if length == 0 or (length < lease.length and kv.leaves_out_head(lease.length)):
-            return kv.new_cache(), 0
-        usage.restored_tokens = min(length * step, usage.prompt_tokens - 1)
-        return kv.adopt(states, lease.length * step, usage.restored_tokens), length
+        if result.valid_length == 0 or self.kv.leaves_out_head(length):
+            return None
+        return span.until(result.valid_length * self.kv.step)
 
-    def publish(self, kv: ModelKv, states: States, length: int) -> None:
-        """`states` are whole segments that end at position `length`."""
+    def publish(self, keys: list[bytes], span: Span, first: int = 0) -> None:
+        """Stores the whole segments of one row, from position `first` on."""
         if not self.space or not self._publishing:
             return
-        started, step = time.perf_counter(), self.space.spec.tokens_per_segment
-        result = self._route.store(self.space, self._keys, kv.by_group(states, length))
+        started, groups = time.perf_counter(), self.kv.by_group(span, first)
+        result = self._route.store(self.space, keys, groups)
         self.usage.export_seconds += time.perf_counter() - started
-        outcomes, groups = result.outcomes, len(kv.groups)
-        for first in range(0, len(outcomes), groups):
-            of_position = outcomes[first : first + groups]
+        outcomes = iter(result.outcomes)
+        for position in range(first, span.end // self.kv.step):
+            count = sum(group.first <= position for group in groups)
+            of_position = list(itertools.islice(outcomes, count))
             if Outcome.STORED in of_position and GAPS.isdisjoint(of_position):
-                self.usage.published_tokens += step
+                self.usage.published_tokens += self.kv.step
         if result.error:
             self.give_up(result.error)
-        elif gap := next((each for each in outcomes if each in GAPS), None):
+        elif gap := next((each for each in result.outcomes if each in GAPS), None):
             self.usage.reasons.append(f"the publish ended early: {gap.name}")
             self._publishing = False
 
-    def report(self, **fields: Any) -> None:
-        if self.space and (error := self._client.report(RequestReport(**fields))):
-            self.give_up(error)
+    def report_prefill(self, start: int, tokens: int) -> None:
+        self._report(
+            namespace=self.space,
+            prefill_seconds=self.usage.prefill_seconds if tokens else None,
+            prefill_tokens=tokens,
+            prefill_start_tokens=start,
+            import_seconds=self.usage.import_seconds or None,
+            export_seconds=self.usage.export_seconds or None,
+        )
+
+    def report_decode(self, started: float, token_times: list[float]) -> None:
+        self.usage.ttft_seconds = token_times[0] - started
+        steps = [after - before for before, after in itertools.pairwise(token_times)]
+        self._report(
+            ttft_seconds=self.usage.ttft_seconds,
+            tpot_seconds=sum(steps) / len(steps) if steps else None,
+            decode_event_seconds=steps[:_MOST_DECODE_EVENTS],
+            output_tokens=len(token_times),
+        )
 
     def give_up(self, reason: CacheError | str) -> None:
         self.usage.reasons.append(str(reason))
         self.space = None
+
+    def _report(self, **fields: Any) -> None:
+        if self.space and (error := self._client.report(RequestReport(**fields))):
+            self.give_up(error)

@@ -1,10 +1,11 @@
 """What the adapter refuses, because a restored prefix would not equal a computed one."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
 import torch
-from transformers import GenerationConfig
+from transformers import GenerationConfig, GenerationMixin
 
 # The parameters of `generate` that neither reach the model nor touch its cache.
 _HARMLESS = {
@@ -15,7 +16,6 @@ _HARMLESS = {
     "prefix_allowed_tokens_fn",
     "stopping_criteria",
     "streamer",
-    "synced_gpus",
     "tokenizer",
 }
 # The values that these generation settings may have, the usual one first. transformers ignores the
@@ -28,7 +28,15 @@ _ALLOWED: dict[str, tuple[object, ...]] = {
     "prompt_lookup_num_tokens": (None,),
     "assistant_early_exit": (None,),
     "use_mtp": (None, False),
+    "is_assistant": (None, False),
+    # These select a decoding loop from the Hub.
+    "penalty_alpha": (None, 0),
+    "dola_layers": (None,),
+    "num_beam_groups": (None, 1),
+    "constraints": (None,),
+    "force_words_ids": (None,),
 }
+_SETTINGS = frozenset(GenerationConfig().to_dict())
 
 
 class UnsupportedError(ValueError):
@@ -36,6 +44,13 @@ class UnsupportedError(ValueError):
 
     def __init__(self, what: str, remedy: str = "call the model without kvtier") -> None:
         super().__init__(f"kvtier cannot restore {what}; {remedy}")
+        self.what = what
+
+
+def base_model(model: Any) -> Any:
+    """The transformers model inside the wrappers of torch.compile and PEFT."""
+    model = getattr(model, "_orig_mod", model)
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
 def check_model(model: Any) -> None:
@@ -44,6 +59,13 @@ def check_model(model: Any) -> None:
         raise UnsupportedError(f"the EncoderDecoderCache of {name}")
     if getattr(model, "_is_stateful", False) or not model._supports_default_dynamic_cache():
         raise UnsupportedError(f"the recurrent or custom state of {name}")
+    if model.device.type == "meta":
+        raise UnsupportedError(
+            f"into a {name} whose first layer is offloaded",
+            "keep that layer in memory, and name the model's revision with weights=",
+        )
+    if (getattr(model, "_tp_size", 1) or 1) > 1 or getattr(model, "_is_fsdp_managed_module", False):
+        raise UnsupportedError(f"into a {name} that is split between processes")
     rope = rope_parameters(model)
     for parameters in (rope, *(each for each in rope.values() if isinstance(each, Mapping))):
         kind = str(parameters.get("rope_type"))
@@ -56,6 +78,30 @@ def check_model(model: Any) -> None:
             )
 
 
+def check_generation(model: Any, generate: object, padded: bool = False) -> None:
+    """That `generate` is transformers' own, and gives the model nothing but the prompt's tokens."""
+    name, parameters = type(model).__name__, inspect.signature(model.forward).parameters
+    methods = {
+        "generate": (generate, GenerationMixin),
+        "prepare_inputs_for_generation": (model.prepare_inputs_for_generation, type(model)),
+        "_prepare_position_ids_for_generation": (
+            model._prepare_position_ids_for_generation,
+            GenerationMixin,
+        ),
+    }
+    for method, (found, owner) in methods.items():
+        if getattr(found, "__func__", None) is not getattr(owner, method):
+            raise UnsupportedError(f"into a {name} that has a `{method}` of its own")
+    if "attention_mask" not in parameters:
+        raise UnsupportedError(f"into a {name}, which takes no attention_mask")
+    chunked = getattr(model.config.get_text_config(decoder=True), "attention_chunk_size", None)
+    if padded and (chunked or "position_ids" not in parameters):
+        raise UnsupportedError(
+            f"padded prompts for a {name}, whose KV may depend on the padding",
+            "pass one prompt at a time",
+        )
+
+
 def rope_parameters(model: Any) -> Mapping[str, Any]:
     return getattr(model.config.get_text_config(decoder=True), "rope_parameters", None) or {}
 
@@ -63,13 +109,14 @@ def rope_parameters(model: Any) -> Mapping[str, Any]:
 def check_prompt(input_ids: torch.Tensor, attention_mask: torch.Tensor | None) -> None:
     if input_ids.ndim != 2 or input_ids.shape[0] != 1 or input_ids.shape[1] == 0:
         shape = tuple(input_ids.shape)
-        raise UnsupportedError(f"input_ids of shape {shape}", "pass one prompt, as [1, tokens]")
+        raise UnsupportedError(f"input_ids of shape {shape}", "pass one prompt, or use `attach`")
     if attention_mask is not None and not attention_mask.all():
         raise UnsupportedError("a prompt whose attention_mask has zeros", "pass it unpadded")
 
 
 def check_options(model: Any, options: Mapping[str, Any]) -> None:
-    if inputs := sorted(options.keys() - _HARMLESS - GenerationConfig().to_dict().keys()):
+    given = {name for name, value in options.items() if value is not None and value is not False}
+    if inputs := sorted(given - _HARMLESS - _SETTINGS):
         raise UnsupportedError(f"a prompt that comes with {', '.join(inputs)}", "leave that out")
     for name, allowed in _ALLOWED.items():
         if (value := setting(model, options, name, allowed[0])) not in allowed:

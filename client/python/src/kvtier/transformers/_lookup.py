@@ -1,0 +1,91 @@
+"""Finds the longest start of a batch that need not be computed.
+
+A cache is rectangular, so all rows resume at one column: the first at which some row runs out of
+known KV. A row's KV comes from the previous call if that has as much as the daemon.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from typing import NamedTuple
+
+from kvtier.keys import hash_tokens
+from kvtier.leases import Lease
+from kvtier.transformers._call import Call, Row
+from kvtier.transformers._kept import Kept
+from kvtier.transformers._request import Request
+from kvtier.transformers._span import Span, stack
+
+_LEAST_CPU_TOKENS = 32
+
+
+def least_hit(call: Call, step: int, on_cpu: bool) -> int:
+    """Fewer tokens would save less than the check of the weights and a masked pass cost."""
+    return min(step, max(_LEAST_CPU_TOKENS, call.width // 8)) if on_cpu else step
+
+
+class _Offer(NamedTuple):
+    row: Row
+    keys: list[bytes]
+    source: Span | Lease | None
+    tokens: int
+
+
+class Lookup(contextlib.ExitStack["bool | None"]):
+    """Holds its leases until its `with` block ends."""
+
+    def __init__(self, request: Request, call: Call, kept: Kept | None, least: int) -> None:
+        super().__init__()
+        self._request = request
+        self._call = call
+        self._least = least
+        self._offers = [self._offer(row, kept) for row in call.rows]
+        self._column = min(call.width - 1, *(each.row.start + each.tokens for each in self._offers))
+
+    @property
+    def is_hit(self) -> bool:
+        padding = min(row.start for row in self._call.rows)
+        return self._column - padding >= max(1, min(self._least, self._request.kv.step - 1))
+
+    def restore(self) -> Span | None:
+        """The batch's KV, with a row for each beam or sample. It leaves one column at least."""
+        kv, rows, column = self._request.kv, self._call.rows, self._column
+        spans = []
+        for offer in self._offers:
+            span = self._fetch(offer, column - offer.row.start)
+            column = min(column, offer.row.start + (span.end if span else 0))
+            spans.append(span)
+        counts = [max(0, column - row.start) for row in rows]
+        pairs = list(zip(spans, counts, strict=True))
+        if not any(counts) or not all(span and kv.covers(span, n) for span, n in pairs if n):
+            return None
+        self._request.usage.restored_tokens = sum(counts)
+        cut = [span.until(count) if span and count else None for span, count in pairs]
+        return stack([span for span in cut for _ in range(self._call.copies)], column)
+
+    def _offer(self, row: Row, kept: Kept | None) -> _Offer:
+        request, step = self._request, self._request.kv.step
+        keys = hash_tokens(row.tokens, step)
+        shared = kept.shared_tokens(row.tokens) if kept else 0
+        usable = min(shared, self._call.width - 1 - row.start)
+        if kept and shared >= self._least and request.kv.covers(kept.span, usable):
+            stored = request.stored(keys) * step
+            if shared >= stored and request.space:  # The lookup may have met an invalidation.
+                return _Offer(row, keys, kept.span, usable)
+        lease = self._acquire(keys)
+        return _Offer(row, keys, lease, lease.length * step if lease else 0)
+
+    def _acquire(self, keys: list[bytes]) -> Lease | None:
+        lease = self._request.acquire(keys)
+        return lease and self.enter_context(lease)
+
+    def _fetch(self, offer: _Offer, tokens: int) -> Span | None:
+        if tokens <= 0:
+            return None
+        if not isinstance(lease := offer.source, Lease):
+            return lease
+        length = -(-tokens // self._request.kv.step)
+        # A lease has only the window at its own end.
+        if length < lease.length and self._request.kv.leaves_out_head(lease.length):
+            lease = self._acquire(offer.keys[:length])
+        return lease and self._request.restore(lease, min(length, lease.length))

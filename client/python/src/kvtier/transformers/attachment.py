@@ -1,0 +1,136 @@
+"""Puts kvtier behind a model's own `generate`."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from transformers import GenerationMixin
+
+from kvtier.client import TRANSFER_SECONDS, Client
+from kvtier.transformers._binding import Binding
+from kvtier.transformers._call import Call
+from kvtier.transformers._identity import Identifier, Passes
+from kvtier.transformers._kept import Kept
+from kvtier.transformers._request import Usage
+from kvtier.transformers._support import UnsupportedError, base_model, check_generation
+from kvtier.transformers._turn import Turn, may_gain
+
+_log = logging.getLogger("kvtier")
+_MOST_WARNINGS = 32
+
+
+def attach(
+    model: Any,
+    client: Client | None = None,
+    *,
+    tokens_per_segment: int = 256,
+    tenant: str = "",
+    weights: str = "",
+    timeout: float = TRANSFER_SECONDS,
+    gpu: int | None = None,
+    keep_last: bool = True,
+) -> Attachment:
+    """From now on, `model.generate` restores and publishes KV. It replaces an earlier attachment.
+
+    A call that cannot be cached runs as it would have without kvtier. `keep_last` holds the KV of
+    the latest call in the model's memory until the next one. PrefixCache has the other options.
+    """
+    base = base_model(model)
+    if not isinstance(base, GenerationMixin):
+        raise TypeError(
+            f"a {type(model).__name__} has no `generate`; pass a model from AutoModelForCausalLM, "
+            "or the `model` of a pipeline"
+        )
+    identifier = Identifier(base, tokens_per_segment, tenant, weights, Passes.ANY)
+    detach(base)
+    return Attachment(Binding(identifier, client, timeout, gpu), keep_last)
+
+
+def detach(model: Any) -> None:
+    """Gives the model its own `generate` back, if it is attached."""
+    if isinstance(attachment := vars(base_model(model)).get("generate"), Attachment):
+        attachment.detach()
+
+
+class Attachment:
+    """Stands in for the model's `generate`. Thread-safe. A `with` block detaches at its end."""
+
+    def __init__(self, binding: Binding, keep_last: bool) -> None:
+        self.usage = Usage(0)
+        """Of the call that ended last."""
+        self._binding: Binding | None = binding
+        self._model = model = binding.model
+        self._plain: Callable[..., Any] = model.generate
+        self._patched = "generate" in vars(model)
+        self._keep_last = keep_last
+        self._kept: dict[None, Kept] = {}  # `pop` gives it to one thread only.
+        self._warned: set[str] = set()
+        try:
+            check_generation(model, self._plain)
+            binding.prepare()
+        except UnsupportedError as error:
+            self._warn(str(error))
+        functools.update_wrapper(self, self._plain, updated=())
+        model.generate = self
+
+    def __enter__(self) -> Attachment:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.detach()
+
+    def detach(self) -> None:
+        """Whoever has wrapped or stored this `generate` gets plain generation from now on."""
+        binding, self._binding = self._binding, None
+        self._kept.clear()
+        if vars(self._model).get("generate") is self:
+            del self._model.generate
+            if self._patched:
+                self._model.generate = self._plain
+        if binding:
+            binding.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the model is not attached, and its pickle loads without kvtier."""
+        if self._patched:
+            return functools.partial, (self._plain,)
+        return getattr, (self._model, "generate")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        usage = Usage(0)
+        turn = self._begin(args, kwargs, usage)
+        output = turn.generate(self._plain) if turn else self._plain(*args, **kwargs)
+        if turn and (kept := turn.finish(self._keep_last)) and self._binding:
+            self._kept[None] = kept
+        if usage.reasons:
+            self._warn(usage.reasons[0])
+        self.usage = usage
+        return output
+
+    def _warn(self, reason: str) -> None:
+        if reason not in self._warned and len(self._warned) < _MOST_WARNINGS:
+            self._warned.add(reason)
+            _log.warning("kvtier: generate works, but with less caching or none: %s", reason)
+
+    def _begin(self, args: Sequence[Any], kwargs: Mapping[str, Any], usage: Usage) -> Turn | None:
+        # Taken in any case, so that its memory is free while the model runs.
+        binding, kept = self._binding, self._kept.pop(None, None)
+        if not binding:
+            return None
+        try:
+            call = Call(self._model, args, kwargs)
+            usage.prompt_tokens = call.prompt_tokens
+            on_cpu = self._model.device.type == "cpu"
+            if not may_gain(call, binding.identifier.step, kept, on_cpu):
+                return None
+            check_generation(self._model, self._plain, call.padded)
+            if not (obstacle := binding.obstacle()):
+                return Turn(binding, call, kept, usage)
+            usage.reasons.append(str(obstacle))
+        except (UnsupportedError, torch.cuda.OutOfMemoryError) as error:
+            usage.reasons.append(str(error))
+        return None

@@ -137,9 +137,7 @@ def main() -> None:
         bench = Bench(model, client, CLOCKS[arguments.clock])
         bench.miss(256, 2, True)  # Touches the weights and the staging areas.
         gc.freeze()  # Or a collection that walks all of torch would land in one arm.
-        print(
-            f"{arguments.model} in {model.dtype}, threads: {arguments.threads}, {arguments.clock} time"
-        )
+        print(f"{arguments.model} in {model.dtype}, threads: {arguments.threads}")
         print(f"{'':<34}{'plain':>9}{'check':>9}  {'ratio: median (range)':<24}target")
         met = []
         for tokens, new_tokens in MISSES:
@@ -149,6 +147,7 @@ def main() -> None:
         rounds = list(map(bench.chat(HISTORY_TOKENS, REPLY_TOKENS), orders))
         met.append(report("next turn, without the check", rounds, 1.2, with_check=False))
         print(f"{'next turn, with the check':<54}{spread([b / a for a, b, _ in rounds])}")
+    gc.unfreeze()
     sys.exit(not all(met))
 
 

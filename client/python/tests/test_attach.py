@@ -350,6 +350,13 @@ def test_its_kv_never_reaches_a_prefix_cache(client):
         assert cache.prefill(prompt(20)).usage.restored_tokens == 0
 
 
+def test_a_prefix_caches_salted_call_bypasses_the_attachment(client):
+    twins = Twins(client)
+    cache = PrefixCache(twins.model, client, tokens_per_segment=STEP)
+    output, _ = cache.generate(prompt(5), salt="private", max_new_tokens=20)
+    assert twins.restored(output) == 0
+
+
 def test_damage_to_one_row_shortens_the_hit_of_the_batch(client, daemon):
     twins = Twins(client)
     batch = padded(prompt(43), other_prompt(40))

@@ -2,10 +2,14 @@
 
 import multiprocessing
 
+import huggingface_hub
 import pretrained_worker
 import pytest
 import torch
+import transformers
 from support import damage
+
+from kvtier.transformers import attach
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -81,3 +85,23 @@ def test_hits_and_fallbacks_are_bit_identical_and_a_changed_model_misses(daemon,
     same_adapter = run(daemon.runtime_dir, "whole", variant="lora1", start="spawn")
     assert same_adapter["passes"] == [1]
     assert_identical(same_adapter, changed["lora1"])
+
+
+def test_a_pipelines_chat_continues_in_a_model_that_was_loaded_by_another_name(client):
+    def load(name):
+        return transformers.pipeline("text-generation", name, device="cpu", dtype=torch.float32)
+
+    def reply(pipe, chat):
+        return pipe(chat, max_new_tokens=12, do_sample=False)[0]["generated_text"]
+
+    first = load(pretrained_worker.MODEL)
+    with attach(first.model, client, tokens_per_segment=8) as attachment:
+        chat = reply(first, [{"role": "user", "content": "Describe a lighthouse."}])
+    known = attachment.usage.prompt_tokens + 11
+    chat.append({"role": "user", "content": "Who lives there?"})
+
+    config = huggingface_hub.try_to_load_from_cache(pretrained_worker.MODEL, "config.json")
+    second = load(config.removesuffix("config.json"))
+    with attach(second.model, client, tokens_per_segment=8) as attachment:
+        assert reply(second, chat) == reply(first, chat)
+    assert attachment.usage.restored_tokens == known // 8 * 8

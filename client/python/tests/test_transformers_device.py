@@ -1,11 +1,13 @@
 """The adapter's device region, with models on the CPU and the stand-in for the CUDA driver."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
+from attached import Twins, other_prompt, padded
 from support import BIN_DIR, damage
 from tiny_models import ARCHITECTURES, prompt, run, tiny
 
@@ -83,6 +85,18 @@ def test_a_hit_after_a_crash_takes_the_device_path(client, daemon, path, no_host
     assert (evaluated, usage.hit_tokens_by_tier) == (1, {kvtier.Tier.SSD: 96})
     assert torch.equal(logits, expected)
     assert paths(daemon) == [path]
+
+
+@pytest.mark.parametrize("model_type", ["llama", "mistral", "gemma2"])
+def test_threads_on_an_attached_model_take_turns_in_the_region(model_type, client, no_host_tensors):
+    def twins():
+        return Twins(client, tiny(model_type, **ARCHITECTURES[model_type]), gpu=0, keep_last=False)
+
+    writer, reader = twins(), twins()
+    prompts = [other_prompt(90)[:, start : start + 50] for start in range(4)]
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda tokens: writer.model.generate(tokens, max_new_tokens=2), prompts))
+    assert reader.restored(**padded(*prompts[:3], prompts[3][:, :45])) == 3 * 45 + 40
 
 
 def test_areas_grow_to_hold_one_position(client, monkeypatch, no_host_tensors):

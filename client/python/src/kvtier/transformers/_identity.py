@@ -42,7 +42,7 @@ class Identifier:
         self._last: tuple[tuple[object, ...], Identity | str] | None = None
 
     def foreign_code(self) -> str | None:
-        found = self._digest and find_foreign_code(self.model)
+        found = find_foreign_code(self.model) if self._digest else None
         return found and (
             f"{found} may change what the model computes; mark it with "
             "kvtier.transformers.only_observes, or name this variant with weights="

@@ -31,7 +31,7 @@ class _Offer(NamedTuple):
     tokens: int
 
 
-class Lookup(contextlib.ExitStack["bool | None"]):
+class Lookup(contextlib.ExitStack):
     """Holds its leases until its `with` block ends."""
 
     def __init__(self, request: Request, call: Call, kept: Kept | None, least: int) -> None:
@@ -88,4 +88,4 @@ class Lookup(contextlib.ExitStack["bool | None"]):
         # A lease has only the window at its own end.
         if length < lease.length and self._request.kv.leaves_out_head(lease.length):
             lease = self._acquire(offer.keys[:length])
-        return lease and self._request.restore(lease, min(length, lease.length))
+        return self._request.restore(lease, min(length, lease.length)) if lease else None

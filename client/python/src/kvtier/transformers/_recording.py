@@ -18,10 +18,8 @@ class Recording:
     `shared` says that others can reach the cache, and so might edit it between two passes.
     """
 
-    def __init__(
-        self, cache: DynamicCache, earlier: Span | None = None, *, shared: bool = False
-    ) -> None:
-        self._cache: Any = cache
+    def __init__(self, cache: Any, earlier: Span | None = None, *, shared: bool = False) -> None:
+        self._cache = cache
         self._shared = shared
         self._edited = False
         self._start = cache.get_seq_length()

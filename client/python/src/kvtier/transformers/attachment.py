@@ -17,6 +17,7 @@ from kvtier.transformers._identity import Identifier, Passes
 from kvtier.transformers._kept import Kept
 from kvtier.transformers._request import Usage
 from kvtier.transformers._support import UnsupportedError, base_model, check_generation
+from kvtier.transformers._token_log import TokenLog
 from kvtier.transformers._turn import Turn, may_gain
 
 _log = logging.getLogger("kvtier")
@@ -119,7 +120,9 @@ class Attachment:
     def _begin(self, args: Sequence[Any], kwargs: Mapping[str, Any], usage: Usage) -> Turn | None:
         # Taken in any case, so that its memory is free while the model runs.
         binding, kept = self._binding, self._kept.pop(None, None)
-        if not binding:
+        criteria = kwargs.get("stopping_criteria") or ()
+        # A PrefixCache's call has its own salt, and its own promise about rounding.
+        if not binding or any(isinstance(each, TokenLog) for each in criteria):
             return None
         try:
             call = Call(self._model, args, kwargs)

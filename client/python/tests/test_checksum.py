@@ -60,6 +60,14 @@ def test_equal_values_give_an_equal_checksum_whatever_their_address_and_strides(
     assert method(moved) == method(tensors)
 
 
+def test_the_hash_is_the_same_on_any_number_of_threads(monkeypatch):
+    tensors, found = weights(torch.float32) * 5, set()
+    for threads in (1, 3):
+        monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
+        found.add(checksum.by_hashing(tensors))
+    assert len(found) == 1
+
+
 def test_folded_products_still_depend_on_every_tensor(monkeypatch):
     monkeypatch.setattr(checksum, "_MOST_PENDING_BYTES", 100_000)
     tensors = [torch.zeros(1 << 20, dtype=torch.int8) for _ in range(6)]

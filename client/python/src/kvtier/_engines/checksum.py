@@ -44,14 +44,22 @@ def flat_bytes(tensor: torch.Tensor) -> torch.Tensor:
 def by_hashing(tensors: Sequence[torch.Tensor]) -> bytes:
     import xxhash  # Here, because a model on a GPU does without it.
 
-    def hash_one(tensor: torch.Tensor) -> bytes:
-        hasher = xxhash.xxh3_128()
-        for part in flat_bytes(tensor).split(_PART_BYTES):
-            hasher.update(part.cpu().numpy().data)
-        return hasher.digest()
+    digests, waiting = [b""] * len(tensors), iter(range(len(tensors)))
 
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        return b"".join(pool.map(hash_one, tensors))
+    def hash_waiting() -> None:
+        for number in waiting:
+            flat, hasher = flat_bytes(tensors[number]), xxhash.xxh3_128()
+            for part in (flat,) if flat.is_cpu else flat.split(_PART_BYTES):
+                hasher.update(part.cpu().numpy().data)
+            digests[number] = hasher.digest()
+
+    # One task for each thread: a task for each tensor takes longer than hashing a small tensor.
+    with ThreadPoolExecutor(threads := torch.get_num_threads()) as pool:
+        helpers = [pool.submit(hash_waiting) for _ in range(threads - 1)]
+        hash_waiting()
+    for helper in helpers:
+        helper.result()
+    return b"".join(digests)
 
 
 def by_products(tensors: Sequence[torch.Tensor]) -> bytes:

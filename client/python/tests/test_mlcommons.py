@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from support import BIN_DIR, damage, noise
 
+import kvtier
 from kvtier.mlcommons import KvtierBackend, Tally
 from kvtier.mlcommons.summary import lines, summarize
 
@@ -52,6 +53,27 @@ def test_a_key_has_its_latest_bytes_until_it_is_deleted_or_cleared(backend):
     assert backend.tally.lost_reads == 0
 
 
+def test_a_key_stays_readable_while_it_is_written_again(backend, client, monkeypatch):
+    store, meanwhile = client.store, []
+
+    def read_and_store(*args, **options):
+        meanwhile.append(backend.read("key")[0].tobytes())
+        return store(*args, **options)
+
+    backend.write("key", noise(9000, 1))
+    monkeypatch.setattr(client, "store", read_and_store)
+    backend.write("key", noise(9000, 2))
+    assert meanwhile == [noise(9000, 1).tobytes()]
+
+
+def test_an_entry_larger_than_the_daemons_ram_comes_back(start_daemon):
+    daemon, data = start_daemon("--ram", "16MiB", "--ssd", "96MiB"), noise(40 << 20)
+    with kvtier.Client(daemon.runtime_dir) as client:
+        backend = KvtierBackend(client)
+        backend.write("key", data)
+        assert np.array_equal(backend.read("key")[0], data)
+
+
 def test_after_a_crash_an_entry_comes_from_the_ssd_or_is_counted_as_lost(backend, daemon):
     backend.write("intact", noise(9000, 1))
     backend.write("damaged", noise(9000, 2))
@@ -82,10 +104,7 @@ def test_one_wrong_bit_fails_the_run(backend, client, monkeypatch):
     with pytest.raises(OSError, match="wrong bytes"):
         backend.read("key")
     bandwidth = {"name": "Bandwidth", "actual": "1.25", "unit": "GB/s", "passed": True}
-    health = {
-        "overall_status": "PASS",
-        "criteria": [bandwidth],
-    }  # As the throughput profile has it.
+    health = {"overall_status": "PASS", "criteria": [bandwidth]}  # Of the throughput profile.
     results = {"summary": {"cache_stats": {"storage_health": health}}}
     summary = summarize(results, {"verdict": "pass"}, backend.tally)
     assert (summary["benchmark"]["verdict"], summary["verdict"]) == ("pass", "fail")
@@ -118,10 +137,22 @@ def verdicts(summary):
 def test_a_run_larger_than_the_ssd_passes_with_reads_from_both_tiers(launch, tmp_path):
     ran, summary = launch()
     assert (ran.returncode, verdicts(summary)) == (0, ["pass"] * 3), ran.stdout
-    assert summary["bytes"]["writes"] == 120
+    assert summary["bytes"]["writes"] == 2 * 120
     assert summary["bytes"]["ram_read_bytes"] > 0 < summary["bytes"]["ssd_read_bytes"]
     assert "Storage Tier Read Device P95" in ran.stdout and "ssd_write_p95" in ran.stdout
     assert len(list(tmp_path.glob("benchmark_results_*.json"))) == 1
+
+
+def test_writes_that_the_benchmark_does_not_time_count_in_the_daemons_check(launch):
+    _, summary = launch("--cpu-mem-gb", "0.004")
+    assert not any("Write" in each["name"] for each in summary["benchmark"]["criteria"])
+    samples = {each["criterion"]: each["samples"] for each in summary["kvtier_check"]["findings"]}
+    assert samples["ssd_write_p95"] >= summary["bytes"]["writes"] > 100
+
+
+def test_a_run_that_never_reaches_kvtier_does_not_pass(launch):
+    ran, summary = launch("--cpu-mem-gb", "1")
+    assert (ran.returncode, verdicts(summary)) == (3, ["pass", "no data", "no data"])
 
 
 def test_lost_entries_fail_a_run_that_the_benchmark_passes(launch, tmp_path):

@@ -6,6 +6,7 @@ fails, with 2 for wrong usage, and with 3 if one has too little data.
 
 import argparse
 import importlib
+import itertools
 import json
 import subprocess
 import sys
@@ -75,8 +76,14 @@ def _complete(flags: list[str], status: Json) -> tuple[list[str], Path]:
     parser = argparse.ArgumentParser(add_help=False)
     parser.add_argument("--output", default=time.strftime("benchmark_results_%Y%m%d_%H%M%S.json"))
     output = parser.parse_known_args(flags)[0].output
-    capacity = str(slowest * _CAPACITY_SHARE / 2**30)
-    return ["--storage-capacity-gb", capacity, "--output", output, *flags], Path(output)
+    defaults = {
+        # The benchmark's own upper tiers would keep the first 48 GiB from ever reaching kvtier.
+        "--gpu-mem-gb": "0",
+        "--cpu-mem-gb": "0",
+        "--storage-capacity-gb": str(slowest * _CAPACITY_SHARE / 2**30),
+        "--output": output,
+    }
+    return [*itertools.chain(*defaults.items()), *flags], Path(output)
 
 
 def main() -> int:

@@ -18,7 +18,7 @@ import xxhash
 from kvtier.client import Client
 from kvtier.keys import TOKEN_HASH_SCHEME, hash_tokens
 from kvtier.namespace import NamespaceSpec
-from kvtier.results import GAPS, Tier
+from kvtier.results import GAPS, Decline, Tier
 from kvtier.segments import Segment
 
 MODEL = "mlcommons-kv-cache"
@@ -88,7 +88,6 @@ class KvtierBackend:
         if data.dtype.hasobject:
             raise ValueError(f"the array for {key!r} holds Python objects; pass numbers")
         started, salt = time.perf_counter(), secrets.token_bytes(16)
-        self.delete(key)
         flat = _bytes_of(np.ascontiguousarray(data))
         keys, segments = self._chain(salt, flat)
         prepared = time.perf_counter()
@@ -96,7 +95,9 @@ class KvtierBackend:
         timing = _timing(started, prepared)
         gap = next((each.name for each in result.outcomes if each in GAPS), None)
         if fault := result.error or gap:
+            self.delete(key)
             raise OSError(self._fault("failed_writes", f"kvtier did not store {key!r}: {fault}"))
+        # Only now, because the benchmark may read a key while another thread writes it again.
         self._entries[key] = _Entry(salt, data.shape, data.dtype, xxhash.xxh3_128_digest(flat.data))
         with self._lock:
             self._tally.writes += 1
@@ -145,7 +146,9 @@ class KvtierBackend:
                     pairs = zip(tiers, segments, strict=True)
                     return sum(len(each.data) for tier, each in pairs if tier == Tier.SSD)
                 fault = result.error or result.shortfall.name
-        fault = fault or f"it offers {lease.length} of {len(keys)} segments"
+        if not fault and lease.declined != Decline.NONE:
+            fault = f"its policy declined ({lease.declined.name}); start it with --policy lru"
+        fault = fault or f"it has {lease.length} of {len(keys)} segments; give it more ram or ssd"
         raise KeyError(self._fault("lost_reads", f"kvtier did not return {key!r}: {fault}"))
 
     def _fault(self, counter: str, message: str) -> str:

@@ -1,4 +1,5 @@
 import collections
+import contextlib
 import math
 import threading
 
@@ -8,16 +9,31 @@ from kv_cache.backends import NVMeBackend  # A copy of the name, so rebinding it
 
 
 class MultiTierCache:
-    def __init__(self, cache_dir, storage_capacity_gb):
+    def __init__(self, cache_dir, cpu_memory_gb, storage_capacity_gb):
         self.backends = {"nvme": NVMeBackend(base_path=cache_dir)}
         self.seconds = {"Write": [], "Read": []}
         self.hits = self.misses = 0
+        self._ram_bytes = cpu_memory_gb * 2**30
+        self._ram = collections.OrderedDict()
         self._room = storage_capacity_gb * 2**30 or math.inf
         self._entries = collections.OrderedDict()
         self._lock = threading.Lock()
         self._entry_locks = collections.defaultdict(threading.Lock)
 
     def allocate_cache(self, key, data):
+        if data.nbytes > self._ram_bytes:
+            if timing := self._write(key, data):
+                self._note("Write", timing)
+            return
+        demoted = []
+        with self._lock:
+            self._ram[key] = data
+            while sum(each.nbytes for each in self._ram.values()) > self._ram_bytes:
+                demoted.append(self._ram.popitem(last=False))
+        for pair in demoted:
+            self._write(*pair)
+
+    def _write(self, key, data):
         with self._lock:
             self._room -= data.nbytes
             victims = []
@@ -28,18 +44,21 @@ class MultiTierCache:
         for victim, lock in victims:
             with lock:
                 self.backends["nvme"].delete(victim)
-        try:
+        timing = None
+        with contextlib.suppress(Exception):
             timing = self.backends["nvme"].write(key, data)
-        except Exception:
-            with self._lock:
-                self._room += data.nbytes
-            return
-        self._note("Write", timing)
         with self._lock:
-            self._entries[key] = (data.shape, data.dtype, data.nbytes)
+            if timing is None or key in self._entries:
+                self._room += data.nbytes
+            else:
+                self._entries[key] = (data.shape, data.dtype, data.nbytes)
+        return timing
 
     def access_cache(self, key):
         with self._lock:
+            if key in self._ram:
+                self.hits += 1
+                return
             entry_lock = self._entry_locks[key]
         with entry_lock:
             with self._lock:

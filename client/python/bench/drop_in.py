@@ -100,7 +100,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", metavar="NAME")
     parser.add_argument("--dtype", default="float32")
-    parser.add_argument("--rounds", type=positive, default=6)
+    parser.add_argument("--rounds", type=positive, default=8)
     parser.add_argument("--threads", type=positive, default=1)
     parser.add_argument(
         "--clock",

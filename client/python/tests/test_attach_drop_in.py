@@ -332,7 +332,7 @@ def test_an_attached_model_is_freed(client):
     assert model() is None
 
 
-def test_it_works_without_a_daemon_and_finds_one_that_starts_later(daemon, monkeypatch):
+def test_it_works_without_a_daemon_and_finds_one_that_starts_later(daemon, monkeypatch, caplog):
     daemon.kill()
     monkeypatch.setenv("KVTIER_RUNTIME_DIR", str(daemon.runtime_dir))
     twins = Twins(None)
@@ -340,6 +340,7 @@ def test_it_works_without_a_daemon_and_finds_one_that_starts_later(daemon, monke
         for _ in range(2):
             twins.generate(prompt(20))
             assert (twins.passes[0], len(twins.usage.reasons)) == (20, 1)
+        assert caplog.text.count("no daemon is running") == 1
         daemon.start()
         assert [twins.restored(prompt(20)) for _ in range(2)] == [0, 19]
 

@@ -44,7 +44,9 @@ class WeightsDigest:
         return self._signs != self._current_signs()
 
     def _current_signs(self) -> object:
-        return [(id(each), each.dtype, writes_to(each)) for each in self._model.parameters()]
+        # `parameters()` takes longer, which shows in a short call.
+        found = (each for module in self._model.modules() for each in module._parameters.values())
+        return [(id(each), each.dtype, writes_to(each)) for each in found if each is not None]
 
     def current(self) -> str:
         """Reads every tensor once."""
@@ -87,7 +89,8 @@ def settings_digest(model: Any) -> str:
             raise UnsupportedError(
                 f"for {name or 'the model'} in training mode", "call model.eval()"
             )
-        if any("peft" in packages(hook) for hook in module._forward_pre_hooks.values()):
+        hooks = module._forward_pre_hooks
+        if hooks and any("peft" in packages(hook) for hook in hooks.values()):
             raise UnsupportedError("under adapters that PEFT chooses for each call or token")
         if type(module).__module__.startswith("peft."):
             # Which adapters are active, disabled or merged, and their scales.

@@ -38,7 +38,7 @@ def _functions(model: Any) -> Iterator[tuple[str, object, str]]:
     classes = set()
     for name, module in model.named_modules():
         place = name or "the model"
-        for hooks in (module._forward_pre_hooks, module._forward_hooks):
+        for hooks in filter(None, (module._forward_pre_hooks, module._forward_hooks)):
             yield from ((place, hook, "") for hook in hooks.values())
         if "forward" in vars(module):
             yield place, module.forward, ""

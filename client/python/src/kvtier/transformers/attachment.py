@@ -11,6 +11,7 @@ import torch
 from transformers import GenerationMixin
 
 from kvtier.client import TRANSFER_SECONDS, Client
+from kvtier.errors import CacheError
 from kvtier.transformers._binding import Binding
 from kvtier.transformers._call import Call
 from kvtier.transformers._identity import Identifier, Passes
@@ -134,6 +135,8 @@ class Attachment:
             if not (obstacle := binding.obstacle()):
                 return Turn(binding, call, kept, usage)
             usage.reasons.append(str(obstacle))
+            if isinstance(obstacle, CacheError):  # The client has logged that the daemon is away.
+                self._warned.add(str(obstacle))
         except (UnsupportedError, torch.cuda.OutOfMemoryError) as error:
             usage.reasons.append(str(error))
         return None

@@ -43,6 +43,27 @@ def test_installed_from_a_git_url_it_runs_the_manuals_example_without_torch(daem
     assert outputs == ["restored 0, published 3\n", "restored 3, published 0\n"]
 
 
+@pytest.mark.timeout(600)
+def test_the_example_for_transformers_hits_in_its_second_run_and_says_the_same(daemon):
+    example = (sys.executable, "-c", first_example("using/transformers.md"))
+    cold, warm = (run(*example, KVTIER_RUNTIME_DIR=daemon.runtime_dir) for _ in range(2))
+    assert "restored 0 of 283" in cold
+    assert warm == cold.replace("restored 0", "restored 256")
+
+
+def test_the_example_for_mlcommons_verifies_its_read(daemon):
+    example = (sys.executable, "-c", first_example("reference/mlcommons.md"))
+    assert run(*example, KVTIER_RUNTIME_DIR=daemon.runtime_dir) == "(32, 2, 100, 8, 128) 1\n"
+
+
+def test_the_drop_in_benchmark_gets_the_hits_and_misses_that_it_times(tmp_path):
+    save_with_tokenizer(tmp_path)
+    command = [sys.executable, PACKAGE / "bench/drop_in.py", f"--bin-dir={BIN_DIR}", "--rounds=1"]
+    ran = subprocess.run([*command, "--model", tmp_path], capture_output=True, text=True)
+    # A model this small misses the targets, which are for one whose passes take time.
+    assert len(re.findall(r" (met|MISSED)$", ran.stdout, re.MULTILINE)) == 5, ran.stderr
+
+
 def test_the_device_check_passes_on_the_cpu():
     output = run(sys.executable, PACKAGE / "bench/device_check.py", BIN_DIR, "--device", "cpu")
     assert output.count("ok: ") == 14

@@ -25,6 +25,7 @@ from kvtier.results import GAPS, Decline, Outcome
 from kvtier.segments import Segment
 
 _BATCH_BYTES = 16 << 20
+_HANDOVER_SECONDS = 0.05  # A daemon that is not held up takes a batch in a few milliseconds.
 _MOST_WAITING_TASKS = 16  # Reports are dropped rather than queued for a daemon that hangs.
 
 Export = Callable[[range, Bytes], None]
@@ -90,9 +91,10 @@ class Link:
                 return usage.reasons.append(f"the restore ended early: {result.shortfall.name}")
 
     def publish(self, keys: list[bytes], export: Export, usage: Usage) -> None:
-        """Exports the segments that the daemon lacks, and leaves their last batch in progress.
+        """Exports the segments that the daemon lacks, and waits only briefly for the last batch.
 
-        The daemon copies from one shared area while `export` fills the other.
+        The daemon copies from one shared area while `export` fills the other. Without that wait,
+        the threads that hand the batch over would slow this process's next decode step.
         """
         if not (space := self._open(usage)):
             return
@@ -126,6 +128,8 @@ class Link:
                 self._free_areas.append(area)
                 raise
             self._later(functools.partial(send, batch, area))
+        if hit.length < len(keys):
+            self._waiting[-1].join(_HANDOVER_SECONDS)
 
     def report(self, **fields: Any) -> None:
         space, timeout = self._space, self._settings.lookup_timeout

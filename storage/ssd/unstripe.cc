@@ -310,6 +310,7 @@ absl::Status Unstripe(const std::string& directory, const SsdConfig& config,
     by_number[found.directory_number] = other;
   }
   std::vector<fs::path> members;
+  members.reserve(by_number.size());
   for (const auto& [number, member] : by_number) members.push_back(member);
   if (!indexed && members.size() != own->directory_count) {
     return Error(

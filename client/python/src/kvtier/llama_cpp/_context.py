@@ -73,7 +73,7 @@ class CachedContext:
 
     def publish(self, usage: Usage) -> None:
         """Does nothing unless a segment has been completed since the last call."""
-        if not self._has_news:
+        if not self._has_news or not self._watched.tokens:
             return
         self._has_news, began = False, time.perf_counter()
         try:

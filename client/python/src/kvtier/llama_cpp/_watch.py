@@ -70,11 +70,13 @@ model_loads: dict[int, Load] = {}
 """By the model's address."""
 _loras: dict[int, str | Uncacheable] = {}
 _contexts: defaultdict[int, Watched] = defaultdict(Watched)  # By the address of their memory.
+_memories: dict[int, int] = {}  # By the address of their context, which cannot be asked once freed.
 _thread = threading.local()
 
 
 def watched(ctx: Any) -> Watched:
-    return _contexts[llama_cpp.llama_get_memory(ctx)]
+    memory = _memories[_plain(ctx)] = llama_cpp.llama_get_memory(ctx)
+    return _contexts[memory]
 
 
 def lora_digest(load: Load) -> str | Uncacheable:
@@ -142,6 +144,11 @@ def install() -> None:
     def context_made(_: str, ctx: int | None, *__: Any) -> None:
         if ctx:  # It may have the address of one that was freed.
             _contexts[llama_cpp.llama_get_memory(ctx)] = Watched(is_watched_from_start=True)
+
+    @_after("llama_free")
+    def context_freed(_: str, __: None, ctx: Any) -> None:
+        if memory := _memories.pop(_plain(ctx), None):
+            _contexts.pop(memory, Watched()).tokens = []
 
     @_after("llama_set_adapters_lora")
     def loras_set(_: str, __: int, ctx: Any, loras: Any, count: Any, scales: Any) -> None:

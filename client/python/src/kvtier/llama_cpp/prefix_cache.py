@@ -10,6 +10,7 @@ longer free the model. They leave alone any Llama that has not been attached.
 from __future__ import annotations
 
 import functools
+import inspect
 import itertools
 import logging
 import sys
@@ -165,6 +166,10 @@ class PrefixCache:
         steps = generate(llm, *rest, **kw)
         request = _Request(llm._logits_all and not self._ignores_prompt_logits)
         self._publish()
+        if request.all_logits and np.isnan(llm._scores[:, 0]).any():
+            given = inspect.signature(generate).bind(llm, *rest, **kw).arguments
+            if given.get("reset", True):
+                llm.reset()  # The context has restored tokens, whose logits were never computed.
         self.usage = request.usage
         times: list[float] = []
         sent = None
@@ -195,8 +200,6 @@ class PrefixCache:
     ) -> Iterator[Any]:
         """Of all completions, only an echo with logprobs reads the logits of the prompt."""
         echoes = options.get("echo") and options.get("logprobs") is not None
-        if echoes and llm._logits_all and np.isnan(llm._scores[:, 0]).any():
-            llm.reset()  # The context has restored tokens, which the echo would reuse.
         chunks = complete(llm, *rest, **options)
         self._ignores_prompt_logits = not echoes
         try:

@@ -218,3 +218,24 @@ def test_requests_that_read_the_prompts_logits_compute_them(attached, model, is_
     llm.eval(tokens)
     assert np.array_equal(llm.scores[: len(tokens)], plain.scores[: len(tokens)])
     assert "logits of every prompt token" in cache.usage.reasons[0]
+
+
+def test_a_direct_generate_computes_the_scores_that_a_completion_restored(attached):
+    prompt = prompt_of(300)
+    for _ in range(2):
+        llm, cache = attached(logits_all=True)
+        llm(prompt, max_tokens=1)
+        cache.flush()
+    assert cache.usage.restored_tokens > 0
+    answer(llm, [*prompt, 5, 6], 1)
+    assert np.isfinite(llm.scores[: llm.n_tokens]).all()
+
+
+def test_a_stream_that_outlives_its_context_publishes_nothing(attached, serve):
+    llm, _ = attached()
+    stream = llm.generate(prompt_of(300), temp=0)
+    next(stream)
+    llm._ctx.close()
+    stream.close()
+    llm.close()
+    assert serve(prompt_of(300))[1].restored_tokens == 0

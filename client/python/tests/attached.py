@@ -50,7 +50,7 @@ def assert_same(found, expected, exactly=False):
         if name in ("cache", "past_key_values"):
             assert type(value) is type(expected[name])
             assert value.get_seq_length() == expected[name].get_seq_length()
-            assert "update" not in vars(value)
+            assert not vars(value).keys() & {"update", "reorder_cache"}
         else:
             torch.testing.assert_close(value, expected[name], atol=tolerance, rtol=tolerance)
 

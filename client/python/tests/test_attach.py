@@ -161,6 +161,34 @@ def test_samples_and_beams_match_and_publish_only_their_own_kv(
     assert twins.restored(last) == (24 if generated_restored else 16)
 
 
+def test_beams_publish_their_prompts_from_a_callers_empty_cache(client, two_kinds):
+    twins = Twins(client, two_kinds, keep_last=False)
+    batch = padded(prompt(27), other_prompt(20))
+    for restored in (0, 23 + 16):
+        cache = transformers.DynamicCache(config=two_kinds.config)
+        assert twins.restored(**batch, num_beams=2, **{CACHE: cache}) == restored
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda cache: cache.layers[0].keys.mul_(2),
+        lambda cache: cache.reorder_cache(torch.tensor([2, 3, 0, 1])),
+    ],
+)
+def test_a_cache_that_a_callback_edits_between_beam_steps_is_never_shared(client, change):
+    twins, cache = Twins(client), transformers.DynamicCache()
+
+    def edit(input_ids, scores):
+        if input_ids.shape[1] == 21:
+            change(cache)
+        return scores
+
+    options = {"num_beams": 2, "max_new_tokens": 4, "logits_processor": [edit], CACHE: cache}
+    twins.model.generate(**padded(prompt(20), other_prompt(20)), **options)
+    assert twins.usage.reasons == ["something other than the model changed the cache"]
+
+
 def test_a_callers_empty_cache_is_filled_and_continues_over_turns(client, model):
     reader = Twins(client, copy.deepcopy(model), keep_last=False)
     reader.generate(prompt(20))

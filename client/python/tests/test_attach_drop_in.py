@@ -79,6 +79,7 @@ def test_a_wrong_call_raises_what_it_always_did(client, args, kwargs):
         ({"input_ids": None, "inputs_embeds": torch.ones(1, 20, 32)}, "inputs_embeds"),
         ({"input_ids": None, "bos_token_id": 1}, "not a tensor"),
         ({"position_ids": torch.arange(20)[None] * 2}, "position_ids"),
+        ({"is_causal": False}, "is_causal"),
         ({"output_hidden_states": True}, "output_hidden_states"),
         ({"use_cache": False}, "use_cache"),
         ({"cache_implementation": "static", "disable_compile": True}, "static"),
@@ -128,6 +129,12 @@ def prompt_tuned():
         (lambda: tiny("openai-gpt"), "OpenAIGPT|use_cache"),
         (lambda: tiny(rope_parameters={"rope_type": "dynamic", "factor": 2.0}), "dynamic"),
         (lambda: tiny(is_causal=False), "attend to later"),
+        # With weights so small, running the model does not show it.
+        (lambda: tiny(is_causal=False, initializer_range=1e-4), "attend to later"),
+        (
+            lambda: tiny("gemma2", use_bidirectional_attention=True, initializer_range=1e-4),
+            "attend to later",
+        ),
         (lambda: tiny().train(), "training mode"),
         (t5, "EncoderDecoderCache"),
         (prompt_tuned, "prepare_inputs_for_generation"),
@@ -288,8 +295,10 @@ def test_attaching_again_replaces_and_detaching_leaves_no_trace(client):
     assert vars(twins.model).keys() == vars(twins.plain).keys()
     assert_same(stored(prompt(20), **GREEDY), twins.plain.generate(prompt(20), **GREEDY), True)
     with attach(twins.model, client):
-        assert "generate" in vars(twins.model)
-    assert "generate" not in vars(twins.model)
+        assert twins.model.generate.__func__ is not transformers.GenerationMixin.generate
+        assert twins.plain.generate.__func__ is transformers.GenerationMixin.generate
+        assert type(twins.model).generate is transformers.GenerationMixin.generate
+    assert twins.model.generate.__func__ is transformers.GenerationMixin.generate
     assert client.check_daemon() is None
 
 
@@ -323,13 +332,53 @@ def test_a_copy_generates_plainly_with_its_own_weights_and_can_be_attached(clien
     assert twins.restored(prompt(20)) == 19
 
 
-def test_an_attached_model_is_freed(client):
+@pytest.mark.parametrize("case", ["cached", "refused", "no daemon"])
+def test_del_frees_an_attached_model_at_once(client, daemon, case):
+    model = tiny().train(case == "refused")
+    attachment = attach(model, client, tokens_per_segment=STEP)
+    if case == "no daemon":
+        daemon.kill()
+    gc.disable()
+    try:
+        for tokens in (prompt(20), other_prompt(20), prompt(30), prompt(40)):
+            model.generate(tokens, max_new_tokens=2)
+        assert bool(attachment.usage.restored_tokens) == (case == "cached")
+        weight = weakref.ref(model.model.embed_tokens.weight)
+        del model
+        assert weight() is None
+    finally:
+        gc.enable()
+    assert not attachment._kept
+    attachment.detach()
+
+
+def test_a_stored_generate_keeps_its_model_alive_as_a_method_does(client):
+    model = tiny()
+    attachment, generate = attach(model, client, tokens_per_segment=STEP), model.generate
+    del model
+    assert_same(generate(prompt(20), **GREEDY), tiny().generate(prompt(20), **GREEDY), True)
+    assert attachment.usage.published_tokens == 16
+
+
+def test_a_subclass_is_cached_unless_it_has_a_generate_of_its_own(client):
+    class Same(transformers.LlamaForCausalLM):
+        pass
+
+    class Own(Same):
+        def generate(self, *args, **kwargs):
+            return super().generate(*args, **kwargs)
+
+    for kind, published in {transformers.LlamaForCausalLM: 16, Same: 16, Own: 0}.items():
+        twins = Twins(client, kind(tiny().config).eval())
+        twins.generate(prompt(20))
+        assert twins.usage.published_tokens == published
+    assert "`generate` of its own" in twins.usage.reasons[0]
+
+
+def test_false_is_accepted_where_it_is_the_default(client):
     twins = Twins(client)
-    twins.generate(prompt(20))
-    model = weakref.ref(twins.model)
-    del twins
-    gc.collect()
-    assert model() is None
+    options = {"synced_gpus": False, "trust_remote_code": False, "output_attentions": False}
+    assert [twins.restored(prompt(20), **options) for _ in range(2)] == [0, 19]
 
 
 def test_it_works_without_a_daemon_and_finds_one_that_starts_later(daemon, monkeypatch, caplog):

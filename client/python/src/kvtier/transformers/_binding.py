@@ -24,7 +24,6 @@ class Binding:
         self, identifier: Identifier, client: Client | None, timeout: float, gpu: int | None
     ) -> None:
         self.identifier = identifier
-        self.model: Any = identifier.model
         self._timeout = timeout
         self._gpu = gpu
         self._owns_client = client is None
@@ -32,6 +31,10 @@ class Binding:
         self._lock = threading.Lock()
         self._space: Namespace | None = None
         self._route: tuple[object, Route] | None = None
+
+    @property
+    def model(self) -> Any:
+        return self.identifier.model
 
     def prepare(self) -> None:
         """Hashes the weights, and takes GPU buffers before torch's allocator has all the memory."""

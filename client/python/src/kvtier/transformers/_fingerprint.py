@@ -10,8 +10,9 @@ import hashlib
 import inspect
 import json
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,8 +20,10 @@ from kvtier._engines.checksum import checksum, flat_bytes
 from kvtier.transformers._foreign_code import packages
 from kvtier.transformers._recording import writes_to
 from kvtier.transformers._support import UnsupportedError, base_model
+from kvtier.transformers._switches import AdapterState
 
 _HASHED_AT_ONCE = 64 << 20
+_NAME_THEM = "name its revision with weights="
 # These say where a model came from or how to run it, and change with a save or a move.
 _NOT_SETTINGS = {
     "_name_or_path",
@@ -34,10 +37,11 @@ _NOT_SETTINGS = {
 
 class WeightsDigest:
     def __init__(self, model: Any) -> None:
-        self._model = model
+        self._model: Any = weakref.ref(model)
         self._seen: object = None
         self._signs: object = None
         self._digest = ""
+        self._refusal: tuple[object, str] | None = None
 
     def looks_changed(self) -> bool:
         """Whether torch has seen a parameter replaced or written since `current`."""
@@ -45,45 +49,67 @@ class WeightsDigest:
 
     def _current_signs(self) -> object:
         # `parameters()` takes longer, which shows in a short call.
-        found = (each for module in self._model.modules() for each in module._parameters.values())
+        modules = self._model().modules()
+        found = (each for module in modules for each in module._parameters.values())
         return [(id(each), each.dtype, writes_to(each)) for each in found if each is not None]
 
     def current(self) -> str:
         """Reads every tensor once."""
-        signs, (tensors, ties) = self._current_signs(), self._tensors()
+        signs = self._current_signs()
+        if self._refusal and self._refusal[0] == signs:
+            raise UnsupportedError(self._refusal[1], _NAME_THEM)
+        try:
+            tensors, others = self._contents()
+        except UnsupportedError as error:  # Remembered, because a state dict may unpack weights.
+            self._refusal = (signs, error.what)
+            raise
         forms = [(name, each.dtype, each.shape, each.device) for name, each in tensors.items()]
-        seen = (forms, ties, checksum(tensors.values()))
+        seen = (forms, others, checksum(tensors.values()))
         if seen != self._seen:
             with ThreadPoolExecutor(torch.get_num_threads()) as pool:
                 hashes = dict(zip(tensors, pool.map(_hash, tensors.values()), strict=True))
-            self._digest, self._seen = digest(hashes | ties), seen
+            self._digest, self._seen = digest(hashes | others), seen
         self._signs = signs
         return self._digest
 
-    def _tensors(self) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
-        """Each tensor under its first name, and for each further name that first one."""
+    def _contents(self) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
+        """Each tensor under its first name, and a text for each other entry of the model's state.
+
+        That text is the first name of a tied tensor, or the digest of plain data.
+        """
         # The state dict has the scales of quantised weights, but lacks buffers such as rope's.
-        buffers = dict(self._model.named_buffers(remove_duplicate=False))
-        tensors, ties = {}, {}
+        model = self._model()
+        buffers = dict(model.named_buffers(remove_duplicate=False))
+        tensors, others = {}, {}
         first_names: dict[int, str] = {}
-        for name, tensor in (self._model.state_dict(keep_vars=True) | buffers).items():
-            if not isinstance(tensor, torch.Tensor) or tensor.numel() == 0:
+        for name, value in (model.state_dict(keep_vars=True) | buffers).items():
+            if not isinstance(value, torch.Tensor) and _is_plain(value):
+                others[name] = digest(value)
+            elif isinstance(value, torch.Tensor) and value.numel() == 0:
                 continue
-            if tensor.is_meta or hasattr(tensor, "__tensor_flatten__"):
+            elif not _is_its_bytes(value):
                 raise UnsupportedError(
-                    f"for a model whose {name} is offloaded or wrapped, and so cannot be hashed",
-                    "name its revision with weights=",
+                    f"for a model whose {name} is offloaded, packed or wrapped, "
+                    "and so cannot be hashed",
+                    _NAME_THEM,
                 )
-            if (first := first_names.setdefault(id(tensor), name)) == name:
-                tensors[name] = tensor
+            elif (first := first_names.setdefault(id(value), name)) == name:
+                tensors[name] = value
             elif not name.endswith("lm_head.weight"):  # The head comes after all KV.
-                ties[name] = first
-        return tensors, ties
+                others[name] = first
+        return tensors, others
 
 
-def settings_digest(model: Any) -> str:
-    """Of all that steers the forward pass and is not a tensor."""
-    adapters = {}
+class Settings(NamedTuple):
+    """All that steers the forward pass and is not in the state dict."""
+
+    digest: str
+    adapters: list[AdapterState]
+    """The very values that went into the digest."""
+
+
+def read_settings(model: Any) -> Settings:
+    adapters, states, not_causal = {}, [], []
     for name, module in model.named_modules():
         if module.training:
             raise UnsupportedError(
@@ -92,13 +118,19 @@ def settings_digest(model: Any) -> str:
         hooks = module._forward_pre_hooks
         if hooks and any("peft" in packages(hook) for hook in hooks.values()):
             raise UnsupportedError("under adapters that PEFT chooses for each call or token")
+        if not vars(module).get("is_causal", True):  # Not refused: a vision tower has such modules.
+            not_causal.append(name)
         if type(module).__module__.startswith("peft."):
             # Which adapters are active, disabled or merged, and their scales.
+            states.append(state := AdapterState(module))
+            if not _is_plain(state.settings):
+                raise UnsupportedError(f"under the adapter scale of {name}", "make it a float")
             plain = {key: value for key, value in vars(module).items() if _is_plain(value)}
-            adapters[name] = [type(module).__name__, plain]
+            adapters[name] = [type(module).__name__, plain | state.settings]
     config = json.loads(model.config.to_json_string(use_diff=False), object_hook=_settings_only)
     code = [type(model).__name__, _source_digest(type(base_model(model)).__module__)]
-    return digest([code, config, model.config._attn_implementation, adapters])
+    attention = [model.config._attn_implementation, not_causal]
+    return Settings(digest([code, config, attention, adapters]), states)
 
 
 def _settings_only(config: dict[str, Any]) -> dict[str, Any]:
@@ -126,6 +158,15 @@ def _is_plain(value: object) -> bool:
     if isinstance(value, list | tuple):
         return all(map(_is_plain, value))
     return value is None or isinstance(value, str | int | float)
+
+
+def _is_its_bytes(value: object) -> bool:
+    """Whether it is a tensor that its type, shape and bytes describe in full."""
+    return (
+        isinstance(value, torch.Tensor)
+        and value.layout is torch.strided
+        and not (value.is_meta or value.is_quantized or hasattr(value, "__tensor_flatten__"))
+    )
 
 
 def _hash(tensor: torch.Tensor) -> str:

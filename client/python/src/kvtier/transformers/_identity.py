@@ -1,6 +1,7 @@
 """The namespace of a loaded model, which follows the model as it changes."""
 
 import enum
+import weakref
 from typing import Any, NamedTuple
 
 import torch
@@ -8,10 +9,18 @@ import transformers
 
 from kvtier.keys import TOKEN_HASH_SCHEME
 from kvtier.namespace import NamespaceSpec
-from kvtier.transformers._fingerprint import WeightsDigest, digest, settings_digest
+from kvtier.transformers._fingerprint import WeightsDigest, digest, read_settings
 from kvtier.transformers._foreign_code import find_foreign_code
 from kvtier.transformers._kv import ModelKv
-from kvtier.transformers._support import UnsupportedError, base_model, check_model, rope_parameters
+from kvtier.transformers._support import (
+    UnsupportedError,
+    base_model,
+    check_model,
+    configs,
+    refusing_on_failure,
+    rope_parameters,
+)
+from kvtier.transformers._switches import Switches
 
 
 class Passes(enum.Enum):
@@ -25,22 +34,30 @@ class Passes(enum.Enum):
 class Identity(NamedTuple):
     spec: NamespaceSpec
     kv: ModelKv
+    switches: Switches
 
 
 class Identifier:
+    """Does not keep the model alive. Any failure to identify the model is an UnsupportedError."""
+
     def __init__(
         self, model: Any, tokens_per_segment: int, tenant: str, weights: str, passes: Passes
     ) -> None:
         if tokens_per_segment < 1:
             raise ValueError(f"tokens_per_segment is {tokens_per_segment}; it must be at least 1")
-        self.model = model
+        self._model = weakref.ref(model)
         self.step = tokens_per_segment
         self._tenant = tenant
         self._passes = passes
         self._weights = weights
         self._digest = None if weights else WeightsDigest(model)
-        self._last: tuple[tuple[object, ...], Identity | str] | None = None
+        self._last: tuple[tuple[object, ...], tuple[NamespaceSpec, ModelKv] | str] | None = None
 
+    @property
+    def model(self) -> Any:
+        return self._model()
+
+    @refusing_on_failure
     def foreign_code(self) -> str | None:
         found = find_foreign_code(self.model) if self._digest else None
         return found and (
@@ -48,12 +65,14 @@ class Identifier:
             "kvtier.transformers.only_observes, or name this variant with weights="
         )
 
+    @refusing_on_failure
     def weights_look_changed(self) -> bool:
         """A hint that reads no tensor. False proves nothing."""
         return self._digest is not None and self._digest.looks_changed()
 
+    @refusing_on_failure
     def current(self, *, read_weights: bool = True) -> Identity:
-        """The same object for as long as nothing that changes the KV has changed.
+        """It has the same `spec` object for as long as nothing that changes the KV has changed.
 
         Without `read_weights` it may name earlier weights, so restore and publish nothing under it.
         """
@@ -61,8 +80,9 @@ class Identifier:
         check_model(model)
         device = model.device.type
         autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
+        settings = read_settings(model)
         extras = {
-            "settings": settings_digest(model),
+            "settings": settings.digest,
             "torch": str(torch.__version__),
             "arithmetic": f"{device}, {model.dtype}, autocast {autocast}",
             "passes": self._passes.value,
@@ -78,10 +98,11 @@ class Identifier:
                 self._last = (state, error.what)
         if isinstance(found := self._last[1], str):
             raise UnsupportedError(found)
-        return found
+        spec, kv = found
+        return Identity(spec, kv, Switches(configs(model), settings.adapters, kv.layers))
 
     @torch.no_grad()
-    def _identify(self, weights: str, extras: dict[str, str]) -> Identity:
+    def _identify(self, weights: str, extras: dict[str, str]) -> tuple[NamespaceSpec, ModelKv]:
         kv = ModelKv(self.model, self.step, any_end=self._passes is Passes.ANY)
         keys, values = next(iter(kv.layers.values())).empty
         name = type(base_model(self.model)).__name__
@@ -107,4 +128,4 @@ class Identifier:
             extras=extras,
             groups=kv.groups,
         )
-        return Identity(spec, kv)
+        return spec, kv

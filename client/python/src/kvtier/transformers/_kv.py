@@ -6,6 +6,7 @@ A segment holds, for each layer of its group, the keys and then the values of it
 
 import copy
 import inspect
+import weakref
 from typing import Any, NamedTuple
 
 import torch
@@ -15,10 +16,12 @@ from kvtier.namespace import Group, HitRule
 from kvtier.transformers._recording import Recording
 from kvtier.transformers._span import Span, States
 from kvtier.transformers._support import UnsupportedError, base_model
+from kvtier.transformers._switches import Switches
 
 # By exact name: their subclasses hold more than keys and values. A dummy holds nothing.
 _DUMMY = "DummyLayer"
 _RESTORABLE = ("DynamicLayer", "DynamicSlidingWindowLayer", _DUMMY)
+_FOLLOWED = {"update", "reorder_cache"}  # A Recording replaces these methods.
 _MOST_ROUNDING = 0.02  # As a share of a tensor's norm. Two rows of one batch may round differently.
 
 
@@ -45,7 +48,7 @@ class ModelKv:
     """
 
     def __init__(self, model: Any, tokens_per_segment: int, any_end: bool = False) -> None:
-        self._model = model
+        self._weak_model = weakref.ref(model)
         self.step = tokens_per_segment
         self._parameters = inspect.signature(base_model(model).forward).parameters
         self.cache_argument = "cache" if "cache" in self._parameters else "past_key_values"
@@ -72,11 +75,17 @@ class ModelKv:
             token_bytes = sum(states[0, :, 0].nbytes for states in added[index])
             self.segment_bytes[layer.group] += token_bytes * self.step
 
+    @property
+    def _model(self) -> Any:
+        return self._weak_model()
+
     def _probe(self, cache: DynamicCache) -> States:
         name = type(base_model(self._model)).__name__
         try:
             added = self.forward(cache, torch.tensor([[1, 2], [1, 3]]))
-        except (AttributeError, IndexError, TypeError, ValueError) as error:
+        except torch.cuda.OutOfMemoryError:  # It says nothing about the model, so try again later.
+            raise
+        except Exception as error:
             raise UnsupportedError(
                 f"{name}, which does not run on tokens alone ({error})"
             ) from error
@@ -101,7 +110,7 @@ class ModelKv:
 
     def fits(self, cache: Any) -> bool:
         """Whether a caller's cache works as one from `new_cache` does."""
-        if type(cache) is not DynamicCache or cache.offloading or "update" in vars(cache):
+        if type(cache) is not DynamicCache or cache.offloading or vars(cache).keys() & _FOLLOWED:
             return False
         own, theirs = (
             [
@@ -125,10 +134,16 @@ class ModelKv:
             **{name: value for name, value in optional.items() if name in self._parameters},
         )
 
-    def forward(self, cache: DynamicCache, input_ids: torch.Tensor, pass_tokens: int = 0) -> States:
+    def forward(
+        self,
+        cache: DynamicCache,
+        input_ids: torch.Tensor,
+        pass_tokens: int = 0,
+        switches: Switches | None = None,
+    ) -> States:
         """As `run`, in passes of `pass_tokens`. Returns what they added, once that is done."""
         start = cache.get_seq_length()
-        with Recording(cache) as recording:
+        with Recording(cache, switches=switches) as recording:
             for part in input_ids.split(pass_tokens or input_ids.shape[1], dim=1):
                 self.run(cache, part)
         span = recording.span()

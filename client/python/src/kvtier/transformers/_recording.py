@@ -9,6 +9,7 @@ import torch
 from transformers import DynamicCache
 
 from kvtier.transformers._span import Span
+from kvtier.transformers._switches import Switches
 
 
 class Recording:
@@ -16,11 +17,22 @@ class Recording:
 
     `earlier` is what the cache has at the start, and may reach back further than its windows.
     `shared` says that others can reach the cache, and so might edit it between two passes.
+    Each run of `beams` rows belongs to one prompt. `switches` are looked at in each layer.
     """
 
-    def __init__(self, cache: Any, earlier: Span | None = None, *, shared: bool = False) -> None:
+    def __init__(
+        self,
+        cache: Any,
+        earlier: Span | None = None,
+        *,
+        shared: bool = False,
+        beams: int = 1,
+        switches: Switches | None = None,
+    ) -> None:
         self._cache = cache
         self._shared = shared
+        self._beams = beams
+        self._switches = switches
         self._edited = False
         self._start = cache.get_seq_length()
         self._ends: dict[int, int] = {}
@@ -32,10 +44,13 @@ class Recording:
 
     def __enter__(self) -> Recording:
         self._cache.update = self._update
+        if self._shared and self._beams > 1:
+            self._cache.reorder_cache = self._reorder
         return self
 
     def __exit__(self, *_: object) -> None:
         del self._cache.update
+        vars(self._cache).pop("reorder_cache", None)
 
     def span(self) -> Span | None:
         """All that is known of the cache's KV. None unless the model alone has made it."""
@@ -62,6 +77,8 @@ class Recording:
     def _update(
         self, key_states: Any, value_states: Any, layer_idx: int, *args: Any, **kwargs: Any
     ) -> Any:
+        if self._switches:
+            self._switches.look(layer_idx)
         self._edited |= layer_idx in self._left and self._differs(layer_idx)
         keys, values = DynamicCache.update(
             self._cache, key_states, value_states, layer_idx, *args, **kwargs
@@ -76,9 +93,22 @@ class Recording:
                 added = (added[0].clone(), added[1].clone())
             self._sliding[layer_idx].append(added)
         if self._shared:
-            tensors = [layer.keys, layer.values]
-            self._left[layer_idx] = (tensors, list(map(writes_to, tensors)))
+            self._note(layer_idx)
         return keys, values
+
+    def _reorder(self, beam_idx: Any) -> None:
+        """Beam search swaps the rows of each prompt, which leaves the prompt's KV as it was."""
+        rows = torch.arange(len(beam_idx), device=beam_idx.device)
+        among_beams = torch.equal(beam_idx.long() // self._beams, rows // self._beams)
+        self._edited |= not among_beams or any(map(self._differs, self._left))
+        DynamicCache.reorder_cache(self._cache, beam_idx)
+        for index in self._left:
+            self._note(index)
+
+    def _note(self, index: int) -> None:
+        layer = self._cache.layers[index]
+        tensors = [layer.keys, layer.values]
+        self._left[index] = (tensors, list(map(writes_to, tensors)))
 
     def _differs(self, index: int) -> bool:
         layer, (tensors, writes) = self._cache.layers[index], self._left[index]

@@ -43,7 +43,7 @@ class Request:
     def __init__(self, client: Client, route: Route, identity: Identity, usage: Usage) -> None:
         self.space: Namespace | None = None
         """None after a fault. The next request opens it anew, which an invalidation requires."""
-        self.spec, self.kv = identity
+        self.spec, self.kv, self.switches = identity
         self.usage = usage
         self._client = client
         self._route = route

@@ -1,11 +1,15 @@
 """What the adapter refuses, because a restored prefix would not equal a computed one."""
 
+import functools
 import inspect
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from transformers import GenerationConfig, GenerationMixin
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 # The parameters of `generate` that neither reach the model nor touch its cache.
 _HARMLESS = {
@@ -18,6 +22,8 @@ _HARMLESS = {
     "streamer",
     "tokenizer",
 }
+# For these, False is the same as leaving them out. That is not so for others, such as is_causal.
+_OFF_BY_DEFAULT = {"output_router_logits", "synced_gpus", "trust_remote_code"}
 # The values that these generation settings may have, the usual one first. transformers ignores the
 # "hybrid" that many models' own settings name.
 _ALLOWED: dict[str, tuple[object, ...]] = {
@@ -47,6 +53,22 @@ class UnsupportedError(ValueError):
         self.what = what
 
 
+def refusing_on_failure(examine: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """A model can hold anything, so a function that examines one can fail in any way."""
+
+    @functools.wraps(examine)
+    def refusing(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        try:
+            return examine(*args, **kwargs)
+        except UnsupportedError:
+            raise
+        except Exception as error:
+            cause = f"{type(error).__name__}: {error}"
+            raise UnsupportedError(f"for a model that it cannot identify ({cause})") from error
+
+    return refusing
+
+
 def base_model(model: Any) -> Any:
     """The transformers model inside the wrappers of torch.compile and PEFT."""
     model = getattr(model, "_orig_mod", model)
@@ -66,6 +88,11 @@ def check_model(model: Any) -> None:
         )
     if (getattr(model, "_tp_size", 1) or 1) > 1 or getattr(model, "_is_fsdp_managed_module", False):
         raise UnsupportedError(f"into a {name} that is split between processes")
+    for config in configs(model):
+        # Gemma 4's "vision" leaves text causal.
+        both_ways = getattr(config, "use_bidirectional_attention", None) in (True, "all")
+        if both_ways or not getattr(config, "is_causal", True):
+            raise UnsupportedError(f"{name}, whose tokens attend to later ones")
     rope = rope_parameters(model)
     for parameters in (rope, *(each for each in rope.values() if isinstance(each, Mapping))):
         kind = str(parameters.get("rope_type"))
@@ -78,6 +105,7 @@ def check_model(model: Any) -> None:
             )
 
 
+@refusing_on_failure
 def check_generation(model: Any, generate: object, padded: bool = False) -> None:
     """That `generate` is transformers' own, and gives the model nothing but the prompt's tokens."""
     name, parameters = type(model).__name__, inspect.signature(model.forward).parameters
@@ -102,6 +130,12 @@ def check_generation(model: Any, generate: object, padded: bool = False) -> None
         )
 
 
+def configs(model: Any) -> list[Any]:
+    """The model's own, and that of its text decoder if that is another."""
+    text = model.config.get_text_config(decoder=True)
+    return [text] if text is model.config else [model.config, text]
+
+
 def rope_parameters(model: Any) -> Mapping[str, Any]:
     return getattr(model.config.get_text_config(decoder=True), "rope_parameters", None) or {}
 
@@ -115,7 +149,8 @@ def check_prompt(input_ids: torch.Tensor, attention_mask: torch.Tensor | None) -
 
 
 def check_options(model: Any, options: Mapping[str, Any]) -> None:
-    given = {name for name, value in options.items() if value is not None and value is not False}
+    given = {name for name, value in options.items() if value is not None}
+    given -= {name for name in _OFF_BY_DEFAULT if options.get(name) is False}
     if inputs := sorted(given - _HARMLESS - _SETTINGS):
         raise UnsupportedError(f"a prompt that comes with {', '.join(inputs)}", "leave that out")
     for name, allowed in _ALLOWED.items():

@@ -74,7 +74,13 @@ class Turn:
             self._request.kv.adopt(earlier, self._cache)
             self._restored = earlier.end
         self._known = self._cache.get_seq_length()
-        self._recording = Recording(self._cache, earlier, shared=call.cache is not None)
+        self._recording = Recording(
+            self._cache,
+            earlier,
+            shared=call.cache is not None,
+            beams=call.copies if call.beams else 1,
+            switches=self._request.switches,
+        )
 
     def generate(self, plain: Callable[..., Any]) -> Any:
         call, kv, started = self._call, self._request.kv, time.perf_counter()
@@ -139,6 +145,8 @@ class Turn:
 
     def _publish(self, keep: bool) -> Kept | None:
         call, request = self._call, self._request
+        if request.switches.moved:
+            request.give_up("the model changed during the call")
         if not request.space:
             return None
         if not (span := self._recording.span()):

@@ -1,9 +1,16 @@
-"""Puts kvtier behind a model's own `generate`."""
+"""Puts kvtier behind a model's own `generate`.
+
+A model that held its own replacement for `generate` would be part of a cycle, and `del model` would
+not free its weights. So the model's class gets a descriptor, which binds the replacement to an
+attached model at each access, as Python binds a method. Other models get the inherited method.
+"""
 
 from __future__ import annotations
 
 import functools
 import logging
+import types
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -23,6 +30,7 @@ from kvtier.transformers._turn import Turn, may_gain
 
 _log = logging.getLogger("kvtier")
 _MOST_WARNINGS = 32
+_attachments: weakref.WeakKeyDictionary[Any, Attachment] = weakref.WeakKeyDictionary()
 
 
 def attach(
@@ -54,30 +62,56 @@ def attach(
 
 def detach(model: Any) -> None:
     """Gives the model its own `generate` back, if it is attached."""
-    if isinstance(attachment := vars(base_model(model)).get("generate"), Attachment):
+    if attachment := _attachments.get(base_model(model)):
         attachment.detach()
 
 
+def _inherited_generate(model: Any) -> Any:
+    return super(type(model), model).generate
+
+
+@functools.wraps(GenerationMixin.generate)
+def _attached_generate(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    plain, attachment = _inherited_generate(model), _attachments.get(model)
+    return attachment._generate(plain, args, kwargs) if attachment else plain(*args, **kwargs)
+
+
+class _GenerateDescriptor:
+    def __init__(self, owner: type[Any]) -> None:
+        self._owner = owner
+
+    def __get__(self, model: Any, owner: type[Any] | None = None) -> Any:
+        if type(model) is self._owner and model in _attachments:
+            return types.MethodType(_attached_generate, model)
+        bound_to: Any = owner if model is None else model
+        return super(self._owner, bound_to).generate
+
+
 class Attachment:
-    """Stands in for the model's `generate`. Thread-safe. A `with` block detaches at its end."""
+    """Thread-safe. It does not keep the model alive. A `with` block detaches at its end."""
 
     def __init__(self, binding: Binding, keep_last: bool) -> None:
         self.usage = Usage(0)
         """Of the call that ended last."""
         self._binding: Binding | None = binding
-        self._model = model = binding.model
-        self._plain: Callable[..., Any] = model.generate
-        self._patched = "generate" in vars(model)
         self._keep_last = keep_last
         self._kept: dict[None, Kept] = {}  # `pop` gives it to one thread only.
         self._warned: set[str] = set()
+        model, kept = binding.model, self._kept
+        self._model: Any = weakref.ref(model, lambda _: kept.clear())
+        generate = model.generate
+        if getattr(generate, "__func__", None) is _attached_generate:  # Saved and put back.
+            generate = _inherited_generate(model)
         try:
-            check_generation(model, self._plain)
+            check_generation(model, generate)
             binding.prepare()
-        except UnsupportedError as error:
+        except (UnsupportedError, torch.cuda.OutOfMemoryError) as error:
+            self.usage.reasons.append(str(error))
             self._warn(str(error))
-        functools.update_wrapper(self, self._plain, updated=())
-        model.generate = self
+        # Undoing a patch of the class can leave the inherited function in it.
+        if vars(type(model)).get("generate") in (None, GenerationMixin.generate):
+            type(model).generate = _GenerateDescriptor(type(model))
+        _attachments[model] = self
 
     def __enter__(self) -> Attachment:
         return self
@@ -89,23 +123,17 @@ class Attachment:
         """Whoever has wrapped or stored this `generate` gets plain generation from now on."""
         binding, self._binding = self._binding, None
         self._kept.clear()
-        if vars(self._model).get("generate") is self:
-            del self._model.generate
-            if self._patched:
-                self._model.generate = self._plain
+        if (model := self._model()) is not None and _attachments.get(model) is self:
+            del _attachments[model]
         if binding:
             binding.close()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the model is not attached, and its pickle loads without kvtier."""
-        if self._patched:
-            return functools.partial, (self._plain,)
-        return getattr, (self._model, "generate")
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def _generate(
+        self, plain: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
         usage = Usage(0)
-        turn = self._begin(args, kwargs, usage)
-        output = turn.generate(self._plain) if turn else self._plain(*args, **kwargs)
+        turn = self._begin(plain, args, kwargs, usage)
+        output = turn.generate(plain) if turn else plain(*args, **kwargs)
         if turn and (kept := turn.finish(self._keep_last)) and self._binding:
             self._kept[None] = kept
         if usage.reasons:
@@ -118,20 +146,23 @@ class Attachment:
             self._warned.add(reason)
             _log.warning("kvtier: generate works, but with less caching or none: %s", reason)
 
-    def _begin(self, args: Sequence[Any], kwargs: Mapping[str, Any], usage: Usage) -> Turn | None:
+    def _begin(
+        self, plain: object, args: Sequence[Any], kwargs: Mapping[str, Any], usage: Usage
+    ) -> Turn | None:
         # Taken in any case, so that its memory is free while the model runs.
         binding, kept = self._binding, self._kept.pop(None, None)
         criteria = kwargs.get("stopping_criteria") or ()
         # A PrefixCache's call has its own salt, and its own promise about rounding.
         if not binding or any(isinstance(each, TokenLog) for each in criteria):
             return None
+        model = binding.model
         try:
-            call = Call(self._model, args, kwargs)
+            call = Call(model, args, kwargs)
             usage.prompt_tokens = call.prompt_tokens
-            on_cpu = self._model.device.type == "cpu"
+            on_cpu = model.device.type == "cpu"
             if not may_gain(call, binding.identifier.step, kept, on_cpu):
                 return None
-            check_generation(self._model, self._plain, call.padded)
+            check_generation(model, plain, call.padded)
             if not (obstacle := binding.obstacle()):
                 return Turn(binding, call, kept, usage)
             usage.reasons.append(str(obstacle))

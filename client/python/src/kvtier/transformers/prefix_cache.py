@@ -161,10 +161,10 @@ class PrefixCache:
         before = snapshot(cache) if end == input_ids.shape[1] else None
         pass_tokens = self._step if self._reproducible else end - start
         started = time.perf_counter()
-        added = request.kv.forward(cache, input_ids[:, start:end], pass_tokens)
+        added = request.kv.forward(cache, input_ids[:, start:end], pass_tokens, request.switches)
         request.usage.prefill_seconds += time.perf_counter() - started
         # A trainer's thread may have updated the weights meanwhile.
-        if request.publishing and not self._binding.confirm(request):
+        if request.publishing and (request.switches.moved or not self._binding.confirm(request)):
             request.give_up("the model changed during the prefill")
         span = Span(added, end)
         request.publish(keys, span)

@@ -83,8 +83,8 @@ class _GenerateDescriptor:
     def __get__(self, model: Any, owner: type[Any] | None = None) -> Any:
         if type(model) is self._owner and model in _attachments:
             return types.MethodType(_attached_generate, model)
-        bound_to: Any = owner if model is None else model
-        return super(self._owner, bound_to).generate
+        parents: Any = super(self._owner, owner if model is None else model)
+        return parents.generate
 
 
 class Attachment:

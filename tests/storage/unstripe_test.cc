@@ -26,9 +26,8 @@ using Rows = std::set<std::pair<std::string, bool>>;  // Keys, and whether they 
 class OldStore {
  public:
   OldStore(const std::string& name, size_t directories, Bytes budget) : name_(name) {
-    REQUIRE(RunProgram({"/bin/tar", "xf", KVTIER_SOURCE_DIR "/tests/storage/format1.tar.xz", "-C",
-                        dir_.path(), name})
-                .code == 0);
+    const std::string archive = KVTIER_SOURCE_DIR "/tests/storage/format1.tar.xz";
+    REQUIRE(RunProgram({"/bin/tar", "xf", archive, "-C", dir_.path(), name}).code == 0);
     config_.budget = budget;
     for (size_t disk = 0; disk < directories; ++disk)
       config_.directories.push_back(dir_ / ("copy/disk" + std::to_string(disk)));

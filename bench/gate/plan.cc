@@ -232,6 +232,7 @@ void ReadPrompts(Reader& reader, WorkloadSpec& workload) {
   reader.Text("trace", workload.trace);
   if (!workload.trace.empty()) {
     reader.Count("trace_block_tokens", workload.trace_block, 1, kMaxTokensPerSegment.count());
+    reader.Within("trace_blocks_per_segment", workload.blocks_per_segment, 1, 1024);
     return;
   }
   reader.Count("prefix_tokens", workload.prefix, 1, kMostTokens);

@@ -226,7 +226,8 @@ std::string DescribePrompts(const Cell& cell) {
   const WorkloadSpec& load = cell.workload;
   if (!load.trace.empty()) {
     return fmt::format("The prompts replay {}, with each block of {} tokens scaled to {}",
-                       load.trace, load.trace_block.count(), cell.segment.count());
+                       load.trace, load.trace_block.count() * load.blocks_per_segment,
+                       cell.segment.count());
   }
   return fmt::format(
       "Prefixes of {} tokens and suffixes of {}; growth {}, order {}, repetition {:g}%",

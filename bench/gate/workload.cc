@@ -49,28 +49,33 @@ Workload Generate(const WorkloadSpec& spec) {
 }
 
 absl::StatusOr<Workload> Scale(const Trace& trace, const WorkloadSpec& spec, Tokens per_segment) {
+  const size_t group = spec.blocks_per_segment;
   const std::span requests(std::ranges::find_if(trace,
-                                                [](const TraceRequest& request) {
-                                                  return request.ids.size() >= kLeastFirstBlocks;
+                                                [&](const TraceRequest& request) {
+                                                  return request.ids.size() >=
+                                                         kLeastFirstBlocks * group;
                                                 }),
                            trace.end());
   if (requests.size() < spec.requests) {
     return Invalid(
         "the trace has {} requests from its first of {} blocks or more on; lower requests from {}",
-        requests.size(), kLeastFirstBlocks, spec.requests);
+        requests.size(), kLeastFirstBlocks * group, spec.requests);
   }
   // An odd stride scatters the seeds, and repeats none.
   constexpr uint32_t kStride = 2'654'435'761;
   uint32_t latest_seed = static_cast<uint32_t>(spec.seed);
-  std::map<uint64_t, uint32_t> seed_of_id;
+  std::map<std::vector<uint64_t>, uint32_t> seed_of_ids;
   Workload workload;
   for (const TraceRequest& request : requests.first(spec.requests)) {
     Prompt& prompt = workload.emplace_back();
-    for (const uint64_t id : request.ids)
-      prompt.push_back(
-          {seed_of_id.try_emplace(id, latest_seed += kStride).first->second, per_segment});
-    const Tokens rest = request.input - spec.trace_block * request.ids.size();
-    const Tokens scaled(rest * per_segment.count() / spec.trace_block);
+    for (size_t first = 0; first + group <= request.ids.size(); first += group) {
+      const auto ids = std::span(request.ids).subspan(first, group);
+      const auto seed = seed_of_ids.try_emplace({ids.begin(), ids.end()}, latest_seed += kStride);
+      prompt.push_back({seed.first->second, per_segment});
+    }
+    const Tokens original = spec.trace_block * group;
+    const Tokens scaled((request.input - original * prompt.size()) * per_segment.count() /
+                        original);
     prompt.push_back({latest_seed += kStride, std::max(scaled, Tokens(1))});
   }
   return workload;

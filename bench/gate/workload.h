@@ -33,6 +33,7 @@ struct WorkloadSpec {
   // A file to replay. Of the fields above, only the requests and the seed then count.
   std::string trace;
   Tokens trace_block = kTraceBlock;
+  uint64_t blocks_per_segment = 1;
 };
 
 // A document or a message. Its tokens follow from the seed.

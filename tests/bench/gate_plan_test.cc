@@ -121,6 +121,10 @@ TEST_CASE("a scaled trace shares the segments that its requests share, and no ot
   CHECK(lengths == std::vector<uint64_t>{64 + 8, 48 + 1, 32 + 15, 1});
   CHECK(DistinctTokens(workload, segment) == segment * 7);
   CHECK(Must(Scale(trace, {.requests = 2}, segment)).size() == 2);
+  const Trace longer = {{Tokens(4096), {1, 2, 3, 4, 5, 6, 7, 8}}, {Tokens(2560), {1, 2, 9, 4, 5}}};
+  const Workload grouped = Must(Scale(longer, {.requests = 2, .blocks_per_segment = 2}, segment));
+  CHECK(LengthOf(grouped[1]) == Tokens(32 + 8));
+  CHECK(DistinctTokens(grouped, segment) == segment * 5);
   CHECK_THAT(Scale(trace, {.requests = 5}, segment).status(),
              IsError(Code::kInvalidArgument, "the trace has 4 requests"));
 }

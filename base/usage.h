@@ -12,7 +12,7 @@ using UnixTime = std::chrono::milliseconds;
 
 struct Usage {
   UnixTime last_use{};  // Zero if unknown.
-  uint32_t reuse = 0;   // What the policy has learned of the segment. Zero if nothing.
+  uint64_t reuse = 0;   // What the policy has learned of the segment. Zero if nothing.
 
   bool operator==(const Usage&) const = default;
 };

@@ -2,7 +2,7 @@ add_subdirectory(harness)
 add_subdirectory(gate)
 
 kvtier_library(kvtier_simulator
-  SOURCES simulate/generators.cc simulate/modelled_tiers.cc simulate/simulation.cc
+  SOURCES simulate/generators.cc simulate/modelled_tiers.cc simulate/rivals.cc simulate/simulation.cc
   PUBLIC kvtier_cache kvtier_harness kvtier_storage
   PRIVATE PkgConfig::xxhash)
 

@@ -87,6 +87,8 @@ absl::Status Client::Report(const Namespace& space, const RequestReport& report,
   request.set_output_tokens(report.output_tokens.count());
   request.set_prefill_tokens(report.prefill_tokens.count());
   request.set_prefill_start_tokens(report.prefill_start.count());
+  request.set_last_key(report.last_key);
+  request.set_hint(static_cast<v1::Hint>(report.hint));
   v1::ReportReply reply;
   return session->Call("/kvtier.v1.Cache/Report", request, reply, deadline);
 }

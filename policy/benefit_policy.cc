@@ -8,9 +8,10 @@ namespace kvtier {
 namespace {
 
 // A write must promise this share of a usual hit's saving, beyond what it displaces.
-constexpr double kWritePrice = 0.08;
-// From this chance of reuse on, a new segment is written without waiting in RAM.
-constexpr double kLikely = 0.5;
+constexpr double kWritePrice = 0.15;
+// Until it has seen this many requests, the policy writes as eagerly as LRU does.
+constexpr uint64_t kRequestsToLearn = 256;
+constexpr double kReusesToLearn = 80;
 // A spare copy is never worth quite nothing, so that spares still leave in order of reuse.
 constexpr double kLeastShareSaved = 1e-6;
 constexpr double kKeptPerSegment = 1 - 1.0 / 4096;
@@ -19,13 +20,13 @@ constexpr double kQueueMemorySeconds = 300;
 // In a hit's own restore times, so that one stall does not write the SSD off.
 constexpr double kLongestQueue = 8;
 constexpr double kRentSmoothing = 0.02;
+constexpr double kMidwaySmoothing = 1.0 / 1024;
 constexpr std::chrono::seconds kScoreLifetime{1};
 
 constexpr size_t kFirstStore = kPoolCount + 1;  // Among the rankings.
-constexpr unsigned kDepthBits = 24;
-constexpr unsigned kBandBits = 24;
+constexpr unsigned kQueueBits = 16;             // After the cohort, in a queue's id.
 constexpr double kPerGiB = 1 << 30;
-constexpr double kPerGiBHour = kPerGiB * 3600;
+constexpr double kPerGiBThousand = kPerGiB * 1000;  // For each GiB that is kept for 1,000 requests.
 
 // Four bands for each doubling.
 uint64_t SizeBand(uint32_t size) {
@@ -33,14 +34,23 @@ uint64_t SizeBand(uint32_t size) {
   return width * 4 + (size >> (width - 3) & 3);
 }
 
-Ranking::QueueId FirstQueue(SpaceId space, size_t kind) {
-  return (Index(space) * kReuseClasses + kind) << kBandBits;
+// To about a tenth. Scores that differ by less are noise, and the older segment should go.
+float Rounded(double score) {
+  constexpr uint32_t kThreeBitsOfFraction = ~0U << 20;
+  return std::bit_cast<float>(std::bit_cast<uint32_t>(static_cast<float>(score)) &
+                              kThreeBitsOfFraction);
 }
 
 }  // namespace
 
 BenefitPolicy::BenefitPolicy(const PolicyConfig& config, size_t most_remembered, const Costs& costs)
-    : costs_(costs), history_(costs, most_remembered), budget_(config.writes_per_day) {
+    : costs_(costs),
+      history_(costs, most_remembered,
+               [this](CohortId cohort) {
+                 for (Ranking& pool : pools_)
+                   pool.Invalidate(cohort << kQueueBits, (cohort + 1) << kQueueBits);
+               }),
+      budget_(config.writes_per_day) {
   while (pools_.size() < kPoolCount) AddRanking(static_cast<Pool>(pools_.size()));
   AddRanking(Pool::kRam);
 }
@@ -52,7 +62,6 @@ void BenefitPolicy::AddRanking(Pool pool) {
 
 void BenefitPolicy::AdvanceTo(Time now) {
   const double passed = Seconds(now - std::exchange(now_, now).value_or(now));
-  history_.Pass(passed);
   budget_.Accrue(passed);
   // A queue that no hit has met for a while is taken to be gone.
   ssd_seconds_queued_ -=
@@ -66,68 +75,65 @@ void BenefitPolicy::ExpireScores() {
 }
 
 void BenefitPolicy::Requested(const Prompt& prompt) {
-  const std::optional<History::Abandoned> left = history_.Requested(prompt);
+  history_.Requested(prompt);
   ExpireScores();
-  if (!left) return;
-  std::vector<SegmentId> members;
-  for (const Ranking& pool : pools_) {
-    pool.Collect(FirstQueue(prompt.space, Index(left->was)),
-                 FirstQueue(prompt.space, Index(left->was) + 1), left->cohort << kDepthBits,
-                 (left->cohort + 1) << kDepthBits, members);
-  }
-  for (const SegmentId member : members) UpdateClass(member);
 }
 
 BenefitPolicy::Entry BenefitPolicy::EntryFor(const SegmentFacts& segment) const {
-  const auto position = history_.Find(segment.space, segment.key).value_or(History::Position());
+  const Position position = history_.Find(segment.space, segment.key).value_or(Position());
   return {.cohort = position.cohort,
           .depth = position.depth,
           .stands_for_prefix = segment.stands_for_prefix,
+          .midway = segment.stands_for_prefix && position.near_end == 0,
           .size_units = static_cast<uint32_t>(segment.size / kSizeUnit),
-          .space = segment.space,
-          .kind = history_.ClassOf(position.cohort).value_or(ReuseClass()),
-          .reused = position.uses > 1};
+          .space = segment.space};
 }
 
 void BenefitPolicy::Add(const SegmentFacts& segment) {
   if (Index(segment.id) >= entries_.size()) entries_.resize(Index(segment.id) + 1);
   const Entry& entry = entries_[Index(segment.id)] = EntryFor(segment);
-  usual_saving_ = usual_saving_ * kKeptPerSegment + StakesOf(entry, Pool::kSsd).saved();
+  usual_saving_ = usual_saving_ * kKeptPerSegment +
+                  SavingPerByte(entry, Pool::kSsd) * static_cast<double>(entry.size().count());
   usual_weight_ = usual_weight_ * kKeptPerSegment + static_cast<double>(entry.size().count());
 }
 
-void BenefitPolicy::Recover(const SegmentFacts& segment, std::string_view parent_key, Usage usage) {
-  history_.Recovered(segment.space, segment.key, parent_key, usage.reuse);
+void BenefitPolicy::Recover(const SegmentFacts& segment, std::string_view parent_key, Usage usage,
+                            UnixTime now) {
+  history_.Recovered(segment.space, segment.key, parent_key, usage.reuse, now - usage.last_use);
   Add(segment);
 }
 
 void BenefitPolicy::Use(std::span<const SegmentFacts> chain) {
   for (const SegmentFacts& segment : chain) {
-    const Entry entry = EntryFor(segment);
-    if (entry.cohort > entries_[Index(segment.id)].cohort) Replace(segment.id, entry);
+    if (!Renew(segment)) continue;
+    // This hit was worth its whole prefix, not just its own position.
+    const double worth =
+        (entries_[Index(segment.id)].depth + 1.0) / costs_.facts(segment.space).window;
+    midway_use_ += (std::max(worth, 1.0) - midway_use_) * kMidwaySmoothing;
   }
 }
 
-void BenefitPolicy::Replace(SegmentId segment, Entry entry) {
-  Entry& old = entries_[Index(segment)];
-  const Entry was = old;
-  for (size_t pool = 0; pool < kPoolCount; ++pool) {
-    if ((was.pools >> pool & 1) != 0) Leave(static_cast<Pool>(pool), segment);
+void BenefitPolicy::Pass(std::span<const SegmentFacts> unused) {
+  for (const SegmentFacts& segment : unused) {
+    if (Renew(segment)) midway_use_ -= midway_use_ * kMidwaySmoothing;
   }
-  entry.pools = 0;
-  old = entry;
+}
+
+bool BenefitPolicy::Renew(const SegmentFacts& segment) {
+  const Entry was = entries_[Index(segment.id)];
+  const Entry entry = EntryFor(segment);
+  if (entry.cohort <= was.cohort) return false;
+  for (size_t pool = 0; pool < kPoolCount; ++pool) {
+    if ((was.pools >> pool & 1) != 0) Leave(static_cast<Pool>(pool), segment.id);
+  }
+  entries_[Index(segment.id)] = entry;
   for (size_t pool = 0; pool < kPoolCount; ++pool) {
     if ((was.pools >> pool & 1) == 0) continue;
     const bool on_ssd = was.spare_in_ram || pool == Index(Pool::kSsd);
-    Enter(static_cast<Pool>(pool), segment,
+    Enter(static_cast<Pool>(pool), segment.id,
           on_ssd ? std::optional<StoreId>(was.store) : std::nullopt);
   }
-}
-
-void BenefitPolicy::UpdateClass(SegmentId segment) {
-  Entry entry = entries_[Index(segment)];
-  const ReuseClass kind = history_.ClassOf(entry.cohort).value_or(entry.kind);
-  if (std::exchange(entry.kind, kind) != kind) Replace(segment, entry);
+  return was.midway;
 }
 
 Ranking& BenefitPolicy::RankingOf(const Entry& entry, Pool pool) {
@@ -137,53 +143,68 @@ Ranking& BenefitPolicy::RankingOf(const Entry& entry, Pool pool) {
   return pools_[kFirstStore + entry.store];
 }
 
-std::optional<SegmentId> BenefitPolicy::Victim(Pool pool, std::optional<StoreId> store) {
-  std::optional<SegmentId> last = pools_[Index(pool)].Lowest();
+std::optional<Ranking::Scored> BenefitPolicy::Lowest(Pool pool, std::optional<StoreId> store) {
+  std::optional<Ranking::Scored> lowest;
+  const auto consider = [&](Ranking& ranking) {
+    const std::optional<Ranking::Scored> own = ranking.Lowest();
+    if (own &&
+        (!lowest || std::pair(own->score, CohortId{entries_[Index(own->id)].cohort}) <
+                        std::pair(lowest->score, CohortId{entries_[Index(lowest->id)].cohort})))
+      lowest = own;
+  };
+  if (pool == Pool::kRam) consider(pools_[kPoolCount]);
+  consider(pools_[Index(pool)]);
   for (size_t id = 0; pool == Pool::kSsd && kFirstStore + id < pools_.size(); ++id) {
-    const auto lowest = store.value_or(id) == id ? pools_[kFirstStore + id].Lowest() : std::nullopt;
-    if (!last ||
-        (lowest && Score(entries_[Index(*lowest)], pool) < Score(entries_[Index(*last)], pool)))
-      last = lowest;
+    if (store.value_or(id) == id) consider(pools_[kFirstStore + id]);
   }
-  const std::optional<SegmentId> spare = pool == Pool::kRam ? SpareVictim() : std::nullopt;
-  if (!last || !spare) return last ? last : spare;
-  return Score(entries_[Index(*last)], pool) < Score(entries_[Index(*spare)], pool) ? last : spare;
+  return lowest;
 }
 
-Ranking::QueueId BenefitPolicy::QueueOf(const Entry& entry) {
-  return FirstQueue(entry.space, Index(entry.kind)) | (entry.stands_for_prefix ? 1U << 16 : 0) |
-         std::bit_width(entry.depth / 16U) << 8 | SizeBand(entry.size().count());
+std::optional<SegmentId> BenefitPolicy::Victim(Pool pool, std::optional<StoreId> store) {
+  const std::optional<Ranking::Scored> lowest = Lowest(pool, store);
+  return lowest ? std::optional(lowest->id) : std::nullopt;
 }
 
-// Within a cohort the deepest counts as the oldest, so every tier keeps a chain's head longest.
+// A spare that is worth far more than the victim stays. Reading it again would keep the SSD from
+// writing the victim, and the next spare would have to go too.
+std::optional<SegmentId> BenefitPolicy::SpareVictim() {
+  constexpr float kMostForSpare = 3;
+  const std::optional<Ranking::Scored> spare = pools_[kPoolCount].Lowest();
+  if (!spare || spare->score > kMostForSpare * Lowest(Pool::kRam, std::nullopt)->score)
+    return std::nullopt;
+  return spare->id;
+}
+
+// Within a cohort the deepest goes first, so every tier keeps a chain's head longest.
 Ranking::Member BenefitPolicy::MemberOf(const Entry& entry, SegmentId segment) {
-  return {((uint64_t{entry.cohort} + 1) << kDepthBits) - 1 - entry.depth, segment};
+  return {uint64_t{entry.cohort} << kQueueBits | SizeBand(entry.size().count()) << 2 |
+              (entry.stands_for_prefix ? 2 : 0) | (entry.midway ? 0 : 1),
+          ~static_cast<uint32_t>(entry.depth), segment};
 }
 
 void BenefitPolicy::Enter(Pool pool, SegmentId segment, std::optional<StoreId> copy) {
-  UpdateClass(segment);
   Entry& entry = entries_[Index(segment)];
   entry.pools |= 1U << Index(pool);
   if (pool == Pool::kRam) entry.spare_in_ram = copy.has_value();
   if (pool == Pool::kSsd) entry.store = *copy;
-  RankingOf(entry, pool).Insert(QueueOf(entry), MemberOf(entry, segment));
+  RankingOf(entry, pool).Insert(MemberOf(entry, segment));
 }
 
 void BenefitPolicy::Leave(Pool pool, SegmentId segment) {
   Entry& entry = entries_[Index(segment)];
   entry.pools &= ~(1U << Index(pool));
-  RankingOf(entry, pool).Erase(QueueOf(entry), MemberOf(entry, segment));
+  RankingOf(entry, pool).Erase(MemberOf(entry, segment));
 }
 
 // A position is charged the mean prefill of its prefix, not its own. Deep tokens cost more, but a
-// chain leaves tip first, and its cheap head can only go after them. A snapshot or a window
-// makes the whole prefix usable, and is charged with that.
+// chain leaves tip first, and its cheap head can only go after them. A snapshot or a window at
+// the end of a prompt makes the whole prefix usable, and is charged with that.
 BenefitPolicy::Stakes BenefitPolicy::StakesOf(const Entry& entry, Pool pool) const {
   const SpaceFacts& space = costs_.facts(entry.space);
   const uint64_t positions = entry.depth + 1;
   const double prefill =
       costs_.Prefill(entry.space).SecondsFor(Tokens(0), space.tokens_per_segment * positions) /
-      static_cast<double>(space.slots * (entry.stands_for_prefix
+      static_cast<double>(space.slots * (entry.stands_for_prefix && !entry.midway
                                              ? std::min<uint64_t>(space.window, positions)
                                              : positions));
   const auto from = [&](Tier tier) { return costs_.speeds[tier].SecondsFor({1, entry.size()}); };
@@ -199,21 +220,39 @@ BenefitPolicy::Stakes BenefitPolicy::StakesOf(const Entry& entry, Pool pool) con
   return {prefill, from(Tier::kRam), spare ? std::min(prefill, ssd) : prefill};
 }
 
-double BenefitPolicy::Score(const Entry& entry, Pool pool) const {
+// Savings are kept as multiples of this many seconds. So when workers first report what a prefill
+// costs, the scores that the rankings hold stay comparable with new ones.
+double BenefitPolicy::Unit() const {
+  return std::max(costs_.PrefillOfAll().SecondsFor(Tokens(0), Tokens(4096)), 1e-9);
+}
+
+// What the copy is expected to save for each request that passes through its position. The extra
+// cost of deep tokens counts only in part. In full, it would give up many hits on short prompts for
+// very little time.
+double BenefitPolicy::SavingPerByte(const Entry& entry, Pool pool) const {
   const Stakes stakes = StakesOf(entry, pool);
-  return history_.model().HitDensity(entry.kind, history_.IdleSeconds(entry.cohort)) *
-         std::max(stakes.saved(), kLeastShareSaved * stakes.prefill) /
-         static_cast<double>(entry.size().count());
+  const Tokens each = costs_.facts(entry.space).tokens_per_segment;
+  const double for_depth =
+      PrefillCurve::Typical(1).SecondsFor(Tokens(0), each * (entry.depth + 1)) /
+      static_cast<double>((each * (entry.depth + 1)).count());
+  return std::max(stakes.saved(), kLeastShareSaved * stakes.prefill) *
+         (entry.midway ? midway_use_ : 1) /
+         (std::sqrt(for_depth) * Unit() * static_cast<double>(entry.size().count()));
+}
+
+float BenefitPolicy::Score(const Entry& entry, Pool pool) const {
+  const ReuseModel::Forecast* forecast = history_.ForecastOf(entry.cohort);
+  return forecast == nullptr ? 0 : Rounded(forecast->density() * SavingPerByte(entry, pool));
 }
 
 Terms BenefitPolicy::TermsOf(const Entry& entry, Pool pool) const {
   const Stakes stakes = StakesOf(entry, pool);
-  const double idle = history_.IdleSeconds(entry.cohort);
-  const ReuseModel& model = history_.model();
-  return {.reuse_probability = model.ReuseProbability(entry.kind, idle),
-          .prefill_seconds = stakes.prefill,
-          .restore_seconds = stakes.with,
-          .score = Score(entry, pool) * kPerGiBHour};
+  const ReuseModel::Forecast* forecast = history_.ForecastOf(entry.cohort);
+  return {
+      .reuse_probability = forecast == nullptr ? 0 : forecast->At(forecast->density()).probability,
+      .prefill_seconds = stakes.prefill,
+      .restore_seconds = stakes.with,
+      .score = Score(entry, pool) * Unit() * kPerGiBThousand};
 }
 
 Judgement BenefitPolicy::WhyVictim(Pool pool, SegmentId segment) {
@@ -222,9 +261,20 @@ Judgement BenefitPolicy::WhyVictim(Pool pool, SegmentId segment) {
 
 Judgement BenefitPolicy::Outranks(const Entry& entry, const Entry& victim, Pool pool) const {
   Terms terms = TermsOf(entry, pool);
-  terms.threshold = Score(victim, pool) * kPerGiBHour;
+  terms.threshold = Score(victim, pool) * Unit() * kPerGiBThousand;
   const bool yes = terms.score >= terms.threshold;
   return {yes, yes ? Reason::kOutranksVictim : Reason::kOutranked, terms};
+}
+
+// Where few prompts ever return, a fixed price would refuse every write and lose every hit. So the
+// price falls away unless the segments that bring most of the hits promise half as much again, and
+// the model has seen enough reuses to know.
+double BenefitPolicy::PriceOfWrite(double saving, bool ssd_is_free) const {
+  const double wear = kWritePrice * (usual_weight_ == 0 ? saving : usual_saving_ / usual_weight_);
+  if (ssd_is_free || promises_ == 0) return wear * budget_.Scarcity();
+  const double afforded = std::min(squared_promises_ / promises_ / (1.5 * wear), 1.0) *
+                          std::min(history_.reuses() / kReusesToLearn, 1.0);
+  return wear * (budget_.Scarcity() + afforded * afforded);
 }
 
 // A write pays if the hit that it may bring is worth more than the rent for its stay and the wear.
@@ -236,33 +286,35 @@ Judgement BenefitPolicy::JudgeWrite(const Entry& entry, Occasion occasion, bool 
     return {false, Reason::kSlowerThanPrefill, terms};
   }
   if (!budget_.Allows(entry.size())) return {false, Reason::kWriteBudget, terms};
-  if (const std::optional<SegmentId> victim =
-          ssd_is_free ? std::nullopt : Victim(Pool::kSsd, std::nullopt))
-    ssd_rent_ += (Score(entries_[Index(*victim)], Pool::kSsd) - ssd_rent_) * kRentSmoothing;
+  if (const auto victim = ssd_is_free ? std::nullopt : Lowest(Pool::kSsd, std::nullopt))
+    ssd_rent_ += (victim->score - ssd_rent_) * kRentSmoothing;
   const double rent = ssd_is_free ? 0 : ssd_rent_;
-  const double saving = stakes.saved() / static_cast<double>(entry.size().count());
+  const double saving = SavingPerByte(entry, Pool::kSsd);
+  const ReuseModel::Forecast* forecast = history_.ForecastOf(entry.cohort);
   const ReuseModel::Outlook outlook =
-      history_.model().OutlookAt(entry.kind, history_.IdleSeconds(entry.cohort), rent / saving);
-  const double gain = outlook.probability * saving - outlook.stay * rent;
-  const double usual = usual_weight_ == 0 ? saving : usual_saving_ / usual_weight_;
-  const double wear = kWritePrice * usual;
-  const double price = wear * (budget_.Scarcity() + (ssd_is_free ? 0 : 1));
+      forecast == nullptr ? ReuseModel::Outlook() : forecast->At(rent / saving);
+  const double promise = outlook.probability * saving;
+  if (occasion == Occasion::kLeaving && history_.requests() >= kRequestsToLearn) {
+    promises_ = promises_ * kKeptPerSegment + promise;
+    squared_promises_ = squared_promises_ * kKeptPerSegment + promise * promise;
+  }
+  const double gain = promise - outlook.stay * rent;
+  const double price = PriceOfWrite(saving, ssd_is_free);
   terms.reuse_probability = outlook.probability;
-  terms.score = gain * kPerGiB;
-  terms.threshold = price * kPerGiB;
-  if (gain <= price)
-    return {false, gain > wear || ssd_is_free ? Reason::kWriteBudget : Reason::kNotWorthAWrite,
-            terms};
-  if (occasion == Occasion::kLeaving)
-    return {true, ssd_is_free ? Reason::kFreeSpace : Reason::kLikelyToReturn, terms};
-
-  if (entry.reused) return {true, Reason::kSecondHit, terms};
-  const bool likely = !ssd_is_free && outlook.probability >= kLikely;
-  return {likely, likely ? Reason::kLikelyToReturn : Reason::kProbation, terms};
+  terms.score = gain * Unit() * kPerGiB;
+  terms.threshold = price * Unit() * kPerGiB;
+  if (gain < price || (gain <= 0 && !ssd_is_free)) {
+    const bool for_budget = budget_.Scarcity() > 0 && gain > 0;
+    return {false, for_budget ? Reason::kWriteBudget : Reason::kNotWorthAWrite, terms};
+  }
+  if (ssd_is_free) return {true, Reason::kFreeSpace, terms};
+  if (occasion == Occasion::kLeaving || history_.requests() < kRequestsToLearn)
+    return {true, Reason::kLikelyToReturn, terms};
+  const bool is_shared = history_.TraitsOf(entry.cohort)->role == Role::kShared;
+  return {is_shared, is_shared ? Reason::kSecondHit : Reason::kProbation, terms};
 }
 
 Judgement BenefitPolicy::AdmitToSsd(SegmentId segment, Occasion occasion, bool ssd_is_free) {
-  UpdateClass(segment);
   return JudgeWrite(entries_[Index(segment)], occasion, ssd_is_free);
 }
 
@@ -289,12 +341,12 @@ Judgement BenefitPolicy::PromoteToGpu(SegmentId segment, SegmentId victim) {
   return Outranks(entries_[Index(segment)], entries_[Index(victim)], Pool::kGpu);
 }
 
-Route BenefitPolicy::ChooseRoute(const Prompt& prompt, uint32_t have,
+Route BenefitPolicy::ChooseRoute(const Prompt& prompt, EngineState engine,
                                  std::span<const RouteOption> options, Time now) {
   // Such a namespace holds a part of a hit that was judged elsewhere, and cannot be priced alone.
   if (!costs_.facts(prompt.space).has_full_attention) return {options.back().length, {true}};
   const auto first = history_.Find(prompt.space, prompt.keys[0]);
-  Route route = CheapestRoute(costs_, now, prompt.space, first ? first->depth : 0, have, options);
+  Route route = CheapestRoute(costs_, now, prompt.space, first ? first->depth : 0, engine, options);
   // Only a restore measures RAM, so one is let through now and then.
   for (const RouteOption& option : options) {
     if (option.length > route.length && option.work[Tier::kSsd].segments + option.awaited == 0 &&

@@ -11,7 +11,7 @@
 namespace kvtier {
 
 // Keeps the segments that save the most time per byte. A segment's score in a tier is its expected
-// hits per second, times the seconds that one hit saves, over its size.
+// hits per request, times the seconds that one hit saves, over its size.
 // docs/operating/policy.md has the method.
 class BenefitPolicy final : public Policy {
  public:
@@ -20,14 +20,19 @@ class BenefitPolicy final : public Policy {
   void AdvanceTo(Time now) override;
   void Requested(const Prompt& prompt) override;
   void Offered(const Prompt& prompt) override { history_.Offered(prompt); }
+  void Told(SpaceId space, std::string_view last_key, Hint hint, Tokens answer) override {
+    history_.Told(space, last_key, hint, answer);
+  }
 
   void Add(const SegmentFacts& segment) override;
-  void Recover(const SegmentFacts& segment, std::string_view parent_key, Usage usage) override;
+  void Recover(const SegmentFacts& segment, std::string_view parent_key, Usage usage,
+               UnixTime now) override;
   void Use(std::span<const SegmentFacts> chain) override;
+  void Pass(std::span<const SegmentFacts> unused) override;
   void Enter(Pool pool, SegmentId segment, std::optional<StoreId> copy) override;
   void Leave(Pool pool, SegmentId segment) override;
   std::optional<SegmentId> Victim(Pool pool, std::optional<StoreId> store) override;
-  std::optional<SegmentId> SpareVictim() override { return pools_[kPoolCount].Lowest(); }
+  std::optional<SegmentId> SpareVictim() override;
   Judgement WhyVictim(Pool pool, SegmentId segment) override;
 
   Judgement AdmitToSsd(SegmentId segment, Occasion occasion, bool ssd_is_free) override;
@@ -36,12 +41,12 @@ class BenefitPolicy final : public Policy {
                        std::optional<bool> ssd_is_free) override;
   Judgement PromoteToGpu(SegmentId segment, SegmentId victim) override;
 
-  Route ChooseRoute(const Prompt& prompt, uint32_t have, std::span<const RouteOption> options,
+  Route ChooseRoute(const Prompt& prompt, EngineState engine, std::span<const RouteOption> options,
                     Time now) override;
   bool DoubtsSsd() const override { return avoids_ssd_ || costs_.speeds[Tier::kSsd].is_guess(); }
 
   bool RecyclesRestores() const override { return true; }
-  uint32_t ReuseOf(const SegmentFacts& segment) const override {
+  uint64_t ReuseOf(const SegmentFacts& segment) const override {
     return history_.ReuseOf(segment.space, segment.key);
   }
   std::string Learned() const override { return history_.Learned(); }
@@ -54,16 +59,16 @@ class BenefitPolicy final : public Policy {
   struct Entry {
     Bytes size() const { return kSizeUnit * size_units; }
 
-    History::CohortId cohort : 40 = 0;
-    uint64_t depth : 23 = 0;
+    CohortId cohort : 40 = 0;
+    uint64_t depth : 20 = 0;
     bool stands_for_prefix : 1 = false;
+    // A window or snapshot in the middle of a prompt, which only a new branch from there can use.
+    bool midway : 1 = false;
     uint32_t size_units : 24 = 0;
     StoreId store : 8 = 0;
     SpaceId space{};
-    ReuseClass kind{};
     uint8_t pools : kPoolCount = 0;
     bool spare_in_ram : 1 = false;
-    bool reused : 1 = false;
   };
 
   // The seconds that a request spends on a segment: to prefill it, to restore it from the tier
@@ -77,17 +82,21 @@ class BenefitPolicy final : public Policy {
   };
 
   Entry EntryFor(const SegmentFacts& segment) const;
-  void Replace(SegmentId segment, Entry entry);
-  void UpdateClass(SegmentId segment);
+  // Follows the segment's position to its latest cohort. True if it was midway in an earlier one.
+  bool Renew(const SegmentFacts& segment);
   void AddRanking(Pool pool);
   Ranking& RankingOf(const Entry& entry, Pool pool);
-  static Ranking::QueueId QueueOf(const Entry& entry);
   static Ranking::Member MemberOf(const Entry& entry, SegmentId segment);
 
+  std::optional<Ranking::Scored> Lowest(Pool pool, std::optional<StoreId> store);
+
   Stakes StakesOf(const Entry& entry, Pool pool) const;
-  double Score(const Entry& entry, Pool pool) const;
+  double Unit() const;
+  double SavingPerByte(const Entry& entry, Pool pool) const;
+  float Score(const Entry& entry, Pool pool) const;
   Terms TermsOf(const Entry& entry, Pool pool) const;
   Judgement Outranks(const Entry& entry, const Entry& victim, Pool pool) const;
+  double PriceOfWrite(double saving, bool ssd_is_free) const;
   Judgement JudgeWrite(const Entry& entry, Occasion occasion, bool ssd_is_free);
   void ExpireScores();
   void NoteSsdQueue(Work wanted, Time now);
@@ -101,8 +110,14 @@ class BenefitPolicy final : public Policy {
   std::deque<Ranking> pools_;
   std::optional<Time> now_;
   Time scores_expire_;
+  // What a midway segment saves a request through it, as a share of what a full-attention one does.
+  double midway_use_ = 1.0 / 32;
+  // What the segments that have left RAM lately were expected to save if written: the sum, and that
+  // of the squares.
+  double promises_ = 0;
+  double squared_promises_ = 0;
   double ssd_rent_ = 0;      // The smoothed score of the SSD's victims: the price of space.
-  double usual_saving_ = 0;  // Seconds that SSD hits on recently added segments would save.
+  double usual_saving_ = 0;  // What SSD hits on recently added segments would save.
   double usual_weight_ = 0;  // The bytes of those segments.
   // The estimated time of recent restores from the SSD, with and without their wait in its queue.
   double ssd_seconds_queued_ = 0;

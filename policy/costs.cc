@@ -89,8 +89,7 @@ void Costs::NotePrefill(SpaceId space, Tokens start, Tokens length, Duration tim
 
 const PrefillCurve& Costs::Prefill(SpaceId space) const {
   const PrefillFit& own = spaces_[Index(space)].fit;
-  if (!own.empty()) return own.curve();
-  return pooled_.empty() ? default_ : pooled_.curve();
+  return own.empty() ? PrefillOfAll() : own.curve();
 }
 
 }  // namespace kvtier

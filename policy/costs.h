@@ -63,6 +63,8 @@ class Costs {
   // namespaces together, so that its prefixes do not look cheap, or the default if none has any.
   const PrefillCurve& Prefill(SpaceId space) const;
 
+  const PrefillCurve& PrefillOfAll() const { return pooled_.empty() ? default_ : pooled_.curve(); }
+
   PerTier<TierSpeed> speeds;
   bool ssd_serves = true;
 

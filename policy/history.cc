@@ -1,247 +1,362 @@
 #include "policy/history.h"
 
 #include <algorithm>
-#include <cmath>
 #include <utility>
+
+#include "base/binary.h"
 
 namespace kvtier {
 namespace {
 
-constexpr size_t kMostCohorts = 1 << 18;
-constexpr uint64_t kMostCounted = (1 << 10) - 1;
-constexpr uint32_t kDeepest = (1 << 23) - 1;
+// A cohort's id is the time of its request, followed by its number within the request.
+constexpr unsigned kNumberBits = 4;
+constexpr CohortId FirstAt(uint64_t time) { return time << kNumberBits; }
+constexpr uint64_t TimeOf(CohortId cohort) { return cohort >> kNumberBits; }
 
-// Requests that come at one instant still have an order.
-constexpr double kLeastSecondsPerRequest = 1e-4;
-// The ranks of one engine may each ask for a new prompt, within this time and before any publishes.
-constexpr double kRanksApartSeconds = 0.05;
-constexpr size_t kRequestsPerFit = 32;
-constexpr double kHalfLifeRequests = 16384;
-constexpr double kHalfLifeSeconds = 12 * 3600;
-
-// A class is a level (requests so far, of the position or its conversation), how many new tokens
-// the latest request brought, and its pace. Each list gives the upper bounds.
-constexpr std::array<uint64_t, 6> kLevels = {0, 1, 2, 4, 11, 40};
-constexpr std::array<uint64_t, 4> kGrowths = {512, 2048, 6144, 20480};
-// A turn that follows this soon comes from a program, and so will the next.
-constexpr double kQuickTurnSeconds = 20;
-constexpr size_t kRequestClasses = 2 * (kLevels.size() + 1) * (kGrowths.size() + 1);
-constexpr auto kLeftBehind = static_cast<ReuseClass>(kRequestClasses);
-constexpr auto kRecovered = static_cast<ReuseClass>(kRequestClasses + 1);
-static_assert(kRequestClasses + 2 <= kReuseClasses);
-
-// The positions of a prompt return together, so they are fewer samples than their number.
-float WeightIn(size_t positions) { return 1 / std::sqrt(static_cast<float>(positions)); }
-constexpr size_t kTypicalPositions = 256;
-
-size_t BandOf(uint64_t value, const auto& bounds) {
-  return std::lower_bound(bounds.begin(), bounds.end(), value) - bounds.begin();
-}
-
-ReuseClass ClassFor(const History::Position& position, Tokens growth, bool quick) {
-  const uint64_t level = std::max<uint64_t>(position.turn, position.uses - 1);
-  return static_cast<ReuseClass>(((quick ? kLevels.size() + 1 : 0) + BandOf(level, kLevels)) *
-                                     (kGrowths.size() + 1) +
-                                 BandOf(growth.count(), kGrowths));
-}
+constexpr uint32_t kDeepest = (1 << 20) - 1;
+constexpr Tokens kLengthUnit{16};
+// The ranks of one engine may each ask for a new prompt, before any of them publishes it.
+constexpr uint64_t kRanksApart = 16;
 
 // A second child is an edit or a retry within one conversation. With a third, the position is the
 // end of a system prompt or a document, and what follows it starts anew.
 constexpr uint64_t kChildrenOfCommonPrefix = 3;
 
-void AddChild(History::Position& position) {
+// ReuseOf's number, from its lowest bits: the traits, the children, `near_end`, and the time.
+constexpr unsigned kTimeShift = Traits::kPackedBits + 3;
+constexpr uint64_t kTimesStored = uint64_t{1} << (64 - kTimeShift);
+constexpr uint64_t kFarthestAhead = 1 << 15;
+
+void AddChild(Position& position) {
   position.children = std::min(position.children + 1UL, kChildrenOfCommonPrefix);
 }
 
+bool IsOwn(const Traits& traits) { return traits.role == Role::kNew || traits.role == Role::kOwn; }
+
 }  // namespace
 
-uint64_t History::FingerprintOf(SpaceId space, std::string_view key) const {
+History::History(const Costs& costs, size_t most_keys, std::function<void(CohortId)> on_change)
+    : costs_(costs),
+      most_keys_(most_keys),
+      on_change_(std::move(on_change)),
+      positions_(most_keys) {}
+
+uint64_t History::HashOf(SpaceId space, std::string_view key) const {
   return HashOfKey(costs_.serial(space), key);
 }
 
-std::optional<History::Position> History::Find(SpaceId space, std::string_view key) const {
-  const auto found = keys_.find(FingerprintOf(space, key));
-  if (found == keys_.end() || found->second.cohort < first_) return std::nullopt;
-  return found->second;
+std::optional<Position> History::Find(uint64_t hash) const {
+  const Position* position = positions_.Find(hash);
+  return position == nullptr || position->cohort < first_ ? std::nullopt : std::optional(*position);
 }
 
-std::optional<ReuseClass> History::ClassOf(CohortId cohort) const {
-  return cohort < first_ ? std::nullopt : std::optional(cohorts_[cohort - first_].kind);
+std::optional<Position> History::Find(SpaceId space, std::string_view key) const {
+  return Find(HashOf(space, key));
 }
 
-double History::IdleSeconds(CohortId cohort) const {
-  return cohort < first_ ? ReuseModel::StartOf(ReuseModel::kAges)
-                         : now_ - cohorts_[cohort - first_].since;
-}
-
-std::vector<History::Position*> History::Enter(const Prompt& prompt) {
-  const size_t count = prompt.keys.size();
-  MakeRoom(count);
-  std::vector<Position*> positions(count);
-  bool added = false;
-  for (size_t i = 0; i < count; ++i) {
-    const auto [entry, is_new] = keys_.try_emplace(FingerprintOf(prompt.space, prompt.keys[i]));
-    positions[i] = &entry->second;
-    added = added || is_new;
+History::Chain History::ChainOf(const Prompt& prompt) const {
+  Chain chain{prompt.space, std::vector<uint64_t>(prompt.keys.size())};
+  for (size_t i = 0; i < chain.hashes.size(); ++i)
+    chain.hashes[i] = HashOf(prompt.space, prompt.keys[i]);
+  for (const uint64_t hash : chain.hashes) {
+    const std::optional<Position> position = Find(hash);
+    if (!position) break;
+    chain.known.push_back(*position);
   }
-  // An insertion may have moved the entries.
-  for (size_t i = 0; added && i < count; ++i)
-    positions[i] = &keys_.find(FingerprintOf(prompt.space, prompt.keys[i]))->second;
-  for (Position* position : positions) {
-    if (position->cohort < first_) *position = {};
+  if (!chain.known.empty() && chain.known.size() < chain.hashes.size())
+    AddChild(chain.known.back());
+  return chain;
+}
+
+// A request opens its cohorts before it moves the clock.
+uint64_t History::IdleOf(CohortId cohort) const { return now_ - std::min(TimeOf(cohort), now_); }
+
+const Traits* History::TraitsOf(CohortId cohort) const {
+  const auto found = cohorts_.find(cohort);
+  return found == cohorts_.end() ? nullptr : &found->second.traits;
+}
+
+const ReuseModel::Forecast* History::ForecastOf(CohortId cohort) const {
+  Memo& memo = memos_[(cohort + TimeOf(cohort) * 3) % memos_.size()];
+  if (memo.cohort != cohort || memo.version != version_) {
+    const Traits* traits = TraitsOf(cohort);
+    if (traits == nullptr) return nullptr;
+    memo = {cohort, version_, model_.Predict(*traits, ReuseModel::AgeOf(IdleOf(cohort)))};
   }
-  const uint32_t offset = positions.front()->depth;
-  for (size_t i = 0; i < count; ++i) positions[i]->depth = std::min<size_t>(offset + i, kDeepest);
-  return positions;
+  return &memo.forecast;
 }
 
-ReuseModel::Waiting History::WaitingOf(const Cohort& cohort, uint32_t members) {
-  return {cohort.kind, cohort.age, cohort.since, static_cast<double>(cohort.weight) * members};
+Traits History::NextTurn(CohortId earlier, Traits traits) const {
+  const Traits& before = cohorts_.at(earlier).traits;
+  traits.turn = std::min(before.turn + 1U, Traits::kMostTurns);
+  traits.last_gap = ReuseModel::AgeOf(IdleOf(earlier));
+  traits.usual_gap =
+      before.turn == 0 ? 2 * traits.last_gap : (before.usual_gap + 1) / 2 + traits.last_gap;
+  return traits;
 }
 
-void History::Join(Position& position, ReuseClass kind, float weight, CohortId first_open) {
-  if (end() <= first_open || cohorts_.back().kind != kind)
-    cohorts_.push_back({.since = now_, .weight = weight, .kind = kind});
-  position.cohort = end() - 1;
-  ++cohorts_.back().members;
-  ++members_;
-  model_.BeginWait(WaitingOf(cohorts_.back(), 1), now_);
+// The traits of the request's new positions.
+Traits History::TraitsOfRequest(const Chain& chain) const {
+  const SpaceFacts& space = costs_.facts(chain.space);
+  const auto band = [&](size_t positions) {
+    return Traits::BandOf(RoundUp(space.tokens_per_segment * positions, kLengthUnit) / kLengthUnit);
+  };
+  const size_t added = chain.hashes.size() - chain.known.size();
+  Traits traits{
+      .growth = band(added),
+      .length = band(chain.hashes.size() + (chain.known.empty() ? 0 : chain.known[0].depth)),
+      .space = space.hash};
+  if (chain.known.empty()) return traits;
+  const Position& last = chain.known.back();
+  constexpr std::array kByChildren = {Link::kRepeat, Link::kExtension, Link::kFork,
+                                      Link::kCommonPrefix};
+  traits.link = added == 0 && last.children > 0 ? Link::kPart : kByChildren[last.children];
+  return traits.link == Link::kCommonPrefix ? traits : NextTurn(last.cohort, traits);
 }
 
-std::optional<History::Abandoned> History::Requested(const Prompt& prompt) {
-  if (prompt.keys.size() == 0) return std::nullopt;
-  const std::optional<Position> tip = Find(prompt.space, prompt.keys[prompt.keys.size() - 1]);
-  if (tip && tip->uses == 1 && tip->offered == 0 && IdleSeconds(tip->cohort) < kRanksApartSeconds)
-    return std::nullopt;
-  now_ += kLeastSecondsPerRequest;
-  Age();
-  const std::vector<Position*> positions = Enter(prompt);
-  size_t known = 0;
-  while (known < positions.size() && positions[known]->uses > 0) ++known;
-  for (size_t i = std::max<size_t>(known, 1); i < positions.size(); ++i) {
-    if (positions[i]->uses == 0) AddChild(*positions[i - 1]);
+// Returns the cohort of that time with those traits, or the time's last cohort if it has no more
+// ids.
+CohortId History::Open(uint64_t time, const Traits& traits) {
+  CohortId id = std::max(FirstAt(time), first_);
+  for (auto next = cohorts_.lower_bound(id); next != cohorts_.end() && TimeOf(next->first) == time;
+       ++next) {
+    id = next->first + 1;
+    if (next->second.traits == traits || TimeOf(id) > time) return next->first;
   }
-  const Position last = known == 0 ? Position{} : *positions[known - 1];
-  const uint64_t turn = known == 0 || last.children == kChildrenOfCommonPrefix
-                            ? 0
-                            : std::min(last.turn + 1UL, kMostCounted);
-  const Tokens growth = costs_.facts(prompt.space).tokens_per_segment * (positions.size() - known);
-  const bool quick = turn > 0 && IdleSeconds(last.cohort) < kQuickTurnSeconds;
+  cohorts_.emplace(id, Cohort{traits});
+  return id;
+}
 
-  // Deepest first, so that within a request the head counts as the most recent.
-  const CohortId first_open = end();
-  const float weight = WeightIn(positions.size());
-  for (auto next = positions.rbegin(); next != positions.rend(); ++next) {
-    Position& position = **next;
-    if (position.uses > 0) {
-      model_.EndWait(WaitingOf(At(position.cohort), 1), now_, true);
-      --At(position.cohort).members;
-      --members_;
+void History::Join(CohortId cohort, uint32_t positions) {
+  Cohort& found = cohorts_.at(cohort);
+  found.waiting += positions;
+  found.joined += positions;
+  waiting_ += positions;
+}
+
+// Moves the known positions to this request's cohorts. Deepest first, so that the head counts as
+// the most recent. Returns the cohort that the deepest one was in.
+CohortId History::RenewKnown(Chain& chain, const Traits& request) {
+  const CohortId previous = chain.known.back().cohort;
+  bool shared = false;
+  for (auto next = chain.known.rbegin(); next != chain.known.rend();) {
+    const CohortId earlier = next->cohort;
+    shared =
+        shared || TimeOf(earlier) != TimeOf(previous) || next->children == kChildrenOfCommonPrefix;
+    const auto end = std::find_if(next + 1, chain.known.rend(), [&](const Position& position) {
+      return position.cohort != earlier ||
+             (!shared && position.children == kChildrenOfCommonPrefix);
+    });
+    const auto count = static_cast<uint32_t>(end - next);
+    Cohort& left = cohorts_.at(earlier);
+    left.waiting -= count;
+    left.reused += count;
+    waiting_ -= count;
+
+    Traits traits = request;
+    traits.role = Role::kOwn;
+    if (shared)
+      traits =
+          NextTurn(earlier, {.role = Role::kShared, .link = traits.link, .space = traits.space});
+    const CohortId cohort = Open(now_ + 1, traits);
+    Join(cohort, count);
+    for (; next != end; ++next) next->cohort = cohort;
+  }
+  return previous;
+}
+
+// Writes the chain's known positions back, and puts the others in the cohort `of_new`.
+void History::Store(const Chain& chain, CohortId of_new, bool offered) {
+  const size_t count = chain.hashes.size();
+  const uint32_t window = costs_.facts(chain.space).window;
+  const size_t offset = chain.known.empty() ? 0 : chain.known[0].depth;
+  size_t nearest_end = count - 1;
+  for (size_t i = count; i-- > 0;) {
+    Position& position = positions_[chain.hashes[i]];
+    const bool is_known = i < chain.known.size();
+    if (is_known) {
+      position = chain.known[i];
+    } else {
+      // It may be remembered though the head of its prompt is not.
+      if (position.cohort >= first_) {
+        --cohorts_.at(position.cohort).waiting;
+        --waiting_;
+      }
+      position = {.cohort = of_new, .children = i + 1 < count ? 1U : 0U};
     }
-    position.turn = turn;
-    position.uses = std::min(position.uses + 1UL, kMostCounted);
-    Join(position, ClassFor(position, growth, quick), weight, first_open);
+    position.depth = std::min<size_t>(offset + i, kDeepest);
+    position.offered |= offered ? 1 : 0;
+    if (position.children > 1) nearest_end = i;
+    if (!is_known || !offered) position.near_end = nearest_end - i < window ? 1 : 0;
   }
+}
 
-  if (++requests_since_fit_ == kRequestsPerFit) {
-    model_.Refit(now_, std::exp2(-1.0 * kRequestsPerFit / kHalfLifeRequests -
-                                 (now_ - std::exchange(last_fit_, now_)) / kHalfLifeSeconds));
-    requests_since_fit_ = 0;
-  }
+void History::Requested(const Prompt& prompt) {
+  if (prompt.keys.size() == 0) return;
+  MakeRoom(prompt.keys.size());
+  Chain chain = ChainOf(prompt);
+  const size_t added = chain.hashes.size() - chain.known.size();
+  if (added == 0 && chain.known.back().offered == 0 &&
+      IdleOf(chain.known.back().cohort) < kRanksApart &&
+      TraitsOf(chain.known.back().cohort)->role == Role::kNew)
+    return;
+  const Traits traits = TraitsOfRequest(chain);
+  const CohortId of_new = added == 0 ? 0 : Open(now_ + 1, traits);
+  if (added > 0) Join(of_new, added);
+  const CohortId previous = chain.known.empty() ? 0 : RenewKnown(chain, traits);
   // A call that starts in mid-chain leaves its own head unnamed, not behind.
-  if (turn == 0 || known == positions.size() || positions.front()->depth > 0) return std::nullopt;
-  Cohort& earlier = At(last.cohort);
-  if (earlier.members == 0 || Index(earlier.kind) >= kRequestClasses) return std::nullopt;
-  model_.EndWait(WaitingOf(earlier, earlier.members), now_, false);
-  const ReuseClass was = std::exchange(earlier.kind, kLeftBehind);
-  model_.BeginWait(WaitingOf(earlier, earlier.members), now_);
-  return Abandoned{last.cohort, was};
+  if (traits.link == Link::kFork && chain.known[0].depth == 0) {
+    ChangeOwnTraits(previous,
+                    [](Traits& left) { left = {.role = Role::kLeftBehind, .space = left.space}; });
+  }
+  Tick();
+  Store(chain, of_new, false);
 }
 
 void History::Offered(const Prompt& prompt) {
   if (prompt.keys.size() == 0) return;
-  Age();
-  const std::vector<Position*> positions = Enter(prompt);
-  for (Position* position : positions) position->offered = 1;
-  const auto fresh = std::find_if(positions.begin(), positions.end(),
-                                  [](const Position* position) { return position->uses == 0; });
-  if (fresh == positions.end()) return;
-  Position added{.uses = 1, .offered = 1};
-  ReuseClass kind = ClassFor(
-      added, costs_.facts(prompt.space).tokens_per_segment * (positions.end() - fresh), false);
-  if (fresh != positions.begin()) {
-    Position& parent = **std::prev(fresh);
-    AddChild(parent);
-    const ReuseClass continued = At(parent.cohort).kind;
-    if (parent.children < kChildrenOfCommonPrefix && Index(continued) < kRequestClasses) {
-      added.turn = parent.turn;
-      kind = continued;
+  MakeRoom(prompt.keys.size());
+  const Chain chain = ChainOf(prompt);
+  const size_t added = chain.hashes.size() - chain.known.size();
+  CohortId of_new = 0;
+  if (added > 0) {
+    if (!chain.known.empty() && chain.known.back().children == 1) {
+      of_new = chain.known.back().cohort;
+    } else {
+      of_new = Open(now_ + 1, TraitsOfRequest(chain));
+      Tick();
     }
+    Join(of_new, added);
   }
-  const CohortId first_open = end();
-  for (auto next = fresh; next != positions.end(); ++next) {
-    if ((*next)->uses > 0) continue;
-    added.depth = (*next)->depth;
-    added.children = std::next(next) == positions.end() ? 0 : 1;
-    Join(** next = added, kind, WeightIn(positions.size()), first_open);
+  Store(chain, of_new, true);
+}
+
+void History::Told(SpaceId space, std::string_view last_key, Hint hint, Tokens answer) {
+  const std::optional<Position> tip = Find(space, last_key);
+  if (!tip) return;
+  ChangeOwnTraits(tip->cohort, [&](Traits& traits) {
+    if (hint != Hint::kNone) traits.hint = hint;
+    if (answer > Tokens(0)) traits.answer = Traits::BandOf(answer.count());
+  });
+}
+
+// Applies to the cohorts of one request that other conversations do not share.
+void History::ChangeOwnTraits(CohortId of_request, const auto& change) {
+  ++version_;
+  for (auto next = cohorts_.lower_bound(FirstAt(TimeOf(of_request)));
+       next != cohorts_.end() && TimeOf(next->first) == TimeOf(of_request); ++next) {
+    Cohort& cohort = next->second;
+    if (!IsOwn(cohort.traits) || cohort.waiting == 0) continue;
+    Teach(cohort, ReuseModel::AgeOf(IdleOf(next->first)), 0);
+    change(cohort.traits);
+    on_change_(next->first);
   }
 }
 
-void History::Recovered(SpaceId space, std::string_view key, std::string_view parent_key,
-                        uint32_t reuse) {
-  MakeRoom(1);
-  const std::optional<Position> parent = Find(space, parent_key);
-  Position& position = keys_[FingerprintOf(space, key)];
-  if (position.cohort >= first_) return;  // Another group or shard of it came first.
-  position = {.uses = std::max<uint64_t>(reuse & kMostCounted, 1),
-              .turn = reuse >> 10 & kMostCounted,
-              .children = reuse >> 20 & 3,
-              .offered = 1,
-              .depth = parent ? std::min(parent->depth + 1, kDeepest) : 0};
-  // Many cohorts keep the order of writing, which stands in for the order of use.
-  const bool has_room = !cohorts_.empty() && cohorts_.back().members < kTypicalPositions;
-  Join(position, kRecovered, WeightIn(kTypicalPositions), has_room ? end() - 1 : end());
+// The positions of a cohort come back together, so they count as one sample.
+void History::Teach(Cohort& cohort, size_t age, uint32_t not_reused) {
+  const double joined = cohort.joined;
+  const double reused = std::exchange(cohort.reused, 0);
+  if (reused + not_reused > 0)
+    model_.Observe(cohort.traits, age, reused / joined, (reused + not_reused) / joined);
 }
 
-uint32_t History::ReuseOf(SpaceId space, std::string_view key) const {
-  const Position position = Find(space, key).value_or(Position());
-  return position.uses | position.turn << 10 | position.children << 20;
-}
-
-void History::Age() {
+// The model hears of a bucket only when a cohort has outgrown it, even if the cohort came back
+// sooner. Otherwise it would learn of successes before it learned of failures.
+void History::Tick() {
+  ++now_;
+  ++version_;
+  has_served_ = true;
   for (size_t age = 0; age < ReuseModel::kAges; ++age) {
-    CohortId& next = youngest_end_[age];
-    const double outgrown = ReuseModel::StartOf(age + 1);
-    for (next = std::max(next, first_); next < end() && now_ - At(next).since >= outgrown; ++next) {
-      Cohort& cohort = At(next);
-      model_.EndWait(WaitingOf(cohort, cohort.members), cohort.since + outgrown, false);
-      if (age + 1 == ReuseModel::kAges) {
-        members_ -= cohort.members;
-        cohorts_.pop_front();
-        ++first_;
-      } else {
-        ++cohort.age;
-        model_.BeginWait(WaitingOf(cohort, cohort.members), cohort.since + outgrown);
-      }
+    const uint64_t time = now_ - ReuseModel::StartOf(age + 1);
+    if (FirstAt(time + 1) <= cohorts_.begin()->first) break;
+    for (auto next = cohorts_.lower_bound(FirstAt(time));
+         next != cohorts_.end() && TimeOf(next->first) == time;) {
+      Teach(next->second, age, next->second.waiting);
+      on_change_(next->first);
+      next = next->second.waiting == 0 ? cohorts_.erase(next) : std::next(next);
     }
   }
 }
 
 void History::ForgetOldest() {
-  model_.EndWait(WaitingOf(cohorts_.front(), cohorts_.front().members), now_, false);
-  members_ -= cohorts_.front().members;
-  cohorts_.pop_front();
-  ++first_;
+  const CohortId oldest = cohorts_.begin()->first;
+  waiting_ -= cohorts_.begin()->second.waiting;
+  cohorts_.erase(cohorts_.begin());
+  first_ = oldest + 1;
+  ++version_;
+  on_change_(oldest);
 }
 
-// A sweep frees an eighth of the table at least, so its cost for each key is constant.
+// A sweep starts when an eighth of the table is forgotten, so its cost for each key is constant.
 void History::MakeRoom(size_t keys) {
-  while (cohorts_.size() >= kMostCohorts) ForgetOldest();
-  const bool is_full = keys_.size() + keys > most_keys_;
-  if (!is_full && keys_.size() <= 2 * members_) return;
-  while (is_full && !cohorts_.empty() && members_ + keys > most_keys_ - most_keys_ / 8)
+  for (size_t left = FirstAt(2);
+       left > 0 && !cohorts_.empty() &&
+       IdleOf(cohorts_.begin()->first) >= ReuseModel::StartOf(ReuseModel::kAges);
+       --left)
     ForgetOldest();
-  absl::erase_if(keys_, [this](const auto& entry) { return entry.second.cohort < first_; });
+  while (!cohorts_.empty() && waiting_ + keys > most_keys_ - most_keys_ / 8) ForgetOldest();
+  if (positions_.size() > 2 * waiting_) positions_.SweepNext(first_);
+  while (positions_.size() > waiting_ && positions_.size() + keys > most_keys_)
+    positions_.SweepNext(first_);
+}
+
+uint64_t History::ReuseOf(SpaceId space, std::string_view key) const {
+  const std::optional<Position> position = Find(space, key);
+  if (!position) return 0;
+  return TraitsOf(position->cohort)->Packed() |
+         uint64_t{position->children} << Traits::kPackedBits |
+         uint64_t{position->near_end} << (kTimeShift - 1) | TimeOf(position->cohort) << kTimeShift;
+}
+
+void History::Recovered(SpaceId space, std::string_view key, std::string_view parent_key,
+                        uint64_t reuse, Duration idle) {
+  const uint64_t hash = HashOf(space, key);
+  const std::optional<Position> before = Find(hash);
+  if (before && has_served_) return;
+  uint64_t age = std::min<uint64_t>(idle / std::chrono::seconds(1), kTimesStored);
+  if (reuse != 0) {
+    // Rows are saved more often than the clock, so a row may be ahead of it.
+    const uint64_t ahead = ((reuse >> kTimeShift) - now_) % kTimesStored;
+    const bool is_ahead = ahead < kFarthestAhead;
+    if (!has_served_ && (!std::exchange(clock_is_set_, true) || is_ahead)) now_ += ahead;
+    age = is_ahead && has_served_ ? 0 : (now_ - (reuse >> kTimeShift)) % kTimesStored;
+  }
+  // Another group or shard of the position may have been used later.
+  if (before && IdleOf(before->cohort) <= age) return;
+  if (before) {
+    --cohorts_.at(before->cohort).waiting;
+    --waiting_;
+  }
+  // What is stored is bounded by `most_keys_` too, so only a store that comes back needs room.
+  if (has_served_) MakeRoom(1);
+  ++version_;
+  const std::optional<Position> parent = Find(space, parent_key);
+  const CohortId cohort =
+      Open(std::max(now_ - age, TimeOf(first_)), Traits::Unpacked(reuse, costs_.facts(space).hash));
+  Join(cohort, 1);
+  positions_[hash] = {.cohort = cohort,
+                      .depth = parent ? std::min<uint32_t>(parent->depth + 1, kDeepest) : 0U,
+                      .children = reuse >> Traits::kPackedBits & 3,
+                      .offered = 1,
+                      .near_end = reuse == 0 ? 1 : reuse >> (kTimeShift - 1) & 1};
+}
+
+std::string History::Learned() const {
+  std::string learned;
+  AppendBinary(learned, now_);
+  return learned + model_.Encoded();
+}
+
+void History::Relearn(std::string_view learned) {
+  uint64_t time = 0;
+  if (clock_is_set_ || has_served_ || !ConsumeBinary(learned, time) || !model_.Adopt(learned))
+    return;
+  clock_is_set_ = true;
+  ++version_;
+  // The rows keep only the time's low bits. Dropping the others keeps the ids from running out.
+  now_ = std::max(
+      now_, kOrigin + (time >= kOrigin + kTimesStored ? kTimesStored : 0) + time % kTimesStored);
 }
 
 }  // namespace kvtier

@@ -1,96 +1,110 @@
 #pragma once
 
-#include <deque>
+#include <functional>
 #include <optional>
 #include <vector>
 
-#include "absl/container/flat_hash_map.h"
+#include "absl/container/btree_map.h"
 #include "policy/costs.h"
+#include "policy/position_table.h"
 #include "policy/reuse_model.h"
 
 namespace kvtier {
 
-// Remembers when each position of a prompt was last requested, even if it is not stored. It gives
-// the position a ReuseClass, and trains the ReuseModel on which positions are requested again.
+// Remembers when each position of a prompt was last requested, even if it is not stored. It works
+// out the position's Traits, and trains the ReuseModel on which positions are requested again.
 //
-// The positions of one request that share a class form a cohort. Ages are kept per cohort, so the
-// passing of time costs no work per key. The oldest cohorts are forgotten first.
+// Its clock counts requests. The positions of one request that have the same traits form a cohort,
+// and only cohorts have an age, so a request costs no work for the keys of other prompts. The
+// oldest cohorts are forgotten first.
 class History {
  public:
-  // A later cohort has a higher id.
-  using CohortId = uint64_t;
+  // `on_change` is told of each cohort whose forecast has changed with its age or its traits.
+  History(const Costs& costs, size_t most_keys, std::function<void(CohortId)> on_change);
 
-  struct Position {
-    CohortId cohort : 40 = 0;
-    uint64_t uses : 10 = 0;     // Requests that included this position.
-    uint64_t turn : 10 = 0;     // Earlier requests in the same conversation.
-    uint64_t children : 2 = 0;  // Different positions that have followed it, up to three.
-    uint64_t offered : 1 = 0;   // Whether a publish has included it.
-    uint32_t depth = 0;         // Positions before it in the prompt.
-  } __attribute__((packed));
-
-  // A cohort that a new request branched away from, as when a user edits a message. The positions
-  // after the branch move from the class `was` to a class for such leftovers.
-  struct Abandoned {
-    CohortId cohort;
-    ReuseClass was;
-  };
-
-  History(const Costs& costs, size_t most_keys) : costs_(costs), most_keys_(most_keys) {}
-
-  void Pass(double seconds) { now_ += seconds; }
-  std::optional<Abandoned> Requested(const Prompt& prompt);
-  // Notes a publish, which never counts as a reuse. New keys take the class of the request that
-  // they continue, or else the class of a new request.
+  void Requested(const Prompt& prompt);
+  // Notes a publish, which never counts as a reuse. New keys join the request that they continue,
+  // or else count as a request of their own.
   void Offered(const Prompt& prompt);
-  // Notes a key found on the SSD at start-up as just requested. Such keys have their own class.
-  // `reuse` is what ReuseOf gave before the restart.
-  void Recovered(SpaceId space, std::string_view key, std::string_view parent_key, uint32_t reuse);
-  // The position's uses, turn and children in one number; zero if it is unknown.
-  uint32_t ReuseOf(SpaceId space, std::string_view key) const;
-  std::string Learned() const { return model_.Evidence(now_); }
-  void Relearn(std::string_view learned) { model_.AdoptEvidence(learned, now_); }
+  // Adds what a worker reports to the traits of the latest request that included `last_key`.
+  void Told(SpaceId space, std::string_view last_key, Hint hint, Tokens answer);
+
+  // The position's traits and the time of its last request, in one number; zero if it is unknown.
+  uint64_t ReuseOf(SpaceId space, std::string_view key) const;
+  // Notes a key that a store's index lists. `reuse` is what ReuseOf gave before the restart. If
+  // that is zero, each second of `idle` counts as one request.
+  void Recovered(SpaceId space, std::string_view key, std::string_view parent_key, uint64_t reuse,
+                 Duration idle);
+  // The model and the clock. Relearn does nothing once the clock has been set or has moved.
+  std::string Learned() const;
+  void Relearn(std::string_view learned);
 
   std::optional<Position> Find(SpaceId space, std::string_view key) const;
-  // A forgotten cohort has no class, and counts as older than any other.
-  std::optional<ReuseClass> ClassOf(CohortId cohort) const;
-  double IdleSeconds(CohortId cohort) const;
+  // Null for a forgotten cohort. The pointer lasts until the next call of any kind.
+  const Traits* TraitsOf(CohortId cohort) const;
+  const ReuseModel::Forecast* ForecastOf(CohortId cohort) const;
 
-  const ReuseModel& model() const { return model_; }
-  size_t size() const { return keys_.size(); }
+  uint64_t requests() const { return now_ - kOrigin; }
+  double reuses() const { return model_.reuses(); }
+  size_t size() const { return positions_.size(); }
 
  private:
+  // Where the clock starts, which leaves room for earlier requests to be recovered.
+  static constexpr uint64_t kOrigin = 1 << 23;
+
   struct Cohort {
-    double since = 0;
-    float weight = 0;  // Of each member.
-    uint32_t members = 0;
-    ReuseClass kind{};
-    uint8_t age = 0;
+    Traits traits;
+    uint32_t waiting = 0;  // Its positions that have not been requested again.
+    uint32_t joined = 0;   // All that it has had.
+    uint32_t reused = 0;   // Those that came back at its present age.
+  };
+  using Cohorts = absl::btree_map<CohortId, Cohort>;
+
+  // A prompt's hashes, and the positions of those at its beginning that are remembered.
+  struct Chain {
+    SpaceId space;
+    std::vector<uint64_t> hashes;
+    std::vector<Position> known;
   };
 
-  uint64_t FingerprintOf(SpaceId space, std::string_view key) const;
-  CohortId end() const { return first_ + cohorts_.size(); }
-  Cohort& At(CohortId id) { return cohorts_[id - first_]; }
-  // Finds or creates the entry of each key. A new or forgotten key's entry has `uses` of zero.
-  std::vector<Position*> Enter(const Prompt& prompt);
-  void Join(Position& position, ReuseClass kind, float weight, CohortId first_open);
-  static ReuseModel::Waiting WaitingOf(const Cohort& cohort, uint32_t members);
-  void Age();
+  struct Memo {
+    CohortId cohort = 0;
+    uint64_t version = 0;
+    ReuseModel::Forecast forecast;
+  };
+
+  uint64_t HashOf(SpaceId space, std::string_view key) const;
+  std::optional<Position> Find(uint64_t hash) const;
+  Chain ChainOf(const Prompt& prompt) const;
+  uint64_t IdleOf(CohortId cohort) const;
+
+  Traits TraitsOfRequest(const Chain& chain) const;
+  Traits NextTurn(CohortId earlier, Traits traits) const;
+  CohortId RenewKnown(Chain& chain, const Traits& request);
+  void Store(const Chain& chain, CohortId of_new, bool offered);
+  void Join(CohortId cohort, uint32_t positions);
+  CohortId Open(uint64_t time, const Traits& traits);
+
+  void Teach(Cohort& cohort, size_t age, uint32_t not_reused);
+  void ChangeOwnTraits(CohortId of_request, const auto& change);
+  void Tick();
   void ForgetOldest();
   void MakeRoom(size_t keys);
 
   const Costs& costs_;
   const size_t most_keys_;
-  double now_ = 0;
+  const std::function<void(CohortId)> on_change_;
   ReuseModel model_;
-  absl::flat_hash_map<uint64_t, Position> keys_;  // Some may be of forgotten cohorts.
-  size_t members_ = 0;
-  std::deque<Cohort> cohorts_;
+  PositionTable positions_;  // Those of cohorts before `first_` are forgotten, and await a sweep.
+  Cohorts cohorts_;
   CohortId first_ = 1;
-  // For each age, the first cohort that has not outgrown it.
-  std::array<CohortId, ReuseModel::kAges> youngest_end_{};
-  size_t requests_since_fit_ = 0;
-  double last_fit_ = 0;
+  size_t waiting_ = 0;  // Over all cohorts.
+  uint64_t now_ = kOrigin;
+  bool clock_is_set_ = false;
+  bool has_served_ = false;
+  // Evictions ask about the same few cohorts again and again.
+  mutable std::array<Memo, 8> memos_;
+  uint64_t version_ = 1;
 };
 
 }  // namespace kvtier

@@ -9,7 +9,8 @@ LruPolicy::Entry& LruPolicy::EntryOf(SegmentId segment) {
 
 void LruPolicy::Add(const SegmentFacts& segment) { EntryOf(segment.id).last_use = ++uses_; }
 
-void LruPolicy::Recover(const SegmentFacts& segment, std::string_view /*parent_key*/, Usage usage) {
+void LruPolicy::Recover(const SegmentFacts& segment, std::string_view /*parent_key*/, Usage usage,
+                        UnixTime /*now*/) {
   EntryOf(segment.id).last_use = usage.last_use.count();
 }
 

@@ -15,7 +15,8 @@ namespace kvtier {
 class LruPolicy final : public Policy {
  public:
   void Add(const SegmentFacts& segment) override;
-  void Recover(const SegmentFacts& segment, std::string_view parent_key, Usage usage) override;
+  void Recover(const SegmentFacts& segment, std::string_view parent_key, Usage usage,
+               UnixTime now) override;
   void Use(std::span<const SegmentFacts> chain) override;
   void Enter(Pool pool, SegmentId segment, std::optional<StoreId> copy) override;
   void Leave(Pool pool, SegmentId segment) override;
@@ -33,7 +34,7 @@ class LruPolicy final : public Policy {
     return {true};
   }
   Judgement PromoteToGpu(SegmentId /*segment*/, SegmentId /*victim*/) override { return {true}; }
-  Route ChooseRoute(const Prompt& /*prompt*/, uint32_t /*have*/,
+  Route ChooseRoute(const Prompt& /*prompt*/, EngineState /*engine*/,
                     std::span<const RouteOption> options, Time /*now*/) override {
     return {options.back().length, {true}};
   }

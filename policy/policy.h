@@ -7,6 +7,7 @@
 #include <optional>
 #include <span>
 
+#include "kvtier/report.h"
 #include "policy/routing.h"
 
 namespace kvtier {
@@ -27,13 +28,20 @@ class Policy {
   virtual void Requested(const Prompt& /*prompt*/) {}
   // Called when a publish begins, whether or not a request for the prompt came first.
   virtual void Offered(const Prompt& /*prompt*/) {}
+  // A worker has reported on the request whose prompt ends with `last_key`.
+  virtual void Told(SpaceId /*space*/, std::string_view /*last_key*/, Hint /*hint*/,
+                    Tokens /*answer*/) {}
 
   virtual void Add(const SegmentFacts& segment) = 0;
   // In place of Add, for a segment that a store's index lists. Each store's come in order of
   // writing.
-  virtual void Recover(const SegmentFacts& segment, std::string_view parent_key, Usage usage) = 0;
+  virtual void Recover(const SegmentFacts& segment, std::string_view parent_key, Usage usage,
+                       UnixTime now) = 0;
   // A request or publish passed through these stored segments, given in prompt order.
   virtual void Use(std::span<const SegmentFacts> chain) = 0;
+  // After Use, for the segments of the request's prompt that are stored but were of no use to it,
+  // such as the sliding windows of its earlier turns.
+  virtual void Pass(std::span<const SegmentFacts> /*unused*/) {}
 
   // For one pool and segment, Enter and Leave alternate. A segment leaves every pool before its id
   // is reused. `copy` is the store that has a copy of the segment, if any has.
@@ -56,9 +64,9 @@ class Policy {
                                std::optional<bool> ssd_is_free) = 0;
   virtual Judgement PromoteToGpu(SegmentId segment, SegmentId victim) = 0;
 
-  // Chooses how much of a hit to restore; the engine already has `have` positions. `options` is not
-  // empty. `now` is on the clock that times transfers, which may differ from AdvanceTo's clock.
-  virtual Route ChooseRoute(const Prompt& prompt, uint32_t have,
+  // Chooses how much of a hit to restore. `options` is not empty. `now` is on the clock that times
+  // transfers, which may differ from AdvanceTo's clock.
+  virtual Route ChooseRoute(const Prompt& prompt, EngineState engine,
                             std::span<const RouteOption> options, Time now) = 0;
   // True if the policy avoids the SSD as too slow, or has no measurement of it. The core then
   // orders a sample read now and then, since no restore would correct the estimate.
@@ -70,7 +78,7 @@ class Policy {
 
   // What the policy has learned, in its own encoding, for the indexes to keep across a restart: of
   // one segment, and of the traffic as a whole. Relearn must ignore what it cannot decode.
-  virtual uint32_t ReuseOf(const SegmentFacts& /*segment*/) const { return 0; }
+  virtual uint64_t ReuseOf(const SegmentFacts& /*segment*/) const { return 0; }
   virtual std::string Learned() const { return {}; }
   virtual void Relearn(std::string_view /*learned*/) {}
 

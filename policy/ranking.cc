@@ -5,74 +5,70 @@
 namespace kvtier {
 namespace {
 
-constexpr size_t kQueuesPerExpiry = 128;
-// Bounds the work that one Lowest finds waiting.
-constexpr size_t kMostChanged = 256;
+constexpr size_t kQueuesPerExpiry = 8;
+// Bounds the work that one call finds waiting.
+constexpr size_t kMostChanged = 32;
 
 }  // namespace
 
-void Ranking::Insert(QueueId queue, Member member) {
-  Queue& found = queues_[queue];
-  found.members.insert(member);
-  NoteChange(queue, found, member);
+void Ranking::Insert(Member member) {
+  const auto inserted = members_.insert(member).first;
+  if (inserted != members_.begin() && std::prev(inserted)->queue == member.queue) return;
+  NoteChange(member.queue, queues_[member.queue]);
+  if (changed_.size() >= kMostChanged) RescoreChanged();
 }
 
-void Ranking::Erase(QueueId queue, Member member) {
-  Queue& found = queues_.at(queue);
-  found.members.erase(member);
-  NoteChange(queue, found, member);
+void Ranking::Erase(Member member) {
+  const auto next = members_.erase(members_.find(member));
+  if (next != members_.begin() && std::prev(next)->queue == member.queue) return;
+  NoteChange(member.queue, queues_.at(member.queue));
+  if (changed_.size() >= kMostChanged) RescoreChanged();
 }
 
-void Ranking::NoteChange(QueueId id, Queue& queue, Member member) {
-  const auto& members = queue.members;
-  const bool inside = !members.empty() && *members.begin() < member && member < *members.rbegin();
-  if (inside || std::exchange(queue.changed, true)) return;
-  changed_.push_back(id);
-  if (changed_.size() >= kMostChanged) Lowest();
+void Ranking::Invalidate(QueueId first, QueueId last) {
+  for (auto next = queues_.lower_bound(first); next != queues_.end() && next->first < last; ++next)
+    NoteChange(next->first, next->second);
+  if (changed_.size() >= kMostChanged) RescoreChanged();
 }
 
-void Ranking::Rescore(QueueId id, Queue& queue) {
-  if (queue.members.empty()) {
-    if (queue.rank) ranks_.erase(*queue.rank);
-    queues_.erase(id);
+void Ranking::NoteChange(QueueId id, Queue& queue) {
+  if (!std::exchange(queue.changed, true)) changed_.push_back(id);
+}
+
+void Ranking::Rescore(QueueId id) {
+  const auto found = queues_.find(id);
+  const Queue was = found->second;
+  const auto first = members_.lower_bound({id});
+  if (first == members_.end() || first->queue != id) {
+    if (was.is_ranked) ranks_.erase({was.first.score, id});
+    queues_.erase(found);
     return;
   }
-  const Member oldest = *queue.members.begin();
-  const Member youngest = *queue.members.rbegin();
-  Rank rank{score_(oldest.id), oldest, id};
-  if (youngest != oldest) rank = std::min(rank, {score_(youngest.id), youngest, id});
-  if (queue.rank == rank) return;
-  if (queue.rank) ranks_.erase(*queue.rank);
-  ranks_.insert(*(queue.rank = rank));
+  const float score = score_(first->id);
+  found->second = {{score, first->id}, true};
+  if (was.is_ranked && was.first.score == score) return;
+  if (was.is_ranked) ranks_.erase({was.first.score, id});
+  ranks_.emplace(score, id);
 }
 
-std::optional<SegmentId> Ranking::Lowest() {
-  for (const QueueId id : changed_) {
-    Queue& queue = queues_.at(id);
-    queue.changed = false;
-    Rescore(id, queue);
-  }
+void Ranking::RescoreChanged() {
+  for (const QueueId id : changed_) Rescore(id);
   changed_.clear();
+  lowest_ = ranks_.empty() ? std::nullopt
+                           : std::optional(queues_.at(std::get<QueueId>(*ranks_.begin())).first);
+}
+
+std::optional<Ranking::Scored> Ranking::Lowest() {
   if (std::exchange(expired_, false)) {
     auto next = queues_.lower_bound(next_to_expire_);
     for (size_t left = std::min(kQueuesPerExpiry, queues_.size()); left > 0; --left, ++next) {
       if (next == queues_.end()) next = queues_.begin();
-      Rescore(next->first, next->second);
+      NoteChange(next->first, next->second);
       next_to_expire_ = next->first + 1;
     }
   }
-  if (ranks_.empty()) return std::nullopt;
-  return std::get<Member>(*ranks_.begin()).id;
-}
-
-void Ranking::Collect(QueueId first, QueueId last, uint64_t from, uint64_t to,
-                      std::vector<SegmentId>& found) const {
-  for (auto queue = queues_.lower_bound(first); queue != queues_.end() && queue->first < last;
-       ++queue) {
-    const auto& members = queue->second.members;
-    for (auto next = members.lower_bound({from}); next != members.end() && next->order < to; ++next)
-      found.push_back(next->id);
-  }
+  if (!changed_.empty()) RescoreChanged();
+  return lowest_;
 }
 
 }  // namespace kvtier

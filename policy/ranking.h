@@ -11,50 +11,51 @@
 
 namespace kvtier {
 
-// Finds the segment with the lowest score, although scores change with time, without scoring every
-// segment. The caller puts segments that differ only in age into one queue. A score rises with age
-// to a peak and then falls, so a queue's lowest score is at one of its two ends, and only the ends
-// are scored. Every call is O(log n), and a tie goes to the oldest segment.
+// Finds the segment with the lowest score, although scores change, without scoring every segment.
+// The caller puts segments that score alike into one queue, and only each queue's first member is
+// scored. Every call is O(log n), and a tie goes to the queue with the lowest id.
 class Ranking {
  public:
   using QueueId = uint64_t;
   struct Member {
-    uint64_t order = 0;  // Lower is older.
+    QueueId queue = 0;
+    uint32_t order = 0;  // Within the queue; the lowest is first.
     SegmentId id{};
 
-    bool operator==(const Member&) const = default;
-    bool operator<(const Member& other) const {
-      return order != other.order ? order < other.order : id < other.id;
-    }
+    auto operator<=>(const Member&) const = default;
+  };
+  struct Scored {
+    float score;
+    SegmentId id;
   };
 
-  explicit Ranking(std::function<double(SegmentId)> score) : score_(std::move(score)) {}
+  explicit Ranking(std::function<float(SegmentId)> score) : score_(std::move(score)) {}
 
-  void Insert(QueueId queue, Member member);
-  void Erase(QueueId queue, Member member);
-  // Marks the scores as stale. The next Lowest rescores a bounded number of queues, round-robin.
+  void Insert(Member member);
+  void Erase(Member member);
+  // The scores of the queues in [first, last) have changed.
+  void Invalidate(QueueId first, QueueId last);
+  // All scores may have drifted. The next Lowest rescores a few queues, which take turns.
   void Expire() { expired_ = true; }
-  std::optional<SegmentId> Lowest();
-
-  // Appends the members of the queues in [first, last) whose order is in [from, to).
-  void Collect(QueueId first, QueueId last, uint64_t from, uint64_t to,
-               std::vector<SegmentId>& found) const;
+  std::optional<Scored> Lowest();
 
  private:
-  using Rank = std::tuple<double, Member, QueueId>;
   struct Queue {
-    absl::btree_set<Member> members;
-    std::optional<Rank> rank;  // Its entry in `ranks_`.
+    Scored first{};  // Unless it is new, its entry in `ranks_`.
+    bool is_ranked = false;
     bool changed = false;
   };
 
-  void NoteChange(QueueId id, Queue& queue, Member member);
-  void Rescore(QueueId id, Queue& queue);
+  void NoteChange(QueueId id, Queue& queue);
+  void Rescore(QueueId id);
+  void RescoreChanged();
 
-  std::function<double(SegmentId)> score_;
+  std::function<float(SegmentId)> score_;
+  absl::btree_set<Member> members_;
   absl::btree_map<QueueId, Queue> queues_;
-  absl::btree_set<Rank> ranks_;
+  absl::btree_set<std::tuple<float, QueueId>> ranks_;
   std::vector<QueueId> changed_;
+  std::optional<Scored> lowest_;  // As of the last rescoring.
   bool expired_ = false;
   QueueId next_to_expire_ = 0;
 };

@@ -1,80 +1,73 @@
 #pragma once
 
 #include <array>
-#include <cstddef>
-#include <cstdint>
 #include <string>
 #include <string_view>
+#include <vector>
+
+#include "policy/traits.h"
 
 namespace kvtier {
 
-// A set of positions that are expected to be reused alike. history.cc defines the classes.
-enum class ReuseClass : uint8_t {};
-inline constexpr size_t kReuseClasses = 72;
-
-// Learns the rate at which positions are requested again, by class and by how long they have been
-// idle. The rate is the number of reuses over the time spent waiting for one. Positions that are
-// still waiting count, or a class would look good until its failures were known. A class with
-// little evidence borrows from all classes together. With no evidence the rate falls with age,
-// which ranks as LRU does. Times are in seconds.
+// Learns the chance that positions are requested again, from their Traits and from how long they
+// have been idle. Time is counted in requests, not seconds, since only other requests push a
+// segment out. So the model works alike at any speed, and a quiet night or a restart ages nothing.
+//
+// The log-odds of a reuse at each age are a sum of weights: some for the idle time, and for each
+// trait a level and a curve over the idle time. Each weight has a variance, and a surprise moves
+// the uncertain weights most (a Kalman filter without covariances). Until positions have come back,
+// the rate of reuse falls with the idle time, which ranks as LRU does.
 class ReuseModel {
  public:
-  // An age is a bucket of idle times. The buckets grow geometrically, from 30 ms to two days.
-  static constexpr size_t kAges = 44;
-  static double StartOf(size_t age);
-  static size_t AgeOf(double idle);
+  // An age is a bucket of idle times. The buckets grow geometrically, up to 393,000 requests.
+  static constexpr size_t kAges = 32;
+  static uint64_t StartOf(size_t age);
+  static size_t AgeOf(uint64_t idle);
 
-  // Positions of one class that were last requested at one time.
-  struct Waiting {
-    ReuseClass kind{};
-    size_t age = 0;
-    double since = 0;
-    double weight = 0;
+  struct Outlook {
+    double probability = 0;  // Of a reuse within the stay.
+    double stay = 0;         // The expected time until the reuse or the stay's end.
+  };
+
+  // What lies ahead of positions that have reached some age.
+  class Forecast {
+   public:
+    // Expected hits per request, if the positions stay for as long as maximises that rate.
+    double density() const { return densities_[age_]; }
+    // The outlook if they stay for as long as their density is at least `rent`.
+    Outlook At(double rent) const;
+
+   private:
+    friend class ReuseModel;
+
+    size_t age_ = 0;
+    std::array<Outlook, kAges> within_{};  // For positions that enter each bucket.
+    std::array<double, kAges> densities_{};
   };
 
   ReuseModel();
 
-  // Record when the positions start and stop waiting in the bucket `waiting.age`.
-  void BeginWait(const Waiting& waiting, double from);
-  void EndWait(const Waiting& waiting, double until, bool reused);
-  // Fades the evidence so far to the share `kept`, and recomputes the estimates.
-  void Refit(double now, double kept);
-  // Each bucket's reuses and time waited, for AdoptEvidence in a later process. A model adopts
-  // evidence once, since every store offers its own copy.
-  std::string Evidence(double now) const;
-  void AdoptEvidence(std::string_view evidence, double now);
+  // Of `samples` that reached `age`, `reused` came back at that age. Both may be fractions.
+  void Observe(const Traits& traits, size_t age, double reused, double samples);
+  Forecast Predict(const Traits& traits, size_t age) const;
+  // How many it has observed, apart from those of shared positions.
+  double reuses() const { return reuses_; }
 
-  // Expected hits per second in the cache, if the position stays as long as maximises that rate.
-  double HitDensity(ReuseClass kind, double idle) const;
-  // The chance of a hit during that stay.
-  double ReuseProbability(ReuseClass kind, double idle) const;
-
-  struct Outlook {
-    double probability = 0;  // Of a reuse within the stay.
-    double stay = 0;         // Expected seconds until the reuse or the stay's end.
-  };
-  // The outlook if the position stays for as long as its hit density is at least `rent`.
-  Outlook OutlookAt(ReuseClass kind, double idle, double rent) const;
+  // The weights, for Adopt in a later process. Adopt changes nothing if it returns false.
+  std::string Encoded() const;
+  bool Adopt(std::string_view encoded);
 
  private:
-  struct Cell {
-    double reuses = 0;
-    double waited = 0;  // Total time of the positions that have left the bucket.
-    double waiting = 0;
-    double waiting_since = 0;  // Weighted sum of the entry times of those still waiting.
-    // For one that enters the bucket: its chance of a reuse there, and its expected time there.
-    double probability = 0;
-    double stay = 0;
-    double density = 0;
-    double densest_probability = 0;
+  struct Weight {
+    float value = 0;
+    float variance = 0;
   };
-  using Row = std::array<Cell, kAges>;
 
-  static void Fit(Row& row, const std::array<double, kAges>& pooled, double now);
-  static double Exposure(const Cell& cell, double now);
+  // Calls `visit` with the index of each weight that counts at `age`, and its share.
+  static void ForEachTerm(const Traits& traits, size_t age, const auto& visit);
 
-  std::array<Row, kReuseClasses> classes_{};
-  bool has_adopted_ = false;
+  std::vector<Weight> weights_;
+  double reuses_ = 0;
 };
 
 }  // namespace kvtier

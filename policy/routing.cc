@@ -20,14 +20,16 @@ struct Price {
 
 }  // namespace
 
-Route CheapestRoute(const Costs& costs, Time now, SpaceId space, uint32_t offset, uint32_t have,
-                    std::span<const RouteOption> options) {
+Route CheapestRoute(const Costs& costs, Time now, SpaceId space, uint32_t offset,
+                    EngineState engine, std::span<const RouteOption> options) {
+  const uint32_t have = engine.have;
   const Tokens per_position = costs.facts(space).tokens_per_segment;
   const PrefillCurve& curve = costs.Prefill(space);
-  // Copies from memory queue only in a burst of requests, whose prefills would queue for longer in
-  // the engine. That wait cannot be seen from here, so charging one and not the other loses hits.
+  // A prefill waits too, so only the wait beyond the engine's own counts against a restore. Copies
+  // from memory queue only in a burst of requests, whose prefills would queue for longer.
   PerTier<double> queues;
-  queues[Tier::kSsd] = costs.speeds[Tier::kSsd].QueueSeconds(now);
+  queues[Tier::kSsd] =
+      std::max(costs.speeds[Tier::kSsd].QueueSeconds(now) - engine.prefill_queue, 0.0);
 
   Route route{.length = have};
   Price best;

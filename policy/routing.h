@@ -20,6 +20,11 @@ struct RouteOption {
   uint64_t awaited = 0;
 };
 
+struct EngineState {
+  uint32_t have = 0;         // The chain's positions that the engine already has.
+  double prefill_queue = 0;  // The seconds of prefill that its earlier requests still need.
+};
+
 struct Route {
   uint32_t length = 0;
   Judgement taken;     // For the positions up to `length`.
@@ -27,9 +32,8 @@ struct Route {
 };
 
 // Picks the length that minimises the time to queue, restore, and prefill the rest. `options`
-// ascend by length. `offset` is the number of positions before the chain's first key, and `have` is
-// the number of the chain's positions that the engine already has.
-Route CheapestRoute(const Costs& costs, Time now, SpaceId space, uint32_t offset, uint32_t have,
-                    std::span<const RouteOption> options);
+// ascend by length. `offset` is the number of positions before the chain's first key.
+Route CheapestRoute(const Costs& costs, Time now, SpaceId space, uint32_t offset,
+                    EngineState engine, std::span<const RouteOption> options);
 
 }  // namespace kvtier

@@ -43,6 +43,7 @@ struct SpaceFacts {
   size_t slots = 1;     // Segments per position, over all groups and shards.
   uint32_t window = 1;  // The longest sliding-attention window, in positions.
   bool has_full_attention = true;
+  uint8_t hash = 0;  // Of the namespace's id, so the same after a restart.
 };
 
 // The hash differs between processes. Debian's Abseil hashes a std::string_view slowly.

@@ -211,6 +211,7 @@ class ModelledEngine : public Engine {
     request.report.ttft = first_token - arrival;
     request.report.tpot = tpot;
     request.report.output_tokens = cell_.output;
+    if (request.length() > 0) request.report.last_key = KeySpan(request.keys)[request.length() - 1];
     if (client_) request.Note(client_->Report(space_, request.report, kTimeout));
     request.sample.ttft_us = Microseconds(first_token - arrival);
     request.sample.tpot_us = Microseconds(tpot);

@@ -74,6 +74,7 @@ absl::StatusOr<TraceRequest> ParseRequest(const std::string& line, Tokens block,
 
   TraceRequest request{Tokens(*tokens)};
   KVTIER_ASSIGN_OR_RETURN(request.time, timeline.Place(object["timestamp"]));
+  request.output = Tokens(WholeNumber(object["output_length"]).value_or(0));
   const uint64_t whole_blocks = request.input / block;
   if (ids.size() != whole_blocks && ids.size() != RoundUp(request.input, block) / block) {
     return Invalid(
@@ -123,7 +124,7 @@ void WriteTrace(const Trace& trace, std::ostream& out) {
   for (const TraceRequest& request : trace) {
     out << json{{"timestamp", std::chrono::round<std::chrono::milliseconds>(request.time).count()},
                 {"input_length", request.input.count()},
-                {"output_length", 0},
+                {"output_length", request.output.count()},
                 {"hash_ids", request.ids}}
         << '\n';
   }

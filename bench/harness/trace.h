@@ -21,6 +21,7 @@ struct TraceRequest {
   std::vector<uint64_t> ids;
   Duration time{};     // Since the first request. It never goes back.
   uint32_t model = 0;  // Of a generated workload.
+  Tokens output;       // Zero if the trace does not say.
 
   bool operator==(const TraceRequest&) const = default;
 };

@@ -31,7 +31,7 @@ ReplayReport RunWorkers(const Trace& trace,
     for (size_t index = next++; index < trace.size(); index = next++) {
       ReplayReport one{.requests = 1, .input_tokens = trace[index].input};
       absl::Status status = give_clock ? admin.SetClock(trace[index].time) : absl::OkStatus();
-      status.Update(worker->Serve(KeysOf(trace[index]), one));
+      status.Update(worker->Serve(KeysOf(trace[index]), trace[index].output, one));
       if (settle && status.ok()) status = admin.Settle();
       one.failed_requests = status.ok() ? 0 : 1;
       one.first_failure = Message(status);

@@ -47,8 +47,13 @@ absl::StatusOr<std::unique_ptr<ReplayWorker>> ReplayWorker::Attach(const ReplayO
   return worker;
 }
 
-absl::Status ReplayWorker::Serve(KeySpan keys, ReplayReport& report) {
+absl::Status ReplayWorker::Serve(KeySpan keys, Tokens output, ReplayReport& report) {
   KVTIER_ASSIGN_OR_RETURN(const uint32_t restored, Restore(keys, report));
+  if (output > Tokens(0) && keys.size() > 0) {
+    KVTIER_RETURN_IF_ERROR(client_.Report(
+        space_, {.output_tokens = output, .last_key = std::string(keys[keys.size() - 1])},
+        kTimeout));
+  }
   return Publish(keys, restored);
 }
 

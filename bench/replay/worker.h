@@ -15,7 +15,7 @@ class ReplayWorker {
   static absl::StatusOr<std::unique_ptr<ReplayWorker>> Attach(const ReplayOptions& options,
                                                               size_t longest_request);
 
-  absl::Status Serve(KeySpan keys, ReplayReport& report);
+  absl::Status Serve(KeySpan keys, Tokens output, ReplayReport& report);
 
  private:
   explicit ReplayWorker(const ReplayOptions& options)

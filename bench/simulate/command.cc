@@ -7,6 +7,7 @@
 #include "bench/commands.h"
 #include "bench/harness/trace_flags.h"
 #include "bench/simulate/results.h"
+#include "bench/simulate/rivals.h"
 
 namespace kvtier::bench {
 namespace {
@@ -26,7 +27,12 @@ struct SimulateFlags {
   bool json = false;
 };
 
+bool IsRival(const std::string& policy) { return std::ranges::count(RivalNames(), policy) > 0; }
+
 absl::Status CheckFlags(const SimulateFlags& flags) {
+  if (const auto rival = std::ranges::find_if(flags.policies, IsRival);
+      rival != flags.policies.end() && !flags.node.ideal_devices)
+    return Invalid("--policy {} models no devices, so it needs --ideal-devices", *rival);
   if (flags.source.path.empty() == flags.generators.empty())
     return Invalid("simulate needs either a TRACE or --generate, such as --generate all");
   const DeviceSpeeds& speeds = flags.node.speeds;
@@ -67,8 +73,10 @@ absl::Status Sweep(const SimulateFlags& flags) {
           node.ssd = ssd;
           node.policy.kind =
               policy == Name(PolicyKind::kLru) ? PolicyKind::kLru : PolicyKind::kBenefit;
-          KVTIER_ASSIGN_OR_RETURN(SimulationResult result, Simulate(workload, node));
-          cells.push_back({workload.name, node, std::move(result)});
+          KVTIER_ASSIGN_OR_RETURN(
+              SimulationResult result,
+              IsRival(policy) ? SimulateRival(policy, workload, node) : Simulate(workload, node));
+          cells.push_back({workload.name, policy, node, std::move(result)});
         }
       }
     }
@@ -91,7 +99,9 @@ Runner DefineSimulate(Command command) {
   command.Option("--seed", flags->seed, 0, UINT64_MAX, "For the generators");
   command.List("--ram", flags->rams, "Sizes of the RAM tier");
   command.List("--ssd", flags->ssds, "Budgets of the SSD tier, which is off at 0");
-  command.List("--policy", flags->policies, flags->policies, "Policies to run (default: both)");
+  std::vector<std::string> policies = RivalNames();
+  policies.insert(policies.begin(), flags->policies.begin(), flags->policies.end());
+  command.List("--policy", flags->policies, policies, "Policies to run (default: lru and benefit)");
   command.Option("--bytes-per-token", flags->bytes_per_token, 1, kMaxSegmentBytes.count(),
                  "KV size of one token");
   command.Option(

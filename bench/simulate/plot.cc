@@ -26,7 +26,7 @@ constexpr std::array kColours = {"#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e
 
 // The cells of one policy and one size, by the size that varies.
 using Line = std::map<Bytes, const SimulationResult*>;
-using Lines = std::map<std::pair<Bytes, PolicyKind>, Line>;
+using Lines = std::map<std::pair<Bytes, std::string>, Line>;
 using Measure = double (*)(const SimulationResult&);
 
 std::string Label(double x, double y, std::string_view anchor, const std::string& text) {
@@ -42,6 +42,15 @@ double GridStep(double largest) {
     if (factor * power * 5 >= largest) return factor * power;
   }
   return 10 * power;
+}
+
+const char* DashesOf(const std::string& policy) {
+  static const std::map<std::string, const char*> dashes = {{"benefit", "none"},
+                                                            {"lru", "5 4"},
+                                                            {"arc", "2 3"},
+                                                            {"s3fifo", "10 3"},
+                                                            {"wtinylfu", "8 3 2 3"}};
+  return dashes.at(policy);
 }
 
 // The sizes are evenly spaced, and the y axis starts at zero. Policies of one size share a colour.
@@ -80,9 +89,9 @@ std::string Draw(const Lines& lines, Measure measure, bool by_ram) {
     }
     svg += fmt::format(
         R"(<path d="{}" fill="none" stroke="{}" stroke-width="2" stroke-dasharray="{}"/>)", path,
-        colour, policy == PolicyKind::kLru ? "5 4" : "none");
+        colour, DashesOf(policy));
     svg += Label(kLeft + kWidth + 48, legend + 4, "start",
-                 fmt::format("{}, {} {}", Name(policy), by_ram ? "SSD" : "RAM", FormatSize(other)));
+                 fmt::format("{}, {} {}", policy, by_ram ? "SSD" : "RAM", FormatSize(other)));
     legend += kLegendLine;
   }
   return svg;
@@ -101,9 +110,9 @@ std::string ToSvg(const std::vector<SimulatedCell>& cells) {
   const bool by_ram = std::ranges::all_of(
       cells, [&](const SimulatedCell& cell) { return cell.node.ssd == cells[0].node.ssd; });
   std::map<std::string, Lines> workloads;
-  for (const auto& [workload, node, result] : cells)
-    workloads[workload][{by_ram ? node.ssd : node.ram, node.policy.kind}]
-             [by_ram ? node.ram : node.ssd] = &result;
+  for (const auto& [workload, policy, node, result] : cells)
+    workloads[workload][{by_ram ? node.ssd : node.ram, policy}][by_ram ? node.ram : node.ssd] =
+        &result;
 
   std::string body;
   double height = 0;

@@ -30,7 +30,7 @@ Json JsonOf(const SimulatedCell& cell, Duration good_ttft) {
   const SimulationResult& result = cell.result;
   return {{"modelled", true},
           {"workload", cell.workload},
-          {"policy", Name(cell.node.policy.kind)},
+          {"policy", cell.policy},
           {"ram_bytes", cell.node.ram.count()},
           {"ssd_bytes", cell.node.ssd.count()},
           {"requests", result.requests},
@@ -56,7 +56,7 @@ std::string Time(double seconds) {
 }  // namespace
 
 std::string ToText(const std::vector<SimulatedCell>& cells, Duration good_ttft) {
-  constexpr const char* kRow = "{:<8}{:>10}{:>10}{:>7}{:>10}{:>10}{:>11}{:>10}{:>10}{:>10}{:>9}\n";
+  constexpr const char* kRow = "{:<9}{:>9}{:>10}{:>7}{:>10}{:>10}{:>11}{:>10}{:>10}{:>10}{:>9}\n";
   std::string text;
   for (const SimulatedCell& cell : cells) {
     const SimulationResult& result = cell.result;
@@ -66,14 +66,14 @@ std::string ToText(const std::vector<SimulatedCell>& cells, Duration good_ttft) 
       text += fmt::format(kRow, "policy", "ram", "ssd", "hits", "saved s", "value s", "written",
                           "TTFT s", "on hit s", "p99 s", "goodput");
     }
-    text += fmt::format(
-        kRow, Name(cell.node.policy.kind), FormatSize(cell.node.ram), FormatSize(cell.node.ssd),
-        Percent(result.hits.total().count(), result.input_tokens.count()),
-        fmt::format("{:.0f}", result.saved_prefill_seconds),
-        fmt::format("{:.0f}", result.saved_prefill_seconds - result.restore_seconds),
-        FormatSize(result.ssd_written), Time(Mean(result.ttfts)), Time(Mean(result.hit_ttfts)),
-        Time(Quantile(result.ttfts, 0.99)),
-        Percent(GoodRequests(result, good_ttft), result.requests));
+    text +=
+        fmt::format(kRow, cell.policy, FormatSize(cell.node.ram), FormatSize(cell.node.ssd),
+                    Percent(result.hits.total().count(), result.input_tokens.count()),
+                    fmt::format("{:.0f}", result.saved_prefill_seconds),
+                    fmt::format("{:.0f}", result.saved_prefill_seconds - result.restore_seconds),
+                    FormatSize(result.ssd_written), Time(Mean(result.ttfts)),
+                    Time(Mean(result.hit_ttfts)), Time(Quantile(result.ttfts, 0.99)),
+                    Percent(GoodRequests(result, good_ttft), result.requests));
     if (&cell == &cells.back() || (&cell + 1)->workload != cell.workload) text += "\n";
   }
   return text + fmt::format(

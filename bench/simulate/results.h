@@ -10,6 +10,7 @@ namespace kvtier::bench {
 
 struct SimulatedCell {
   std::string workload;
+  std::string policy;
   SimulatedNode node;
   SimulationResult result;
 };

@@ -144,27 +144,23 @@ class Simulation {
 
   void Prefill(Running running, uint32_t restored) {
     const TraceRequest& request = *running.request;
-    const PrefillCurve curve =
-        PrefillCurve::Typical(Seconds(workload_.models[request.model].prefill_per_token));
     const Tokens have = workload_.block * restored;
-    const double prefill = curve.SecondsFor(have, request.input - have);
-    const double restore = Seconds(tiers_.now() - running.arrived);
-    ++result_.requests;
-    result_.input_tokens += request.input;
+    const double prefill = result_.Count(request, workload_.models[request.model], have,
+                                         Seconds(tiers_.now() - running.arrived));
     result_.declined_hits += running.acquired.declined == Decline::kNone ? 0 : 1;
-    result_.cold_prefill_seconds += curve.SecondsFor({}, request.input);
-    result_.saved_prefill_seconds += curve.SecondsFor({}, have);
-    result_.restore_seconds += restore;
-    result_.ttfts.push_back(restore + prefill);
-    if (restored > 0) result_.hit_ttfts.push_back(restore + prefill);
     result_.hits.Add(running.acquired.hit, restored, workload_.block);
-    tiers_.At(
-        tiers_.now() + (settles_ ? Duration() : FromSeconds(prefill)),
-        [this, done = std::move(running), restored, have, prefill] {
-          status_.Update(cache_.NotePrefill(done.worker, SpaceOf(done.request->model), have,
-                                            done.request->input - have, FromSeconds(prefill)));
-          Publish(done, restored);
-        });
+    tiers_.At(tiers_.now() + (settles_ ? Duration() : FromSeconds(prefill)),
+              [this, done = std::move(running), restored, have, prefill] {
+                const KeySpan keys = done.keys;
+                status_.Update(cache_.Report(
+                    done.worker, SpaceOf(done.request->model),
+                    {.output_tokens = done.request->output,
+                     .prefill_time = FromSeconds(prefill),
+                     .prefill_tokens = done.request->input - have,
+                     .prefill_start = have,
+                     .last_key = std::string(keys.size() == 0 ? "" : keys[keys.size() - 1])}));
+                Publish(done, restored);
+              });
   }
 
   void Publish(const Running& running, uint32_t from) {
@@ -205,6 +201,20 @@ class Simulation {
 };
 
 }  // namespace
+
+double SimulationResult::Count(const TraceRequest& request, const ModelCosts& model, Tokens have,
+                               double restore) {
+  const PrefillCurve curve = PrefillCurve::Typical(Seconds(model.prefill_per_token));
+  const double prefill = curve.SecondsFor(have, request.input - have);
+  ++requests;
+  input_tokens += request.input;
+  cold_prefill_seconds += curve.SecondsFor({}, request.input);
+  saved_prefill_seconds += curve.SecondsFor({}, have);
+  restore_seconds += restore;
+  ttfts.push_back(restore + prefill);
+  if (have > Tokens(0)) hit_ttfts.push_back(restore + prefill);
+  return prefill;
+}
 
 absl::StatusOr<SimulationResult> Simulate(const Workload& workload, const SimulatedNode& node) {
   for (const ModelCosts& model : workload.models) {

@@ -19,6 +19,10 @@ struct SimulatedNode {
 };
 
 struct SimulationResult {
+  // Counts a request that took `restore` seconds to restore `have` tokens, apart from the tiers of
+  // its hit. Returns the seconds that it takes to prefill the rest.
+  double Count(const TraceRequest& request, const ModelCosts& model, Tokens have, double restore);
+
   uint64_t requests = 0;
   Tokens input_tokens;
   HitTokens hits;

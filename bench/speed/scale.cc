@@ -1,5 +1,6 @@
 // `kvtier-bench scale`: prints how start-up, memory, lookups and evictions grow with the number of
-// segments, and the SSD's write amplification. Fails if memory passes its stated bound.
+// segments, the cost of a policy's decisions, and the SSD's write amplification. Fails if memory
+// passes its stated bound.
 #include <random>
 
 #include "base/errors.h"
@@ -7,6 +8,7 @@
 #include "bench/commands.h"
 #include "bench/harness/statistics.h"
 #include "bench/harness/worker.h"
+#include "bench/speed/decisions.h"
 #include "storage/extent.h"
 
 namespace kvtier::bench {
@@ -124,6 +126,16 @@ absl::Status MeasureScale(const ScaleOptions& options) {
     for (const uint64_t share : {100, 10, 1})
       KVTIER_RETURN_IF_ERROR(MeasureSize(options, policy, options.segments / share));
   }
+  fmt::print("\nThe policy alone, with {} segments, in microseconds for each segment:\n",
+             options.segments);
+  for (const PolicyKind kind : {PolicyKind::kLru, PolicyKind::kBenefit}) {
+    const DecisionTimes times = TimeDecisions(kind, options.segments);
+    fmt::print(
+        "{:<8}hit {:.2f}, admission {:.2f}, eviction {:.2f}; 99.99% of calls end within {:.0f}\n",
+        Name(kind), times.hit * 1e6, times.admission * 1e6, times.eviction * 1e6,
+        times.longest_call * 1e6);
+  }
+  std::fflush(stdout);
   const Bytes churn = MiB(options.churn_mib);
   KVTIER_ASSIGN_OR_RETURN(const TempDir dir, TempDir::Create(options.dir));
   KVTIER_ASSIGN_OR_RETURN(const SharedMemory memory, SharedMemory::Create(MiB(4)));

@@ -261,10 +261,12 @@ void Cache::StartFlush(TransferId flush, bool queued_only) {
   parts_->ssd.StartFlush(flush, queued_only);
 }
 
-absl::Status Cache::NotePrefill(WorkerId worker, const Digest& space, Tokens start, Tokens length,
-                                Duration time) {
+absl::Status Cache::Report(WorkerId worker, const Digest& space, const RequestReport& report) {
   KVTIER_ASSIGN_OR_RETURN(const Namespace* found, parts_->spaces.Resolve(worker, {space}));
-  parts_->context.costs.NotePrefill(found->id(), start, length, time);
+  parts_->context.costs.NotePrefill(found->id(), report.prefill_start, report.prefill_tokens,
+                                    report.prefill_time.value_or(Duration()));
+  if (!report.last_key.empty())
+    parts_->policy->Told(found->id(), report.last_key, report.hint, report.output_tokens);
   return absl::OkStatus();
 }
 

@@ -8,6 +8,7 @@
 #include "daemon/cache/orders.h"
 #include "daemon/cache/status.h"
 #include "daemon/cache/sweep.h"
+#include "kvtier/report.h"
 
 namespace kvtier::daemon {
 
@@ -66,8 +67,9 @@ class Cache {
   // Unless `queued_only`, segments that the policy has kept off the SSD so far are offered again.
   void StartFlush(TransferId flush, bool queued_only = false);
 
-  absl::Status NotePrefill(WorkerId worker, const Digest& space, Tokens start, Tokens length,
-                           Duration time);
+  // Tells the policy what it can learn from: the prefill's cost, and what bears on the prompt's
+  // reuse.
+  absl::Status Report(WorkerId worker, const Digest& space, const RequestReport& report);
 
   // Ends with FlushFinished. See StoreSizer.
   void StartResize(TransferId resize, StoreId store, const StoreSize& size, bool give_back);

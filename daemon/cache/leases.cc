@@ -151,6 +151,10 @@ absl::StatusOr<Leases::Grant> Leases::Acquire(const AcquireCall& call, Namespace
       grant.declined_on_ssd = placed.segment;
     }
   }
+  if (!repeated) {
+    Pass(space, chain, options.empty() ? call.have : options.back().length);
+    NotePrefill(worker, space, length, chain.size());
+  }
   if (length > call.have) {
     grant.answer.lease = call.fresh_id;
     grant.is_new = true;
@@ -167,8 +171,10 @@ absl::StatusOr<Leases::Grant> Leases::Acquire(const AcquireCall& call, Namespace
 Decline Leases::Route(const AcquireCall& call, const Namespace& space,
                       const std::vector<RouteOption>& options, bool repeated, uint32_t& length) {
   if (options.empty()) return Decline::kNone;
-  const kvtier::Route route = inventory_.policy().ChooseRoute({space.id(), call.chain.keys},
-                                                              call.have, options, context_.now);
+  const kvtier::Route route = inventory_.policy().ChooseRoute(
+      {space.id(), call.chain.keys},
+      {call.have, Seconds(std::max(workers_[call.worker].prefills_end - context_.now, Duration()))},
+      options, context_.now);
   length = route.length;
   const auto chosen = std::ranges::find(options, length, &RouteOption::length);
   const PerTier<Work> taken = chosen == options.end() ? PerTier<Work>() : chosen->work;
@@ -210,6 +216,31 @@ void Leases::Use(const Namespace& space, const std::vector<Node*>& chain, uint32
   }
   for (const PlacedSegment& placed : stored) used.push_back(placed.segment);
   chains_.Use(used);
+}
+
+// `stored` is the length of the longest hit, whether or not it was declined.
+void Leases::Pass(const Namespace& space, const std::vector<Node*>& chain, uint32_t stored) {
+  std::vector<SegmentFacts> unused;
+  for (size_t slot = 0; slot < space.slot_count(); ++slot) {
+    const bool is_full = space.RuleOf(slot) == HitRule::kEverySegment;
+    for (size_t position = is_full ? stored : 0; position < chain.size(); ++position) {
+      const Segment* segment =
+          chain[position] == nullptr ? nullptr : chain[position]->StoredAt(slot);
+      if (segment != nullptr) unused.push_back(FactsOf(*segment));
+    }
+  }
+  inventory_.policy().Pass(unused);
+}
+
+// The cap keeps a prefill cost that is estimated too high from adding up without end.
+void Leases::NotePrefill(WorkerState& worker, const Namespace& space, size_t from, size_t to) {
+  constexpr std::chrono::seconds kLongestQueue{10};
+  const Tokens per_position = space.shape().tokens_per_segment;
+  const double seconds = context_.costs.Prefill(space.id())
+                             .SecondsFor(per_position * from, per_position * (to - from));
+  worker.prefills_end = std::min(std::max(worker.prefills_end, context_.now) +
+                                     FromSeconds(std::min(seconds, Seconds(kLongestQueue))),
+                                 context_.now + kLongestQueue);
 }
 
 void Leases::Remember(WorkerState& worker, Fingerprint request, LeaseId lease) {

@@ -89,6 +89,7 @@ class Leases {
     // The latest request ids, oldest first, and the lease that each was last given.
     std::deque<Fingerprint> request_order;
     absl::flat_hash_map<Fingerprint, LeaseId> requests;
+    Time prefills_end;  // An estimate of when it will have computed all that it has missed.
   };
 
   void SetExpiry(LeaseId id, Entry& entry, Duration lease_time);
@@ -96,6 +97,8 @@ class Leases {
                 const std::vector<RouteOption>& options, bool repeated, uint32_t& length);
   void Use(const Namespace& space, const std::vector<Node*>& chain, uint32_t have,
            const std::vector<PlacedSegment>& stored);
+  void Pass(const Namespace& space, const std::vector<Node*>& chain, uint32_t stored);
+  void NotePrefill(WorkerState& worker, const Namespace& space, size_t from, size_t to);
   static void Remember(WorkerState& worker, Fingerprint request, LeaseId lease);
 
   CoreContext& context_;

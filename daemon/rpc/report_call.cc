@@ -37,6 +37,12 @@ absl::StatusOr<RequestReport> ReportOf(const v1::ReportRequest& request) {
                           TokensOf("prefill_tokens", request.prefill_tokens()));
   KVTIER_ASSIGN_OR_RETURN(report.prefill_start,
                           TokensOf("prefill_start_tokens", request.prefill_start_tokens()));
+  if (!v1::Hint_IsValid(request.hint()))
+    return Invalid("hint is {}, which this daemon does not know", static_cast<int>(request.hint()));
+  report.hint = static_cast<Hint>(request.hint());
+  report.last_key = request.last_key();
+  if (report.hint != Hint::kNone && (report.last_key.empty() || request.namespace_id().empty()))
+    return Invalid("a hint needs namespace_id and last_key, to say which conversation it is about");
   if (static_cast<size_t>(request.decode_event_seconds_size()) > kMaxDecodeEventsPerReport) {
     return Invalid("decode_event_seconds has {} entries; the limit is {}, so send several reports",
                    request.decode_event_seconds_size(), kMaxDecodeEventsPerReport);
@@ -55,10 +61,8 @@ absl::Status Serve(Driver& driver, const v1::ReportRequest& request, v1::ReportR
   KVTIER_ASSIGN_OR_RETURN(const RequestReport report, ReportOf(request));
   if (!request.namespace_id().empty()) {
     KVTIER_ASSIGN_OR_RETURN(const Digest space, NamespaceIdOf(request.namespace_id()));
-    KVTIER_RETURN_IF_ERROR(driver.RunFor(*worker, [&](Cache& cache) {
-      return cache.NotePrefill(worker->id, space, report.prefill_start, report.prefill_tokens,
-                               report.prefill_time.value_or(Duration()));
-    }));
+    KVTIER_RETURN_IF_ERROR(driver.RunFor(
+        *worker, [&](Cache& cache) { return cache.Report(worker->id, space, report); }));
   }
   driver.meter().RecordReport(report);
   return absl::OkStatus();

@@ -216,7 +216,7 @@ absl::Status SsdIndex::Scan(const RecordFilters& filters,
     record.size = Bytes(segments.Integer(5));
     record.checksum = segments.Integer(6);
     record.extents = DecodeExtents(segments.Blob(7)).value_or(ExtentList());
-    record.usage = {UnixTime(segments.Integer(8)), static_cast<uint32_t>(segments.Integer(9))};
+    record.usage = {UnixTime(segments.Integer(8)), static_cast<uint64_t>(segments.Integer(9))};
     record.note = Unsealed(segments.Blob(10)).value_or("");
     if (IsWellFormed(record) && filters.keep_segment(record)) {
       unused.erase(record.space);

@@ -1,6 +1,9 @@
 // These compare modelled figures, which do not depend on the machine.
+#include <numeric>
+#include <random>
+
 #include "bench/harness/statistics.h"
-#include "bench/simulate/simulation.h"
+#include "bench/simulate/rivals.h"
 #include "tests/support/checks.h"
 
 namespace kvtier::bench {
@@ -40,6 +43,63 @@ TEST_CASE("a saturated SSD beats none and a useless one costs next to nothing") 
   const double with_ssd = Mean(Must(Simulate(workload, node)).ttfts);
   node.ssd = {};
   CHECK(with_ssd <= most * Mean(Must(Simulate(workload, node)).ttfts));
+}
+
+// Each request is a list of block ids.
+Workload WorkloadOf(const std::vector<std::vector<uint64_t>>& requests) {
+  Workload workload{"test", {}, kTraceBlock, {{KiB(2), std::chrono::microseconds(200)}}};
+  for (const std::vector<uint64_t>& ids : requests)
+    workload.trace.push_back({kTraceBlock * ids.size(), ids});
+  return workload;
+}
+
+TEST_CASE("where few prompts return and nothing tells them apart benefit hits as lru does") {
+  std::vector<std::vector<uint64_t>> requests;
+  std::mt19937 random(1);
+  for (uint64_t id = 300; id < 8000; ++id) {
+    requests.push_back({id, 0});
+    if (random() % 16 == 0) requests.push_back({id - random() % 300, 0});
+  }
+  const auto hits = [&](PolicyKind policy) {
+    const SimulatedNode node{MiB(100), MiB(800), {policy}, {}, true};
+    return static_cast<double>(Must(Simulate(WorkloadOf(requests), node)).hits.total().count());
+  };
+  CHECK(hits(PolicyKind::kBenefit) >= 0.995 * hits(PolicyKind::kLru));
+}
+
+TEST_CASE("benefit learns which prompts return and writes only those") {
+  std::vector<std::vector<uint64_t>> requests;
+  for (uint64_t id = 200; id < 4200; ++id) {
+    requests.push_back({id, 0});
+    if (id % 4 != 0) requests.back().resize(8);
+    if (id % 4 == 0) requests.push_back({id - 200, 0});
+  }
+  const auto run = [&](PolicyKind policy) {
+    return Must(Simulate(WorkloadOf(requests), {MiB(32), MiB(256), {policy}, {}, true}));
+  };
+  const SimulationResult lru = run(PolicyKind::kLru);
+  const SimulationResult benefit = run(PolicyKind::kBenefit);
+  CHECK(lru.hits.total() == Tokens(0));
+  CHECK(benefit.hits.total() > kTraceBlock * 1600);  // Of 1,900.
+  CHECK(benefit.ssd_written < lru.ssd_written / 5);
+}
+
+TEST_CASE("each rival keeps to its capacity and keeps a favourite through a scan") {
+  const std::string name = GENERATE(from_range(RivalNames()));
+  CAPTURE(name);
+  const auto hit_blocks = [&](const std::vector<std::vector<uint64_t>>& requests) {
+    return SimulateRival(name, WorkloadOf(requests), {MiB(10), MiB(90)}).hits.total() / kTraceBlock;
+  };
+  std::vector<uint64_t> long_prompt(150);
+  std::iota(long_prompt.begin(), long_prompt.end(), 0);
+  const uint64_t head = hit_blocks({long_prompt, long_prompt});
+  CHECK(head >= 90);
+  CHECK(head <= 100);
+
+  std::vector<std::vector<uint64_t>> scan(3, {1, 2, 3});
+  for (uint64_t id = 10; id < 310; ++id) scan.push_back({id});
+  scan.push_back({1, 2, 3});
+  CHECK(hit_blocks(scan) == 9);
 }
 
 TEST_CASE("equal inputs give equal decisions") {

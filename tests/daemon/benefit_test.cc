@@ -20,8 +20,10 @@ uint32_t Serve(CoreRig& rig, const std::string& chain) {
   return hit;
 }
 
-// Chains of two positions that share no key with each other or with "a" and "b". Up to 190.
-std::string Stranger(int number) { return std::string(1, static_cast<char>(number + 'c')) + "x"; }
+// Chains that share no key with each other or with "a" and "b". Up to 190.
+std::string Stranger(int number, size_t length = 2) {
+  return static_cast<char>(number + 'c') + std::string(length - 1, 'x');
+}
 
 bool Decided(CoreRig& rig, Action action, Reason reason) {
   return std::ranges::any_of(rig.cache().decisions().entries(), [&](const Decision& decision) {
@@ -29,34 +31,79 @@ bool Decided(CoreRig& rig, Action action, Reason reason) {
   });
 }
 
-TEST_CASE("a new prefix waits in RAM and reaches the SSD on its second hit or a flush") {
-  CoreRig rig(Benefit(16, 64));
-  Serve(rig, "aa");
-  Serve(rig, "bb");
-  CHECK(rig.writes == 0);
-  CHECK(Decided(rig, Action::kRefuse, Reason::kProbation));
-  CHECK(Serve(rig, "aa") == 2);
-  CHECK(rig.Indexed().size() == 2);
-  CHECK(Decided(rig, Action::kAdmit, Reason::kSecondHit));
-  rig.StartFlush();
-  rig.Settle();
-  CHECK(rig.Indexed().size() == 4);
+TEST_CASE("with free space or without experience every segment is written at once") {
+  CoreRig rig(Benefit(8, 24));
+  for (int i = 0; i < 40; ++i) Serve(rig, Stranger(i));
+  CHECK(rig.writes == 80);
+  rig.Crash();
+  for (int i = 30; i < 40; ++i) CHECK(rig.Probe(Stranger(i)).length == 2);
 }
 
-TEST_CASE("free SSD space takes what leaves RAM and a full SSD does not") {
-  CoreRig rig(Benefit(8, 24));
-  for (int i = 0; i < 10; ++i) Serve(rig, Stranger(i));
-  for (int i = 0; i < 10; ++i) CHECK(rig.Probe(Stranger(i)).length == 2);
-  const auto& tallies = rig.cache().counters().tiers[Tier::kSsd].tallies;
-  CHECK(tallies[Tally::kAdmittedDemotion] == rig.writes);
+TEST_CASE("with experience and a full SSD a new prefix waits in RAM until a flush") {
+  CoreRig rig(Benefit(16, 32));
+  for (int i = 0; i < 300; ++i) Serve(rig, Stranger(i / 2));
+  Serve(rig, "aa");
+  CHECK(Decided(rig, Action::kRefuse, Reason::kProbation));
+  CHECK_FALSE(rig.Indexed().contains("aa"));
+  rig.StartFlush();
+  rig.Settle();
+  CHECK(rig.Indexed().contains("aa"));
+}
 
-  for (int i = 10; i < 150; ++i) {
-    Serve(rig, Stranger(i));
-    if (i % 20 == 0) Serve(rig, "aaaa");
+TEST_CASE("a loop over more than the cache holds keeps a part of itself") {
+  CoreRig rig(Benefit(256, 0));
+  size_t hits = 0;
+  for (int round = 0; round < 4; ++round) {
+    hits = 0;
+    for (int i = 0; i < 160; ++i) hits += Serve(rig, Stranger(i));
   }
-  CHECK(Serve(rig, "aaaa") == 4);
-  CHECK(rig.writes < 150);
-  CHECK(tallies[Tally::kRefusedByPolicy] > 100);
+  CHECK(hits > 220);
+}
+
+TEST_CASE("a new workload moves into a cache full of prompts that are no longer used") {
+  const int earlier_rounds = GENERATE(1, 4);
+  CoreRig rig(Benefit(160, 0));
+  for (int round = 0; round < earlier_rounds; ++round) {
+    for (int i = 0; i < 100; ++i) Serve(rig, Stranger(i));
+  }
+  size_t hits = 0;
+  // After a loop, the old prompts must first be overdue.
+  for (int round = 0; round < (earlier_rounds == 1 ? 2 : 5); ++round) {
+    hits = 0;
+    for (int i = 100; i < 150; ++i) hits += Serve(rig, Stranger(i));
+  }
+  CHECK(hits == 100);
+}
+
+TEST_CASE("the windows in the middle of prompts leave before those at their ends") {
+  const PolicyKind kind = GENERATE(PolicyKind::kLru, PolicyKind::kBenefit);
+  CacheConfig config = Benefit(130, 0);
+  config.policy.kind = kind;
+  CoreRig rig(config, {Tokens(1), {{}, {HitRule::kTrailingWindow, 2}}});
+  // The ten prompts have 200 segments, of which a hit needs 120.
+  size_t hits = 0;
+  for (int round = 0; round < 2; ++round) {
+    for (int i = 0; i < 10; ++i) {
+      const std::string chain = Stranger(i, 10);
+      const uint32_t hit = rig.Restore(chain).valid_length;
+      hits += hit;
+      for (const uint32_t group : {0, 1}) {
+        if (hit < chain.size()) rig.Publish(chain, {.from = hit, .group = group});
+      }
+    }
+  }
+  CHECK(hits == (kind == PolicyKind::kLru ? 0 : 100));
+}
+
+TEST_CASE("after a crash the most recently hit prompts stay though they were written first") {
+  CoreRig rig(Benefit(4, 32));
+  for (int i = 0; i < 16; ++i) Serve(rig, Stranger(i));
+  for (int i = 0; i < 4; ++i) Serve(rig, Stranger(i));
+  rig.Wait(31s);
+  rig.Settle();
+  rig.Crash();
+  for (int i = 20; i < 26; ++i) Serve(rig, Stranger(i));
+  for (int i = 0; i < 4; ++i) CHECK(rig.Probe(Stranger(i)).length == 2);
 }
 
 TEST_CASE("of equally popular prefixes the one with more bytes for its tokens leaves") {
@@ -75,10 +122,10 @@ TEST_CASE("of equally popular prefixes the one with more bytes for its tokens le
 
 TEST_CASE("the GPU tier does not give up a segment for one that is worth less") {
   CacheConfig config = Benefit(64, 0);
-  config.gpu = kPageSize * 2;
+  config.gpu = kPageSize * 8;
   config.policy.fixed_costs = true;
   CoreRig rig(config);
-  rig.pages_of = [](const std::string& key) { return key == "b" ? 2 : 1; };
+  rig.pages_of = [](const std::string& key) { return key == "b" ? 8 : 1; };
   for (const char* chain : {"a", "b"}) {
     rig.Publish(chain);
     rig.Restore(chain, CoreRig::OnGpu(0));
@@ -90,14 +137,20 @@ TEST_CASE("the GPU tier does not give up a segment for one that is worth less") 
 TEST_CASE(
     "stored prefixes outlast one-time prompts after a restart and a favourite leaves in time") {
   CoreRig rig(Benefit(4, 8));
-  for (const char* chain : {"aaaa", "aaaa", "bbbb", "bbbb"}) Serve(rig, chain);
+  for (int i = 6; i < 190; ++i) {
+    Serve(rig, Stranger(i));
+    for (const char* chain : {"aaaa", "bbbb"}) {
+      if (i % 7 == 0) Serve(rig, chain);
+    }
+  }
+  rig.StartFlush();
+  rig.Settle();
   rig.Crash();
   for (int i = 0; i < 6; ++i) Serve(rig, Stranger(i));
   CHECK(Serve(rig, "aaaa") == 4);
   CHECK(Serve(rig, "bbbb") == 4);
 
   for (int i = 0; i < 100; ++i) Serve(rig, "aaaa");
-  rig.Wait(24h);
   for (int round = 0; round < 30; ++round) {
     for (int i = 0; i < 6; ++i) Serve(rig, Stranger(i));
   }
@@ -151,6 +204,9 @@ TEST_CASE("a hit behind a stalled read is declined for the queue and a warm one 
   rig.Wait(1s);
   CHECK(rig.Acquire("bb").declined == Decline::kQueueTooLong);
   CHECK(rig.Acquire("cc").hit.length == 2);
+  // With over a second of prefills in front of it in the engine, the hit is worth the wait.
+  for (int i = 0; i < 190; ++i) rig.Acquire(Stranger(i, 30));
+  CHECK(rig.Acquire("bb").hit.length == 2);
 }
 
 TEST_CASE("RAM that once looked slow is tried again") {

@@ -34,17 +34,22 @@ TEST_CASE("a live replay agrees with the simulation when given the trace's clock
     CHECK(live[figure].get<double>() == Approx(simulated[figure].get<double>()).epsilon(0.03));
 }
 
-TEST_CASE("an SSD that is filled by demotion alone is measured and judged") {
-  TestDaemon daemon({"--ram", "1MiB", "--ssd", "32MiB", "--policy", "benefit", "--metrics",
+TEST_CASE("writes by demotion are measured and judged like the others") {
+  TestDaemon daemon({"--ram", "1MiB", "--ssd", "8MiB", "--policy", "benefit", "--metrics",
                      "127.0.0.1:0", "--check-ssd-write-ms", "60000", "--check-ram-ms", "60000"});
-  TestWorker worker(daemon.runtime_dir(), KiB(16), 8);
-  for (uint32_t name = 0; name < 20; ++name) worker.Publish(ChainNamed(name, 8));
-  const uint64_t stored = daemon.Flush().ssd_segments();
+  TestWorker worker(daemon.runtime_dir(), KiB(16), 4);
+  // Once the SSD is full and the policy has experience, it writes only what leaves RAM.
+  for (uint32_t name = 0; name < 400; ++name) {
+    worker.Publish(ChainNamed(name, 4));
+    if (name >= 30) worker.client.Acquire(worker.space, ChainNamed(name - 30, 4));
+  }
+  daemon.Flush();
   const Scrape metrics(daemon.Status());
-  CHECK(stored > 100);
-  CHECK(metrics.Sum("tier_io_seconds_count", {"ssd", "write", "demotion"}) == stored);
-  CHECK(metrics.Sum("tier_io_seconds_count", {"ram", "read", "demotion"}) == stored);
-  CHECK(metrics.Sum("tier_io_seconds_count", {"write-behind"}) == 0);
+  const double demoted = metrics.Sum("tier_io_seconds_count", {"ssd", "write", "demotion"});
+  const double stored =
+      demoted + metrics.Sum("tier_io_seconds_count", {"ssd", "write", "write-behind"});
+  CHECK(demoted > 100);
+  CHECK(metrics.Sum("tier_io_seconds_count", {"ram", "read", "demotion"}) == demoted);
   const json check = json::parse(
       RunProgram({"kvtier", "check", "--runtime-dir", daemon.runtime_dir(), "--json"}).out);
   for (const json& finding : check["findings"]) {
@@ -75,6 +80,19 @@ TEST_CASE("reports of a fast prefill make Acquire decline and decisions shows wh
       RunProgram({"kvtier", "decisions", "--runtime-dir", daemon.runtime_dir()}).out;
   CHECK_THAT(text, Contains("faster_than_prefill") && Contains("slower_than_prefill"));
   CHECK_THAT(text + last.dump(), !Contains(absl::BytesToHexString(keys.packed.substr(0, 4))));
+}
+
+TEST_CASE("a prompt whose conversation has ended leaves before older ones") {
+  TestDaemon daemon({"--ram", "1MiB", "--policy", "benefit"});
+  TestWorker worker(daemon.runtime_dir(), KiB(256), 1);
+  for (uint32_t name = 0; name < 4; ++name) worker.Publish(ChainNamed(name, 1));
+  Must(worker.client.Report(worker.space,
+                            {.last_key = ChainNamed(1, 1).packed, .hint = Hint::kEnded}));
+  worker.Publish(ChainNamed(4, 1));
+  CHECK(worker.client.Probe(worker.space, ChainNamed(0, 1)).hit.length == 1);
+  CHECK(worker.client.Probe(worker.space, ChainNamed(1, 1)).hit.length == 0);
+  CHECK_THAT(std::string(worker.client.Report(worker.space, {.hint = Hint::kEnded}).message()),
+             Contains("last_key"));
 }
 
 TEST_CASE("a recording has renumbered ids and can be simulated") {
@@ -111,6 +129,9 @@ TEST_CASE("simulate sweeps sizes into a plot and refuses what it cannot run") {
              Contains("benefit, RAM 2 GiB") && Contains("&lt;a&amp;b&gt;"));
   CheckRefused({"kvtier-bench", "simulate"}, 2, "--generate");
   CheckRefused({"kvtier-bench", "simulate", trace, "--policy", "mru"}, 2, "mru");
+  CheckRefused({"kvtier-bench", "simulate", trace, "--policy", "arc"}, 2, "--ideal-devices");
+  CHECK(RunForJson({"kvtier-bench", "simulate", trace, "--policy", "arc", "--ideal-devices",
+                    "--plot", dir / "plot.svg"})["policy"] == "arc");
   CheckRefused({"kvtier-bench", "simulate", trace, "--ram", "1MiB"}, 1, "largest segment");
   CheckRefused({"kvtierd", "--ssd-writes-per-day", "1TB"}, 2, "--policy benefit");
 }

@@ -80,13 +80,13 @@ TEST_CASE("routing stops where restoring stops paying and says why") {
   // A position takes 0.1 s to compute, 0.005 s from RAM, and from the SSD as long as it has bytes.
   Costs costs({.prefill_per_token = 1ms});
   const SpaceId space = costs.OpenSpace({"model", Tokens(100)});
-  const auto route = [&](Bytes on_ssd) {
+  const auto route = [&](Bytes on_ssd, double prefill_queue = 0) {
     std::vector<RouteOption> options = {{1}, {2}, {3}};
     for (RouteOption& option : options) {
       option.work[Tier::kRam] = {1, MiB(50)};
       option.work[Tier::kSsd] = {option.length - 1, on_ssd * (option.length - 1)};
     }
-    return CheapestRoute(costs, Time(), space, 0, 0, options);
+    return CheapestRoute(costs, Time(), space, 0, {0, prefill_queue}, options);
   };
   CHECK(route(MiB(50)).length == 3);
   costs.speeds[Tier::kRam].expected = {256, GiB(12)};
@@ -97,6 +97,7 @@ TEST_CASE("routing stops where restoring stops paying and says why") {
   CHECK(route(MiB(50)).length == 1);
   CHECK(route(MiB(50)).declined.reason == Reason::kQueueTooLong);
   CHECK(*route(MiB(50)).declined.terms.queue_seconds == Approx(0.537).epsilon(0.01));
+  CHECK(route(MiB(50), 0.5).length == 3);
 }
 
 TEST_CASE("a write budget raises the price as it drains and refills with time") {

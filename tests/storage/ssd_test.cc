@@ -170,7 +170,7 @@ TEST_CASE("an index that is charged by its costs stays within its budget under r
       if (row % 3000 != 2999) continue;
       for (auto& [id, used] : rows) {
         if (random() % 4 > 0)
-          changes.emplace_back(SetUsage{id, used.usage = {UnixTime(row << 28), 1U << 30}});
+          changes.emplace_back(SetUsage{id, used.usage = {UnixTime(row << 28), uint64_t{1} << 63}});
       }
       Must(index->Commit(std::exchange(changes, {})));
       REQUIRE(Bytes(fs::file_size(dir / "index")) <= budget.index);

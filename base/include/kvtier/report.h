@@ -1,11 +1,20 @@
 #pragma once
 
+#include <cstdint>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "kvtier/units.h"
 
 namespace kvtier {
+
+// What a worker expects of a conversation. The policy learns how far each namespace's hints hold.
+enum class Hint : uint8_t {
+  kNone,
+  kReturnsSoon,  // Such as an agent that waits for a tool.
+  kEnded,
+};
 
 // What only the worker knows about one request. Leave out what was not measured.
 struct RequestReport {
@@ -19,6 +28,10 @@ struct RequestReport {
   // The worker's own time in moving KV out of and into the engine.
   std::optional<Duration> export_time;
   std::optional<Duration> import_time;
+  // The last key of the request's prompt. With it, `output_tokens` and `hint` help the policy to
+  // predict whether the conversation will go on.
+  std::string last_key;
+  Hint hint = Hint::kNone;
 };
 
 }  // namespace kvtier

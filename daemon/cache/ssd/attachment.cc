@@ -89,7 +89,7 @@ Segment& StoreAttachment::AddSegment(Namespace& space, const SegmentRecord& reco
   const UnixTime now = tier_.context_.unix_time();
   const Usage usage{std::clamp(record.usage.last_use, UnixTime(), now), record.usage.reuse};
   inventory_.NoteUse(segment, usage.last_use == UnixTime() ? now : usage.last_use);
-  inventory_.policy().Recover(FactsOf(segment), record.parent, usage);
+  inventory_.policy().Recover(FactsOf(segment), record.parent, usage, now);
   return segment;
 }
 

@@ -23,7 +23,7 @@ auto Sum(const Stores& stores, const auto& part) {
 SsdTier::SsdTier(CoreContext& context, Inventory& inventory)
     : context_(context), inventory_(inventory), stores_(MakeStores(context, inventory)) {}
 
-void SsdTier::Offer(Segment& segment, Occasion occasion) {
+void SsdTier::Offer(Segment& segment, Occasion occasion, std::optional<Bytes> enough) {
   // A copy on a dead disk must not keep a segment that is in use off the others.
   if (segment.is<RamAndSsd>() && !Serves(segment) && takes_writes())
     Drop(segment, Tally::kEvictedDeviceError);
@@ -34,27 +34,37 @@ void SsdTier::Offer(Segment& segment, Occasion occasion) {
                        : inventory_.policy().AdmitToSsd(facts.id, occasion, HasRoomFor(facts.size));
   context_.Log(judgement.yes ? Action::kAdmit : Action::kRefuse, Tier::kSsd, facts, judgement);
   const bool leaving = occasion == Occasion::kLeaving;
-  if (judgement.yes) return Queue(segment, leaving);
+  if (judgement.yes) return Queue(segment, leaving, enough);
   if (leaving) context_.counters.Count(Tier::kSsd, Tally::kRefusedByPolicy);
   inventory_.Move(segment, RamOnly{segment.ram(),
                                    leaving ? WriteVerdict::kDeclined : WriteVerdict::kOnProbation});
 }
 
-void SsdTier::Queue(Segment& segment, bool demoting) {
+void SsdTier::Queue(Segment& segment, bool demoting, std::optional<Bytes> enough) {
   absl::InlinedVector<Segment*, 4> upwards;
   for (Segment* next = &segment; next != nullptr; next = UnwrittenAncestorOf(*next))
     upwards.push_back(next);
-  for (auto next = upwards.rbegin(); next != upwards.rend(); ++next)
+  // If the head cannot be written, the segment must learn so too, or it would be offered for ever.
+  if (upwards.back()->as<RamOnly>().verdict == WriteVerdict::kDeclined) enough.reset();
+  Bytes queued;
+  for (auto next = upwards.rbegin(); next != upwards.rend() && (!enough || queued < *enough);
+       ++next) {
+    queued += Padded((*next)->size());
     placement_.Choose(**next).writes.Add(
         {*next, WriteTicket{++last_ticket_}, context_.now, demoting});
+  }
 }
 
 bool SsdTier::Demote(Segment& segment) {
   if (!takes_writes()) return false;
-  if (segment.is<RamOnly>() && segment.as<RamOnly>().verdict != WriteVerdict::kDeclined)
-    Offer(segment, Occasion::kLeaving);
+  const auto is_undecided = [&] {
+    return segment.is<RamOnly>() && segment.as<RamOnly>().verdict != WriteVerdict::kDeclined;
+  };
+  // What is being written already frees RAM too. With less under way, restores would wait for room.
+  const Bytes window = context_.config.ram / 4;
+  if (is_undecided()) Offer(segment, Occasion::kLeaving, window - std::min(unwritten(), window));
   if (segment.is<Queued>()) StoreOf(segment).writes.MarkDemoting(segment);
-  return segment.is<Queued>();
+  return segment.is<Queued>() || is_undecided();
 }
 
 void SsdTier::QueueUnwrittenAncestors() {
@@ -64,7 +74,8 @@ void SsdTier::QueueUnwrittenAncestors() {
 
 void SsdTier::EndProbation(Bytes kept) {
   while (inventory_.probation_bytes() > kept)
-    Offer(*inventory_.Victim(Pool::kProbation), Occasion::kLeaving);
+    Offer(*inventory_.Victim(Pool::kProbation), Occasion::kLeaving,
+          inventory_.probation_bytes() - kept);
 }
 
 void SsdTier::Dequeue(Segment& segment, Tally why) {
@@ -159,7 +170,7 @@ void SsdTier::PumpResizes(absl::FunctionRef<bool(StoreId)> evict) {
 void SsdTier::PumpWrites() {
   bool again = takes_writes();
   // Ahead of need, so that a publish or a restore seldom waits for a demotion.
-  if (again) EndProbation(context_.config.ram / 2);
+  if (again) EndProbation(context_.config.ram / 8 * 7);
   while (std::exchange(again, false)) {
     for (Store& store : stores_) {
       while (const auto entry = store.writes.paused() ? store.writes.TakeOldest() : std::nullopt) {

@@ -17,10 +17,13 @@ class SsdTier {
   // Asks the policy whether a segment that only RAM holds is worth a write. If so, queues the
   // segment, after any earlier segments of its prompt that are not written yet. If the policy says
   // no when the segment is published or hit, the segment stays in RAM "on probation". The policy is
-  // asked again when such segments fill half of RAM, and before the segment is evicted.
-  void Offer(Segment& segment, Occasion occasion);
-  // Call this before evicting a segment's only copy from RAM. Returns true if the segment is queued
-  // for the SSD, so that waiting saves it, and false if evicting it loses it.
+  // asked again when such segments fill seven eighths of RAM, and before the segment is evicted.
+  //
+  // With `enough`, queueing stops after that many bytes of the prompt's head. The rest of the
+  // prompt stays in RAM, where it may be hit or grow cold without ever costing a write.
+  void Offer(Segment& segment, Occasion occasion, std::optional<Bytes> enough = std::nullopt);
+  // Call this before evicting a segment's only copy from RAM. Returns true if the segment is on its
+  // way to the SSD, so that waiting saves it, and false if evicting it loses it.
   bool Demote(Segment& segment);
   // Queues the RamOnly segments that have later segments of their prompt on the SSD. Losing one
   // would make those useless, so it cannot leave RAM until it is written.
@@ -87,7 +90,7 @@ class SsdTier {
   bool any_attached() const;
   bool takes_writes() const;
   bool HasRoomFor(Bytes size) const;
-  void Queue(Segment& segment, bool demoting);
+  void Queue(Segment& segment, bool demoting, std::optional<Bytes> enough = std::nullopt);
   void EndProbation(Bytes kept);
 
   CoreContext& context_;

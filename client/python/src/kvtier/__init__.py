@@ -12,7 +12,7 @@ from kvtier.memory import SharedMemory, shared_array, shared_tensor
 from kvtier.namespace import Group, HitRule, Namespace, NamespaceSpec
 from kvtier.publish import PendingPublish
 from kvtier.regions import Placement, Region
-from kvtier.report import RequestReport
+from kvtier.report import Hint, RequestReport
 from kvtier.results import (
     Decline,
     Hit,
@@ -36,6 +36,7 @@ __all__ = [
     "DeviceMemory",
     "GpuPath",
     "Group",
+    "Hint",
     "Hit",
     "HitRule",
     "Layout",

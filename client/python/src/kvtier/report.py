@@ -1,9 +1,19 @@
 """What only the worker knows about a request."""
 
+import enum
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kvtier.namespace import Namespace
+
+
+class Hint(enum.IntEnum):
+    """What a worker expects of a conversation. The daemon learns how far to trust it."""
+
+    NONE = 0
+    RETURNS_SOON = 1
+    """Such as an agent that waits for a tool."""
+    ENDED = 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,3 +34,7 @@ class RequestReport:
     """How many tokens the engine had when the prefill began."""
     export_seconds: float | None = None
     import_seconds: float | None = None
+    last_key: bytes = b""
+    """The last key of the request's prompt. With it and `namespace`, `output_tokens` and `hint`
+    help the daemon's policy to predict whether the conversation will go on."""
+    hint: Hint = Hint.NONE

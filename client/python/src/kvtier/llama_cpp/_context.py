@@ -40,6 +40,8 @@ class CachedContext:
         self._watched = self._memory.watched
         self._faults = FaultLog(logging.getLogger("kvtier"))
         self._has_news = False
+        self.last_key = b""
+        """Of the tokens that were last looked up or published."""
         self.most_marked_rows: int | None = None
         """Of the rows of `llm.scores` that a restore skips, so many are set to NaN."""
 
@@ -49,7 +51,7 @@ class CachedContext:
         """Like `Llama.eval`, but restores what it can, unless the caller reads `all_logits`."""
         start = usage.live_tokens = llm.n_tokens
         usage.prompt_tokens = start + len(tokens)
-        pieces = [tokens]
+        pieces, self.last_key = [tokens], b""
         if start > len(self._watched.tokens):
             self._note(Uncacheable(_NOT_PLAIN), usage)
         elif all_logits:
@@ -129,7 +131,9 @@ class CachedContext:
     def _keys(self, tokens: list[int]) -> list[bytes]:
         self._files.check()
         self._memory.check()
-        return hash_tokens(tokens, self._step, adapter=self._watched.adapters())
+        keys = hash_tokens(tokens, self._step, adapter=self._watched.adapters())
+        self.last_key = keys[-1] if keys else b""
+        return keys
 
     def _note(self, reason: Uncacheable, usage: Usage) -> None:
         if str(reason) not in usage.reasons:

@@ -222,6 +222,7 @@ class PrefixCache:
             prefill_seconds=usage.prefill_seconds if computed else None,
             prefill_tokens=computed,
             prefill_start_tokens=had,
+            last_key=self._context.last_key,
             import_seconds=usage.import_seconds or None,
             export_seconds=usage.export_seconds or None,
         )

@@ -45,6 +45,7 @@ class Request:
         """None after a fault. The next request opens it anew, which an invalidation requires."""
         self.spec, self.kv, self.switches = identity
         self.usage = usage
+        self.last_key = b""
         self._client = client
         self._route = route
         self._publishing = True
@@ -144,6 +145,8 @@ class Request:
             tpot_seconds=sum(steps) / len(steps) if steps else None,
             decode_event_seconds=steps[:_MOST_DECODE_EVENTS],
             output_tokens=len(token_times),
+            namespace=self.space,
+            last_key=self.last_key,
         )
 
     def give_up(self, reason: CacheError | str) -> None:

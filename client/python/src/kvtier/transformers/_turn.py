@@ -155,6 +155,7 @@ class Turn:
         checked = False
         for tokens, row in self._rows(span):
             keys = hash_tokens(tokens, request.kv.step)
+            request.last_key = keys[-1] if keys else b""
             stored = request.stored(keys)
             if stored < len(keys) and request.publishing:
                 checked = checked or self._check()

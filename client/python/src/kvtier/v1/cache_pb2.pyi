@@ -8,6 +8,9 @@ DECLINE_NONE: Decline
 DECLINE_QUEUE_TOO_LONG: Decline
 DECLINE_SLOWER_THAN_PREFILL: Decline
 DESCRIPTOR: _descriptor.FileDescriptor
+HINT_ENDED: Hint
+HINT_NONE: Hint
+HINT_RETURNS_SOON: Hint
 HIT_RULE_EVERY_SEGMENT: HitRule
 HIT_RULE_SNAPSHOT: HitRule
 HIT_RULE_TRAILING_WINDOW: HitRule
@@ -548,10 +551,12 @@ class ReportReply(_message.Message):
     def __init__(self) -> None: ...
 
 class ReportRequest(_message.Message):
-    __slots__ = ["decode_event_seconds", "export_seconds", "import_seconds", "namespace_id", "output_tokens", "prefill_seconds", "prefill_start_tokens", "prefill_tokens", "tpot_seconds", "ttft_seconds", "worker_token"]
+    __slots__ = ["decode_event_seconds", "export_seconds", "hint", "import_seconds", "last_key", "namespace_id", "output_tokens", "prefill_seconds", "prefill_start_tokens", "prefill_tokens", "tpot_seconds", "ttft_seconds", "worker_token"]
     DECODE_EVENT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     EXPORT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    HINT_FIELD_NUMBER: _ClassVar[int]
     IMPORT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    LAST_KEY_FIELD_NUMBER: _ClassVar[int]
     NAMESPACE_ID_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PREFILL_SECONDS_FIELD_NUMBER: _ClassVar[int]
@@ -562,7 +567,9 @@ class ReportRequest(_message.Message):
     WORKER_TOKEN_FIELD_NUMBER: _ClassVar[int]
     decode_event_seconds: _containers.RepeatedScalarFieldContainer[float]
     export_seconds: float
+    hint: Hint
     import_seconds: float
+    last_key: bytes
     namespace_id: bytes
     output_tokens: int
     prefill_seconds: float
@@ -571,7 +578,7 @@ class ReportRequest(_message.Message):
     tpot_seconds: float
     ttft_seconds: float
     worker_token: bytes
-    def __init__(self, worker_token: _Optional[bytes] = ..., ttft_seconds: _Optional[float] = ..., tpot_seconds: _Optional[float] = ..., decode_event_seconds: _Optional[_Iterable[float]] = ..., output_tokens: _Optional[int] = ..., prefill_seconds: _Optional[float] = ..., prefill_tokens: _Optional[int] = ..., export_seconds: _Optional[float] = ..., import_seconds: _Optional[float] = ..., namespace_id: _Optional[bytes] = ..., prefill_start_tokens: _Optional[int] = ...) -> None: ...
+    def __init__(self, worker_token: _Optional[bytes] = ..., ttft_seconds: _Optional[float] = ..., tpot_seconds: _Optional[float] = ..., decode_event_seconds: _Optional[_Iterable[float]] = ..., output_tokens: _Optional[int] = ..., prefill_seconds: _Optional[float] = ..., prefill_tokens: _Optional[int] = ..., export_seconds: _Optional[float] = ..., import_seconds: _Optional[float] = ..., namespace_id: _Optional[bytes] = ..., prefill_start_tokens: _Optional[int] = ..., last_key: _Optional[bytes] = ..., hint: _Optional[_Union[Hint, str]] = ...) -> None: ...
 
 class Shards(_message.Message):
     __slots__ = ["pipeline_parallel", "tensor_parallel"]
@@ -710,4 +717,7 @@ class Shortfall(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = []
 
 class Outcome(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = []
+
+class Hint(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = []

@@ -13,7 +13,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.request import Request
 
-from kvtier import Client, Lease, Namespace, Tier
+from kvtier import Client, Hint, Lease, Namespace, Tier
 from kvtier._engines.faults import FaultLog
 from kvtier._engines.hooks import wrapped
 from kvtier.vllm.engine_watch import EngineWatch
@@ -208,8 +208,10 @@ class SchedulerSide:
 
     def finish(self, request: Request) -> None:
         """A lease that no load has taken over ends with its last reference, here."""
-        self._requests.pop(request.request_id, None)
-        self._timings.note_end(request, self._space)
+        state = self._requests.pop(request.request_id, None)
+        length = (request.num_prompt_tokens - 1) // self._geometry.tokens_per_segment
+        keys = state.keys.first(length) if state and not state.bypasses_cache else []
+        self._timings.note_end(request, self._space, keys[-1] if keys else b"", self._hint(request))
 
     def reset(self) -> None:
         """Moves to a private namespace: other engines' entries are not this one's to delete."""
@@ -230,6 +232,12 @@ class SchedulerSide:
             keys = RequestKeys(request, self._geometry, self._watch.adapters, self._media)
             self._requests[request.request_id] = _Progress(request, keys)
         return self._requests[request.request_id]
+
+    def _hint(self, request: Request) -> Hint:
+        name = str((request.kv_transfer_params or {}).get("kvtier_hint", "none")).upper()
+        if name not in Hint.__members__:
+            self._faults.warn("a request's kvtier_hint is ignored", 'use "returns_soon" or "ended"')
+        return Hint.__members__.get(name, Hint.NONE)
 
     def _hashed(self, request: Request) -> int:
         return len(request.block_hashes) // self._geometry.hashes_per_segment

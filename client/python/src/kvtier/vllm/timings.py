@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from vllm.v1.request import Request
 
-from kvtier import Client, Namespace, RequestReport
+from kvtier import Client, Hint, Namespace, RequestReport
 
 _MOST_QUEUED_REPORTS = 1024  # They pile up behind a hung daemon.
 
@@ -41,7 +41,7 @@ class Timings:
                 run.first_token = time.time()
                 self._decoding[request_id] = self._prefilling.pop(request_id)
 
-    def note_end(self, request: Request, space: Namespace) -> None:
+    def note_end(self, request: Request, space: Namespace, last_key: bytes, hint: Hint) -> None:
         self.note_first_tokens()
         self._prefilling.pop(request.request_id, None)
         run = self._decoding.pop(request.request_id, None)
@@ -57,6 +57,8 @@ class Timings:
             prefill_tokens=request.num_prompt_tokens - run.start_tokens if ran_once else 0,
             prefill_start_tokens=run.start_tokens,
             namespace=space,
+            last_key=last_key,
+            hint=hint if last_key else Hint.NONE,
         )
         if self._room.acquire(blocking=False):
             sent = self._thread.submit(self._client.report, report)

@@ -9,7 +9,7 @@ from rig import SEGMENT, prompt
 from support import eventually
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
-from kvtier import Client
+from kvtier import Client, Hint
 
 PROMPT = prompt(300)
 
@@ -184,4 +184,18 @@ def test_prefill_and_first_token_times_are_reported(start_engine, daemon):
     assert (sent.prefill_start_tokens, sent.prefill_tokens) == (256, 44)
     assert 0 < sent.prefill_seconds < sent.ttft_seconds
     assert sent.tpot_seconds > 0
+    assert client.report(sent) is None
+
+
+@pytest.mark.parametrize(
+    ("given", "hint"), [("ended", Hint.ENDED), ("returns_soon", Hint.RETURNS_SOON), (7, Hint.NONE)]
+)
+def test_a_report_names_its_prompt_and_passes_on_a_hint(start_engine, given, hint):
+    sampling = {"extra_args": {"kv_transfer_params": {"kvtier_hint": given}}}
+    with mock.patch.object(Client, "report", autospec=True, side_effect=Client.report) as report:
+        start_engine().run(PROMPT, sampling=sampling)
+        eventually(lambda: report.called)
+    client, sent = report.call_args.args
+    assert sent.hint is hint
+    assert client.probe(sent.namespace, [sent.last_key]).length == 1
     assert client.report(sent) is None

@@ -49,7 +49,7 @@ struct Terms {
   std::optional<double> prefill_seconds;
   std::optional<double> restore_seconds;
   std::optional<double> queue_seconds;
-  // Both are in seconds saved per GiB held for an hour or, for a write, per GiB written.
+  // Both are in seconds saved per GiB held for 1,000 requests or, for a write, per GiB written.
   std::optional<double> score;
   std::optional<double> threshold;
 };

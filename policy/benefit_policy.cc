@@ -20,6 +20,7 @@ constexpr double kQueueMemorySeconds = 300;
 // In a hit's own restore times, so that one stall does not write the SSD off.
 constexpr double kLongestQueue = 8;
 constexpr double kRentSmoothing = 0.02;
+constexpr double kLeastMidwayUse = 1.0 / 256;
 constexpr double kMidwaySmoothing = 1.0 / 1024;
 constexpr std::chrono::seconds kScoreLifetime{1};
 
@@ -115,7 +116,7 @@ void BenefitPolicy::Use(std::span<const SegmentFacts> chain) {
 
 void BenefitPolicy::Pass(std::span<const SegmentFacts> unused) {
   for (const SegmentFacts& segment : unused) {
-    if (Renew(segment)) midway_use_ -= midway_use_ * kMidwaySmoothing;
+    if (Renew(segment)) midway_use_ += (kLeastMidwayUse - midway_use_) * kMidwaySmoothing;
   }
 }
 
@@ -266,9 +267,10 @@ Judgement BenefitPolicy::Outranks(const Entry& entry, const Entry& victim, Pool 
   return {yes, yes ? Reason::kOutranksVictim : Reason::kOutranked, terms};
 }
 
-// Where few prompts ever return, a fixed price would refuse every write and lose every hit. So the
-// price falls away unless the segments that bring most of the hits promise half as much again, and
-// the model has seen enough reuses to know.
+// What a write must gain, for the SSD's wear. A fixed price would refuse every write, and lose
+// every hit, in traffic where each prompt has only a small chance of returning. So the price is
+// lower if the segments that bring most of the hits promise less than 1.5 times the price. It is
+// also lower until the model has seen enough reuses to know what they promise.
 double BenefitPolicy::PriceOfWrite(double saving, bool ssd_is_free) const {
   const double wear = kWritePrice * (usual_weight_ == 0 ? saving : usual_saving_ / usual_weight_);
   if (ssd_is_free || promises_ == 0) return wear * budget_.Scarcity();

@@ -13,6 +13,7 @@ constexpr unsigned kNumberBits = 4;
 constexpr CohortId FirstAt(uint64_t time) { return time << kNumberBits; }
 constexpr uint64_t TimeOf(CohortId cohort) { return cohort >> kNumberBits; }
 
+constexpr size_t kMostExpiredAtOnce = 32;  // Cohorts; twice what one request can add.
 constexpr uint32_t kDeepest = (1 << 20) - 1;
 constexpr Tokens kLengthUnit{16};
 // The ranks of one engine may each ask for a new prompt, before any of them publishes it.
@@ -240,15 +241,20 @@ void History::Told(SpaceId space, std::string_view last_key, Hint hint, Tokens a
   });
 }
 
-// Applies to the cohorts of one request that other conversations do not share.
+// Applies to the cohorts of one request that other conversations do not share. A shared position
+// does not tell which request is meant, since any conversation may have been the last to use it.
 void History::ChangeOwnTraits(CohortId of_request, const auto& change) {
-  ++version_;
+  const Traits given = *TraitsOf(of_request);
+  if (!IsOwn(given)) return;
   for (auto next = cohorts_.lower_bound(FirstAt(TimeOf(of_request)));
        next != cohorts_.end() && TimeOf(next->first) == TimeOf(of_request); ++next) {
     Cohort& cohort = next->second;
-    if (!IsOwn(cohort.traits) || cohort.waiting == 0) continue;
+    // Recovered cohorts of several namespaces can have one time.
+    if (!IsOwn(cohort.traits) || cohort.traits.space != given.space || cohort.waiting == 0)
+      continue;
     Teach(cohort, ReuseModel::AgeOf(IdleOf(next->first)), 0);
     change(cohort.traits);
+    ++version_;
     on_change_(next->first);
   }
 }
@@ -261,8 +267,8 @@ void History::Teach(Cohort& cohort, size_t age, uint32_t not_reused) {
     model_.Observe(cohort.traits, age, reused / joined, (reused + not_reused) / joined);
 }
 
-// The model hears of a bucket only when a cohort has outgrown it, even if the cohort came back
-// sooner. Otherwise it would learn of successes before it learned of failures.
+// Unless its traits change, a cohort reports on an age only when it has outgrown that age, even if
+// it came back sooner. Otherwise the model would learn of successes before it learned of failures.
 void History::Tick() {
   ++now_;
   ++version_;
@@ -273,8 +279,10 @@ void History::Tick() {
     for (auto next = cohorts_.lower_bound(FirstAt(time));
          next != cohorts_.end() && TimeOf(next->first) == time;) {
       Teach(next->second, age, next->second.waiting);
-      on_change_(next->first);
+      const CohortId id = next->first;
       next = next->second.waiting == 0 ? cohorts_.erase(next) : std::next(next);
+      ++version_;
+      on_change_(id);
     }
   }
 }
@@ -290,7 +298,7 @@ void History::ForgetOldest() {
 
 // A sweep starts when an eighth of the table is forgotten, so its cost for each key is constant.
 void History::MakeRoom(size_t keys) {
-  for (size_t left = FirstAt(2);
+  for (size_t left = kMostExpiredAtOnce;
        left > 0 && !cohorts_.empty() &&
        IdleOf(cohorts_.begin()->first) >= ReuseModel::StartOf(ReuseModel::kAges);
        --left)
@@ -309,26 +317,34 @@ uint64_t History::ReuseOf(SpaceId space, std::string_view key) const {
          uint64_t{position->near_end} << (kTimeShift - 1) | TimeOf(position->cohort) << kTimeShift;
 }
 
+// `stored` is the low bits of a row's time. Has no value if that time is not from this clock, as
+// when a disk first opens after requests have been served.
+std::optional<uint64_t> History::IdleSince(uint64_t stored) {
+  // Rows are saved more often than the clock, so a row may be ahead of it.
+  const uint64_t ahead = (stored - now_) % kTimesStored;
+  if (!has_served_ && (!std::exchange(clock_is_set_, true) || ahead < kFarthestAhead))
+    now_ += ahead;
+  const uint64_t idle = (now_ - stored) % kTimesStored;
+  if (!clock_is_set_ || idle >= ReuseModel::StartOf(ReuseModel::kAges)) return std::nullopt;
+  return idle;
+}
+
 void History::Recovered(SpaceId space, std::string_view key, std::string_view parent_key,
                         uint64_t reuse, Duration idle) {
   const uint64_t hash = HashOf(space, key);
   const std::optional<Position> before = Find(hash);
   if (before && has_served_) return;
-  uint64_t age = std::min<uint64_t>(idle / std::chrono::seconds(1), kTimesStored);
-  if (reuse != 0) {
-    // Rows are saved more often than the clock, so a row may be ahead of it.
-    const uint64_t ahead = ((reuse >> kTimeShift) - now_) % kTimesStored;
-    const bool is_ahead = ahead < kFarthestAhead;
-    if (!has_served_ && (!std::exchange(clock_is_set_, true) || is_ahead)) now_ += ahead;
-    age = is_ahead && has_served_ ? 0 : (now_ - (reuse >> kTimeShift)) % kTimesStored;
-  }
+  const std::optional<uint64_t> recorded =
+      reuse == 0 ? std::nullopt : IdleSince(reuse >> kTimeShift);
+  const uint64_t age =
+      recorded.value_or(std::min<uint64_t>(idle / std::chrono::seconds(1), kTimesStored));
   // Another group or shard of the position may have been used later.
   if (before && IdleOf(before->cohort) <= age) return;
   if (before) {
     --cohorts_.at(before->cohort).waiting;
     --waiting_;
   }
-  // What is stored is bounded by `most_keys_` too, so only a store that comes back needs room.
+  // At a start, what is stored matters more than the bound, which it can pass only slightly.
   if (has_served_) MakeRoom(1);
   ++version_;
   const std::optional<Position> parent = Find(space, parent_key);
@@ -350,10 +366,10 @@ std::string History::Learned() const {
 
 void History::Relearn(std::string_view learned) {
   uint64_t time = 0;
-  if (clock_is_set_ || has_served_ || !ConsumeBinary(learned, time) || !model_.Adopt(learned))
-    return;
-  clock_is_set_ = true;
+  if (!ConsumeBinary(learned, time) || !model_.Adopt(learned)) return;
   ++version_;
+  if (has_served_) return;
+  clock_is_set_ = true;
   // The rows keep only the time's low bits. Dropping the others keeps the ids from running out.
   now_ = std::max(
       now_, kOrigin + (time >= kOrigin + kTimesStored ? kTimesStored : 0) + time % kTimesStored);

@@ -32,10 +32,11 @@ class History {
   // The position's traits and the time of its last request, in one number; zero if it is unknown.
   uint64_t ReuseOf(SpaceId space, std::string_view key) const;
   // Notes a key that a store's index lists. `reuse` is what ReuseOf gave before the restart. If
-  // that is zero, each second of `idle` counts as one request.
+  // that is zero or from another clock, each second of `idle` counts as one request.
   void Recovered(SpaceId space, std::string_view key, std::string_view parent_key, uint64_t reuse,
                  Duration idle);
-  // The model and the clock. Relearn does nothing once the clock has been set or has moved.
+  // The model and the clock. Of several stores' states, Relearn keeps the most experienced. It
+  // moves the clock only before the first request.
   std::string Learned() const;
   void Relearn(std::string_view learned);
 
@@ -77,6 +78,7 @@ class History {
   std::optional<Position> Find(uint64_t hash) const;
   Chain ChainOf(const Prompt& prompt) const;
   uint64_t IdleOf(CohortId cohort) const;
+  std::optional<uint64_t> IdleSince(uint64_t stored);
 
   Traits TraitsOfRequest(const Chain& chain) const;
   Traits NextTurn(CohortId earlier, Traits traits) const;

@@ -233,7 +233,9 @@ bool ReuseModel::Adopt(std::string_view encoded) {
     return false;
   encoded.remove_prefix(kTag.size());
   uint64_t reuses = 0;
-  if (ConsumeBinary(encoded, reuses)) reuses_ = static_cast<double>(reuses);
+  if (!ConsumeBinary(encoded, reuses) || static_cast<double>(reuses) < std::floor(reuses_))
+    return false;
+  reuses_ = static_cast<double>(reuses);
   int16_t value = 0;
   uint8_t halvings = 0;
   for (size_t i = 0; ConsumeBinary(encoded, value) && ConsumeBinary(encoded, halvings); ++i) {

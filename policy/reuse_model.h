@@ -53,7 +53,8 @@ class ReuseModel {
   // How many it has observed, apart from those of shared positions.
   double reuses() const { return reuses_; }
 
-  // The weights, for Adopt in a later process. Adopt changes nothing if it returns false.
+  // The weights, for Adopt in a later process. Adopt returns false, and changes nothing, if it
+  // cannot decode them or this model has observed more reuses.
   std::string Encoded() const;
   bool Adopt(std::string_view encoded);
 

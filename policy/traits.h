@@ -45,8 +45,8 @@ struct Traits {
   uint8_t growth = 0;
   uint8_t length = 0;
   uint8_t answer = 0;  // The band of the tokens generated; zero until the worker reports them.
-  // The waits between turns, if `turn` is not zero: the age at which the latest one ended, and
-  // twice the moving average of those ages. ReuseModel defines an age.
+  // How long the conversation was idle before this turn, as one of ReuseModel's ages, and the
+  // moving average of that in half ages. Both are zero for a first turn.
   uint8_t last_gap = 0;
   uint8_t usual_gap = 0;
   Hint hint = Hint::kNone;

@@ -142,11 +142,16 @@ Holds::Staging Holds::StageNext(Hold& hold, CopySegments& batch) {
     return Staging::kRoundIsFull;
   if (hold.refusal) return settle_as(*hold.refusal);
   if (!MakeRoomForEntry()) return settle_as(Outcome::kNoRoom);
+  const bool stands_for_prefix = node.space->RuleOf(slot) != HitRule::kEverySegment;
   if (!ram_.Admits({.space = node.space->id(),
                     .key = node.key(),
                     .size = size,
-                    .stands_for_prefix = node.space->RuleOf(slot) != HitRule::kEverySegment}))
-    return settle_as(Outcome::kDeclined);
+                    .stands_for_prefix = stands_for_prefix})) {
+    if (!stands_for_prefix) return settle_as(Outcome::kDeclined);
+    // A refusal would end the publish, though the rest may be worth storing. So an unwanted window
+    // or snapshot is taken, in short rounds: those of one round then make room for the next.
+    if (hold.staged >= ram_.capacity() / 16) return Staging::kRoundIsFull;
+  }
 
   auto claim = ram_.Claim(size, RamSpace::Purpose::kPublish, hold.attempts);
   if (const auto* lack = std::get_if<RamSpace::Lack>(&claim)) {

@@ -12,7 +12,8 @@ bool RamSpace::Admits(const SegmentFacts& offered) {
   if (victim == nullptr || !victim->is<RamOnly>()) return true;
   const Judgement judgement =
       inventory_.policy().AdmitToRam(offered, victim->id(), ssd_.IsFree(offered.size));
-  context_.Log(judgement.yes ? Action::kAdmit : Action::kRefuse, Tier::kRam, offered, judgement);
+  if (judgement.yes || !offered.stands_for_prefix)  // Holds does not refuse the others.
+    context_.Log(judgement.yes ? Action::kAdmit : Action::kRefuse, Tier::kRam, offered, judgement);
   return judgement.yes;
 }
 

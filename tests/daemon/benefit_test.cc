@@ -95,6 +95,17 @@ TEST_CASE("the windows in the middle of prompts leave before those at their ends
   CHECK(hits == (kind == PolicyKind::kLru ? 0 : 100));
 }
 
+TEST_CASE("an unwanted window does not keep the rest of its prompt out of a full RAM") {
+  CoreRig rig(Benefit(32, 0), {Tokens(1), {{}, {HitRule::kTrailingWindow, 2}}});
+  for (int i = 0; i < 8; ++i) {
+    for (const uint32_t group : {0, 1}) rig.Publish(Stranger(i), {.group = group});
+  }
+  const std::string chain(8, 'a');
+  for (const uint32_t group : {0, 1})
+    CHECK(rig.Publish(chain, {.group = group}) == std::vector(8, Outcome::kStored));
+  CHECK(rig.Probe(chain).length == 8);
+}
+
 TEST_CASE("after a crash the most recently hit prompts stay though they were written first") {
   CoreRig rig(Benefit(4, 32));
   for (int i = 0; i < 16; ++i) Serve(rig, Stranger(i));

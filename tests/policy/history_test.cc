@@ -116,6 +116,10 @@ TEST_CASE_METHOD(HistoryRig, "a hint does not touch what other conversations sha
   CHECK(TraitsAt(14).hint == Hint::kEnded);
   CHECK(TraitsAt(13).hint == Hint::kNone);
   CHECK(TraitsAt(1).hint == Hint::kNone);
+  // A prompt that ends within the shared part says nothing of the last conversation that used it.
+  Request({1, 15});
+  Tell(1, Hint::kEnded);
+  CHECK(TraitsAt(15).hint == Hint::kNone);
 }
 
 TEST_CASE_METHOD(HistoryRig, "the model and each position's traits and age outlast a restart") {
@@ -137,6 +141,24 @@ TEST_CASE_METHOD(HistoryRig, "the model and each position's traits and age outla
     CHECK(restarted.TraitsAt(id) == TraitsAt(id));
     CHECK(restarted.Chance(id) == Approx(Chance(id)).margin(0.02));
   }
+}
+
+TEST_CASE_METHOD(HistoryRig, "a stale store or a late one costs neither the model nor the order") {
+  const std::string stale = history.Learned();
+  Run(25000, [](uint32_t id) { return id % 10 < 8; });
+  const bool is_late = GENERATE(false, true);
+  HistoryRig restarted;
+  if (is_late) restarted.Request({1 << 30});
+  restarted.history.Relearn(stale);
+  restarted.history.Relearn(history.Learned());
+  restarted.history.Relearn(stale);
+  CHECK(restarted.history.reuses() == Approx(history.reuses()).margin(1));
+  for (const uint32_t id : {next - 1, next - 9000, next - 100}) {
+    restarted.history.Recovered(restarted.space, KeyOf(id), "", history.ReuseOf(space, KeyOf(id)),
+                                std::chrono::seconds(next - id));
+  }
+  CHECK(restarted.At(next - 9000).cohort < restarted.At(next - 100).cohort);
+  CHECK(restarted.At(next - 100).cohort < restarted.At(next - 1).cohort);
 }
 
 TEST_CASE_METHOD(HistoryRig, "rows that another policy wrote keep the order of their last use") {

@@ -9,7 +9,7 @@
 
 namespace kvtier {
 
-// What a worker expects of a conversation. The policy learns how far each namespace's hints hold.
+// What a worker expects of a conversation. The policy learns how far to trust it.
 enum class Hint : uint8_t {
   kNone,
   kReturnsSoon,  // Such as an agent that waits for a tool.

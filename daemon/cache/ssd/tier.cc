@@ -41,10 +41,12 @@ void SsdTier::Offer(Segment& segment, Occasion occasion, std::optional<Bytes> en
 }
 
 void SsdTier::Queue(Segment& segment, bool demoting, std::optional<Bytes> enough) {
+  if (enough == Bytes(0)) return;
   absl::InlinedVector<Segment*, 4> upwards;
   for (Segment* next = &segment; next != nullptr; next = UnwrittenAncestorOf(*next))
     upwards.push_back(next);
-  // If the head cannot be written, the segment must learn so too, or it would be offered for ever.
+  // The head may have been declined because no store can take it. Queueing the whole prompt then
+  // gets `segment` declined too, which ends the caller's wait.
   if (upwards.back()->as<RamOnly>().verdict == WriteVerdict::kDeclined) enough.reset();
   Bytes queued;
   for (auto next = upwards.rbegin(); next != upwards.rend() && (!enough || queued < *enough);
@@ -60,7 +62,8 @@ bool SsdTier::Demote(Segment& segment) {
   const auto is_undecided = [&] {
     return segment.is<RamOnly>() && segment.as<RamOnly>().verdict != WriteVerdict::kDeclined;
   };
-  // What is being written already frees RAM too. With less under way, restores would wait for room.
+  // Only so much is queued at a time. Whichever prompts it belongs to, it can leave RAM once
+  // written.
   const Bytes window = context_.config.ram / 4;
   if (is_undecided()) Offer(segment, Occasion::kLeaving, window - std::min(unwritten(), window));
   if (segment.is<Queued>()) StoreOf(segment).writes.MarkDemoting(segment);

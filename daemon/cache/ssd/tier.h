@@ -22,8 +22,8 @@ class SsdTier {
   // With `enough`, queueing stops after that many bytes of the prompt's head. The rest of the
   // prompt stays in RAM, where it may be hit or grow cold without ever costing a write.
   void Offer(Segment& segment, Occasion occasion, std::optional<Bytes> enough = std::nullopt);
-  // Call this before evicting a segment's only copy from RAM. Returns true if the segment is on its
-  // way to the SSD, so that waiting saves it, and false if evicting it loses it.
+  // Call this before evicting a segment's only copy from RAM. Returns true if the policy wants the
+  // segment written, so that waiting for the running writes will save it or make room without it.
   bool Demote(Segment& segment);
   // Queues the RamOnly segments that have later segments of their prompt on the SSD. Losing one
   // would make those useless, so it cannot leave RAM until it is written.

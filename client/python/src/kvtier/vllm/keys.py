@@ -20,6 +20,7 @@ class RequestKeys:
         self._adapters = adapters
         self._media = media
         self._media_digests: dict[int, bytes] = {}
+        self.last_looked_up = b""
 
     def read_inputs(self) -> None:
         """Does the slow part of `first` in advance."""

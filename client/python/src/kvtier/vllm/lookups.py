@@ -73,6 +73,7 @@ class Lookups:
         have = min(have, len(keys))
         if not keys:
             return Answer(None, 0)
+        source.last_looked_up = keys[-1]
         lease = self._client.acquire(
             space,
             keys,

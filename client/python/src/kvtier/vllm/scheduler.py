@@ -209,9 +209,8 @@ class SchedulerSide:
     def finish(self, request: Request) -> None:
         """A lease that no load has taken over ends with its last reference, here."""
         state = self._requests.pop(request.request_id, None)
-        length = (request.num_prompt_tokens - 1) // self._geometry.tokens_per_segment
-        keys = state.keys.first(length) if state and not state.bypasses_cache else []
-        self._timings.note_end(request, self._space, keys[-1] if keys else b"", self._hint(request))
+        last_key = state.keys.last_looked_up if state else b""
+        self._timings.note_end(request, self._space, last_key, self._hint(request))
 
     def reset(self) -> None:
         """Moves to a private namespace: other engines' entries are not this one's to delete."""
@@ -234,7 +233,8 @@ class SchedulerSide:
         return self._requests[request.request_id]
 
     def _hint(self, request: Request) -> Hint:
-        name = str((request.kv_transfer_params or {}).get("kvtier_hint", "none")).upper()
+        given: object = request.kv_transfer_params  # Whatever the caller sent.
+        name = str(given.get("kvtier_hint", "none") if isinstance(given, dict) else "none").upper()
         if name not in Hint.__members__:
             self._faults.warn("a request's kvtier_hint is ignored", 'use "returns_soon" or "ended"')
         return Hint.__members__.get(name, Hint.NONE)

@@ -188,10 +188,16 @@ def test_prefill_and_first_token_times_are_reported(start_engine, daemon):
 
 
 @pytest.mark.parametrize(
-    ("given", "hint"), [("ended", Hint.ENDED), ("returns_soon", Hint.RETURNS_SOON), (7, Hint.NONE)]
+    ("given", "hint"),
+    [
+        ({"kvtier_hint": "ended"}, Hint.ENDED),
+        ({"kvtier_hint": "returns_soon"}, Hint.RETURNS_SOON),
+        ({"kvtier_hint": 7}, Hint.NONE),
+        ("ended", Hint.NONE),
+    ],
 )
 def test_a_report_names_its_prompt_and_passes_on_a_hint(start_engine, given, hint):
-    sampling = {"extra_args": {"kv_transfer_params": {"kvtier_hint": given}}}
+    sampling = {"extra_args": {"kv_transfer_params": given}}
     with mock.patch.object(Client, "report", autospec=True, side_effect=Client.report) as report:
         start_engine().run(PROMPT, sampling=sampling)
         eventually(lambda: report.called)

@@ -11,6 +11,7 @@ namespace {
 constexpr double kWritePrice = 0.15;
 // Until it has seen this many requests, the policy writes as eagerly as LRU does.
 constexpr uint64_t kRequestsToLearn = 256;
+constexpr double kLeastShareOfPrice = 1.0 / 32;  // It keeps prompts that never return off the SSD.
 constexpr double kReusesToLearn = 80;
 // A spare copy is never worth quite nothing, so that spares still leave in order of reuse.
 constexpr double kLeastShareSaved = 1e-6;
@@ -276,7 +277,7 @@ double BenefitPolicy::PriceOfWrite(double saving, bool ssd_is_free) const {
   if (ssd_is_free || promises_ == 0) return wear * budget_.Scarcity();
   const double afforded = std::min(squared_promises_ / promises_ / (1.5 * wear), 1.0) *
                           std::min(history_.reuses() / kReusesToLearn, 1.0);
-  return wear * (budget_.Scarcity() + afforded * afforded);
+  return wear * (budget_.Scarcity() + std::max(afforded * afforded, kLeastShareOfPrice));
 }
 
 // A write pays if the hit that it may bring is worth more than the rent for its stay and the wear.

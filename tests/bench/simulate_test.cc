@@ -25,7 +25,7 @@ TEST_CASE("benefit saves what lru does on every generator and far more among mix
   CHECK(lru.saved_prefill_seconds > 0);
   CHECK(benefit.saved_prefill_seconds >=
         (name == "mixed" ? 1.5 : 0.99) * lru.saved_prefill_seconds);
-  CHECK(benefit.ssd_written < lru.ssd_written);
+  CHECK(benefit.ssd_written < lru.ssd_written / (name == "one-shot" ? 4 : 1));
 }
 
 // Finding out that an SSD is useless moves a few segments, after which the two runs differ by

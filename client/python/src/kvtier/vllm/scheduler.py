@@ -233,8 +233,7 @@ class SchedulerSide:
         return self._requests[request.request_id]
 
     def _hint(self, request: Request) -> Hint:
-        given: object = request.kv_transfer_params  # Whatever the caller sent.
-        name = str(given.get("kvtier_hint", "none") if isinstance(given, dict) else "none").upper()
+        name = str((request.kv_transfer_params or {}).get("kvtier_hint", "none")).upper()
         if name not in Hint.__members__:
             self._faults.warn("a request's kvtier_hint is ignored", 'use "returns_soon" or "ended"')
         return Hint.__members__.get(name, Hint.NONE)

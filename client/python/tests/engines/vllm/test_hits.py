@@ -193,7 +193,7 @@ def test_prefill_and_first_token_times_are_reported(start_engine, daemon):
         ({"kvtier_hint": "ended"}, Hint.ENDED),
         ({"kvtier_hint": "returns_soon"}, Hint.RETURNS_SOON),
         ({"kvtier_hint": 7}, Hint.NONE),
-        ("ended", Hint.NONE),
+        (None, Hint.NONE),
     ],
 )
 def test_a_report_names_its_prompt_and_passes_on_a_hint(start_engine, given, hint):

@@ -22,6 +22,7 @@ class Ranking {
     uint32_t order = 0;  // Within the queue; the lowest is first.
     SegmentId id{};
 
+    // NOLINTNEXTLINE(modernize-use-nullptr): it mistakes the generated comparison with zero.
     auto operator<=>(const Member&) const = default;
   };
   struct Scored {

@@ -21,8 +21,6 @@ constexpr double kQueueMemorySeconds = 300;
 // In a hit's own restore times, so that one stall does not write the SSD off.
 constexpr double kLongestQueue = 8;
 constexpr double kRentSmoothing = 0.02;
-constexpr double kLeastMidwayUse = 1.0 / 256;
-constexpr double kMidwaySmoothing = 1.0 / 1024;
 constexpr std::chrono::seconds kScoreLifetime{1};
 
 constexpr size_t kFirstStore = kPoolCount + 1;  // Among the rankings.
@@ -83,12 +81,12 @@ void BenefitPolicy::Requested(const Prompt& prompt) {
 
 BenefitPolicy::Entry BenefitPolicy::EntryFor(const SegmentFacts& segment) const {
   const Position position = history_.Find(segment.space, segment.key).value_or(Position());
-  return {.cohort = position.cohort,
-          .depth = position.depth,
-          .stands_for_prefix = segment.stands_for_prefix,
-          .midway = segment.stands_for_prefix && position.near_end == 0,
-          .size_units = static_cast<uint32_t>(segment.size / kSizeUnit),
-          .space = segment.space};
+  return Entry{.cohort = position.cohort,
+               .depth = position.depth,
+               .stands_for_prefix = segment.stands_for_prefix,
+               .place = segment.stands_for_prefix ? position.place : Place::kEnd,
+               .size_units = static_cast<uint32_t>(segment.size / kSizeUnit),
+               .space = segment.space};
 }
 
 void BenefitPolicy::Add(const SegmentFacts& segment) {
@@ -107,24 +105,20 @@ void BenefitPolicy::Recover(const SegmentFacts& segment, std::string_view parent
 
 void BenefitPolicy::Use(std::span<const SegmentFacts> chain) {
   for (const SegmentFacts& segment : chain) {
-    if (!Renew(segment)) continue;
-    // This hit was worth its whole prefix, not just its own position.
-    const double worth =
-        (entries_[Index(segment.id)].depth + 1.0) / costs_.facts(segment.space).window;
-    midway_use_ += (std::max(worth, 1.0) - midway_use_) * kMidwaySmoothing;
+    const double positions = entries_[Index(segment.id)].depth + 1.0;
+    Renew(segment, std::max(positions / costs_.facts(segment.space).window, 1.0));
   }
 }
 
 void BenefitPolicy::Pass(std::span<const SegmentFacts> unused) {
-  for (const SegmentFacts& segment : unused) {
-    if (Renew(segment)) midway_use_ += (kLeastMidwayUse - midway_use_) * kMidwaySmoothing;
-  }
+  for (const SegmentFacts& segment : unused) Renew(segment, 0);
 }
 
-bool BenefitPolicy::Renew(const SegmentFacts& segment) {
+void BenefitPolicy::Renew(const SegmentFacts& segment, double saved) {
   const Entry was = entries_[Index(segment.id)];
   const Entry entry = EntryFor(segment);
-  if (entry.cohort <= was.cohort) return false;
+  if (entry.cohort <= was.cohort) return;
+  resume_rates_.Observe(was.place, saved);
   for (size_t pool = 0; pool < kPoolCount; ++pool) {
     if ((was.pools >> pool & 1) != 0) Leave(static_cast<Pool>(pool), segment.id);
   }
@@ -135,7 +129,6 @@ bool BenefitPolicy::Renew(const SegmentFacts& segment) {
     Enter(static_cast<Pool>(pool), segment.id,
           on_ssd ? std::optional<StoreId>(was.store) : std::nullopt);
   }
-  return was.midway;
 }
 
 Ranking& BenefitPolicy::RankingOf(const Entry& entry, Pool pool) {
@@ -180,7 +173,7 @@ std::optional<SegmentId> BenefitPolicy::SpareVictim() {
 // Within a cohort the deepest goes first, so every tier keeps a chain's head longest.
 Ranking::Member BenefitPolicy::MemberOf(const Entry& entry, SegmentId segment) {
   return {uint64_t{entry.cohort} << kQueueBits | SizeBand(entry.size().count()) << 2 |
-              (entry.stands_for_prefix ? 2 : 0) | (entry.midway ? 0 : 1),
+              (entry.stands_for_prefix ? 1 + Index(entry.place) : 0),
           ~static_cast<uint32_t>(entry.depth), segment};
 }
 
@@ -206,7 +199,7 @@ BenefitPolicy::Stakes BenefitPolicy::StakesOf(const Entry& entry, Pool pool) con
   const uint64_t positions = entry.depth + 1;
   const double prefill =
       costs_.Prefill(entry.space).SecondsFor(Tokens(0), space.tokens_per_segment * positions) /
-      static_cast<double>(space.slots * (entry.stands_for_prefix && !entry.midway
+      static_cast<double>(space.slots * (entry.stands_for_prefix && entry.place != Place::kMidway
                                              ? std::min<uint64_t>(space.window, positions)
                                              : positions));
   const auto from = [&](Tier tier) { return costs_.speeds[tier].SecondsFor({1, entry.size()}); };
@@ -237,8 +230,7 @@ double BenefitPolicy::SavingPerByte(const Entry& entry, Pool pool) const {
   const double for_depth =
       PrefillCurve::Typical(1).SecondsFor(Tokens(0), each * (entry.depth + 1)) /
       static_cast<double>((each * (entry.depth + 1)).count());
-  return std::max(stakes.saved(), kLeastShareSaved * stakes.prefill) *
-         (entry.midway ? midway_use_ : 1) /
+  return std::max(stakes.saved(), kLeastShareSaved * stakes.prefill) * resume_rates_[entry.place] /
          (std::sqrt(for_depth) * Unit() * static_cast<double>(entry.size().count()));
 }
 

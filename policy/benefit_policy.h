@@ -6,6 +6,7 @@
 #include "policy/history.h"
 #include "policy/policy.h"
 #include "policy/ranking.h"
+#include "policy/resume_rates.h"
 #include "policy/write_budget.h"
 
 namespace kvtier {
@@ -49,8 +50,11 @@ class BenefitPolicy final : public Policy {
   uint64_t ReuseOf(const SegmentFacts& segment) const override {
     return history_.ReuseOf(segment.space, segment.key);
   }
-  std::string Learned() const override { return history_.Learned(); }
-  void Relearn(std::string_view learned) override { history_.Relearn(learned); }
+  std::string Learned() const override { return resume_rates_.Encoded() + history_.Learned(); }
+  void Relearn(std::string_view learned) override {
+    resume_rates_.Adopt(learned);
+    history_.Relearn(learned);
+  }
   size_t remembered() const override { return history_.size(); }
 
  private:
@@ -62,8 +66,7 @@ class BenefitPolicy final : public Policy {
     CohortId cohort : 40 = 0;
     uint64_t depth : 20 = 0;
     bool stands_for_prefix : 1 = false;
-    // A window or snapshot in the middle of a prompt, which only a new branch from there can use.
-    bool midway : 1 = false;
+    Place place : 2 = Place::kEnd;  // Always kEnd for full attention, which every hit needs.
     uint32_t size_units : 24 = 0;
     StoreId store : 8 = 0;
     SpaceId space{};
@@ -82,8 +85,8 @@ class BenefitPolicy final : public Policy {
   };
 
   Entry EntryFor(const SegmentFacts& segment) const;
-  // Follows the segment's position to its latest cohort. True if it was midway in an earlier one.
-  bool Renew(const SegmentFacts& segment);
+  // Follows the segment's position to its latest cohort. `saved` is as for ResumeRates::Observe.
+  void Renew(const SegmentFacts& segment, double saved);
   void AddRanking(Pool pool);
   Ranking& RankingOf(const Entry& entry, Pool pool);
   static Ranking::Member MemberOf(const Entry& entry, SegmentId segment);
@@ -110,8 +113,7 @@ class BenefitPolicy final : public Policy {
   std::deque<Ranking> pools_;
   std::optional<Time> now_;
   Time scores_expire_;
-  // What a midway segment saves a request through it, as a share of what a full-attention one does.
-  double midway_use_ = 1.0 / 32;
+  ResumeRates resume_rates_;
   // What the segments that have left RAM lately were expected to save if written: the sum, and that
   // of the squares.
   double promises_ = 0;

@@ -23,8 +23,9 @@ constexpr uint64_t kRanksApart = 16;
 // end of a system prompt or a document, and what follows it starts anew.
 constexpr uint64_t kChildrenOfCommonPrefix = 3;
 
-// ReuseOf's number, from its lowest bits: the traits, the children, `near_end`, and the time.
-constexpr unsigned kTimeShift = Traits::kPackedBits + 3;
+// ReuseOf's number, from its lowest bits: the traits, the children, the place, and the time.
+constexpr unsigned kPlaceShift = Traits::kPackedBits + 2;
+constexpr unsigned kTimeShift = kPlaceShift + 2;
 constexpr uint64_t kTimesStored = uint64_t{1} << (64 - kTimeShift);
 constexpr uint64_t kFarthestAhead = 1 << 15;
 
@@ -183,12 +184,17 @@ void History::Store(const Chain& chain, CohortId of_new, bool offered) {
         --cohorts_.at(position.cohort).waiting;
         --waiting_;
       }
-      position = {.cohort = of_new, .children = i + 1 < count ? 1U : 0U};
+      position = Position{.cohort = of_new, .children = i + 1 < count ? 1U : 0U};
     }
     position.depth = std::min<size_t>(offset + i, kDeepest);
     position.offered |= offered ? 1 : 0;
     if (position.children > 1) nearest_end = i;
-    if (!is_known || !offered) position.near_end = nearest_end - i < window ? 1 : 0;
+    if (is_known && offered) continue;
+    if (nearest_end - i < window) {
+      position.place = Place::kEnd;
+    } else if (position.place == Place::kEnd) {
+      position.place = Place::kFormerEnd;
+    }
   }
 }
 
@@ -314,7 +320,7 @@ uint64_t History::ReuseOf(SpaceId space, std::string_view key) const {
   if (!position) return 0;
   return TraitsOf(position->cohort)->Packed() |
          uint64_t{position->children} << Traits::kPackedBits |
-         uint64_t{position->near_end} << (kTimeShift - 1) | TimeOf(position->cohort) << kTimeShift;
+         Index(position->place) << kPlaceShift | TimeOf(position->cohort) << kTimeShift;
 }
 
 // `stored` is the low bits of a row's time. Has no value if that time is not from this clock, as
@@ -351,11 +357,13 @@ void History::Recovered(SpaceId space, std::string_view key, std::string_view pa
   const CohortId cohort =
       Open(std::max(now_ - age, TimeOf(first_)), Traits::Unpacked(reuse, costs_.facts(space).hash));
   Join(cohort, 1);
-  positions_[hash] = {.cohort = cohort,
-                      .depth = parent ? std::min<uint32_t>(parent->depth + 1, kDeepest) : 0U,
-                      .children = reuse >> Traits::kPackedBits & 3,
-                      .offered = 1,
-                      .near_end = reuse == 0 ? 1 : reuse >> (kTimeShift - 1) & 1};
+  positions_[hash] = Position{
+      .cohort = cohort,
+      .depth = parent ? std::min<uint32_t>(parent->depth + 1, kDeepest) : 0U,
+      .children = reuse >> Traits::kPackedBits & 3,
+      .offered = 1,
+      .place = reuse == 0 ? Place::kEnd
+                          : std::min(static_cast<Place>(reuse >> kPlaceShift & 3), Place::kEnd)};
 }
 
 std::string History::Learned() const {

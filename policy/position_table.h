@@ -11,16 +11,23 @@ namespace kvtier {
 // Names the positions of one request that have the same traits. A later cohort has a higher id.
 using CohortId = uint64_t;
 
+// Where a position lies in the prompts that have included it. This says how likely a hit is to need
+// its sliding window or snapshot.
+enum class Place : uint8_t {
+  kMidway,
+  kFormerEnd,  // It was at an end, but the latest prompt went on beyond it.
+  kEnd,        // Within a window of the latest prompt's end, or of a position where prompts part.
+};
+
 // What is remembered of one position of a prompt.
 struct Position {
-  CohortId cohort : 40 = 0;
+  CohortId cohort : 39 = 0;
   uint64_t depth : 20 = 0;    // Positions before it in the prompt.
   uint64_t children : 2 = 0;  // Different positions that have followed it, up to three.
   uint64_t offered : 1 = 0;   // Whether a publish has included it.
-  // Whether a hit is likely to need its window or snapshot: it is near the end of its prompt, or
-  // just before a place where prompts part.
-  uint64_t near_end : 1 = 0;
+  Place place : 2 = Place::kMidway;
 };
+static_assert(sizeof(Position) == 8);
 
 // Positions by the hash of their key. The table is made of many small maps, so that neither growing
 // nor sweeping takes long.

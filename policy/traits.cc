@@ -22,7 +22,7 @@ uint64_t Traits::Packed() const {
   put(length, 5);
   put(growth, 5);
   put(turn, 6);
-  put(Index(link), 4);
+  put(Index(link), 3);
   put(Index(role), 2);
   return packed;
 }
@@ -34,7 +34,7 @@ Traits Traits::Unpacked(uint64_t packed, uint8_t space) {
     return value;
   };
   return {.role = static_cast<Role>(take(2)),
-          .link = std::min(static_cast<Link>(take(4)), Link::kCommonPrefix),
+          .link = std::min(static_cast<Link>(take(3)), Link::kCommonPrefix),
           .turn = take(6),
           .growth = take(5),
           .length = take(5),

@@ -26,7 +26,7 @@ enum class Link : uint8_t {
 };
 
 struct Traits {
-  static constexpr unsigned kPackedBits = 40;
+  static constexpr unsigned kPackedBits = 39;
   static constexpr unsigned kMostTurns = 63;
 
   // Two bands for each doubling, from 1 for one token up to 31.

@@ -1,4 +1,6 @@
 // The core under the benefit policy.
+#include <random>
+
 #include "tests/support/checks.h"
 #include "tests/support/core_rig.h"
 
@@ -93,6 +95,45 @@ TEST_CASE("the windows in the middle of prompts leave before those at their ends
     }
   }
   CHECK(hits == (kind == PolicyKind::kLru ? 0 : 100));
+}
+
+// The positions that a recurrent model computes in the 60 requests after a crash. A request adds
+// one position to its conversation's latest prompt or, with `branches`, to any earlier one.
+size_t PositionsComputed(PolicyKind kind, unsigned seed, bool branches) {
+  constexpr uint32_t kDocument = 8;
+  CacheConfig config = Benefit(43, 300);
+  config.policy = {.kind = kind, .fixed_costs = true};
+  CoreRig rig(config, {Tokens(256), {{}, {HitRule::kSnapshot}}});
+  rig.state_pages = 6;
+  std::minstd_rand random(seed);
+  std::vector<std::string> prompts;
+  size_t computed = 0;
+  for (int request = 0; request < 120; ++request) {
+    if (request == 60) rig.Crash();
+    const bool is_new = prompts.empty() || random() % 7 == 0;
+    std::string prompt = is_new ? Stranger(request, kDocument) : prompts[random() % prompts.size()];
+    for (const std::string& other : prompts) {
+      if (!branches && other[0] == prompt[0]) prompt = other;
+    }
+    prompt = prompt.substr(0, 2 * kDocument - 1) + static_cast<char>('0' + request);
+    prompts.push_back(prompt);
+    const uint32_t hit = rig.Restore(prompt).valid_length;
+    computed += request < 60 ? 0 : prompt.size() - hit;
+    rig.Publish(prompt, {.from = hit});
+    rig.Publish(prompt, {.from = std::max(hit, kDocument - 1), .group = 1});
+  }
+  return computed;
+}
+
+TEST_CASE("the snapshots of earlier turns stay for agents that branch and leave for chats") {
+  const bool branches = GENERATE(true, false);
+  size_t lru = 0;
+  size_t benefit = 0;
+  for (unsigned seed = 1; seed <= 12; ++seed) {
+    lru += PositionsComputed(PolicyKind::kLru, seed, branches);
+    benefit += PositionsComputed(PolicyKind::kBenefit, seed, branches);
+  }
+  CHECK(benefit < lru);
 }
 
 TEST_CASE("an unwanted window does not keep the rest of its prompt out of a full RAM") {

@@ -162,7 +162,7 @@ void CoreRig::Wait(Duration time) {
 }
 
 std::vector<CoreRig::Page> CoreRig::Content(const std::string& key, uint32_t slot) const {
-  std::vector<Page> content(pages_of(PrefixOf(key)));
+  std::vector<Page> content(pages_of(PrefixOf(key)) * (slot > 0 ? state_pages : 1));
   for (size_t page = 0; page < content.size(); ++page)
     content[page] = std::hash<std::string>()(key) + (slot << 16) + page;
   return content;
@@ -180,8 +180,9 @@ CoreRig::Call CoreRig::CallFor(const std::string& chain, Part part) const {
   Call call{.chain = chain, .shard = part.shard, .pool = part.site.pool};
   for (uint32_t position = part.from; position < std::min<size_t>(part.to, chain.size());
        ++position) {
-    call.segments.push_back(
-        {position, part.group, kPageSize * pages_of(chain.substr(0, position + 1)) - Bytes(1)});
+    const uint64_t pages =
+        pages_of(chain.substr(0, position + 1)) * (part.group > 0 ? state_pages : 1);
+    call.segments.push_back({position, part.group, kPageSize * pages - Bytes(1)});
   }
   return call;
 }

@@ -4,6 +4,7 @@
 // The arena is not registered as a fixed buffer: that would count against the user's lock limit.
 #include <liburing.h>
 #include <poll.h>
+#include <sched.h>
 #include <sys/eventfd.h>
 
 #include <thread>
@@ -58,6 +59,7 @@ class UringBackend final : public IoBackend {
   void Run() {
     NameThisThread("kvtier-io");
     WatchWakeUps();
+    ConfineKernelWorkers();
     while (PrepareCalls()) {
       const int result = io_uring_submit_and_wait(&ring_, 1);
       KVTIER_INVARIANT(result >= 0 || result == -EINTR || result == -EAGAIN || result == -EBUSY);
@@ -67,6 +69,14 @@ class UringBackend final : public IoBackend {
       io_uring_submit(&ring_);
       for (auto& task : std::exchange(after_starts_, {})) task();
     }
+  }
+
+  // The kernel's threads for calls that must wait would otherwise ignore `taskset` and systemd's
+  // CPUAffinity, and run on the engine's cores. Their pool exists once this thread has submitted.
+  void ConfineKernelWorkers() {
+    io_uring_submit(&ring_);
+    if (cpu_set_t cpus; sched_getaffinity(0, sizeof cpus, &cpus) == 0)
+      io_uring_register_iowq_aff(&ring_, sizeof cpus, &cpus);
   }
 
   void WatchWakeUps() {

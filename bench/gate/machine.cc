@@ -4,8 +4,13 @@
 #include <sys/utsname.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
+#include <cstring>
 #include <fstream>
+#include <map>
+#include <sstream>
+#include <vector>
 
 #include "base/errors.h"
 #include "base/size_text.h"
@@ -20,6 +25,31 @@ cpu_set_t AllowedCpus() {
   return cpus;
 }
 
+// The `allowed` CPUs, starting with the one that has served the fewest interrupts of devices. Among
+// equals, the highest number is first.
+std::vector<int> QuietestFirst(const cpu_set_t& allowed) {
+  std::ifstream file("/proc/interrupts");
+  std::string line;
+  std::getline(file, line);
+  std::vector<int> columns;
+  std::istringstream names(line);
+  for (std::string name; names >> name;) columns.push_back(std::stoi(name.substr(strlen("CPU"))));
+  std::map<int, uint64_t> interrupts;
+  while (std::getline(file, line)) {
+    std::istringstream fields(line);
+    // A device's line starts with a number, and the kernel's own lines with a name.
+    uint64_t count = 0;
+    if (char colon = 0; !(fields >> count >> colon)) continue;
+    for (const int cpu : columns) interrupts[cpu] += fields >> count ? count : 0;
+  }
+  std::vector<int> cpus;
+  for (int cpu = CPU_SETSIZE; cpu-- > 0;) {
+    if (CPU_ISSET(cpu, &allowed)) cpus.push_back(cpu);
+  }
+  std::ranges::stable_sort(cpus, {}, [&](int cpu) { return interrupts[cpu]; });
+  return cpus;
+}
+
 }  // namespace
 
 CpuSplit CpuSplit::Of(uint64_t engine_cpus) {
@@ -27,8 +57,8 @@ CpuSplit CpuSplit::Of(uint64_t engine_cpus) {
   if (engine_cpus == 0 || engine_cpus >= static_cast<uint64_t>(CPU_COUNT(&split.rest)))
     return split;
   CPU_ZERO(&split.engine);
-  for (int cpu = CPU_SETSIZE - 1; split.engine_cpus < engine_cpus; --cpu) {
-    if (!CPU_ISSET(cpu, &split.rest)) continue;
+  for (const int cpu : QuietestFirst(split.rest)) {
+    if (split.engine_cpus == engine_cpus) break;
     CPU_CLR(cpu, &split.rest);
     CPU_SET(cpu, &split.engine);
     ++split.engine_cpus;

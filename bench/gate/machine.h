@@ -12,6 +12,8 @@ namespace kvtier::bench::gate {
 
 // A real engine computes on a GPU, which the daemon's threads cannot take from it. To model that on
 // CPUs, the engine gets some of this process's CPUs for itself, and all else runs on the rest.
+// A GPU takes no interrupts from the disk either, so the engine gets the CPUs that serve the
+// fewest.
 struct CpuSplit {
   // Both get every CPU if `engine_cpus` is zero, or would leave none.
   static CpuSplit Of(uint64_t engine_cpus);

@@ -34,7 +34,7 @@ Duration ModelledTiers::TimeFor(Bytes size, Bytes DeviceSpeeds::*speed, Duration
 }
 
 void ModelledTiers::ExecuteOrders() {
-  for (bool notified = true; notified;) {
+  for (bool notified = true; notified || cache_.has_backlog();) {
     notified = false;
     for (const daemon::Order& order : cache_.TakeOrders()) {
       notified = notified || std::holds_alternative<daemon::Notice>(order);

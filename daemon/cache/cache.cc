@@ -63,11 +63,27 @@ struct Cache::Parts {
     EndLease(lease);
   }
 
+  void EndSomeOrphans() {
+    constexpr size_t kSegmentsInAStep = 128;
+    for (size_t segments = 0; segments < kSegmentsInAStep && !orphans.empty(); orphans.pop_back()) {
+      const std::shared_ptr<Lease> lease = leases.Find(orphans.back());
+      if (!lease) continue;  // It has expired meanwhile.
+      segments += lease->segments.size();
+      EndLease(orphans.back());
+    }
+  }
+
+  // A look passes every lease and hold, so a worker gets at most one in each short period.
   void EndIdleClaims() {
     const auto starved = ram.TakeStarved();
     const Time now = context.now;
-    if (!starved || (!starved->is_news && now < next_look_at_claims)) return;
-    next_look_at_claims = now + kIdleClaimTime / 8;
+    if (!starved) return;
+    if (now >= next_look_at_claims) {
+      next_look_at_claims = now + kIdleClaimTime / 8;
+      looked_for.clear();
+    }
+    if (!looked_for.insert(starved->worker).second) return;
+    loads.KeepWaitingLeasesActive();
     std::vector<IdleClaim> claims;
     leases.ListIdle(starved->worker, now - kIdleClaimTime, claims);
     holds.ListIdle(starved->worker, now - kIdleClaimTime, claims);
@@ -112,6 +128,8 @@ struct Cache::Parts {
   StoreSet serving = ssd.serving();
   Time policy_clock;
   Time next_look_at_claims;
+  absl::btree_set<WorkerId> looked_for;
+  std::vector<LeaseId> orphans;  // The leases of workers that have gone.
 };
 
 Cache::Cache(const CacheConfig& config) : parts_(std::make_unique<Parts>(config)) {}
@@ -159,6 +177,8 @@ std::vector<Order> Cache::TakeOrders() {
   std::vector<Order>& orders = parts_->context.orders;
   SsdTier& ssd = parts_->ssd;
   parts_->NoteServingStores();
+  parts_->EndSomeOrphans();
+  ssd.usage().Step();
   ssd.PumpResizes([this](StoreId store) { return parts_->sweeper.ShrinkSsd(store); });
   ssd.PumpWrites();
   // Each can unblock another: a skipped write frees a victim, and a finished hold its chain.
@@ -173,6 +193,14 @@ std::vector<Order> Cache::TakeOrders() {
   }
   return std::exchange(orders, {});
 }
+
+bool Cache::has_backlog() const {
+  return !parts_->orphans.empty() || is_saving_uses() || parts_->ssd.is_evicting();
+}
+
+void Cache::BeginSavingUses() { parts_->ssd.usage().Begin(); }
+
+bool Cache::is_saving_uses() const { return parts_->ssd.usage().is_saving(); }
 
 void Cache::Complete(const OrderDone& done) {
   Parts& parts = *parts_;
@@ -205,7 +233,8 @@ void Cache::CloseNamespace(WorkerId worker, const Digest& space) {
 void Cache::DetachWorker(WorkerId worker) {
   parts_->loads.CancelAllOf(worker);
   parts_->holds.CancelAllOf(worker);
-  for (const LeaseId lease : parts_->leases.ForgetWorker(worker)) parts_->EndLease(lease);
+  for (const LeaseId lease : parts_->leases.ForgetWorker(worker)) parts_->orphans.push_back(lease);
+  parts_->EndSomeOrphans();
   parts_->spaces.ForgetWorker(worker);
 }
 

@@ -40,12 +40,15 @@ class Cache {
   void SetPolicyClock(Time now);
   // Lets waiting work go on. Call it after every other call, or group of calls.
   std::vector<Order> TakeOrders();
+  // Long jobs, such as shrinking a store, advance by one short step in each TakeOrders. While this
+  // is true, call it again without waiting for anything else.
+  bool has_backlog() const;
   // Reports the result of an order.
   void Complete(const OrderDone& done);
 
   absl::Status OpenNamespace(WorkerId worker, NamespaceRecord record);
   void CloseNamespace(WorkerId worker, const Digest& space);
-  // Ends the worker's leases, and cancels its transfers.
+  // Cancels the worker's transfers, and leaves its leases to the backlog.
   void DetachWorker(WorkerId worker);
 
   absl::StatusOr<Hit> Probe(WorkerId worker, const ChainRef& chain, uint32_t have,
@@ -64,6 +67,9 @@ class Cache {
   absl::Status StartLoad(const LoadCall& call);
   absl::Status StartView(const ViewCall& call);
   absl::Status StartPublish(const PublishCall& call);
+  // Saves the segments' last uses as a backlog, so that a flush that follows has few left to save.
+  void BeginSavingUses();
+  bool is_saving_uses() const;
   // Unless `queued_only`, segments that the policy has kept off the SSD so far are offered again.
   void StartFlush(TransferId flush, bool queued_only = false);
 

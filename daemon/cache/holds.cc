@@ -78,7 +78,7 @@ absl::Status Holds::Begin(const PublishCall& call, Namespace& space) {
   return absl::OkStatus();
 }
 
-bool Holds::Advance(Hold& hold) {
+void Holds::Advance(Hold& hold) {
   short_of_ram_.erase(hold.id);
   hold.last_active = context_.now;
   Staging last = Staging::kDone;
@@ -94,18 +94,16 @@ bool Holds::Advance(Hold& hold) {
     hold.batches.emplace(batch.batch, hold.copying - before);
     context_.orders.emplace_back(std::move(batch));
   }
-  if (!hold.batches.empty() || hold.step == Step::kAwaitingConfirmation) return false;
+  if (!hold.batches.empty() || hold.step == Step::kAwaitingConfirmation) return;
 
   if (hold.step == Step::kStaging && hold.staged > Bytes(0)) {
     hold.step = Step::kAwaitingConfirmation;
     context_.Notify(hold.id, PublishStaged{hold.next == hold.items.size()});
-  } else if (last == Staging::kShortOfRam || last == Staging::kAwaitsWrite) {
+  } else if (last == Staging::kShortOfRam) {
     short_of_ram_.insert(hold.id);
-    return last == Staging::kAwaitsWrite;
   } else {
     Finish(hold);
   }
-  return false;
 }
 
 // If the index gives a segment another size than the worker does, its row is damaged and is
@@ -155,7 +153,6 @@ Holds::Staging Holds::StageNext(Hold& hold, CopySegments& batch) {
 
   auto claim = ram_.Claim(size, RamSpace::Purpose::kPublish, hold.attempts);
   if (const auto* lack = std::get_if<RamSpace::Lack>(&claim)) {
-    if (*lack == RamSpace::Lack::kForWrite) return Staging::kAwaitsWrite;
     return *lack == RamSpace::Lack::kForNow ? Staging::kShortOfRam : settle_as(Outcome::kNoRoom);
   }
   const ExtentList& extents = std::get<ExtentList>(claim);
@@ -316,13 +313,13 @@ void Holds::ListIdle(WorkerId except, Time before, std::vector<IdleClaim>& claim
   }
 }
 
+// This runs after every call, a warm hit's too. So it stops at the first hold that still lacks RAM,
+// since those behind it wait for the same transfers to end.
 void Holds::Retry() {
-  // All behind one that waits for a write would wait for the same write. They are not asked, since
-  // this runs after every call, a warm hit's too.
-  for (auto next = short_of_ram_.begin(); next != short_of_ram_.end();) {
-    const TransferId id = *next;
-    if (Advance(holds_.at(id))) return;
-    next = short_of_ram_.upper_bound(id);
+  while (!short_of_ram_.empty()) {
+    const TransferId oldest = *short_of_ram_.begin();
+    Advance(holds_.at(oldest));
+    if (short_of_ram_.contains(oldest)) return;
   }
 }
 

@@ -67,11 +67,10 @@ class Holds {
     absl::btree_map<size_t, ExtentList> refills;
   };
 
-  enum class Staging { kDone, kRoundIsFull, kShortOfRam, kAwaitsWrite };
+  enum class Staging { kDone, kRoundIsFull, kShortOfRam };
 
   absl::Status CheckItems(const PublishCall& call, const std::vector<TransferItem>& items) const;
-  // Returns whether the hold now waits for a write to the SSD.
-  bool Advance(Hold& hold);
+  void Advance(Hold& hold);
   Staging StageNext(Hold& hold, CopySegments& batch);
   Segment* StoredCopy(const Hold& hold, const TransferItem& item);
   // Evicts until there are fewer entries than the cap; false if too many are in use.

@@ -136,7 +136,7 @@ void Loads::Begin(Load load) {
 }
 
 void Loads::Advance(Load& load) {
-  short_of_ram_.erase(load.id);
+  short_of_ram_.erase({load.queue, load.id});
   if (load.is_open) return;
   load.lease->last_active = context_.now;
   for (bool moved = true; moved;) {
@@ -144,7 +144,7 @@ void Loads::Advance(Load& load) {
     moved = Deliver(load) || moved;
   }
   if (load.delivered < load.end || !load.batches.empty()) return;
-  short_of_ram_.erase(load.id);
+  short_of_ram_.erase({load.queue, load.id});
   if (load.is_view) return OpenView(load);
   const LoadFinished result = Conclude(load);
   // A worker that stages its transfers loads a lease in several parts.
@@ -184,7 +184,9 @@ bool Loads::Fetch(Load& load) {
       if (drained && (has_some || *lack == RamSpace::Lack::kForGood)) {
         CutShort(load, load.fetched, has_some ? Shortfall::kNone : Shortfall::kNoRoom);
       } else {
-        short_of_ram_.insert(load.id);
+        short_of_ram_.erase({load.queue, load.id});
+        load.queue = reads_.StoreIsBusy(segment) ? Queue(segment.ssd().store) : std::nullopt;
+        short_of_ram_.emplace(load.queue, load.id);
       }
       break;
     }
@@ -316,7 +318,7 @@ void Loads::Remove(Load& load) {
   const TransferId id = load.id;
   views_.erase({load.lease_id, id});
   if (load.is_view && --views_by_worker_[load.worker] == 0) views_by_worker_.erase(load.worker);
-  short_of_ram_.erase(id);
+  short_of_ram_.erase({load.queue, id});
   loads_.erase(id);
 }
 
@@ -432,8 +434,19 @@ void Loads::CancelAllOf(WorkerId worker) {
   }
 }
 
+// This runs after every call. If a queue's first load has to wait for running transfers, then so do
+// those behind it, and they are not asked.
 void Loads::Retry() {
-  for (const TransferId id : std::exchange(short_of_ram_, {})) Advance(loads_.at(id));
+  for (auto next = short_of_ram_.begin(); next != short_of_ram_.end();) {
+    const auto [queue, id] = *next;
+    Advance(loads_.at(id));
+    const bool blocks = short_of_ram_.contains({queue, id}) && (queue || ram_.expects_completion());
+    next = short_of_ram_.upper_bound({queue, blocks ? TransferId{UINT64_MAX} : id});
+  }
+}
+
+void Loads::KeepWaitingLeasesActive() {
+  for (const auto& [queue, id] : short_of_ram_) loads_.at(id).lease->last_active = context_.now;
 }
 
 }  // namespace kvtier::daemon

@@ -39,13 +39,18 @@ class Loads {
   size_t CloseViews(LeaseId lease, std::optional<WorkerId> worker);
   void CancelAllOf(WorkerId worker);
 
-  // Gives the loads that wait for RAM another try.
+  // Gives the loads that wait for RAM another try, oldest first.
   void Retry();
+  // Call it before looking for idle leases. A lease is not idle while its load waits for RAM.
+  void KeepWaitingLeasesActive();
 
   size_t short_of_ram() const { return short_of_ram_.size(); }
   size_t size() const { return loads_.size(); }
 
  private:
+  // A load waits for its store's share of RAM or, with no value, for any room in RAM.
+  using Queue = std::optional<StoreId>;
+
   // The items before `fetched` have been locked. Of those, the ones before `delivered` have been
   // handed to a copy, which unlocks them, or to the view.
   struct Load {
@@ -70,6 +75,7 @@ class Loads {
     Bytes window;
     Bytes copying;
     absl::btree_map<size_t, size_t> batches;  // From a running batch's first item to its end.
+    Queue queue;
     RamSpace::Attempts attempts;
     Timings timings;
   };
@@ -102,7 +108,7 @@ class Loads {
   std::map<TransferId, Load> loads_;
   absl::btree_set<std::pair<LeaseId, TransferId>> views_;
   absl::flat_hash_map<WorkerId, size_t> views_by_worker_;
-  absl::btree_set<TransferId> short_of_ram_;
+  absl::btree_set<std::pair<Queue, TransferId>> short_of_ram_;
 };
 
 }  // namespace kvtier::daemon

@@ -47,7 +47,7 @@ std::variant<ExtentList, RamSpace::Lack> RamSpace::Claim(Bytes size, Purpose pur
                .yes);
       if (waits && ssd_.Demote(*victim)) {
         attempts.waiting_for_write_since = since;
-        return Lack::kForWrite;
+        return Lack::kForNow;
       }
     }
     Evict(*victim, victim->on_ssd() ? Tally::kDemotedCapacity : Tally::kEvictedCapacity);
@@ -74,9 +74,7 @@ RamSpace::Lack RamSpace::LackFor(Purpose purpose, Attempts& attempts) {
   if (is_news || !starved_) starved_ = {attempts.worker, is_news};
   const bool views_will_close = purpose == Purpose::kLoad && open_views_ > 0 &&
                                 context_.now - last_view_opened_ <= kIdleClaimTime;
-  return is_news || views_will_close || running_ > ssd_.stuck_reads() || ssd_.working()
-             ? Lack::kForNow
-             : Lack::kForGood;
+  return is_news || views_will_close || expects_completion() ? Lack::kForNow : Lack::kForGood;
 }
 
 void RamSpace::Unclaim(const ExtentList& extents) {

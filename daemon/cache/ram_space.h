@@ -21,9 +21,8 @@ class RamSpace {
 
   // Why there is no room.
   enum class Lack {
-    kForNow,    // Running transfers will free some; ask again after each completion.
-    kForWrite,  // The same, and the transfer to wait for is the write of RAM's next victim.
-    kForGood,   // All of RAM is leased, viewed, or the head of a chain that is being published.
+    kForNow,   // Running transfers will free some; ask again after each completion.
+    kForGood,  // All of RAM is leased, viewed, or the head of a chain that is being published.
   };
 
   // What one transfer has tried so far to get room. The transfer passes it to each Claim.
@@ -66,6 +65,8 @@ class RamSpace {
   // Bracket work that occupies RAM and ends by itself: a read, a copy, a staged publish.
   void BeginWork() { ++running_; }
   void EndWork() { --running_; }
+  // Whether such work, or a write to the SSD, is under way.
+  bool expects_completion() const { return running_ > ssd_.stuck_reads() || ssd_.working(); }
 
   // A view is usually closed within moments, so a load waits for views that were opened lately.
   void ViewOpened() {

@@ -46,12 +46,15 @@ void Reads::Sample(Segment& segment) {
   }
 }
 
+bool Reads::StoreIsBusy(const Segment& segment) const {
+  const Bytes reading = reading_[segment.ssd().store];
+  return reading > Bytes(0) && reading + Padded(segment.size()) > MostReading();
+}
+
 std::optional<RamSpace::Lack> Reads::Fetch(Segment& segment, TransferId load,
                                            RamSpace::Attempts& attempts) {
   if (!segment.is<Reading>()) {
-    if (const Bytes reading = reading_[segment.ssd().store];
-        reading > Bytes(0) && reading + Padded(segment.size()) > MostReading())
-      return RamSpace::Lack::kForNow;
+    if (StoreIsBusy(segment)) return RamSpace::Lack::kForNow;
     if (const auto lack = Start(segment, RamSpace::Purpose::kLoad, attempts)) return lack;
   }
   reads_[segment.id()].waiters.push_back(load);

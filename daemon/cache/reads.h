@@ -27,6 +27,8 @@ class Reads {
   // the SSD is now. RAM keeps only those that it held before.
   void Sample(Segment& segment);
 
+  // Whether the segment's store must finish some reads before Fetch can start this one.
+  bool StoreIsBusy(const Segment& segment) const;
   // Starts or joins the read of a leased segment that RAM lacks.
   std::optional<RamSpace::Lack> Fetch(Segment& segment, TransferId load,
                                       RamSpace::Attempts& attempts);

@@ -6,7 +6,9 @@
 namespace kvtier::daemon {
 namespace {
 
-constexpr size_t kSlice = 1024;
+// One step of a sweep ends at whichever of these it reaches first.
+constexpr size_t kVisitsInAStep = 256;
+constexpr size_t kChangesInAStep = 16;
 constexpr std::chrono::milliseconds kRetryTime{250};
 
 bool IsIdle(const Segment* segment) {
@@ -51,8 +53,9 @@ bool Sweeper::Continue(Sweep& sweep) {
     VisitChains(sweep);
     return false;
   }
-  for (const size_t end = std::min(sweep.next + kSlice, inventory_.id_count()); sweep.next < end;
-       ++sweep.next) {
+  const size_t end = std::min(sweep.next + kVisitsInAStep, inventory_.id_count());
+  for (const uint64_t before = sweep.segments;
+       sweep.next < end && sweep.segments < before + kChangesInAStep; ++sweep.next) {
     Segment* segment = inventory_.Find(sweep.next);
     if (segment != nullptr &&
         (sweep.model.empty() || segment->node().space->record.model == sweep.model))
@@ -110,7 +113,7 @@ void Sweeper::Remove(Segment& segment, Sweep& sweep, Tally why) {
 bool Sweeper::EvictDown(Sweep& sweep) {
   const Tier tier = ssd_.exists() ? Tier::kSsd : Tier::kRam;
   const auto used = [&] { return tier == Tier::kSsd ? ssd_.used() : ram_.used(); };
-  for (size_t step = 0; step < kSlice; ++step) {
+  for (size_t step = 0; step < kChangesInAStep; ++step) {
     const Bytes before = used();
     const Bytes ram_before = ram_.used();
     if (before <= sweep.down_to) return false;

@@ -68,6 +68,10 @@ absl::Status ServeStatus(Driver& driver, const DaemonFacts& facts, v1::StatusRep
   reply.set_policy(std::string(Name(facts.config.policy.kind)));
   reply.set_reproducible(facts.config.policy.fixed_costs);
   reply.set_remembered_keys(cache.remembered);
+  reply.mutable_lock()->set_holds(snapshot.lock.held.count);
+  reply.mutable_lock()->set_long_holds(snapshot.lock.held.CountOver(kLongHoldSeconds));
+  reply.mutable_lock()->set_held_seconds(snapshot.lock.held.sum);
+  reply.mutable_lock()->set_waited_seconds(snapshot.lock.waited.sum);
   reply.set_uptime_seconds(Seconds(Clock::now() - facts.started));
   for (const Tier tier : snapshot.tiers) DescribeTier(snapshot, tier, *reply.add_tiers());
   if (snapshot.ssd) DescribeSsd(snapshot, driver, *reply.mutable_ssd());

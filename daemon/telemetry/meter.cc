@@ -1,8 +1,14 @@
 #include "daemon/telemetry/meter.h"
 
 #include <algorithm>
+#include <numeric>
 
 namespace kvtier::daemon {
+
+uint64_t Histogram::CountOver(double bound) const {
+  const auto first = std::ranges::upper_bound(kLatencyBounds, bound) - kLatencyBounds.begin();
+  return std::accumulate(buckets.begin() + first, buckets.end(), uint64_t{0});
+}
 
 void Histogram::Add(Duration time, uint64_t samples) {
   const double seconds = Seconds(time);

@@ -13,13 +13,19 @@
 
 namespace kvtier::daemon {
 
-// The histogram buckets' upper bounds in seconds. They include `kvtier check`'s default limits.
-inline constexpr std::array kLatencyBounds = {1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 0.01,
-                                              0.02, 0.03, 0.05, 0.1,  0.15, 0.2,  0.5,
-                                              1.0,  2.0,  5.0,  10.0, 30.0};
+// The histogram buckets' upper bounds in seconds. They include `kvtier check`'s default limits,
+// and the longest time for which the core's lock should be held.
+inline constexpr double kLongHoldSeconds = 2e-4;
+inline constexpr std::array kLatencyBounds = {1e-5, 3e-5, 1e-4, kLongHoldSeconds,
+                                              3e-4, 1e-3, 3e-3, 0.01,
+                                              0.02, 0.03, 0.05, 0.1,
+                                              0.15, 0.2,  0.5,  1.0,
+                                              2.0,  5.0,  10.0, 30.0};
 
 struct Histogram {
   void Add(Duration time, uint64_t samples = 1);
+  // `bound` is one of kLatencyBounds.
+  uint64_t CountOver(double bound) const;
 
   std::array<uint64_t, kLatencyBounds.size() + 1>
       buckets{};  // Not cumulative; the last has no bound.

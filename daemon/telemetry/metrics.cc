@@ -135,6 +135,10 @@ void AddState(const Snapshot& snapshot, MetricList& list) {
   list.Gauge("holds", "Publishes in progress.", cache.holds);
   list.Gauge("loads", "Running loads and open views.", cache.loads);
   list.Counter("cpu_seconds_total", "The daemon's CPU time.", Seconds(snapshot.cpu));
+  list.Latencies("lock_wait_seconds", "Time that one step waited for the cache's lock.",
+                 snapshot.lock.waited);
+  list.Latencies("lock_hold_seconds", "Time that one step held the cache's lock.",
+                 snapshot.lock.held);
   for (const GpuSnapshot::Device& device : snapshot.gpus.devices) {
     if (device.utilization)
       list.Gauge("gpu_utilization_ratio", "Share of the time in which any process ran a kernel.",

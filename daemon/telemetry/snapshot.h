@@ -5,6 +5,7 @@
 
 #include "daemon/cache/cache.h"
 #include "daemon/telemetry/check.h"
+#include "daemon/telemetry/timed_mutex.h"
 #include "storage/ssd/ssd_activity.h"
 
 namespace kvtier::daemon {
@@ -37,6 +38,7 @@ struct Snapshot {
   std::vector<Tier> tiers;  // Those that are configured.
   CacheStatus cache;
   Meter::Totals totals;
+  TimedMutex::Times lock;
   GpuSnapshot gpus;
   Duration cpu{};
   Criteria criteria;

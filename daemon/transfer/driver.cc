@@ -6,6 +6,7 @@
 #include "daemon/ledger.h"
 #include "daemon/transfer/ssd_shares.h"
 #include "daemon/transfer/store_runner.h"
+#include "storage/copy/host_copy.h"
 
 namespace kvtier::daemon {
 namespace {
@@ -14,8 +15,6 @@ constexpr std::chrono::milliseconds kTick{50};
 constexpr std::chrono::seconds kLongestHealthySilence{5};
 constexpr std::chrono::seconds kDropWarningInterval{30};
 constexpr size_t kTokenBytes = 16;
-// A few threads fill the memory bus; more only take cores from the engines.
-constexpr size_t kMostCopyThreads = 8;
 
 absl::Status UnknownWorker() {
   return absl::UnauthenticatedError(
@@ -36,22 +35,34 @@ Driver::Driver(std::unique_ptr<Arena> arena, const Config& config)
       meter_(config.criteria),
       gpus_(std::make_unique<Gpus>(config.gpu, *arena_)),
       mapper_(std::make_unique<RegionMapper>(*gpus_)),
-      cpu_("kvtier-copy", std::min(UsableCpus(), kMostCopyThreads)) {}
+      cpu_("kvtier-copy", CopyThreads()) {}
 
 absl::StatusOr<std::unique_ptr<Driver>> Driver::Open(const Config& config) {
   KVTIER_ASSIGN_OR_RETURN(std::unique_ptr<Arena> arena, Arena::Create(config.ram));
   std::unique_ptr<Driver> driver(new Driver(std::move(arena), config));
   KVTIER_RETURN_IF_ERROR(driver->OpenTiers(config));
   driver->last_tick_ = Clock::now();
-  driver->clock_ = std::jthread([self = driver.get()](const std::stop_token& stop) {
-    NameThisThread("kvtier-clock");
-    for (; !stop.stop_requested(); std::this_thread::sleep_for(kTick)) self->Tick();
-  });
+  driver->clock_ =
+      std::jthread([self = driver.get()](const std::stop_token& stop) { self->KeepTime(stop); });
   return driver;
 }
 
+// Between ticks, this thread works off the core's backlog.
+void Driver::KeepTime(const std::stop_token& stop) {
+  NameThisThread("kvtier-clock");
+  for (; !stop.stop_requested(); mutex_.LetOthersIn()) {
+    const Lock lock(mutex_);
+    const Time next_tick = last_tick_.load() + kTick;
+    if (!cache_->has_backlog()) backlog_.wait_until(mutex_, next_tick);
+    if (Clock::now() >= next_tick) {
+      Tick();
+    } else {
+      ExecuteOrders();
+    }
+  }
+}
+
 void Driver::Tick() {
-  const Lock lock(mutex_);
   cache_->AdvanceTo(Clock::now());
   if (ledger_->CatchUp())
     cache_->Outdate([&](std::string_view model) { return ledger_->GenerationOf(model); });
@@ -173,7 +184,7 @@ Driver::~Driver() {
   {
     const Lock lock(mutex_);
     closing_ = true;
-    while (open_orders_ > 0) progress_.Wait(mutex_);
+    while (open_orders_ > 0) progress_.wait(mutex_);
   }
   cpu_.Join();
   mapper_.reset();
@@ -222,6 +233,10 @@ void Driver::Run(absl::FunctionRef<void(Cache&)> call) {
   ExecuteOrders();
 }
 
+void Driver::RunInSteps(absl::FunctionRef<bool(Cache&)> step) {
+  for (bool more = true; more; mutex_.LetOthersIn()) Run([&](Cache& cache) { more = step(cache); });
+}
+
 absl::Status Driver::RunFor(const Worker& worker, absl::FunctionRef<absl::Status(Cache&)> call) {
   absl::Status status;
   Run([&](Cache& cache) { status = worker.attached ? call(cache) : UnknownWorker(); });
@@ -259,7 +274,7 @@ void Driver::Cancel(std::string_view token, uint64_t name) {
     cache_->Cancel(*running);
     ExecuteOrders();
   }
-  while (worker->transfers.IsRunning(name)) progress_.Wait(mutex_);
+  while (worker->transfers.IsRunning(name)) progress_.wait(mutex_);
 }
 
 std::optional<absl::Status> Driver::Await(absl::FunctionRef<void(Cache&, TransferId)> start,
@@ -277,6 +292,10 @@ std::optional<absl::Status> Driver::Await(absl::FunctionRef<void(Cache&, Transfe
 }
 
 absl::Status Driver::Flush(absl::FunctionRef<bool()> give_up, bool queued_only) {
+  if (!queued_only) {
+    Run([](Cache& cache) { cache.BeginSavingUses(); });
+    RunInSteps([](Cache& cache) { return cache.is_saving_uses(); });
+  }
   std::vector<StoreStatus> before;
   const auto status = Await(
       [&](Cache& cache, TransferId id) {
@@ -321,8 +340,7 @@ void Driver::StopWaitingForFlush(const Transfer& flush) {
 void Driver::Quiesce(Time deadline) {
   const Lock lock(mutex_);
   quiescing_ = true;
-  while (!transfers_.empty() && progress_.Wait(mutex_, deadline)) {
-  }
+  while (!transfers_.empty() && Clock::now() < deadline) progress_.wait_until(mutex_, deadline);
 }
 
 Snapshot Driver::TakeSnapshot() {
@@ -345,6 +363,7 @@ Snapshot Driver::TakeSnapshot() {
   {
     const Lock lock(mutex_);
     snapshot.cache = cache_->Status();
+    snapshot.lock = mutex_.times();
     overdue_writes.segments = cache_->WritesQueuedBefore(overdue_writes.since);
     meter_.RecordCounters(snapshot.cache.counters, Clock::now());
     snapshot.workers = workers_.size();

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <condition_variable>
 #include <memory>
 #include <string>
 #include <thread>
@@ -53,7 +54,9 @@ class Driver {
 
   // Calls into the core and carries out what it orders.
   void Run(absl::FunctionRef<void(Cache&)> call);
-  // The same, if the worker is still attached.
+  // The same for a long job: repeats `step` while it returns true, and lets other calls in between.
+  void RunInSteps(absl::FunctionRef<bool(Cache&)> step);
+  // Like Run, if the worker is still attached.
   absl::Status RunFor(const Worker& worker, absl::FunctionRef<absl::Status(Cache&)> call);
   // The same, for a call that starts a transfer under the id that it is given.
   absl::Status Start(Transfer& transfer, absl::FunctionRef<absl::Status(Cache&, TransferId)> call);
@@ -102,7 +105,8 @@ class Driver {
   void LogStoreConditions() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void ChangeGenerations(absl::FunctionRef<void()> change);
   bool AllowMoreSegments() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void Tick();
+  void KeepTime(const std::stop_token& stop);
+  void Tick() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   uint64_t Drops() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void WarnOfDrops() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // For what ends with FlushFinished. Gives no value once the caller gives up.
@@ -130,8 +134,9 @@ class Driver {
   std::atomic<Time> last_tick_ = Clock::now();
   FaultLog faults_;
 
-  mutable Mutex mutex_;
-  Condition progress_;  // A transfer or an order has ended.
+  mutable TimedMutex mutex_;
+  std::condition_variable_any backlog_;   // The core has one.
+  std::condition_variable_any progress_;  // A transfer or an order has ended.
   std::unique_ptr<Cache> cache_ ABSL_GUARDED_BY(mutex_);
   std::vector<SsdCondition> logged_conditions_ ABSL_GUARDED_BY(mutex_);  // By store.
   // A detached worker stays until its transfers have ended.

@@ -54,6 +54,7 @@ void Driver::ExecuteOrders() {
   }
   for (; reading != 0 && !closing_; reading &= reading - 1)
     stores_[std::countr_zero(reading)]->files().Dispatch();
+  if (cache_->has_backlog()) backlog_.notify_one();
 }
 
 void Driver::Complete(const OrderDone& done) {
@@ -62,7 +63,7 @@ void Driver::Complete(const OrderDone& done) {
   cache_->Complete(done);
   ExecuteOrders();
   if (!std::holds_alternative<CommitDone>(done) && --open_orders_ == 0 && closing_)
-    progress_.NotifyAll();
+    progress_.notify_all();
 }
 
 void Driver::Execute(StoreOrder order) {
@@ -151,7 +152,7 @@ void Driver::Execute(Notice notice) {
       worker->transfers.Remove(transfer.options_.name, transfer.options_.size);
       ForgetIfIdle(*worker);
     }
-    progress_.NotifyAll();
+    progress_.notify_all();
   }
   transfer.Post(std::move(notice.event));
 }

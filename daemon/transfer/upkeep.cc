@@ -7,16 +7,9 @@
 #include "daemon/transfer/store_runner.h"
 
 namespace kvtier::daemon {
-namespace {
-
-// The lock is not fair, so those who wait for it need a moment to take it.
-constexpr std::chrono::microseconds kPauseBetweenSlices{100};
-
-}  // namespace
 
 Sweep Upkeep::Complete(Sweep sweep) {
-  for (bool more = true; more; std::this_thread::sleep_for(kPauseBetweenSlices))
-    driver_.Run([&](Cache& cache) { more = cache.Continue(sweep); });
+  driver_.RunInSteps([&](Cache& cache) { return cache.Continue(sweep); });
   return sweep;
 }
 

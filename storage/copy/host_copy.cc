@@ -1,8 +1,11 @@
 #include "storage/copy/host_copy.h"
 
+#include <algorithm>
 #include <cstdint>
 #include <cstring>
 #include <utility>
+
+#include "base/thread_pool.h"
 
 #ifdef __x86_64__
 #include <immintrin.h>
@@ -86,6 +89,9 @@ const std::vector<CopyRoutine>& CopyRoutines() {
   static const std::vector<CopyRoutine> routines = DetectRoutines();
   return routines;
 }
+
+// A few threads fill the memory bus; more only take cores from the engines.
+size_t CopyThreads() { return std::min<size_t>(UsableCpus(), 8); }
 
 HostCopier::HostCopier(Bytes transfer_size)
     : routine_(transfer_size >= kStreamingThreshold ? CopyRoutines().front()

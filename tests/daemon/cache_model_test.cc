@@ -152,9 +152,12 @@ class Churn {
       return config_.stores.empty() ||
              rig_.cache().Status().worst_store().condition == SsdCondition::kInService;
     };
-    for (int second = 0; second < 3 || !all_in_service(); ++second) {
+    // A load waits two seconds for a view to close, so each view that opens restarts the count.
+    for (int second = 0, until = 3; second < until || !all_in_service(); ++second) {
       REQUIRE(second < 70);
+      const auto open_before = OpenViews();
       rig_.Settle();
+      if (OpenViews() > open_before) until = second + 3;
       rig_.Wait(std::chrono::seconds(1));
     }
     rig_.Settle();
@@ -174,6 +177,10 @@ class Churn {
     WorkerId owner;
   };
 
+  ptrdiff_t OpenViews() {
+    return std::ranges::count_if(
+        views_, [&](const auto& view) { return rig_.cache().IsOpenView(view.second, view.first); });
+  }
   WorkerId AnyWorker() { return random_() % 2 == 0 ? CoreRig::kWorker : kOther; }
   StoreId AnyStore() { return Below(config_.stores.size()); }
   uint32_t Below(size_t bound) { return random_() % bound; }

@@ -248,7 +248,9 @@ Hit CoreRig::Probe(const std::string& chain, uint32_t have, const LoaderPools& p
 }
 
 void CoreRig::Collect() {
-  for (Order& order : cache_->TakeOrders()) Accept(std::move(order));
+  do {
+    for (Order& order : cache_->TakeOrders()) Accept(std::move(order));
+  } while (cache_->has_backlog());
 }
 
 void CoreRig::Accept(Order order) {

@@ -5,8 +5,9 @@
 namespace kvtier::daemon {
 namespace {
 
-// Between two commits, so that calls get their turn.
-constexpr size_t kEvictionsAtOnce = 2048;
+// A round of evictions ends with a commit, and other calls get their turn between its steps.
+constexpr size_t kEvictionsInARound = 2048;
+constexpr size_t kEvictionsInAStep = 16;
 constexpr std::chrono::seconds kRetryTime{1};
 
 }  // namespace
@@ -22,7 +23,7 @@ void StoreSizer::Pump(absl::FunctionRef<bool()> evict) {
     if (next_.empty() && context_.now < retry_) return;
     waiting_ = std::exchange(next_, {});
     last_eviction_ = space_.changes();
-    next_to_move_ = 0;
+    next_to_move_ = evicted_in_round_ = 0;
     space_.BeginResize();
     step_ = Step::kEvicting;
   }
@@ -30,11 +31,14 @@ void StoreSizer::Pump(absl::FunctionRef<bool()> evict) {
   if (!health_.serves())
     return Finish(
         Error(Code::kUnavailable, "the SSD is out of service: {}", Message(health_.reason())));
-  if (space_.committed() >= last_eviction_) {
+  if (is_evicting() || space_.committed() >= last_eviction_) {
     size_t evicted = 0;
-    while (evicted < kEvictionsAtOnce && space_.IsOverfull() && evict()) ++evicted;
-    if (evicted == 0) return MoveOrPunch();
+    while (evicted < kEvictionsInAStep && space_.IsOverfull() && evict()) ++evicted;
+    evicted_in_round_ += evicted;
+    if (evicted_in_round_ == 0) return MoveOrPunch();
     last_eviction_ = space_.changes();
+    if (evicted == kEvictionsInAStep && evicted_in_round_ < kEvictionsInARound) return;
+    evicted_in_round_ = 0;
   }
   space_.HurryCommit();
 }

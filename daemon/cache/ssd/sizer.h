@@ -22,6 +22,8 @@ class StoreSizer {
   void Start(TransferId id, const StoreSize& size, bool give_back);
   // `evict` frees one segment's space in this store, or returns false.
   void Pump(absl::FunctionRef<bool()> evict);
+  // Whether Pump can go on without waiting for the disk.
+  bool is_evicting() const { return step_ == Step::kEvicting && evicted_in_round_ > 0; }
   void Done(const absl::Status& status);
   // Punches what is free already, which on a full disk may be what lets the commit through.
   void CommitFailed(const absl::Status& status);
@@ -42,6 +44,7 @@ class StoreSizer {
   std::vector<TransferId> waiting_;
   bool give_back_ = false;
   uint64_t last_eviction_ = 0;  // The change, or move, whose commit it waits for.
+  size_t evicted_in_round_ = 0;
   size_t next_to_move_ = 0;
   ExtentList borrowed_;
   absl::Status commit_error_;

@@ -163,11 +163,14 @@ void SsdTier::SetReserve(StoreId store, const absl::Status& status) {
 void SsdTier::Tick(Duration passed) {
   for (Store& store : stores_)
     store.health.Tick(passed, store.space.committed() < store.space.changes());
-  usage_.Tick();
 }
 
 void SsdTier::PumpResizes(absl::FunctionRef<bool(StoreId)> evict) {
   for (Store& store : stores_) store.sizer.Pump([&] { return evict(store.id); });
+}
+
+bool SsdTier::is_evicting() const {
+  return std::ranges::any_of(stores_, [](const Store& store) { return store.sizer.is_evicting(); });
 }
 
 void SsdTier::PumpWrites() {

@@ -62,6 +62,9 @@ class SsdTier {
   void Tick(Duration passed);
   // `evict` frees one segment's space in a store that has to shrink, or returns false.
   void PumpResizes(absl::FunctionRef<bool(StoreId)> evict);
+  // Whether PumpResizes has more to evict at once.
+  bool is_evicting() const;
+  UsageSaver& usage() { return usage_; }
   // Starts the writes that can start, and finishes the flushes that are done.
   void PumpWrites();
 

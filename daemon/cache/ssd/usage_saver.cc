@@ -4,23 +4,24 @@ namespace kvtier::daemon {
 namespace {
 
 constexpr std::chrono::seconds kPeriod{30};
-constexpr size_t kSlice = 1024;
+constexpr size_t kSegmentsInAStep = 64;
 
 }  // namespace
 
-void UsageSaver::Tick() {
+void UsageSaver::Step() {
   if (!next_round_) next_round_ = context_.now + kPeriod;
-  if (round_.empty() && context_.now >= *next_round_) BeginRound();
-  Save(kSlice);
+  if (context_.now >= *next_round_) Begin();
+  Save(kSegmentsInAStep);
 }
 
 void UsageSaver::SaveAll() {
   Save(SIZE_MAX);
-  BeginRound();
+  Begin();
   Save(SIZE_MAX);
 }
 
-void UsageSaver::BeginRound() {
+void UsageSaver::Begin() {
+  if (is_saving()) return;
   next_round_ = context_.now + kPeriod;
   round_ = inventory_.TakeUnsavedUses();
   const std::string learned = round_.empty() ? "" : inventory_.policy().Learned();

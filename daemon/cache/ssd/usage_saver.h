@@ -15,12 +15,14 @@ class UsageSaver {
   UsageSaver(CoreContext& context, Inventory& inventory, Stores& stores)
       : context_(context), inventory_(inventory), stores_(stores) {}
 
-  // Saves a small slice at a time.
-  void Tick();
+  // Begins a round of saving, unless one is under way.
+  void Begin();
+  // Begins a round if one is due, and saves a few of its segments.
+  void Step();
+  bool is_saving() const { return !round_.empty(); }
   void SaveAll();
 
  private:
-  void BeginRound();
   void Save(size_t most);
 
   CoreContext& context_;

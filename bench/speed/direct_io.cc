@@ -2,13 +2,16 @@
 #include <liburing.h>
 #include <unistd.h>
 
+#include <thread>
+
 #include "base/errors.h"
 #include "base/posix.h"
 #include "bench/speed/speed.h"
 
 namespace kvtier::bench {
 
-absl::Status TransferDirectly(const std::string& path, std::span<std::byte> memory, bool write) {
+absl::Status TransferDirectly(const std::string& path, std::span<std::byte> memory, bool write,
+                              Duration spread_over) {
   constexpr size_t kCallSize = MiB(1).count();
   constexpr size_t kDepth = 32;
   const UniqueFd file(
@@ -20,8 +23,15 @@ absl::Status TransferDirectly(const std::string& path, std::span<std::byte> memo
     return SystemError(-error, "the baseline needs io_uring");
   size_t requested = 0;
   size_t moved = 0;
+  const Time start = Clock::now();
+  const auto next_is_due = [&] {
+    return start + FromSeconds(Seconds(spread_over) * static_cast<double>(requested) /
+                               static_cast<double>(memory.size()));
+  };
   for (size_t in_flight = 0; requested < memory.size() || in_flight > 0;) {
-    for (; requested < memory.size() && in_flight < kDepth; ++in_flight) {
+    if (in_flight == 0) std::this_thread::sleep_until(next_is_due());
+    for (; requested < memory.size() && in_flight < kDepth && Clock::now() >= next_is_due();
+         ++in_flight) {
       const size_t size = std::min(kCallSize, memory.size() - requested);
       io_uring_prep_rw(write ? IORING_OP_WRITE : IORING_OP_READ, io_uring_get_sqe(&ring),
                        file.get(), memory.data() + requested, size, requested);

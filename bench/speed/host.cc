@@ -1,14 +1,15 @@
 // The ratios of transfers between host memory and the tiers.
-#include <atomic>
 #include <cstring>
 #include <future>
 #include <numeric>
 #include <random>
 
 #include "base/errors.h"
+#include "base/size_text.h"
 #include "bench/harness/payload.h"
 #include "bench/harness/statistics.h"
 #include "bench/harness/worker.h"
+#include "bench/speed/plain_copy.h"
 #include "bench/speed/speed.h"
 #include "daemon/telemetry/meter.h"
 #include "storage/ssd/directory.h"
@@ -17,35 +18,69 @@ namespace kvtier::bench {
 namespace {
 
 constexpr Bytes kWarmHit = kLargestSpeedSegment;
-constexpr std::array kSegmentSizes = {MiB(1), kLargestSpeedSegment};
 
-// The host measurements for one segment size. The worker has one prompt at a time, the prefix,
-// whose segments fill the region's blocks in random order.
+// How a segment lies in the worker's memory: in each plane, it has some blocks.
+struct Paging {
+  Bytes piece() const { return segment / (uint64_t{planes} * blocks); }
+
+  Bytes segment;
+  uint32_t planes = 1;
+  uint32_t blocks = 1;
+};
+// The last is how vLLM keeps 256 tokens of Llama 3.1 8B: K and V of 32 layers, in 16-token blocks.
+constexpr std::array<Paging, 3> kPagings = {
+    {{MiB(1)}, {kLargestSpeedSegment}, {kLargestSpeedSegment, 64, 16}}};
+
+// The host measurements for one paging. The worker has one prompt at a time, the prefix, whose
+// segments fill the region's blocks in random order.
 class HostRig {
  public:
   // `region` is the worker's memory; `other` stands in for the arena in the baselines.
-  HostRig(TempDir dir, Bytes segment, const SharedMemory& region, SharedMemory other)
-      : segment_(segment),
+  HostRig(TempDir dir, const Paging& paging, const SharedMemory& region, SharedMemory other)
+      : segment_(paging.segment),
+        piece_(paging.piece()),
         prefix_(region.bytes().size()),
         other_(std::move(other)),
         own_{std::move(dir),
              region,
              Tokens(256),
-             {static_cast<uint32_t>(prefix_ / segment),
-              {{.block_stride = segment, .run = segment}}}} {
+             {static_cast<uint32_t>(prefix_ / segment_ * paging.blocks)}} {
+    for (uint32_t plane = 0; plane < paging.planes; ++plane) {
+      own_.layout.planes.push_back(
+          {.offset = prefix_ / paging.planes * plane, .block_stride = piece_, .run = piece_});
+    }
     std::vector<uint32_t> blocks(own_.layout.block_count);
     std::iota(blocks.begin(), blocks.end(), 0);
     std::shuffle(blocks.begin(), blocks.end(), std::minstd_rand());
-    for (uint32_t position = 0; position < blocks.size(); ++position)
-      placements_.push_back({.position = position, .footprint = {.blocks = {blocks[position]}}});
+    for (auto next = blocks.begin(); next != blocks.end(); next += paging.blocks) {
+      placements_.push_back({.position = static_cast<uint32_t>(placements_.size()),
+                             .footprint = {.blocks = {next, next + paging.blocks}}});
+    }
   }
 
   absl::Status Measure(const SpeedOptions& options, SpeedReport& report) {
     const auto compare = [&](std::string_view name, Measurement ours, Measurement baseline) {
       const bool is_cost = name == kTelemetry || name == kWarmUnderWrites;
       if (!options.Wants(name)) return absl::OkStatus();
-      return report.Add({std::string(name), segment_, /*is_latency=*/is_cost, is_cost}, ours,
-                        baseline);
+      return report.Add({.name = std::string(name),
+                         .segment = segment_,
+                         .is_latency = is_cost,
+                         .is_cost = is_cost,
+                         .variant = piece_ == segment_ ? "" : FormatSize(piece_) + " pages"},
+                        ours, baseline);
+    };
+    const auto compare_with_copy = [&](std::string_view name, Measurement ours, bool to_worker) {
+      if (!options.Wants(name)) return absl::OkStatus();
+      const std::vector<PlainPiece> pieces = PlainPieces(placements_.size(), to_worker);
+      const CopyRoutine& routine = FastestRoutineFor(pieces);
+      absl::Status status = compare(name, ours, [&] {
+        return TimeIt(nullptr, [&] {
+          CopyPlainly(pieces, routine);
+          return absl::OkStatus();
+        });
+      });
+      report.comparisons.back().note = fmt::format("the best copy is {}", routine.name);
+      return status;
     };
     // First, while the prefix lies at the start of the file, where the baseline reads.
     KVTIER_RETURN_IF_ERROR(Restart(prefix_));
@@ -60,22 +95,24 @@ class HostRig {
     KVTIER_RETURN_IF_ERROR(Restart(prefix_ * 2));
     KVTIER_RETURN_IF_ERROR(compare(
         kSsdPersist, [&] { return Persist(); }, [&] { return DirectWrite(); }));
-    KVTIER_RETURN_IF_ERROR(compare(
-        kPublish, [&] { return Publish(); }, [&] { return Memcpy(/*to_worker=*/false); }));
+    KVTIER_RETURN_IF_ERROR(compare_with_copy(
+        kPublish, [&] { return Publish(); }, /*to_worker=*/false));
     KVTIER_RETURN_IF_ERROR(Publish().status());
     const auto restore = [&] { return Restore(Tier::kRam); };
-    KVTIER_RETURN_IF_ERROR(
-        compare(kRamRestore, restore, [&] { return Memcpy(/*to_worker=*/true); }));
+    KVTIER_RETURN_IF_ERROR(compare_with_copy(kRamRestore, restore, /*to_worker=*/true));
     KVTIER_RETURN_IF_ERROR(compare(
         kTelemetry, [&] { return MeterOneRestore(); }, restore));
     if (!options.Wants(kWarmUnderWrites)) return absl::OkStatus();
     warm_ = NumberedChain(chains_, kWarmHit / segment_);
     KVTIER_RETURN_IF_ERROR(compare(
         kWarmUnderWrites, [&] { return WarmHitsUnderWrites(options.steps); },
-        [&] { return WarmHitsIdle(); }));
+        [&] { return CopiesUnderWrites(options.steps); }));
+    const auto rate = [&](const std::vector<double>& seconds) {
+      return static_cast<double>(prefix_.count()) / Quantile(seconds, 0.5) / 1e9;
+    };
     report.comparisons.back().note =
-        fmt::format("the SSD took {:.2f} GB/s meanwhile",
-                    static_cast<double>(prefix_.count()) / Quantile(persist_seconds_, 0.5) / 1e9);
+        fmt::format("the SSD took {:.2f} GB/s meanwhile, and {:.2f} in the control",
+                    rate(persist_seconds_), rate(control_seconds_));
     return absl::OkStatus();
   }
 
@@ -91,8 +128,11 @@ class HostRig {
 
   void MakeFreshPrefix() {
     keys_ = NumberedChain(++chains_, placements_.size());
-    for (const Placement& placement : placements_)
-      FillPayload(KeySpan(keys_)[placement.position], 0, BytesOf(placement));
+    for (const Placement& placement : placements_) {
+      uint64_t part = 0;
+      for (const std::span<std::byte> piece : PiecesOf(placement))
+        FillPayload(KeySpan(keys_)[placement.position], part++, piece);
+    }
   }
 
   absl::Status Store() { return own_.worker->Publish(keys_, placements_); }
@@ -106,8 +146,11 @@ class HostRig {
 
   absl::Status CheckRestored(KeySpan keys) const {
     for (const Placement& placement : std::span(placements_).first(keys.size())) {
-      if (!IsPayload(keys[placement.position], 0, BytesOf(placement)))
-        return Error(Code::kDataLoss, "segment {} was not restored right", placement.position);
+      uint64_t part = 0;
+      for (const std::span<std::byte> piece : PiecesOf(placement)) {
+        if (!IsPayload(keys[placement.position], part++, piece))
+          return Error(Code::kDataLoss, "segment {} was not restored right", placement.position);
+      }
     }
     return absl::OkStatus();
   }
@@ -142,16 +185,18 @@ class HostRig {
     CpuTicks ticks;
   };
 
-  // Restores the warm prefix back to back.
-  absl::Status HitWhile(absl::FunctionRef<bool()> go_on, Hits& hits) {
+  // Makes hits back to back for as long as `write` runs on another thread.
+  static absl::Status HitDuring(absl::FunctionRef<absl::Status()> write,
+                                absl::FunctionRef<absl::Status()> hit, Hits& hits) {
     const CpuTicks before = CpuTicks::Now();
+    std::future<absl::Status> written = std::async(std::launch::async, write);
     do {
       const Time start = Clock::now();
-      KVTIER_RETURN_IF_ERROR(Load(warm_, Tier::kRam));
+      KVTIER_RETURN_IF_ERROR(hit());
       hits.seconds.push_back(Seconds(Clock::now() - start));
-    } while (go_on());
+    } while (written.wait_for(Duration()) != std::future_status::ready);
     hits.ticks += CpuTicks::Now() - before;
-    return CheckRestored(warm_);
+    return written.get();
   }
 
   // A hit counts if it begins between the end of a publish and the end of its flush.
@@ -161,26 +206,36 @@ class HostRig {
       KVTIER_RETURN_IF_ERROR(CheckInterrupt());
       MakeFreshPrefix();
       KVTIER_ASSIGN_OR_RETURN(const Bytes before, SsdWritten());
-      const Time start = Clock::now();
       KVTIER_RETURN_IF_ERROR(Store());
-      std::atomic<bool> writing = true;
-      std::future<absl::Status> flushed = std::async(std::launch::async, [&] {
-        absl::Status status = Flush();
-        writing = false;
-        return status;
-      });
-      KVTIER_RETURN_IF_ERROR(HitWhile([&] { return writing.load(); }, hits));
-      KVTIER_RETURN_IF_ERROR(flushed.get());
+      const Time start = Clock::now();
+      KVTIER_RETURN_IF_ERROR(
+          HitDuring([&] { return Flush(); }, [&] { return Load(warm_, Tier::kRam); }, hits));
       persist_seconds_.push_back(Seconds(Clock::now() - start));
+      KVTIER_RETURN_IF_ERROR(CheckRestored(warm_));
       KVTIER_RETURN_IF_ERROR(CheckPrefixWritten(before));
     }
-    hits_ = hits.seconds.size();
     return hits.P99();
   }
 
-  absl::StatusOr<Sample> WarmHitsIdle() {
+  // The control: the daemon is idle, and the disk is written at the rate that the daemon last had.
+  absl::StatusOr<Sample> CopiesUnderWrites(size_t least_hits) {
+    const std::vector<PlainPiece> pieces = PlainPieces(warm_.size(), /*to_worker=*/true);
+    const auto copy = [&] {
+      CopyPlainly(pieces, CopyRoutines().front());
+      return absl::OkStatus();
+    };
+    const auto write = [&] {
+      return TransferDirectly(own_.dir / "baseline", other_.bytes(), /*write=*/true,
+                              FromSeconds(persist_seconds_.back()));
+    };
+    FillPayload("control", 0, other_.bytes());
     Hits hits;
-    KVTIER_RETURN_IF_ERROR(HitWhile([&] { return hits.seconds.size() < hits_; }, hits));
+    while (hits.seconds.size() < least_hits) {
+      KVTIER_RETURN_IF_ERROR(CheckInterrupt());
+      const Time start = Clock::now();
+      KVTIER_RETURN_IF_ERROR(HitDuring(write, copy, hits));
+      control_seconds_.push_back(Seconds(Clock::now() - start));
+    }
     return hits.P99();
   }
 
@@ -200,16 +255,18 @@ class HostRig {
     return sample;
   }
 
-  absl::StatusOr<Sample> Memcpy(bool to_worker) {
-    return TimeIt(nullptr, [&] {
-      for (const Placement& placement : placements_) {
-        std::byte* in_region = BytesOf(placement).data();
-        std::byte* in_other = other_.bytes().data() + (segment_ * placement.position).count();
-        std::memcpy(to_worker ? in_region : in_other, to_worker ? in_other : in_region,
-                    segment_.count());
+  // The copies that move the prefix's first segments, with `other_` in the arena's place.
+  std::vector<PlainPiece> PlainPieces(size_t segments, bool to_worker) const {
+    std::vector<PlainPiece> pieces;
+    std::byte* in_other = other_.bytes().data();
+    for (const Placement& placement : std::span(placements_).first(segments)) {
+      for (const std::span<std::byte> piece : PiecesOf(placement)) {
+        pieces.push_back(to_worker ? PlainPiece{piece.data(), in_other, piece_}
+                                   : PlainPiece{in_other, piece.data(), piece_});
+        in_other += piece.size();
       }
-      return absl::OkStatus();
-    });
+    }
+    return pieces;
   }
 
   // The daemon's metering of one restore, by the same code but alone on one thread. It is an upper
@@ -242,12 +299,18 @@ class HostRig {
     });
   }
 
-  std::span<std::byte> BytesOf(const Placement& placement) const {
-    return own_.memory.bytes().subspan((segment_ * placement.footprint.blocks.front()).count(),
-                                       segment_.count());
+  std::vector<std::span<std::byte>> PiecesOf(const Placement& placement) const {
+    std::vector<std::span<std::byte>> pieces;
+    for (const Plane& plane : own_.layout.planes) {
+      for (const uint32_t block : placement.footprint.blocks)
+        pieces.push_back(
+            own_.memory.bytes().subspan((plane.offset + piece_ * block).count(), piece_.count()));
+    }
+    return pieces;
   }
 
   const Bytes segment_;
+  const Bytes piece_;
   const Bytes prefix_;
   const SharedMemory other_;
   OwnDaemon own_;
@@ -256,7 +319,7 @@ class HostRig {
   KeyChain keys_;
   KeyChain warm_;
   std::vector<double> persist_seconds_;  // Of each prefix that was written beside warm hits.
-  size_t hits_ = 0;                      // In the last run under writes.
+  std::vector<double> control_seconds_;
   daemon::Meter meter_{{.window = std::chrono::minutes(5)}};
 };
 
@@ -267,10 +330,9 @@ absl::Status MeasureHostSpeed(const TempDir& parent, const SpeedOptions& options
   KVTIER_ASSIGN_OR_RETURN(const SharedMemory region, SharedMemory::Create(report.prefix));
   KVTIER_ASSIGN_OR_RETURN(const SharedMemory other, SharedMemory::Create(report.prefix));
   std::memset(other.bytes().data(), 1, other.bytes().size());
-  for (const Bytes segment : kSegmentSizes) {
+  for (const Paging& paging : kPagings) {
     KVTIER_ASSIGN_OR_RETURN(TempDir dir, TempDir::Create(parent.path()));
-    KVTIER_RETURN_IF_ERROR(
-        HostRig(std::move(dir), segment, region, other).Measure(options, report));
+    KVTIER_RETURN_IF_ERROR(HostRig(std::move(dir), paging, region, other).Measure(options, report));
   }
   return absl::OkStatus();
 }

@@ -35,6 +35,7 @@ struct Comparison {
   Sample baseline;
   double ratio = 0;            // Ours to the baseline's.
   std::vector<double> ratios;  // Of each pair, ascending.
+  std::string variant;  // Tells apart rows of one name and segment size, such as "64 workers".
   std::string note;
 };
 

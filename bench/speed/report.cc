@@ -10,7 +10,7 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
-// For each name, the worst ratio among the segment sizes.
+// For each name, the worst ratio among its rows.
 std::map<std::string, double> WorstRatios(const SpeedReport& report) {
   std::map<std::string, double> worst;
   for (const Comparison& row : report.comparisons) {
@@ -43,13 +43,13 @@ std::string RemarksOn(const Comparison& row) {
 }  // namespace
 
 std::string ToText(const SpeedReport& report) {
-  constexpr const char* kRow = "{:<34}{:>8}{:>13}{:>7}{:>13}{:>7}{:>9}  {}\n";
+  constexpr const char* kRow = "{:<34}{:>8}{:>14}{:>13}{:>7}{:>13}{:>7}{:>9}  {}\n";
   std::string text = fmt::format(
       "A prefix of {}; medians of {} alternating pairs. CPU is worker and daemon together.\n",
       FormatSize(report.prefix), report.pairs);
   if (!report.gpu.empty()) text += fmt::format("GPU: {}\n", report.gpu);
-  text += "\n" + fmt::format(kRow, "", "segment", "kvtier", "CPU s", "baseline", "CPU s", "ratio",
-                             "range");
+  text += "\n" + fmt::format(kRow, "", "segment", "", "kvtier", "CPU s", "baseline", "CPU s",
+                             "ratio", "range");
   for (const Comparison& row : report.comparisons) {
     const auto figure = [&](const Sample& sample) {
       return fmt::format("{:.{}f} {}", row.FigureOf(sample, report.prefix), row.is_latency ? 3 : 2,
@@ -59,11 +59,11 @@ std::string ToText(const SpeedReport& report) {
       return row.is_latency ? "" : fmt::format("{:.3f}", sample.cpu_seconds);
     };
     text += fmt::format(
-        kRow, row.name, FormatSize(row.segment), figure(row.ours), cpu(row.ours),
+        kRow, row.name, FormatSize(row.segment), row.variant, figure(row.ours), cpu(row.ours),
         figure(row.baseline), cpu(row.baseline), fmt::format("{:#.3g}", row.ratio),
         fmt::format("{:#.3g} to {:#.3g}{}", row.ratios.front(), row.ratios.back(), RemarksOn(row)));
   }
-  text += "\nRatios, the worse of the segment sizes:\n";
+  text += "\nRatios, the worst of each name:\n";
   for (const auto& [name, ratio] : WorstRatios(report))
     text += fmt::format("  {:<34}{:#.3g}\n", name, ratio);
   return report.not_measured.empty()
@@ -80,6 +80,7 @@ std::string ToJson(const SpeedReport& report) {
   for (const Comparison& row : report.comparisons) {
     json["comparisons"].push_back({{"name", row.name},
                                    {"segment_bytes", row.segment.count()},
+                                   {"variant", row.variant},
                                    {"kvtier", SideOf(report, row, row.ours)},
                                    {"baseline", SideOf(report, row, row.baseline)},
                                    {"ratio", row.ratio},

@@ -1,6 +1,6 @@
 // `kvtier-bench scale`: prints how start-up, memory, lookups and evictions grow with the number of
-// segments, the cost of a policy's decisions, and the SSD's write amplification. Fails if memory
-// passes its stated bound.
+// segments, how long the cache's lock is held, the cost of a policy's decisions, and the SSD's
+// write amplification. Fails if memory passes its stated bound.
 #include <random>
 
 #include "base/errors.h"
@@ -9,6 +9,7 @@
 #include "bench/harness/statistics.h"
 #include "bench/harness/worker.h"
 #include "bench/speed/decisions.h"
+#include "bench/speed/lock_holds.h"
 #include "storage/extent.h"
 
 namespace kvtier::bench {
@@ -49,13 +50,15 @@ absl::StatusOr<double> MedianOf(const std::function<KeyChain(size_t)>& chain,
   return Quantile(times, 0.5);
 }
 
-absl::Status MeasureSize(const ScaleOptions& options, const std::string& policy,
-                         uint64_t segments) {
+// At the largest size, it appends a table of the lock's use to `holds`.
+absl::Status MeasureSize(const ScaleOptions& options, const std::string& policy, uint64_t segments,
+                         std::string& holds) {
   KVTIER_ASSIGN_OR_RETURN(const TempDir dir, TempDir::Create(options.dir));
   KVTIER_ASSIGN_OR_RETURN(const SharedMemory memory, SharedMemory::Create(kPageSize));
   OwnDaemon daemon{dir, memory};
+  const Bytes ssd = kBudgetPerSegment * segments + MiB(16);
   const std::vector<std::string> flags = {
-      "--ram",    "16MiB", "--ssd",          SizeFlag(kBudgetPerSegment * segments + MiB(16)),
+      "--ram",    "16MiB", "--ssd",          SizeFlag(ssd),
       "--policy", policy,  "--max-segments", std::to_string(segments + kChain + 1)};
   KVTIER_RETURN_IF_ERROR(daemon.Restart(flags).status());
   const uint64_t chains = segments / kChain;
@@ -88,8 +91,12 @@ absl::Status MeasureSize(const ScaleOptions& options, const std::string& policy,
              FormatSize(KiB(kibibytes)), FormatSize(bound), fmt::format("{:.2f}", lookup),
              fmt::format("{:.2f}", eviction));
   std::fflush(stdout);
-  return KiB(kibibytes) <= bound ? absl::OkStatus()
-                                 : absl::InternalError("the daemon's memory is over its bound");
+  if (KiB(kibibytes) > bound) return absl::InternalError("the daemon's memory is over its bound");
+  if (segments < options.segments) return absl::OkStatus();
+  KVTIER_ASSIGN_OR_RETURN(const std::string table, MeasureLockHolds(daemon, chains, kChain, ssd));
+  holds +=
+      fmt::format("\nThe cache's lock, with {} segments under {}:\n{}", segments, policy, table);
+  return absl::OkStatus();
 }
 
 // What the kernel counts as written by the daemon, over the segments' own bytes. Hits scatter the
@@ -122,10 +129,12 @@ absl::StatusOr<double> Amplification(OwnDaemon& daemon, Bytes volume, bool mixed
 absl::Status MeasureScale(const ScaleOptions& options) {
   fmt::print(kRow, "policy", "segments", "start-up s", "memory", "its bound", "lookup us/key",
              "evict us/key");
+  std::string holds;
   for (const char* policy : {"lru", "benefit"}) {
     for (const uint64_t share : {100, 10, 1})
-      KVTIER_RETURN_IF_ERROR(MeasureSize(options, policy, options.segments / share));
+      KVTIER_RETURN_IF_ERROR(MeasureSize(options, policy, options.segments / share, holds));
   }
+  fmt::print("{}", holds);
   fmt::print("\nThe policy alone, with {} segments, in microseconds for each segment:\n",
              options.segments);
   for (const PolicyKind kind : {PolicyKind::kLru, PolicyKind::kBenefit}) {

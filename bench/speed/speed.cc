@@ -24,13 +24,15 @@ absl::StatusOr<SpeedReport> MeasureSpeed(const SpeedOptions& options) {
                                           kSsdPersist, kWarmUnderWrites, kTelemetry};
   const bool transfers = std::ranges::any_of(
       kTransferRatios, [&](std::string_view name) { return options.Wants(name); });
-  if (!transfers && !options.Wants(kProbe) && options.only != "gpu") {
-    return Invalid("--only {} is not one of host, gpu, {}, {}", Quoted(options.only), kProbe,
-                   fmt::join(kTransferRatios, ", "));
+  if (!transfers && !options.Wants(kProbe) && !options.Wants(kManyWorkers) &&
+      options.only != "gpu") {
+    return Invalid("--only {} is not one of host, gpu, {}, {}, {}", Quoted(options.only), kProbe,
+                   kManyWorkers, fmt::join(kTransferRatios, ", "));
   }
   KVTIER_ASSIGN_OR_RETURN(const TempDir dir, TempDir::Create(options.dir));
   SpeedReport report{options.prefix, options.pairs};
   if (transfers) KVTIER_RETURN_IF_ERROR(MeasureHostSpeed(dir, options, report));
+  if (options.Wants(kManyWorkers)) KVTIER_RETURN_IF_ERROR(MeasureManyWorkers(dir, options, report));
   if (options.Wants(kProbe)) KVTIER_RETURN_IF_ERROR(MeasureProbeSpeed(dir, options, report));
   if (!options.only.empty() && options.only != "gpu") return report;
   if (const absl::Status found = gpu::Device::All().status(); !found.ok() && options.only.empty()) {

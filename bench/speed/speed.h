@@ -1,5 +1,5 @@
-// `kvtier-bench speed`: times kvtier against what the machine can do at best, such as memcpy or a
-// direct read. Each result is a ratio of two rates that were measured side by side.
+// `kvtier-bench speed`: times kvtier against what the machine can do at best, such as a plain copy
+// or a direct read. Each result is a ratio of two rates that were measured side by side.
 #pragma once
 
 #include <span>
@@ -11,12 +11,13 @@
 
 namespace kvtier::bench {
 
-inline constexpr std::string_view kRamRestore = "ram_restore_vs_memcpy";
-inline constexpr std::string_view kPublish = "publish_vs_memcpy";
+inline constexpr std::string_view kRamRestore = "ram_restore_vs_best_copy";
+inline constexpr std::string_view kPublish = "publish_vs_best_copy";
 inline constexpr std::string_view kSsdRestore = "ssd_restore_vs_direct_read";
 inline constexpr std::string_view kSsdPersist = "ssd_persist_vs_direct_write";
 inline constexpr std::string_view kProbe = "probe_vs_empty_rpc";
-inline constexpr std::string_view kWarmUnderWrites = "warm_p99_under_writes_vs_idle";
+inline constexpr std::string_view kWarmUnderWrites = "warm_p99_under_writes_vs_control";
+inline constexpr std::string_view kManyWorkers = "many_workers_vs_one";
 inline constexpr std::string_view kTelemetry = "telemetry_share_of_restore";
 
 inline constexpr Bytes kLargestSpeedSegment = MiB(32);
@@ -57,11 +58,14 @@ absl::Status MeasureHostSpeed(const TempDir& parent, const SpeedOptions& options
                               SpeedReport& report);
 absl::Status MeasureProbeSpeed(const TempDir& parent, const SpeedOptions& options,
                                SpeedReport& report);
+absl::Status MeasureManyWorkers(const TempDir& parent, const SpeedOptions& options,
+                                SpeedReport& report);
 absl::Status MeasureGpuSpeed(const TempDir& dir, const SpeedOptions& options, SpeedReport& report);
 
 // The baseline for the SSD tier: O_DIRECT through io_uring from the start of a file, in calls of
 // 1 MiB at depth 32. It shares no code with the daemon. A write overwrites the file in place, or
-// creates it, and syncs once at the end.
-absl::Status TransferDirectly(const std::string& path, std::span<std::byte> memory, bool write);
+// creates it, and syncs once at the end. With `spread_over`, the calls start evenly over that time.
+absl::Status TransferDirectly(const std::string& path, std::span<std::byte> memory, bool write,
+                              Duration spread_over = {});
 
 }  // namespace kvtier::bench

@@ -93,20 +93,21 @@ TEST_CASE("the example worker gets a hit on its second run") {
   CHECK(RunProgram(example).out == "restored 4 of 4 segments, published 0\n");
 }
 
-TEST_CASE("speed reports each ratio as the lower of its two segment sizes") {
+TEST_CASE("speed reports each ratio as the worst of its three rows") {
   const json report =
       RunForJson({"kvtier-bench", "speed", "--prefix", "32MiB", "--pairs", "1", "--steps", "10"});
   CHECK_THAT(report["not_measured"].get<std::string>(), Contains("GPU ratios"));
-  for (const char* name : {"ram_restore_vs_memcpy", "publish_vs_memcpy",
-                           "ssd_restore_vs_direct_read", "ssd_persist_vs_direct_write"}) {
+  for (const char* name :
+       {"ram_restore_vs_best_copy", "publish_vs_best_copy", "many_workers_vs_one",
+        "ssd_restore_vs_direct_read", "ssd_persist_vs_direct_write"}) {
     std::vector<double> ratios;
     for (const json& comparison : report["comparisons"]) {
       if (comparison["name"] == name) ratios.push_back(comparison["ratio"]);
     }
-    REQUIRE(ratios.size() == 2);
-    CHECK(report["ratios"][name] == std::min(ratios[0], ratios[1]));
+    REQUIRE(ratios.size() == 3);
+    CHECK(report["ratios"][name] == std::ranges::min(ratios));
   }
-  for (const char* name : {"probe_vs_empty_rpc", "warm_p99_under_writes_vs_idle"}) {
+  for (const char* name : {"probe_vs_empty_rpc", "warm_p99_under_writes_vs_control"}) {
     double worst = 0;
     for (const json& comparison : report["comparisons"]) {
       if (comparison["name"] != name) continue;

@@ -31,13 +31,13 @@ Rates = dict[tuple[str, int], float]
 
 
 def measure_cpp(bin_dir: Path, mibs: int) -> Rates:
-    command = [f"{bin_dir}/kvtier-bench", "speed", "--only=host", "--json"]
+    command = [f"{bin_dir}/kvtier-bench", "speed", "--only=ram_restore_vs_best_copy", "--json"]
     command += [f"--prefix={mibs}MiB", f"--pairs={REPEATS}"]
     report = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     return {
         ("C++ Load", row["segment_bytes"] // MIB): row["kvtier"]["gigabytes_per_second"]
         for row in report["comparisons"]
-        if row["name"] == "ram_restore_vs_memcpy"
+        if row["name"] == "ram_restore_vs_best_copy" and not row["variant"]
     }
 
 

@@ -83,6 +83,7 @@ BenefitPolicy::Entry BenefitPolicy::EntryFor(const SegmentFacts& segment) const 
   const Position position = history_.Find(segment.space, segment.key).value_or(Position());
   return Entry{.cohort = position.cohort,
                .depth = position.depth,
+               .halvings_to_fork = position.halvings_to_fork,
                .stands_for_prefix = segment.stands_for_prefix,
                .place = segment.stands_for_prefix ? position.place : Place::kEnd,
                .size_units = static_cast<uint32_t>(segment.size / kSizeUnit),
@@ -192,16 +193,21 @@ void BenefitPolicy::Leave(Pool pool, SegmentId segment) {
 }
 
 // A position is charged the mean prefill of its prefix, not its own. Deep tokens cost more, but a
-// chain leaves tip first, and its cheap head can only go after them. A snapshot or a window at
-// the end of a prompt makes the whole prefix usable, and is charged with that.
+// chain leaves tip first, and its cheap head can only go after them. Without the snapshot or window
+// at the end of a prompt, no group's segments are of use back to where prompts last parted. So it
+// is charged with all of their prefill.
 BenefitPolicy::Stakes BenefitPolicy::StakesOf(const Entry& entry, Pool pool) const {
   const SpaceFacts& space = costs_.facts(entry.space);
   const uint64_t positions = entry.depth + 1;
+  const bool is_end = entry.stands_for_prefix && entry.place != Place::kMidway;
+  const double stood_for =
+      is_end ? static_cast<double>(space.groups) *
+                   std::max(static_cast<double>(positions >> entry.halvings_to_fork) / space.window,
+                            1.0)
+             : 1;
   const double prefill =
-      costs_.Prefill(entry.space).SecondsFor(Tokens(0), space.tokens_per_segment * positions) /
-      static_cast<double>(space.slots * (entry.stands_for_prefix && entry.place != Place::kMidway
-                                             ? std::min<uint64_t>(space.window, positions)
-                                             : positions));
+      costs_.Prefill(entry.space).SecondsFor(Tokens(0), space.tokens_per_segment * positions) *
+      stood_for / static_cast<double>(space.slots * positions);
   const auto from = [&](Tier tier) { return costs_.speeds[tier].SecondsFor({1, entry.size()}); };
   // The SSD is priced as routing finds it: with the margin, and behind its usual queue. A mere
   // guess must not keep it empty, or it could never be measured.

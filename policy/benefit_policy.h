@@ -63,8 +63,9 @@ class BenefitPolicy final : public Policy {
   struct Entry {
     Bytes size() const { return kSizeUnit * size_units; }
 
-    CohortId cohort : 40 = 0;
-    uint64_t depth : 20 = 0;
+    CohortId cohort : 39 = 0;
+    uint64_t depth : 17 = 0;
+    uint64_t halvings_to_fork : 3 = 0;
     bool stands_for_prefix : 1 = false;
     Place place : 2 = Place::kEnd;  // Always kEnd for full attention, which every hit needs.
     uint32_t size_units : 24 = 0;

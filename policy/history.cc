@@ -1,6 +1,7 @@
 #include "policy/history.h"
 
 #include <algorithm>
+#include <bit>
 #include <utility>
 
 #include "base/binary.h"
@@ -14,7 +15,8 @@ constexpr CohortId FirstAt(uint64_t time) { return time << kNumberBits; }
 constexpr uint64_t TimeOf(CohortId cohort) { return cohort >> kNumberBits; }
 
 constexpr size_t kMostExpiredAtOnce = 32;  // Cohorts; twice what one request can add.
-constexpr uint32_t kDeepest = (1 << 20) - 1;
+constexpr uint32_t kDeepest = (1 << 17) - 1;
+constexpr size_t kMostHalvings = 7;
 constexpr Tokens kLengthUnit{16};
 // The ranks of one engine may each ask for a new prompt, before any of them publishes it.
 constexpr uint64_t kRanksApart = 16;
@@ -172,6 +174,10 @@ void History::Store(const Chain& chain, CohortId of_new, bool offered) {
   const size_t count = chain.hashes.size();
   const uint32_t window = costs_.facts(chain.space).window;
   const size_t offset = chain.known.empty() ? 0 : chain.known[0].depth;
+  std::vector<size_t> forks;
+  for (size_t i = 0; i < chain.known.size(); ++i) {
+    if (chain.known[i].children > 1) forks.push_back(i);
+  }
   size_t nearest_end = count - 1;
   for (size_t i = count; i-- > 0;) {
     Position& position = positions_[chain.hashes[i]];
@@ -190,6 +196,11 @@ void History::Store(const Chain& chain, CohortId of_new, bool offered) {
     position.offered |= offered ? 1 : 0;
     if (position.children > 1) nearest_end = i;
     if (is_known && offered) continue;
+    while (!forks.empty() && forks.back() >= i) forks.pop_back();
+    position.halvings_to_fork =
+        forks.empty() ? 0
+                      : std::min<size_t>(std::bit_width((offset + i + 1) / (i - forks.back())) - 1,
+                                         kMostHalvings);
     if (nearest_end - i < window) {
       position.place = Place::kEnd;
     } else if (position.place == Place::kEnd) {

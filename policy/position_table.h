@@ -22,10 +22,13 @@ enum class Place : uint8_t {
 // What is remembered of one position of a prompt.
 struct Position {
   CohortId cohort : 39 = 0;
-  uint64_t depth : 20 = 0;    // Positions before it in the prompt.
+  uint64_t depth : 17 = 0;    // Positions before it in the prompt.
   uint64_t children : 2 = 0;  // Different positions that have followed it, up to three.
   uint64_t offered : 1 = 0;   // Whether a publish has included it.
   Place place : 2 = Place::kMidway;
+  // Halving its prefix so often leaves about the positions since prompts last parted. It is zero
+  // after a restart, until a request passes through the position.
+  uint64_t halvings_to_fork : 3 = 0;
 };
 static_assert(sizeof(Position) == 8);
 

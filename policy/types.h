@@ -44,6 +44,7 @@ struct SpaceFacts {
   uint32_t window = 1;  // The longest sliding-attention window, in positions.
   bool has_full_attention = true;
   uint8_t hash = 0;  // Of the namespace's id, so the same after a restart.
+  size_t groups = 1;
 };
 
 // The hash differs between processes. Debian's Abseil hashes a std::string_view slowly.

@@ -36,8 +36,8 @@ Namespace::Namespace(NamespaceRecord description, Costs& costs)
     group_of_slot_.insert(group_of_slot_.end(), copies, group);
   }
   first_slot_.push_back(group_of_slot_.size());
-  SpaceFacts facts{record.model,    shape().tokens_per_segment, slot_count(), 1, false,
-                   record.digest[0]};
+  SpaceFacts facts{record.model, shape().tokens_per_segment, slot_count(),         1,
+                   false,        record.digest[0],           shape().groups.size()};
   for (const Group& group : shape().groups) {
     facts.window = std::max(facts.window, group.window_segments);
     facts.has_full_attention = facts.has_full_attention || group.rule == HitRule::kEverySegment;

@@ -5,8 +5,9 @@
 namespace kvtier::daemon {
 namespace {
 
-// A round of evictions ends with a commit, and other calls get their turn between its steps.
-constexpr size_t kEvictionsInARound = 2048;
+// A round of evictions ends with a commit, which frees all of its space in one call. Other calls
+// get their turn between a round's steps.
+constexpr size_t kEvictionsInARound = 256;
 constexpr size_t kEvictionsInAStep = 16;
 constexpr std::chrono::seconds kRetryTime{1};
 

@@ -1,0 +1,66 @@
+// No call into the core does a long job at once, since the daemon's lock is held meanwhile.
+#include "tests/support/checks.h"
+#include "tests/support/core_rig.h"
+
+namespace kvtier::daemon {
+namespace {
+
+struct LongJobRig : CoreRig {
+  static constexpr size_t kChains = 64;
+  static constexpr size_t kLength = 16;
+  static constexpr size_t kSegments = kChains * kLength;
+
+  static std::string Chain(size_t number) {
+    return static_cast<char>('0' + number) + std::string(kLength - 1, 'x');
+  }
+
+  LongJobRig() : CoreRig(Pages(kSegments, kSegments)) {
+    for (size_t number = 0; number < kChains; ++number) Publish(Chain(number));
+  }
+};
+
+TEST_CASE_METHOD(LongJobRig, "a dead worker's leases end in steps") {
+  for (size_t number = 0; number < kChains; ++number) Acquire(Chain(number));
+  cache().DetachWorker(kWorker);
+  CHECK(cache().Status().leases > kChains / 2);
+  CHECK(cache().has_backlog());
+  Settle();
+  CHECK(cache().Status().leases == 0);
+}
+
+TEST_CASE_METHOD(LongJobRig, "a store shrinks in steps without waiting for the disk between them") {
+  cache().StartResize(TransferId{1 << 20}, 0, Pages(0, kSegments - 200).stores[0], false);
+  size_t steps = 0;
+  do {
+    const uint64_t before = StatusOf().segments;
+    cache().TakeOrders();
+    CHECK(before - StatusOf().segments <= 16);
+    REQUIRE(++steps < kSegments);
+  } while (cache().has_backlog());
+  CHECK(StatusOf().segments == kSegments - 200);
+}
+
+TEST_CASE_METHOD(LongJobRig, "last uses are saved in steps") {
+  for (size_t number = 0; number < kChains; ++number) Acquire(Chain(number));
+  cache().BeginSavingUses();
+  size_t saved = 0;
+  while (cache().has_backlog()) {
+    const size_t orders = cache().TakeOrders().size();
+    CHECK(orders <= 64);
+    saved += orders;
+  }
+  CHECK(saved == kSegments);
+}
+
+TEST_CASE_METHOD(LongJobRig, "a sweep removes a few segments in each step") {
+  Sweep sweep{Chore::kRemoveIdle};
+  for (bool more = true; more;) {
+    const uint64_t before = sweep.segments;
+    more = cache().Continue(sweep);
+    CHECK(sweep.segments - before <= 16);
+  }
+  CHECK(sweep.segments == kSegments);
+}
+
+}  // namespace
+}  // namespace kvtier::daemon

@@ -34,13 +34,6 @@ __attribute__((target("avx2"))) void StreamLinesAvx2(std::byte* to, const std::b
   }
 }
 
-__attribute__((target("avx512f"))) void StreamLinesAvx512(std::byte* to, const std::byte* from,
-                                                          size_t lines) {
-  auto* out = reinterpret_cast<__m512i*>(to);
-  for (size_t i = 0; i < lines; ++i)
-    _mm512_stream_si512(out + i, _mm512_loadu_si512(from + i * kLine));
-}
-
 // Intel's prefetchers follow each 4 KiB page by itself, so one core keeps more reads in flight when
 // it takes turns among several pages.
 __attribute__((target("avx2"))) void StreamPagesAvx2(std::byte* to, const std::byte* from,
@@ -83,11 +76,6 @@ std::vector<CopyRoutine> DetectRoutines() {
     routines = {{"avx2", StreamingCopy<StreamLinesAvx2>},
                 {"avx2 across pages", StreamingCopy<StreamPagesAvx2>}};
     if (__builtin_cpu_is("intel")) std::swap(routines[0], routines[1]);
-  }
-  if (__builtin_cpu_supports("avx512f")) {
-    // On Intel, it can lower the clock of the core that it runs on.
-    routines.insert(__builtin_cpu_is("amd") ? routines.begin() : routines.end(),
-                    {"avx512", StreamingCopy<StreamLinesAvx512>});
   }
   routines.push_back({"sse2", StreamingCopy<StreamLinesSse2>});
 #endif

@@ -71,7 +71,7 @@ class UringBackend final : public IoBackend {
     }
   }
 
-  // The kernel's threads for calls that must wait would otherwise ignore `taskset` and systemd's
+  // Older kernels' threads for calls that must wait would otherwise ignore `taskset` and systemd's
   // CPUAffinity, and run on the engine's cores. Their pool exists once this thread has submitted.
   void ConfineKernelWorkers() {
     io_uring_submit(&ring_);

@@ -13,6 +13,7 @@
 namespace kvtier {
 namespace {
 
+// Some kernels see to this by themselves, but Debian 12's does not.
 TEST_CASE("the kernel's I/O threads keep to the CPUs of the thread that opened the ring") {
   const bench::TempDir dir = Must(bench::TempDir::Create(""));
   // A write that must reach the disk before it returns is always given to such a thread.

@@ -104,6 +104,11 @@ void BenefitPolicy::Recover(const SegmentFacts& segment, std::string_view parent
   Add(segment);
 }
 
+void BenefitPolicy::Relearn(std::string_view learned) {
+  const std::optional<ResumeRates> rates = ResumeRates::Consume(learned);
+  if (rates && history_.Relearn(learned)) resume_rates_ = *rates;
+}
+
 void BenefitPolicy::Use(std::span<const SegmentFacts> chain) {
   for (const SegmentFacts& segment : chain) {
     const double positions = entries_[Index(segment.id)].depth + 1.0;

@@ -51,10 +51,7 @@ class BenefitPolicy final : public Policy {
     return history_.ReuseOf(segment.space, segment.key);
   }
   std::string Learned() const override { return resume_rates_.Encoded() + history_.Learned(); }
-  void Relearn(std::string_view learned) override {
-    resume_rates_.Adopt(learned);
-    history_.Relearn(learned);
-  }
+  void Relearn(std::string_view learned) override;
   size_t remembered() const override { return history_.size(); }
 
  private:

@@ -383,15 +383,16 @@ std::string History::Learned() const {
   return learned + model_.Encoded();
 }
 
-void History::Relearn(std::string_view learned) {
+bool History::Relearn(std::string_view learned) {
   uint64_t time = 0;
-  if (!ConsumeBinary(learned, time) || !model_.Adopt(learned)) return;
+  if (!ConsumeBinary(learned, time) || !model_.Adopt(learned)) return false;
   ++version_;
-  if (has_served_) return;
+  if (has_served_) return true;
   clock_is_set_ = true;
   // The rows keep only the time's low bits. Dropping the others keeps the ids from running out.
   now_ = std::max(
       now_, kOrigin + (time >= kOrigin + kTimesStored ? kTimesStored : 0) + time % kTimesStored);
+  return true;
 }
 
 }  // namespace kvtier

@@ -36,9 +36,9 @@ class History {
   void Recovered(SpaceId space, std::string_view key, std::string_view parent_key, uint64_t reuse,
                  Duration idle);
   // The model and the clock. Of several stores' states, Relearn keeps the most experienced. It
-  // moves the clock only before the first request.
+  // moves the clock only before the first request, and returns whether it took the state.
   std::string Learned() const;
-  void Relearn(std::string_view learned);
+  bool Relearn(std::string_view learned);
 
   std::optional<Position> Find(SpaceId space, std::string_view key) const;
   // Null for a forgotten cohort. The pointer lasts until the next call of any kind.

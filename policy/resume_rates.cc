@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 
 #include "base/binary.h"
 
@@ -38,15 +39,17 @@ std::string ResumeRates::Encoded() const {
   return encoded;
 }
 
-void ResumeRates::Adopt(std::string_view& encoded) {
-  for (Mean* mean : {&midway_, &former_end_}) {
+std::optional<ResumeRates> ResumeRates::Consume(std::string_view& encoded) {
+  ResumeRates rates;
+  for (Mean* mean : {&rates.midway_, &rates.former_end_}) {
     uint32_t bits = 0;
-    uint32_t samples = 0;
-    if (!ConsumeBinary(encoded, bits) || !ConsumeBinary(encoded, samples)) return;
-    const auto value = std::bit_cast<float>(bits);
-    if (samples >= mean->samples && samples <= kMostSamples && value > 0 && value <= 1 << 20)
-      *mean = {value, samples};
+    if (!ConsumeBinary(encoded, bits) || !ConsumeBinary(encoded, mean->samples))
+      return std::nullopt;
+    mean->value = std::bit_cast<float>(bits);
+    if (!std::isnormal(mean->value) || mean->value < 0 || mean->samples > kMostSamples)
+      return std::nullopt;
   }
+  return rates;
 }
 
 }  // namespace kvtier

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -13,16 +14,17 @@ namespace kvtier {
 class ResumeRates {
  public:
   // For Place::kMidway, the time saved as a multiple of one position's prefill. For the other
-  // places, the chance that the whole prefix's prefill is saved.
+  // places, the chance that the prefill since prompts last parted is saved.
   double operator[](Place place) const;
 
   // A request passed through a stored window or snapshot. If it resumed there, `saved` is the
   // number of positions that this segment stood for, and otherwise zero.
   void Observe(Place place, double saved);
 
-  // For a later process. Adopt takes its bytes off the front, and keeps the more experienced rates.
+  // For a later process. Consume takes those bytes off the front, and has no value if they are
+  // invalid.
   std::string Encoded() const;
-  void Adopt(std::string_view& encoded);
+  static std::optional<ResumeRates> Consume(std::string_view& encoded);
 
  private:
   // A mean that follows its latest thousand samples or so. The first value counts as `samples`.

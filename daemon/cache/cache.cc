@@ -74,19 +74,17 @@ struct Cache::Parts {
   }
 
   // A look passes every lease and hold, so a worker gets at most one in each short period.
-  void EndIdleClaims() {
-    const auto starved = ram.TakeStarved();
+  void EndIdleClaimsFor(WorkerId starved) {
     const Time now = context.now;
-    if (!starved) return;
     if (now >= next_look_at_claims) {
       next_look_at_claims = now + kIdleClaimTime / 8;
       looked_for.clear();
     }
-    if (!looked_for.insert(starved->worker).second) return;
+    if (!looked_for.insert(starved).second) return;
     loads.KeepWaitingLeasesActive();
     std::vector<IdleClaim> claims;
-    leases.ListIdle(starved->worker, now - kIdleClaimTime, claims);
-    holds.ListIdle(starved->worker, now - kIdleClaimTime, claims);
+    leases.ListIdle(starved, now - kIdleClaimTime, claims);
+    holds.ListIdle(starved, now - kIdleClaimTime, claims);
     for (const IdleClaim& claim : ClaimsToEnd(std::move(claims), ram.capacity())) {
       ++context.counters.revoked_claims;
       std::visit(Overloaded{[&](LeaseId lease) { Expire(lease); },
@@ -184,7 +182,7 @@ std::vector<Order> Cache::TakeOrders() {
   // Each can unblock another: a skipped write frees a victim, and a finished hold its chain.
   for (bool moved = true; moved;) {
     const size_t ordered = orders.size();
-    parts_->EndIdleClaims();
+    for (const WorkerId starved : parts_->ram.TakeStarved()) parts_->EndIdleClaimsFor(starved);
     parts_->loads.Retry();
     parts_->holds.Retry();
     const Bytes unwritten = ssd.unwritten();

@@ -314,13 +314,17 @@ void Holds::ListIdle(WorkerId except, Time before, std::vector<IdleClaim>& claim
 }
 
 // This runs after every call, a warm hit's too. So it stops at the first hold that still lacks RAM,
-// since those behind it wait for the same transfers to end.
+// and asks only one of those behind it, in turn, in case that one needs less.
 void Holds::Retry() {
   while (!short_of_ram_.empty()) {
     const TransferId oldest = *short_of_ram_.begin();
     Advance(holds_.at(oldest));
-    if (short_of_ram_.contains(oldest)) return;
+    if (short_of_ram_.contains(oldest)) break;
   }
+  if (short_of_ram_.size() < 2) return;
+  const auto next = short_of_ram_.upper_bound(asked_in_turn_);
+  asked_in_turn_ = next == short_of_ram_.end() ? *short_of_ram_.begin() : *next;
+  Advance(holds_.at(asked_in_turn_));
 }
 
 }  // namespace kvtier::daemon

@@ -89,6 +89,7 @@ class Holds {
   size_t added_nodes_ = 0;
   absl::btree_set<std::pair<Time, TransferId>> by_deadline_;
   absl::btree_set<TransferId> short_of_ram_;
+  TransferId asked_in_turn_{};
 };
 
 }  // namespace kvtier::daemon

@@ -435,7 +435,7 @@ void Loads::CancelAllOf(WorkerId worker) {
 }
 
 // This runs after every call. If a queue's first load has to wait for running transfers, then so do
-// those behind it, and they are not asked.
+// most of those behind it. Only one of them is asked, in turn, in case it needs less.
 void Loads::Retry() {
   for (auto next = short_of_ram_.begin(); next != short_of_ram_.end();) {
     const auto [queue, id] = *next;
@@ -443,6 +443,10 @@ void Loads::Retry() {
     const bool blocks = short_of_ram_.contains({queue, id}) && (queue || ram_.expects_completion());
     next = short_of_ram_.upper_bound({queue, blocks ? TransferId{UINT64_MAX} : id});
   }
+  if (short_of_ram_.size() < 2) return;
+  const auto next = short_of_ram_.upper_bound(asked_in_turn_);
+  asked_in_turn_ = next == short_of_ram_.end() ? *short_of_ram_.begin() : *next;
+  Advance(loads_.at(asked_in_turn_.second));
 }
 
 void Loads::KeepWaitingLeasesActive() {

@@ -109,6 +109,7 @@ class Loads {
   absl::btree_set<std::pair<LeaseId, TransferId>> views_;
   absl::flat_hash_map<WorkerId, size_t> views_by_worker_;
   absl::btree_set<std::pair<Queue, TransferId>> short_of_ram_;
+  std::pair<Queue, TransferId> asked_in_turn_;
 };
 
 }  // namespace kvtier::daemon

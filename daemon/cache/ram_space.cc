@@ -71,7 +71,8 @@ Segment* RamSpace::VictimFor(Purpose purpose, Attempts& attempts) {
 RamSpace::Lack RamSpace::LackFor(Purpose purpose, Attempts& attempts) {
   if (purpose == Purpose::kReadAhead || purpose == Purpose::kSample) return Lack::kForNow;
   const bool is_news = !std::exchange(attempts.asked_for_idle_claims, true);
-  if (is_news || !starved_) starved_ = {attempts.worker, is_news};
+  starved_.insert(attempts.worker);
+  has_news_ = has_news_ || is_news;
   const bool views_will_close = purpose == Purpose::kLoad && open_views_ > 0 &&
                                 context_.now - last_view_opened_ <= kIdleClaimTime;
   return is_news || views_will_close || expects_completion() ? Lack::kForNow : Lack::kForGood;

@@ -3,6 +3,7 @@
 #include <optional>
 #include <utility>
 
+#include "absl/container/btree_set.h"
 #include "daemon/cache/ssd/tier.h"
 #include "storage/extent_allocator.h"
 
@@ -54,13 +55,14 @@ class RamSpace {
   void Vacate(Segment& segment);
   bool EvictOne(Tally why);
 
-  // A worker whose transfer has found nothing to evict since the last call; see idle_claims.h.
-  struct Starved {
-    WorkerId worker;
-    bool is_news;  // The transfer asks for the first time, and waits only for this answer.
-  };
-  std::optional<Starved> TakeStarved() { return std::exchange(starved_, std::nullopt); }
-  bool has_news() const { return starved_ && starved_->is_news; }
+  // The workers whose transfers have found nothing to evict since the last call; see idle_claims.h.
+  absl::btree_set<WorkerId> TakeStarved() {
+    has_news_ = false;
+    return std::exchange(starved_, {});
+  }
+  // Whether one of those transfers asks for the first time, and must be tried again after that
+  // call.
+  bool has_news() const { return has_news_; }
 
   // Bracket work that occupies RAM and ends by itself: a read, a copy, a staged publish.
   void BeginWork() { ++running_; }
@@ -90,7 +92,8 @@ class RamSpace {
   size_t running_ = 0;
   size_t open_views_ = 0;
   Time last_view_opened_;
-  std::optional<Starved> starved_;
+  absl::btree_set<WorkerId> starved_;
+  bool has_news_ = false;
 };
 
 }  // namespace kvtier::daemon

@@ -57,6 +57,7 @@ void Driver::KeepTime(const std::stop_token& stop) {
     if (Clock::now() >= next_tick) {
       Tick();
     } else {
+      cache_->AdvanceTo(Clock::now());
       ExecuteOrders();
     }
   }

@@ -62,5 +62,20 @@ TEST_CASE_METHOD(LongJobRig, "a sweep removes a few segments in each step") {
   CHECK(sweep.segments == kSegments);
 }
 
+TEST_CASE("a small publish passes a large one that still lacks RAM") {
+  CoreRig rig(CoreRig::Pages(8, 0));
+  rig.pages_of = [](const std::string& key) { return key == "a" ? 7 : key == "c" ? 4 : 1; };
+  rig.confirm = false;
+  Must(rig.StartPublish("a", {}));
+  const TransferId leaving = Must(rig.StartPublish("b", {}));
+  Must(rig.StartPublish("c", {}));
+  Must(rig.StartPublish("d", {}));
+  rig.Settle();
+  REQUIRE(rig.copies == 2);
+  rig.cache().Cancel(leaving);
+  for (int call = 0; call < 2; ++call) rig.Settle();
+  CHECK(rig.copies == 3);
+}
+
 }  // namespace
 }  // namespace kvtier::daemon

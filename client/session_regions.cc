@@ -10,6 +10,12 @@
 namespace kvtier::client {
 namespace {
 
+// GCC 12's ThreadSanitizer misses a lock that is taken with a deadline on the steady clock.
+std::chrono::system_clock::time_point OnSystemClock(Time deadline) {
+  return std::chrono::system_clock::now() +
+         std::min<Duration>(deadline - Clock::now(), std::chrono::days(365));
+}
+
 absl::Status NotInTime() {
   return absl::DeadlineExceededError("the daemon did not take a region in time");
 }
@@ -130,7 +136,7 @@ absl::StatusOr<std::shared_ptr<DeviceStaging>> Session::Register(const RegionSta
       const Lock lock(mutex_);
       return regions_[region.id] = std::move(staging);
     }
-    if (!changing.try_lock_until(deadline)) return NotInTime();
+    if (!changing.try_lock_until(OnSystemClock(deadline))) return NotInTime();
   }
 }
 
@@ -150,7 +156,7 @@ absl::StatusOr<std::shared_ptr<DeviceStaging>> Session::Register(
 absl::Status Session::Unregister(uint64_t region, Time deadline) {
   std::shared_ptr<DeviceStaging> unused;
   {
-    const std::unique_lock changing(changing_regions_, deadline);
+    const std::unique_lock changing(changing_regions_, OnSystemClock(deadline));
     if (!changing.owns_lock()) return NotInTime();
     const Lock lock(mutex_);
     if (auto removed = regions_.extract(region)) unused = std::move(removed.mapped());

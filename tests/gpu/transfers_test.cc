@@ -345,6 +345,9 @@ TEST_CASE("small pieces and memory that cannot be exported are staged, and statu
   CHECK(daemon.Status().regions() == 0);
 }
 
+// These loads write the same bytes to the same blocks at once. ThreadSanitizer keeps a list of each
+// such address, though it reports none, and searching that list makes the loads time out.
+#ifndef __SANITIZE_THREAD__
 TEST_CASE("staged transfers of many threads take turns with a few areas") {
   TestDaemon daemon({"--ram", "256MiB", "--gpu-copy", GENERATE("staged", "host")});
   // Four batches, one more than there are areas.
@@ -365,6 +368,7 @@ TEST_CASE("staged transfers of many threads take turns with a few areas") {
   CHECK((Download(worker.memory) == worker.Content(1)));
   CHECK(daemon.Status().regions() <= 6);
 }
+#endif
 
 }  // namespace
 }  // namespace kvtier

@@ -97,6 +97,9 @@ class KvtierConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc, un
         role = self._kv_transfer_config.kv_role
         self._scheduler_side = SchedulerSide(core, self._settings, self._geometry, ranks, role)
 
+    def on_new_request(self, request: Request) -> None:
+        self._scheduler.note_arrival(request)
+
     def may_load_async(self, request: Request) -> bool:
         return bool(request.num_tokens > self._geometry.tokens_per_segment)
 

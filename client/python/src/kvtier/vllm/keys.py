@@ -39,6 +39,8 @@ class RequestKeys:
             return []
         step = self._geometry.hashes_per_segment
         hashes = self._request.block_hashes[step - 1 : length * step : step]
+        if not adapter and not self._request.mm_features:
+            return list(hashes)
         salts = [adapter] * len(hashes)
         for index, feature in enumerate(self._request.mm_features):
             start = self._media.first_token(feature) // self._geometry.tokens_per_segment

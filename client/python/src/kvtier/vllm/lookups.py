@@ -1,9 +1,14 @@
-"""Asks the daemon from other threads, so that a slow one never holds up the scheduler's loop."""
+"""Asks the daemon from other threads, so that a slow one never holds up the scheduler's loop.
 
+A step that goes on without an answer runs with less work than it could. So each step has one short
+allowance for waiting, which prompt answers top up.
+"""
+
+import queue
+import threading
 import time
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from kvtier import Client, Lease, Namespace
 from kvtier._engines.faults import FaultLog
@@ -11,31 +16,50 @@ from kvtier.vllm.keys import RequestKeys
 from kvtier.vllm.startup import VllmSettings
 
 _THREADS = 4
-_BRIEF_WAIT_SECONDS = 0.005  # Most answers come within it, and then cost no engine step.
+_WAIT_SECONDS_PER_STEP = 0.005
+_WAIT_SECONDS_PER_ANSWER = 0.001
 _RENEW_AFTER_SECONDS = 10
+_STALL_SHARE_OF_TIMEOUT = 0.1
 
 
-@dataclass(frozen=True)
-class Answer:
+class Question(NamedTuple):
+    space: Namespace
+    request_id: bytes
+    keys: RequestKeys
+    length: int
+    have: int
+
+
+class Answer(NamedTuple):
     lease: Lease | None
     stored: int
     """How many positions from the prompt's start need no saving."""
 
 
-@dataclass(frozen=True)
 class Lookup:
-    have: int
-    started: float
-    future: Future[Answer | None]
-    """None for a request that must do without the cache."""
+    """Much cheaper to make and to poll than a Future."""
+
+    __slots__ = ("answer", "have", "is_done", "running", "started", "was_needed")
+
+    def __init__(self, have: int) -> None:
+        self.have = have
+        self.started = time.monotonic()
+        self.answer: Answer | None = None
+        """Stays None for a request that must do without the cache."""
+        self.is_done = self.was_needed = False
+        self.running = threading.Lock()
+        self.running.acquire()
 
     def is_outdated(self, have: int) -> bool:
         """A request can wait for blocks for longer than a lease lasts, and lose its local hit."""
-        age = time.monotonic() - self.started
-        return self.future.done() and (have < self.have or age > _RENEW_AFTER_SECONDS)
+        return self.is_done and (
+            have < self.have or time.monotonic() - self.started > _RENEW_AFTER_SECONDS
+        )
 
 
 class Lookups:
+    """For the scheduler's thread."""
+
     def __init__(
         self, client: Client, settings: VllmSettings, gpus: Sequence[str], faults: FaultLog
     ) -> None:
@@ -44,26 +68,71 @@ class Lookups:
         self._settings = settings
         self._gpus = gpus
         self._faults = faults
-        self._threads = ThreadPoolExecutor(_THREADS, "kvtier-lookup")
+        self._wait_left = _WAIT_SECONDS_PER_STEP
+        self._silent_since: float | None = None
+        """When a wait first ran out, if no lookup has ended since."""
+        self._is_closed = False
+        self._queue: queue.SimpleQueue[tuple[Lookup, Question] | None] = queue.SimpleQueue()
+        for _ in range(_THREADS):
+            threading.Thread(target=self._serve, name="kvtier-lookup", daemon=True).start()
 
-    def start(
-        self, space: Namespace, request_id: bytes, keys: RequestKeys, length: int, have: int
-    ) -> Lookup:
-        future = self._threads.submit(self._ask, space, request_id, keys, length, have)
-        lookup = Lookup(have, time.monotonic(), future)
-        wait([future], _BRIEF_WAIT_SECONDS)
+    def start(self, question: Question) -> Lookup:
+        lookup = Lookup(question.have)
+        self._queue.put((lookup, question))
         return lookup
+
+    def are_behind(self) -> bool:
+        """Whether this step should start no more of them.
+
+        Once a step has stopped waiting, vLLM asks about every request in its queue. Their lookups
+        would lease too much too early, and time out behind each other. Only if the daemon has
+        stalled do they all start, so that their timeouts run at the same time.
+        """
+        if self._wait_left > 0:
+            return False
+        since, patience = self._silent_since, self._settings.lookup_timeout
+        return since is None or time.monotonic() - since < patience * _STALL_SHARE_OF_TIMEOUT
+
+    def wait_briefly(self, lookup: Lookup) -> bool:
+        """Returns whether it is done. Only the first step that needs it waits."""
+        is_new, lookup.was_needed = not lookup.was_needed, True
+        if is_new and self._wait_left > 0:
+            began = time.monotonic()
+            if lookup.running.acquire(timeout=self._wait_left):
+                left = self._wait_left - (time.monotonic() - began) + _WAIT_SECONDS_PER_ANSWER
+                self._wait_left = min(left, _WAIT_SECONDS_PER_STEP)
+            else:
+                self._wait_left, self._silent_since = 0, self._silent_since or began
+        return lookup.is_done
+
+    def note_step(self) -> None:
+        self._wait_left = _WAIT_SECONDS_PER_STEP
 
     def has_timed_out(self, lookup: Lookup) -> bool:
         """Counts the wait for a thread too."""
         if time.monotonic() - lookup.started < self._settings.lookup_timeout:
             return False
-        lookup.future.cancel()
         self._faults.note("lookup", f"no answer within {self._settings.lookup_timeout} s")
         return True
 
     def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._is_closed = True
+        for _ in range(_THREADS):
+            self._queue.put(None)
+
+    def _serve(self) -> None:
+        while job := self._queue.get():
+            self._run(*job)
+            del job  # A lease ends with its last reference.
+
+    def _run(self, lookup: Lookup, question: Question) -> None:
+        try:
+            if not self._is_closed and not self.has_timed_out(lookup):
+                lookup.answer = self._ask(*question)
+        except Exception as error:  # Its message could quote the request.
+            self._faults.note("lookup", type(error).__name__)
+        lookup.is_done, self._silent_since = True, None
+        lookup.running.release()
 
     def _ask(
         self, space: Namespace, request_id: bytes, source: RequestKeys, length: int, have: int

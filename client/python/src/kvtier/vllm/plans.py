@@ -48,9 +48,10 @@ def plan_attention_save(
         if shape.group.rule == HitRule.SNAPSHOT:
             continue
         for position in positions:
-            blocks = [table[index] for index in shape.block_indices(position)]
-            if not any(block.is_null for block in blocks):
-                segments.append(SegmentBlocks(position, group, [each.block_id for each in blocks]))
+            indices = shape.block_indices(position)
+            ids = [b.block_id for b in table[indices.start : indices.stop] if not b.is_null]
+            if len(ids) == shape.blocks_per_segment:
+                segments.append(SegmentBlocks(position, group, ids))
     return segments
 
 

@@ -1,10 +1,11 @@
 """The connector's half in the scheduler: it looks up, and turns hits and new KV into jobs."""
 
 import contextlib
+import itertools
 import secrets
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiConnector
@@ -13,7 +14,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.request import Request
 
-from kvtier import Client, Hint, Lease, Namespace, Tier
+from kvtier import Client, Hint, Namespace, Tier
 from kvtier._engines.faults import FaultLog
 from kvtier._engines.hooks import wrapped
 from kvtier.vllm.engine_watch import EngineWatch
@@ -21,48 +22,16 @@ from kvtier.vllm.geometry import Geometry
 from kvtier.vllm.held_saves import VLLM_KEEPS_FAILED_BLOCKS, HeldSaves
 from kvtier.vllm.identity import describe_namespace
 from kvtier.vllm.keys import RequestKeys
-from kvtier.vllm.lookups import Lookup, Lookups
+from kvtier.vllm.lookups import Lookups, Question
 from kvtier.vllm.media import Media
 from kvtier.vllm.messages import LoadJob, RankCache, SaveJob, StepJobs
+from kvtier.vllm.next_step import NextStep
 from kvtier.vllm.plans import UNWANTED, plan_attention_save, plan_load, plan_snapshot_save
+from kvtier.vllm.progress import Progress
 from kvtier.vllm.reserved_blocks import ReservedBlocks
 from kvtier.vllm.startup import VllmSettings, log, refuse_failing_loads
 from kvtier.vllm.timings import Timings
 from kvtier.vllm.worker import end_saves_in_rank
-
-_FAILED_LOAD_MARK = "has_failed_kv_load"  # While it is set, vLLM 0.36 reads None as a miss.
-
-
-@dataclass
-class _Progress:
-    request: Request
-    keys: RequestKeys
-    daemon_id: bytes = field(default_factory=lambda: secrets.token_bytes(16))
-    bypasses_cache: bool = False
-    lookup: Lookup | None = None
-    """Until the request loads or runs."""
-    lease: Lease | None = None
-    local_tokens: int = 0
-    loaded_tokens: int = 0
-    saved: int = 0
-    has_tried_load: bool = False
-    """Until it runs. A request that comes back from a failed load must not try the same again."""
-    has_yielded: bool = False
-    is_running: bool = False
-
-    def yields_after_failed_load(self) -> bool:
-        """True once, when the lookup must give no answer.
-
-        vLLM frees the request's blocks, but leaves it ahead of the requests that hold some. If it
-        needs theirs, nothing ever runs again. A lookup without an answer moves it behind them.
-        """
-        yields, self.has_yielded = not self.has_yielded, True
-        if hasattr(self.request, _FAILED_LOAD_MARK):
-            setattr(self.request, _FAILED_LOAD_MARK, not yields)
-        return yields
-
-    def bypass_cache(self) -> None:
-        self.bypasses_cache, self.lookup, self.lease = True, None, None
 
 
 class SchedulerSide:
@@ -96,7 +65,10 @@ class SchedulerSide:
         for part in (self._watch, self._lookups, self._timings):
             self._cleanup.callback(part.close)
         self.reserved = ReservedBlocks(pool, len(ranks))
-        self._requests: dict[str, _Progress] = {}
+        self._requests: dict[str, Progress] = {}
+        self._daemon_ids = itertools.count()
+        self._next_step = NextStep(scheduler)
+        self._next_step.begin()
         self._jobs = StepJobs()
         self._held = HeldSaves(self._discard)
         self._has_siblings = isinstance(scheduler.connector, MultiConnector)
@@ -110,6 +82,10 @@ class SchedulerSide:
             "kvtier: segments of %d tokens, weights: %s", spec.tokens_per_segment, spec.weights
         )
 
+    def note_arrival(self, request: Request) -> None:
+        if self._next_step.has_room():
+            self._look_ahead(request)
+
     def look_up(self, request: Request, local_tokens: int) -> int | None:
         """The tokens that a load would add, or None while the daemon has not answered."""
         self._check_weights()
@@ -118,34 +94,13 @@ class SchedulerSide:
         self._avoid_stale_blocks(state, local_tokens)
         if state.has_tried_load and state.yields_after_failed_load():
             return None
-        if state.bypasses_cache or state.has_tried_load:
-            return 0
-        size = self._geometry.tokens_per_segment
-        loads = self._loads and not request.skip_reading_external_kv
-        # One token is left to compute, for its logits.
-        length = min((request.num_tokens - 1) // size, self._hashed(request)) if loads else 0
-        have = min(local_tokens // size, length)
-        if state.lookup is None or state.lookup.is_outdated(have):
-            state.lookup = self._lookups.start(
-                self._space, state.daemon_id, state.keys, length, have
-            )
-        if state.lookup.future.done():
-            answer = state.lookup.future.result()
-        elif self._lookups.has_timed_out(state.lookup):
-            answer = None
-        else:
-            return None
-        if answer is None:
-            state.bypass_cache()
-            return 0
-        if have < state.lookup.have:
-            return None  # The answer came just now, for a longer local hit.
-        state.saved, state.lease = answer.stored, answer.lease
-        return max(0, answer.lease.length * size - local_tokens) if answer.lease else 0
+        tokens = 0 if state.bypasses_cache or state.has_tried_load else self._hit(state)
+        state.is_answered |= tokens is not None
+        return tokens
 
     def note_allocation(self, request: Request, external_tokens: int) -> None:
         state = self._progress(request)
-        self._watch.prefix_cache.is_empty = False
+        self._watch.prefix_cache.is_empty, state.is_answered = False, True
         lease, state.lookup = state.lease, None
         if lease is None or not external_tokens:
             state.lease = None
@@ -184,22 +139,29 @@ class SchedulerSide:
             self._recover_from_lost_step()
         if step.num_scheduled_tokens and self._watch.weights.is_suspect:
             self._check_weights()
-        for request_id in step.num_scheduled_tokens:
+        size = self._geometry.tokens_per_segment
+        for request_id, count in step.num_scheduled_tokens.items():
             state = self._requests[request_id]
             if not state.is_running:
                 self._start_running(state)
             if state.request.mm_features:
                 self._watch.encoder_cache.is_empty = False
                 state.keys.read_media()
-            if self._saves and not state.bypasses_cache:
-                self._save(state, step)
+            length = (state.request.num_computed_tokens + count) // size
+            if length > state.saved and self._saves and not state.bypasses_cache:
+                self._save(state, step, length)
         self._watch.weights.note_step()
+        self._lookups.note_step()
         jobs, self._jobs = self._jobs, StepJobs()
         if self._holds_saves:
             jobs.saves = self._held.exchange(step, jobs.saves)
         if jobs.loads or jobs.saves:
             jobs.spec, jobs.shards = self._space.spec, self._shards
             jobs.generation = self._space.generation
+        for request in self._next_step.begin():
+            if not self._next_step.has_room():
+                break
+            self._look_ahead(request)
         return jobs
 
     def note_output(self, ended_jobs: Mapping[int, int]) -> None:
@@ -225,12 +187,62 @@ class SchedulerSide:
     def close(self) -> None:
         self._cleanup.close()
 
-    def _progress(self, request: Request) -> _Progress:
-        if request.request_id not in self._requests:
+    def _progress(self, request: Request) -> Progress:
+        state = self._requests.get(request.request_id)
+        if state is None:
             self._watch.adapters.note_use(request.lora_request)
             keys = RequestKeys(request, self._geometry, self._watch.adapters, self._media)
-            self._requests[request.request_id] = _Progress(request, keys)
-        return self._requests[request.request_id]
+            daemon_id = b"%d" % next(self._daemon_ids)
+            state = self._requests[request.request_id] = Progress(request, keys, daemon_id)
+        return state
+
+    def _look_ahead(self, request: Request) -> None:
+        """Starts a new request's lookup before vLLM asks for it.
+
+        The weights cannot be checked here, because they may be asleep. An adapter can lose our
+        trust, and a streaming request can change, before the step.
+        """
+        if self._watch.weights.is_suspect or request.lora_request or request.resumable:
+            self._next_step.add(request.num_tokens)
+            return
+        state = self._progress(request)
+        if not state.is_answered and state.lookup is None:
+            state.local_tokens = self._manager.get_num_cached_tokens(request)
+            if question := self._question(state):
+                state.lookup = self._lookups.start(question)
+        self._next_step.add(request.num_tokens - state.local_tokens)
+
+    def _question(self, state: Progress) -> Question | None:
+        """None if a lookup would have nothing to do."""
+        request, size = state.request, self._geometry.tokens_per_segment
+        loads = self._loads and not request.skip_reading_external_kv
+        # One token is left to compute, for its logits.
+        length = min((request.num_tokens - 1) // size, self._hashed(request)) if loads else 0
+        if not (length or request.lora_request or request.mm_features):
+            return None
+        have = min(state.local_tokens // size, length)
+        return Question(self._space, state.daemon_id, state.keys, length, have)
+
+    def _hit(self, state: Progress) -> int | None:
+        if (question := self._question(state)) is None:
+            state.saved = 0
+            return 0
+        lookup = state.lookup
+        if lookup is None or lookup.is_outdated(question.have):
+            if self._lookups.are_behind():
+                return None
+            lookup = state.lookup = self._lookups.start(question)
+        is_done = lookup.is_done or self._lookups.wait_briefly(lookup)
+        if not is_done and not self._lookups.has_timed_out(lookup):
+            return None
+        if (answer := lookup.answer) is None:
+            state.bypass_cache()
+            return 0
+        if question.have < lookup.have:
+            return None  # The answer came just now, for a longer local hit.
+        state.saved, state.lease = answer.stored, answer.lease
+        length = answer.lease.length if answer.lease else 0
+        return max(0, length * self._geometry.tokens_per_segment - state.local_tokens)
 
     def _hint(self, request: Request) -> Hint:
         name = str((request.kv_transfer_params or {}).get("kvtier_hint", "none")).upper()
@@ -252,10 +264,11 @@ class SchedulerSide:
         if version := self._watch.weights.version:
             self._space = Namespace(replace(spec, weights=f"{spec.weights} updated {version}"))
         self._held.discard_all()
+        self._requests = {key: state for key, state in self._requests.items() if state.is_answered}
         for state in self._requests.values():
             state.bypass_cache()
 
-    def _avoid_stale_blocks(self, state: _Progress, reused_tokens: int) -> None:
+    def _avoid_stale_blocks(self, state: Progress, reused_tokens: int) -> None:
         if reused_tokens and self._watch.prefix_cache.is_stale:
             state.bypass_cache()
             self._faults.warn(
@@ -294,7 +307,7 @@ class SchedulerSide:
             for state in self._requests.values():
                 self._avoid_stale_blocks(state, state.local_tokens)
 
-    def _start_running(self, state: _Progress) -> None:
+    def _start_running(self, state: Progress) -> None:
         tokens = state.request.num_computed_tokens
         cache, has_media = self._watch.prefix_cache, bool(state.request.mm_features)
         is_foreign = self._has_siblings and tokens > state.local_tokens + state.loaded_tokens
@@ -312,13 +325,12 @@ class SchedulerSide:
         if not state.bypasses_cache:
             self._timings.note_start(state.request)
 
-    def _save(self, state: _Progress, step: SchedulerOutput) -> None:
-        """Saves the segments that this step's forward pass completes."""
+    def _save(self, state: Progress, step: SchedulerOutput, length: int) -> None:
+        """Saves the segments that this step's forward pass completes, which reaches `length`."""
         request, size = state.request, self._geometry.tokens_per_segment
         request_id = request.request_id
         # Draft tokens and placeholders lie beyond `num_tokens`, and have no hash.
-        tokens = request.num_computed_tokens + step.num_scheduled_tokens[request_id]
-        length = min(tokens // size, self._hashed(request))
+        length = min(length, self._hashed(request))
         if length <= state.saved:
             return
         self._check_weights()

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import os
 import signal
 import sys
@@ -9,11 +10,12 @@ import tempfile
 from pathlib import Path
 
 from . import kernel
-from .drivers import DRIVERS, OURS
+from .drivers import DRIVERS, LIMIT, OURS
 from .fio_check import check_baselines
-from .report import to_json, to_markdown
+from .report import to_json
 from .rounds import run_rounds
-from .work import MIB, SEGMENT_SIZES
+from .tables import to_markdown
+from .work import CROWDS, LARGE, MIB, SMALL
 
 FIO = "fio"
 
@@ -30,7 +32,7 @@ def parse_arguments() -> argparse.Namespace:
         choices=parts,
         default=parts,
         metavar="PART",
-        help=f"some of {', '.join(parts)}; {OURS} runs beside any peer",
+        help=f"some of {', '.join(parts)}; {OURS} and {LIMIT} run beside any peer",
     )
     parser.add_argument(
         "--dir",
@@ -42,7 +44,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.set_defaults(bin_dir=Path(os.environ.get("KVTIER_BIN_DIR") or root / "build/bin"))
     arguments = parser.parse_args()
 
-    unit = max(SEGMENT_SIZES) // MIB
+    unit = math.lcm(LARGE.segment_bytes, max(CROWDS) * SMALL.segment_bytes) // MIB
     if arguments.mib < 1 or arguments.mib % unit:
         parser.error(f"--mib {arguments.mib} is not a positive multiple of {unit}")
     if arguments.rounds < 1:
@@ -60,11 +62,10 @@ def main() -> int:
         kernel.use_loopback_alone()
     except OSError as error:
         sys.exit(str(error))
-    os.environ.pop("GLIBC_TUNABLES", None)  # They are for the workers, which fork, not the servers.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 
     size, bin_dir = arguments.mib * MIB, arguments.bin_dir.resolve()
-    names = [name for name in DRIVERS if name in arguments.only or name == OURS]
+    names = [name for name in DRIVERS if name in (*arguments.only, OURS, LIMIT)]
     results, checks = {}, {}
     with tempfile.TemporaryDirectory(prefix="peers-", dir=arguments.dir.resolve()) as directory:
         if set(arguments.only) != {FIO}:

@@ -1,21 +1,40 @@
 """The caches in the comparison, by name."""
 
-from collections.abc import Callable
+import sys
+from importlib import import_module
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from .cache import Cache, Setup
-from .kvtier_driver import Kvtier
-from .lmcache_in_process_driver import LmcacheInProcess
-from .lmcache_server_driver import LmcacheServer
-from .mooncake_driver import MooncakeFiles, MooncakeOffload
-from .redis_driver import Redis
 from .work import Buffer
 
+
+class Driver(NamedTuple):
+    environment: str
+    """Made by tools/peers. The peers' dependencies conflict, so each peer has its own."""
+    module: str
+    class_name: str
+
+    @property
+    def python(self) -> Path:
+        return Path(sys.prefix).with_name(self.environment) / "bin/python"
+
+    def start(self, setup: Setup, buffer: Buffer) -> Cache[Any]:
+        module = import_module(f"{__package__}.{self.module}")
+        cache: Cache[Any] = getattr(module, self.class_name)(setup, buffer)
+        return cache
+
+
 OURS = "kvtier"
-DRIVERS: dict[str, Callable[[Setup, Buffer], Cache]] = {
-    OURS: Kvtier,
-    "mooncake-offload": MooncakeOffload,
-    "mooncake-files": MooncakeFiles,
-    "lmcache-in-process": LmcacheInProcess,
-    "lmcache-server": LmcacheServer,
-    "redis": Redis,
+LIMIT = "no-cache"
+DRIVERS = {
+    OURS: Driver("kvtier", "kvtier_driver", "Kvtier"),
+    LIMIT: Driver("kvtier", "no_cache_driver", "NoCache"),
+    "vllm-cpu": Driver("vllm", "vllm_driver", "VllmCpu"),
+    "vllm-fs": Driver("vllm", "vllm_driver", "VllmFs"),
+    "lmcache-in-process": Driver("lmcache", "lmcache_in_process_driver", "LmcacheInProcess"),
+    "lmcache-server": Driver("lmcache", "lmcache_server_driver", "LmcacheServer"),
+    "mooncake-offload": Driver("mooncake", "mooncake_driver", "MooncakeOffload"),
+    "mooncake-files": Driver("mooncake", "mooncake_driver", "MooncakeFiles"),
+    "redis": Driver("kvtier", "redis_driver", "Redis"),
 }

@@ -8,7 +8,7 @@ import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from .work import SEGMENT_SIZES
+from .work import SHAPES
 
 _RATIOS = {"read": "ssd_restore_vs_direct_read", "write": "ssd_persist_vs_direct_write"}
 _MOST_PAIRS = 2  # Each `speed` restarts its daemon several times, which is slow.
@@ -36,7 +36,7 @@ def check_baselines(bin_dir: Path, directory: Path, size: int, rounds: int) -> d
                 if pair % 2 == 0:
                     check.ours.append(_baseline(bin_dir, ratio, directory, size))
                 # As many runs as `speed` has baselines, after one to warm up as it does.
-                rates = [_fio(direction, directory, size) for _ in range(1 + len(SEGMENT_SIZES))]
+                rates = [_fio(direction, directory, size) for _ in range(1 + len(SHAPES))]
                 check.fio.append(statistics.median(rates[1:]))
                 if pair % 2 == 1:
                     check.ours.append(_baseline(bin_dir, ratio, directory, size))

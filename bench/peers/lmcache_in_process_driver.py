@@ -4,12 +4,13 @@ Its engine has no connector for host memory, so this calls the storage manager b
 does the connector's copy itself.
 """
 
-import ctypes
+from collections.abc import Sequence
 from importlib import import_module, metadata
-from typing import Any
+from typing import Any, NamedTuple
 
 from .cache import CORES, Batches, Setup, TieredCache, require
-from .work import GIB, MIB, TOKENS_PER_SEGMENT, Buffer, Prefix
+from .copies import copy_pieces, packed
+from .work import GIB, MIB, TOKENS_PER_SEGMENT, Addresses, Buffer, Prefix
 
 _RAM, _DISK = "LocalCPUBackend", "LocalDiskBackend"
 
@@ -18,7 +19,13 @@ def _part(name: str) -> Any:
     return import_module(f"lmcache.inprocess.v1.{name}")
 
 
-class LmcacheInProcess(TieredCache):
+class _Request(NamedTuple):
+    prefix: Prefix
+    keys: list[Any]
+    addresses: Addresses
+
+
+class LmcacheInProcess(TieredCache[_Request]):
     def __init__(self, setup: Setup, buffer: Buffer) -> None:
         super().__init__(setup, buffer)
         self._torch = import_module("torch")
@@ -50,52 +57,54 @@ class LmcacheInProcess(TieredCache):
     def version(self) -> str:
         return metadata.version("lmcache")
 
-    def prepare(self, prefix: Prefix) -> None:
+    def prepare(self, prefix: Prefix, worker: int) -> _Request:
         make_key = import_module("lmcache.utils").CacheEngineKey
-        self._prefix = prefix
-        self._addresses = self.buffer.addresses(prefix)
-        self._keys = [
+        keys = [
             make_key("peers", 1, 0, prefix.number << 32 | position, self._torch.float16)
             for position in range(len(prefix))
         ]
-        width = prefix.segment_bytes // (2 * TOKENS_PER_SEGMENT * self._torch.float16.itemsize)
-        self._shape = self._torch.Size([2, 1, TOKENS_PER_SEGMENT, width])
+        return _Request(prefix, keys, self.buffer.addresses(prefix))
 
-    def publish(self) -> None:
+    def publish(self, request: _Request) -> None:
+        prefix, keys, addresses = request
+        shape, dtype = prefix.shape, self._torch.float16
+        width = shape.segment_bytes // (2 * TOKENS_PER_SEGMENT * dtype.itemsize)
         chunks = self._manager.batched_allocate(
-            self._shape, self._torch.float16, len(self._keys), busy_loop=False
+            self._torch.Size([2, 1, TOKENS_PER_SEGMENT, width]), dtype, len(keys), busy_loop=False
         )
         require(chunks is not None, "batched_allocate found no room")
 
         def copy(batch: slice) -> None:
-            for chunk, address in zip(chunks[batch], self._addresses[batch], strict=True):
-                ctypes.memmove(chunk.data_ptr, address, self._prefix.segment_bytes)
+            targets = packed([chunk.data_ptr for chunk in chunks[batch]], shape)
+            copy_pieces(targets, addresses[batch], shape.piece_bytes)
 
-        self._batches[_RAM].run(self._prefix, copy)
-        self._manager.batched_put(self._keys, chunks)
+        self._batches[_RAM].run(prefix, self.workers, copy)
+        self._manager.batched_put(keys, chunks)
 
-    def restore(self) -> None:
-        found, keys_by_tier = self._manager.batched_contains(self._keys)
-        require(found == len(self._keys), f"only {found} segments were found")
+    def restore(self, request: _Request) -> None:
+        prefix, keys, addresses = request
+        found, keys_by_tier = self._manager.batched_contains(keys)
+        require(found == len(keys), f"only {found} segments were found")
         (tier,) = keys_by_tier
 
         def get(batch: slice) -> None:
-            chunks = self._manager.batched_get(self._keys[batch], tier)
-            for chunk, address in zip(chunks, self._addresses[batch], strict=True):
-                require(chunk is not None, "batched_get missed a segment")
-                ctypes.memmove(address, chunk.data_ptr, self._prefix.segment_bytes)
+            chunks = self._manager.batched_get(keys[batch], tier)
+            require(all(chunk is not None for chunk in chunks), "batched_get missed a segment")
+            sources = packed([chunk.data_ptr for chunk in chunks], prefix.shape)
+            copy_pieces(addresses[batch], sources, prefix.shape.piece_bytes)
+            for chunk in chunks:
                 chunk.ref_count_down()
 
-        self._batches[tier].run(self._prefix, get)
+        self._batches[tier].run(prefix, self.workers, get)
 
-    def await_writes(self) -> float:
+    def await_writes(self, published: Sequence[_Request]) -> float:
         self.wait_until("its writes ended", lambda: not self._disk.disk_worker.put_tasks)
         return 0
 
-    def empty_ram(self) -> None:
+    def empty_ram(self, request: _Request) -> None:
         self._manager.clear([_RAM])
 
-    def discard(self) -> None:
-        self.empty_ram()
-        self._disk.batched_remove(self._keys)
+    def discard(self, request: _Request) -> None:
+        self.empty_ram(request)
+        self._disk.batched_remove(request.keys)
         self._disk.current_cache_size = 0  # A removal does not lower it; only an eviction does.

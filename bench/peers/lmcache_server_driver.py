@@ -1,19 +1,20 @@
 """LMCache's multi-process server, with its RAM tier in shared memory and its native file tier.
 
-The worker asks the server for slots in that memory and copies to or from them itself, with plain
+The worker asks the server for slots in that memory and copies to or from them itself, with native
 copies in place of the slower torch fallback that LMCache has for host memory.
 """
 
-import ctypes
 import json
 import os
 import sys
 import uuid
+from collections.abc import Sequence
 from importlib import import_module, metadata
-from typing import Any
+from typing import Any, NamedTuple
 
 from .cache import CORES, TIMEOUT_SECONDS, Batches, Setup, TieredCache, require
-from .work import GIB, MIB, SEGMENT_SIZES, Buffer, Prefix
+from .copies import copy_pieces, packed
+from .work import GIB, MIB, SHAPES, Addresses, Buffer, Prefix
 
 _HOST = "127.0.0.1"
 _PORT = 5555
@@ -25,7 +26,13 @@ def _part(name: str) -> Any:
     return import_module(f"lmcache.v1.multiprocess.{name}")
 
 
-class LmcacheServer(TieredCache):
+class _Request(NamedTuple):
+    prefix: Prefix
+    key: Any
+    addresses: Addresses
+
+
+class LmcacheServer(TieredCache[_Request]):
     def __init__(self, setup: Setup, buffer: Buffer) -> None:
         super().__init__(setup, buffer)
         files = {
@@ -41,6 +48,7 @@ class LmcacheServer(TieredCache):
             f"--host={_HOST}",
             f"--port={_PORT}",
             f"--chunk-size={_CHUNK_TOKENS}",
+            f"--max-workers={2 * CORES}",
             "--supported-transfer-mode=auto",
             "--shm-name=peers",
             f"--l1-size-gb={setup.ram_bytes / GIB}",
@@ -54,20 +62,17 @@ class LmcacheServer(TieredCache):
             f"tcp://{_HOST}:{_PORT}"
         )
         self.wait_until("it answered", self._client.noop().query, interval=0.1)
-        self._contexts = {size: self._register(size) for size in SEGMENT_SIZES}
+        sizes = {shape.segment_bytes for shape in SHAPES}
+        self._contexts = {size: self._register(size) for size in sizes}
         self._batches = Batches(CORES, 32 * MIB)
 
     def version(self) -> str:
         return metadata.version("lmcache")
 
-    def prepare(self, prefix: Prefix) -> None:
+    def prepare(self, prefix: Prefix, worker: int) -> _Request:
         tokens = [prefix.number] * (len(prefix) * _CHUNK_TOKENS)
-        self._prefix = prefix
-        self._addresses = self.buffer.addresses(prefix)
-        self._instance = prefix.segment_bytes
-        self._slots = self._contexts[prefix.segment_bytes].engine_driven_context
-        self._key = _part("custom_types").IPCCacheServerKey.from_token_ids(
-            model_name=f"peers-{prefix.segment_bytes}",
+        key = _part("custom_types").IPCCacheServerKey.from_token_ids(
+            model_name=f"peers-{prefix.shape.segment_bytes}",
             world_size=1,
             num_kv_readers=1,
             worker_id=0,
@@ -76,33 +81,41 @@ class LmcacheServer(TieredCache):
             end=len(tokens),
             request_id=uuid.uuid4().hex,
         )
+        return _Request(prefix, key, self.buffer.addresses(prefix))
 
-    def publish(self) -> None:
-        slots, _ = self._slots.prepare_store(self._key, self._instance)
-        self._copy([slot.data_ptr() for slot in slots], self._addresses)
-        require(self._slots.commit_store(self._key, self._instance, slots), "commit_store failed")
-        self._client.end_session(self._key.request_id)
+    def publish(self, request: _Request) -> None:
+        prefix, key, addresses = request
+        instance = prefix.shape.segment_bytes
+        context = self._contexts[instance].engine_driven_context
+        slots, _ = context.prepare_store(key, instance)
+        self._copy(prefix, packed([slot.data_ptr() for slot in slots], prefix.shape), addresses)
+        require(context.commit_store(key, instance, slots), "commit_store failed")
+        self._client.end_session(key.request_id)
 
-    def restore(self) -> None:
-        request = self._key.request_id
-        self._client.lookup(self._key.no_worker_id_version(), 1).result(TIMEOUT_SECONDS)
-        found = self._client.wait_prefetch_status(request, TIMEOUT_SECONDS).result(TIMEOUT_SECONDS)
-        require(found == len(self._prefix), f"only {found} segments were found")
-        slots = self._slots.prepare_retrieve(self._key, self._instance, found)
-        self._copy(self._addresses, [slot.data_ptr() for slot in slots])
-        self._client.commit_retrieve(self._key, self._instance)
-        self._released = self._client.end_session(request)
+    def restore(self, request: _Request) -> None:
+        prefix, key, addresses = request
+        instance = prefix.shape.segment_bytes
+        context = self._contexts[instance].engine_driven_context
+        self._client.lookup(key.no_worker_id_version(), 1).result(TIMEOUT_SECONDS)
+        status = self._client.wait_prefetch_status(key.request_id, TIMEOUT_SECONDS)
+        found = status.result(TIMEOUT_SECONDS)
+        require(found == len(prefix), f"only {found} segments were found")
+        slots = context.prepare_retrieve(key, instance, found)
+        self._copy(prefix, addresses, packed([slot.data_ptr() for slot in slots], prefix.shape))
+        context.commit_retrieve(key, instance)
+        self._released = self._client.end_session(key.request_id)
 
-    def await_writes(self) -> float:
-        self.wait_until("its writes ended", lambda: len(self._files()) == len(self._prefix), 0.01)
+    def await_writes(self, published: Sequence[_Request]) -> float:
+        segments = sum(len(request.prefix) for request in published)
+        self.wait_until("its writes ended", lambda: len(self._files()) == segments, 0.01)
         return 0
 
-    def empty_ram(self) -> None:
+    def empty_ram(self, request: _Request) -> None:
         self._released.result(TIMEOUT_SECONDS)
         self._client.clear(force=True).result(TIMEOUT_SECONDS)
 
-    def discard(self) -> None:
-        self.empty_ram()
+    def discard(self, request: _Request) -> None:
+        self.empty_ram(request)
         for name in self._files():
             (self.setup.ssd_dir / name).unlink()
 
@@ -119,14 +132,11 @@ class LmcacheServer(TieredCache):
         require(isinstance(context.engine_driven_context, shared), "/dev/shm is too small for it")
         return context
 
-    def _copy(self, targets: list[int], sources: list[int]) -> None:
-        require(len(targets) == len(sources), "the server gave too few slots")
-
+    def _copy(self, prefix: Prefix, targets: Addresses, sources: Addresses) -> None:
         def copy(batch: slice) -> None:
-            for target, source in zip(targets[batch], sources[batch], strict=True):
-                ctypes.memmove(target, source, self._prefix.segment_bytes)
+            copy_pieces(targets[batch], sources[batch], prefix.shape.piece_bytes)
 
-        self._batches.run(self._prefix, copy)
+        self._batches.run(prefix, self.workers, copy)
 
     def _files(self) -> list[str]:
         return [name for name in os.listdir(self.setup.ssd_dir) if name != "unfinished"]

@@ -3,8 +3,11 @@
 import os
 import socket
 import time
+from collections.abc import Sequence
+from functools import partial
 from importlib import import_module, metadata
 from pathlib import Path
+from typing import NamedTuple
 
 from . import kernel
 from .cache import CORES, Batches, Setup, TieredCache, require
@@ -16,7 +19,14 @@ _HEARTBEAT_SECONDS = 1
 _LEASE_MS = 1500  # A batch must end within it, and RAM cannot be emptied before it has run out.
 
 
-class _Mooncake(TieredCache):
+class _Request(NamedTuple):
+    prefix: Prefix
+    keys: list[str]
+    addresses: list[list[int]]
+    sizes: list[list[int]]
+
+
+class _Mooncake(TieredCache[_Request]):
     def __init__(self, setup: Setup, buffer: Buffer, port: int, offload: bool) -> None:
         super().__init__(setup, buffer)
         # Offload's own threads keep the cores busy. Without it, ours wait for the disk.
@@ -64,28 +74,27 @@ class _Mooncake(TieredCache):
     def version(self) -> str:
         return metadata.version("mooncake-transfer-engine-non-cuda")
 
-    def prepare(self, prefix: Prefix) -> None:
-        self._prefix = prefix
-        self._keys = prefix.names()
-        self._addresses = self.buffer.addresses(prefix)
-        self._sizes = [prefix.segment_bytes] * len(prefix)
+    def prepare(self, prefix: Prefix, worker: int) -> _Request:
         self._written_before = _bytes_written()
+        sizes = [[prefix.shape.piece_bytes] * prefix.shape.pieces] * len(prefix)
+        return _Request(prefix, prefix.names(), self.buffer.addresses(prefix).tolist(), sizes)
 
-    def publish(self) -> None:
-        self._batches.run(self._prefix, self._put)
+    def publish(self, request: _Request) -> None:
+        self._batches.run(request.prefix, self.workers, partial(self._put, request))
 
-    def restore(self) -> None:
-        self._batches.run(self._prefix, self._get)
+    def restore(self, request: _Request) -> None:
+        self._batches.run(request.prefix, self.workers, partial(self._get, request))
 
-    def await_writes(self) -> float:
+    def await_writes(self, published: Sequence[_Request]) -> float:
         # The kernel's count is cheaper to poll than the master.
         expected = self._written_before + self.buffer.size
         self.wait_until("its writes ended", lambda: _bytes_written() >= expected)
-        self.wait_until("its master knew of the writes", self._all_is_on_disk)
+        keys = [key for request in published for key in request.keys]
+        self.wait_until("its master knew of the writes", lambda: self._are_on_disk(keys))
         return 0
 
-    def empty_ram(self) -> None:
-        left, segment = set(self._keys), self._store.get_hostname()
+    def empty_ram(self, request: _Request) -> None:
+        left, segment = set(request.keys), self._store.get_hostname()
 
         def clear() -> bool:
             left.difference_update(self._store.batch_replica_clear(list(left), segment))
@@ -93,26 +102,28 @@ class _Mooncake(TieredCache):
 
         self.wait_until("its RAM was emptied", clear, interval=0.1)
 
-    def discard(self) -> None:
+    def discard(self, request: _Request) -> None:
         self._store.remove_all(force=True)
 
-    def _put(self, batch: slice) -> None:
-        codes = self._store.batch_put_from(
-            self._keys[batch], self._addresses[batch], self._sizes[batch]
+    def _put(self, request: _Request, batch: slice) -> None:
+        _, keys, addresses, sizes = request
+        codes = self._store.batch_put_from_multi_buffers(
+            keys[batch], addresses[batch], sizes[batch]
         )
-        require(not any(codes), f"batch_put_from gave {set(codes)}")
+        require(not any(codes), f"batch_put_from_multi_buffers gave {set(codes)}")
 
-    def _get(self, batch: slice) -> None:
-        sizes = self._store.batch_get_into(
-            self._keys[batch], self._addresses[batch], self._sizes[batch]
+    def _get(self, request: _Request, batch: slice) -> None:
+        prefix, keys, addresses, sizes = request
+        got = set(
+            self._store.batch_get_into_multi_buffers(keys[batch], addresses[batch], sizes[batch])
         )
-        require(sizes == self._sizes[batch], f"batch_get_into gave {set(sizes)}")
+        require(got == {prefix.shape.segment_bytes}, f"batch_get_into_multi_buffers gave {got}")
 
-    def _all_is_on_disk(self) -> bool:
-        copies = self._store.batch_get_replica_desc(self._keys)
+    def _are_on_disk(self, keys: list[str]) -> bool:
+        copies = self._store.batch_get_replica_desc(keys)
         return all(
             any(copy.is_local_disk_replica() or copy.is_disk_replica() for copy in copies[key])
-            for key in self._keys
+            for key in keys
         )
 
 
@@ -130,7 +141,7 @@ class MooncakeOffload(_Mooncake):
         )
         super().__init__(setup, buffer, port=9100, offload=True)
 
-    def await_writes(self) -> float:
+    def await_writes(self, published: Sequence[_Request]) -> float:
         # Offloading begins at a heartbeat, and pauses until the next if one fell into the publish.
         idle, last_count, last_change = 0.0, self._written_before, time.perf_counter()
 
@@ -146,7 +157,7 @@ class MooncakeOffload(_Mooncake):
             return count >= self._written_before + self.buffer.size
 
         self.wait_until("its writes ended", all_is_written)
-        return idle + super().await_writes()
+        return idle + super().await_writes(published)
 
 
 class MooncakeFiles(_Mooncake):

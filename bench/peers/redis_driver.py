@@ -1,15 +1,18 @@
 """Redis on a Unix socket, with values sent from the buffer and received straight into it.
 
 The protocol is spoken here, because a client library would copy every value once or twice more.
+The kernel gathers and scatters a segment's pieces, in one sendmsg or recvmsg.
 """
 
 import socket
 import subprocess
 import threading
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from .cache import CORES, Batches, Cache, Setup, require
-from .work import MIB, Buffer, Prefix
+from .work import MIB, Buffer, Prefix, Shape
 
 # Freed memory stays mapped, as the other caches' pools do, and a large free run may be split for a
 # small value, so that a publish faults no page in.
@@ -23,24 +26,36 @@ class _Connection:
         self._socket.connect(str(path))
         self.send = self._socket.sendall
 
-    def receive_into(self, target: memoryview) -> None:
-        while target:
-            received = self._socket.recv_into(target, 0, socket.MSG_WAITALL)
-            require(received > 0, "the server closed the connection")
-            target = target[received:]
+    def send_from(self, pieces: list[memoryview]) -> None:
+        _require_all_moved(self._socket.sendmsg(pieces), pieces)
+
+    def receive_into(self, pieces: list[memoryview]) -> None:
+        _require_all_moved(self._socket.recvmsg_into(pieces, 0, socket.MSG_WAITALL)[0], pieces)
 
     def expect(self, reply: bytes) -> None:
         found = self._socket.recv(len(reply), socket.MSG_WAITALL)
         require(found == reply, f"the reply began with {found[:80]!r}, not {reply[:80]!r}")
 
 
-def _request(*words: str, more: int = 0) -> bytes:
+def _require_all_moved(moved: int, pieces: list[memoryview]) -> None:
+    """A blocking call moves less only if the connection ends or a signal interrupts it."""
+    require(moved == len(pieces) * pieces[0].nbytes, f"a value ended after {moved} bytes")
+
+
+def _command(*words: str, more: int = 0) -> bytes:
     """`more` words are for the caller to send."""
     framed = "".join(f"${len(word)}\r\n{word}\r\n" for word in words)
     return f"*{len(words) + more}\r\n{framed}".encode()
 
 
-class Redis(Cache):
+class _Request(NamedTuple):
+    prefix: Prefix
+    keys: list[str]
+    pieces: list[list[memoryview]]
+    value_header: bytes
+
+
+class Redis(Cache[_Request]):
     def __init__(self, setup: Setup, buffer: Buffer) -> None:
         super().__init__(setup, buffer)
         self._path = setup.directory / "redis.sock"
@@ -52,7 +67,6 @@ class Redis(Cache):
             env={"MALLOC_CONF": _JEMALLOC},
         )
         self.wait_until("it listened", self._listens, interval=0.05)
-        self._segment_bytes = 0
         self._of_thread = threading.local()
         self._batches = Batches(CORES, 4 * MIB)
 
@@ -60,43 +74,43 @@ class Redis(Cache):
         banner = subprocess.check_output(["redis-server", "--version"], text=True)
         return banner.partition("v=")[2].split()[0]
 
-    def prepare(self, prefix: Prefix) -> None:
-        if prefix.segment_bytes != self._segment_bytes:
-            # What values of the other size have freed would be kept, yet not reused.
-            self._connection().send(_request("MEMORY", "PURGE"))
-            self._connection().expect(b"+OK\r\n")
-            self._segment_bytes = prefix.segment_bytes
-        blocks = self.buffer.bytes.reshape(len(prefix), -1)
-        self._prefix = prefix
-        self._keys = prefix.names()
-        self._blocks = [blocks[block].data for block in prefix.blocks]
-        self._value_header = f"${prefix.segment_bytes}\r\n".encode()
+    def use_shape(self, shape: Shape) -> None:
+        # What values of another size have freed would be kept, yet not reused.
+        self._connection().send(_command("MEMORY", "PURGE"))
+        self._connection().expect(b"+OK\r\n")
 
-    def publish(self) -> None:
-        self._batches.run(self._prefix, self._set)
+    def prepare(self, prefix: Prefix, worker: int) -> _Request:
+        memory, size = self.buffer.bytes.data, prefix.shape.piece_bytes
+        rows = self.buffer.offsets(prefix).tolist()
+        pieces = [[memory[at : at + size] for at in row] for row in rows]
+        value_header = f"${prefix.shape.segment_bytes}\r\n".encode()
+        return _Request(prefix, prefix.names(), pieces, value_header)
 
-    def restore(self) -> None:
-        self._batches.run(self._prefix, self._get)
+    def publish(self, request: _Request) -> None:
+        self._batches.run(request.prefix, self.workers, partial(self._set, request))
 
-    def discard(self) -> None:
+    def restore(self, request: _Request) -> None:
+        self._batches.run(request.prefix, self.workers, partial(self._get, request))
+
+    def discard(self, request: _Request) -> None:
         connection = self._connection()
-        connection.send(_request("DEL", *self._keys))  # FLUSHALL would unmap the memory.
-        connection.expect(f":{len(self._keys)}\r\n".encode())
+        connection.send(_command("DEL", *request.keys))  # FLUSHALL would unmap the memory.
+        connection.expect(f":{len(request.keys)}\r\n".encode())
 
-    def _set(self, batch: slice) -> None:
-        connection = self._connection()
-        for key, block in zip(self._keys[batch], self._blocks[batch], strict=True):
-            connection.send(_request("SET", key, more=1) + self._value_header)
-            connection.send(block)
+    def _set(self, request: _Request, batch: slice) -> None:
+        connection, keys = self._connection(), request.keys[batch]
+        for key, pieces in zip(keys, request.pieces[batch], strict=True):
+            connection.send(_command("SET", key, more=1) + request.value_header)
+            connection.send_from(pieces)
             connection.send(b"\r\n")
-        connection.expect(b"+OK\r\n" * len(self._keys[batch]))
+        connection.expect(b"+OK\r\n" * len(keys))
 
-    def _get(self, batch: slice) -> None:
+    def _get(self, request: _Request, batch: slice) -> None:
         connection = self._connection()
-        connection.send(b"".join(_request("GET", key) for key in self._keys[batch]))
-        for block in self._blocks[batch]:
-            connection.expect(self._value_header)
-            connection.receive_into(block)
+        connection.send(b"".join(_command("GET", key) for key in request.keys[batch]))
+        for pieces in request.pieces[batch]:
+            connection.expect(request.value_header)
+            connection.receive_into(pieces)
             connection.expect(b"\r\n")
 
     def _listens(self) -> bool:

@@ -1,4 +1,4 @@
-"""Turns the samples into a JSON document, and that into Markdown."""
+"""Turns the samples into a JSON document, with kvtier's lead over each peer and its target."""
 
 import os
 import platform
@@ -8,20 +8,18 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from .drivers import OURS
+from .drivers import LIMIT, OURS
 from .fio_check import Check
 from .rounds import Result, capacity
-from .turn import PERSIST, PUBLISH, RAM_RESTORE, SSD_RESTORE, STEPS
-from .work import GIB, MIB, SEGMENT_SIZES
+from .turn import STEPS, Cell, Sample
+from .work import GIB, PAGED
 
 Json = dict[str, Any]
 
-_TITLES = {
-    PUBLISH: "Publish",
-    RAM_RESTORE: "Restore from RAM",
-    PERSIST: "Persist",
-    SSD_RESTORE: "Restore from SSD",
-}
+_TARGET = 1.0
+_PAGED_TARGET = 1.25
+_AT_THE_LIMIT = 0.9
+"""A peer with this share of the rate without a cache leaves no room for `_PAGED_TARGET`."""
 
 
 def to_json(
@@ -31,6 +29,7 @@ def to_json(
     failures |= {f"fio {direction}": check.failure for direction, check in checks.items()}
     versions = {name: result.version for name, result in results.items()}
     versions["fio"] = max((check.version for check in checks.values()), default="")
+    cells = dict.fromkeys(cell for result in results.values() for cell in result.samples)
     return {
         "machine": _machine(),
         "prefix_bytes": prefix_bytes,
@@ -39,11 +38,10 @@ def to_json(
         "versions": {name: version for name, version in versions.items() if version},
         "failed": {name: failure for name, failure in failures.items() if failure},
         "comparisons": [
-            _comparison(prefix_bytes, results, name, step, segment_bytes)
-            for step in STEPS
-            for segment_bytes in SEGMENT_SIZES
+            _comparison(prefix_bytes, results, name, cell)
+            for cell in sorted(cells, key=lambda cell: STEPS.index(cell.step))
             for name, result in results.items()
-            if (step, segment_bytes) in result.samples
+            if cell in result.samples
         ],
         "baselines": [
             {
@@ -58,81 +56,35 @@ def to_json(
     }
 
 
-def to_markdown(report: Json) -> str:
-    versions = ", ".join(f"{name} {version}" for name, version in report["versions"].items())
-    lines = [
-        f"{report['machine']}. A prefix of {report['prefix_bytes'] // MIB} MiB.",
-        f"Versions: {versions or 'none known'}.",
-    ]
-    if report["comparisons"]:
-        lines += ["", f"Medians and ranges; rounds: {report['rounds']}.", ""]
-        lines += _comparison_table(report["comparisons"])
-    if report["baselines"]:
-        lines += ["", *_baseline_table(report["baselines"])]
-    if report["failed"]:
-        lines += ["", "Failed, and so not compared:", ""]
-        lines += [f"- `{name}`: {failure}" for name, failure in report["failed"].items()]
-    return "\n".join(lines)
-
-
-def _comparison(
-    prefix_bytes: int, results: dict[str, Result], name: str, step: str, segment_bytes: int
-) -> Json:
-    samples = results[name].samples[step, segment_bytes]
-    ours = results[OURS].samples.get((step, segment_bytes))
-    lead = None
-    if ours and name != OURS:
-        lead = _spread([a.seconds / b.seconds for a, b in zip(samples, ours, strict=True)])
+def _comparison(prefix_bytes: int, results: dict[str, Result], name: str, cell: Cell) -> Json:
+    samples = results[name].samples[cell]
+    ours, limit = (results[other].samples.get(cell) for other in (OURS, LIMIT))
+    share = _lead(samples, limit) if limit else None
+    target = None
+    if name not in (OURS, LIMIT):
+        has_room = share is None or share["median"] < _AT_THE_LIMIT
+        target = _PAGED_TARGET if cell.shape == PAGED and has_room else _TARGET
     return {
-        "step": step,
-        "segment_bytes": segment_bytes,
+        "step": cell.step,
+        "shape": cell.shape.name,
+        "workers": cell.workers,
         "cache": name,
         "gigabytes_per_second": _spread([prefix_bytes / one.seconds / 1e9 for one in samples]),
         "cpu_seconds": statistics.median(one.cpu_seconds for one in samples),
-        "kvtier_lead": lead,
+        "share_of_limit": share,
+        "kvtier_lead": _lead(ours, samples) if ours and name != OURS else None,
+        "target": target,
         "samples": [asdict(one) for one in samples],
     }
 
 
-def _comparison_table(comparisons: Sequence[Json]) -> list[str]:
-    """A row for each step and cache, with the segment sizes side by side."""
-    header = ["Step", "Cache"]
-    for size in SEGMENT_SIZES:
-        header += [f"{size // MIB} MiB: GB/s", "CPU s", "kvtier's lead"]
-    rows: dict[tuple[str, str], list[str]] = {}
-    for one in comparisons:
-        title = "" if any(step == one["step"] for step, _ in rows) else _TITLES[one["step"]]
-        lead = one["kvtier_lead"]
-        rows.setdefault((one["step"], one["cache"]), [title, f"`{one['cache']}`"]).extend(
-            [
-                _cell(one["gigabytes_per_second"]),
-                f"{one['cpu_seconds']:.2f}",
-                _cell(lead) if lead else "",
-            ]
-        )
-    return _table(header, list(rows.values()))
-
-
-def _baseline_table(baselines: Sequence[Json]) -> list[str]:
-    columns = ("speed_gigabytes_per_second", "fio_gigabytes_per_second", "ratio")
-    return _table(
-        ["Baseline", "`speed`, GB/s", "fio, GB/s", "Ratio"],
-        [[f"Direct {one['direction']}", *(_cell(one[at]) for at in columns)] for one in baselines],
-    )
-
-
-def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
-    lines = [f"| {' | '.join(row)} |" for row in (header, *rows)]
-    return [lines[0], "|---" * len(header) + "|", *lines[1:]]
+def _lead(samples: Sequence[Sample], others: Sequence[Sample]) -> Json:
+    """Round by round, since the machine's speed drifts."""
+    return _spread([b.seconds / a.seconds for a, b in zip(samples, others, strict=True)])
 
 
 def _spread(values: Sequence[float]) -> Json:
     return {"median": statistics.median(values), "min": min(values), "max": max(values)}
-
-
-def _cell(spread: Json) -> str:
-    median, least, most = (f"{spread[at]:#.3g}".rstrip(".") for at in ("median", "min", "max"))
-    return median if least == most else f"{median} ({least} to {most})"
 
 
 def _machine() -> str:

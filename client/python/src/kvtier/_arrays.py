@@ -72,19 +72,19 @@ def host_array(array: Array) -> npt.NDArray[Any]:
 
 
 class _HostMemory:
-    def __init__(self, owner: object, address: int, size: int) -> None:
+    def __init__(self, owner: object, address: int, size: int, writable: bool) -> None:
         self.owner = owner
         self.__array_interface__ = {
             "version": 3,
-            "data": (address, False),
+            "data": (address, not writable),
             "shape": (size,),
             "typestr": "|u1",
         }
 
 
-def host_bytes(owner: object, address: int, size: int) -> Bytes:
-    """Host memory as a flat array that keeps `owner` alive and is marked writable."""
-    return np.asarray(_HostMemory(owner, address, size))
+def host_bytes(owner: object, address: int, size: int, *, writable: bool = True) -> Bytes:
+    """Host memory as a flat array that keeps `owner` alive."""
+    return np.asarray(_HostMemory(owner, address, size, writable))
 
 
 def _dense_strides(shape: tuple[int, ...], item_size: int) -> tuple[int, ...]:

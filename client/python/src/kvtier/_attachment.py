@@ -6,20 +6,18 @@ knows nothing of namespaces, regions or staging areas. Those build on it, and `_
 
 import contextlib
 import itertools
-import mmap
 import os
 import queue
 import select
 import weakref
 from typing import Any
 
-import numpy as np
-
 from kvtier._arrays import Bytes
 from kvtier._channel import Channel, Reply
 from kvtier._cuda.driver import find_device
 from kvtier._cuda.vmm import GpuPool
 from kvtier._deadline import Deadline, clean_up
+from kvtier._mapping import Mapping
 from kvtier._sockets import ask_for_memory
 from kvtier.errors import CacheError, Code
 from kvtier.v1 import cache_pb2 as pb
@@ -103,13 +101,13 @@ class Attachment:
         if arena is None:
             _, (fd,) = self._ask(memory_pb2.MEMORY_ACTION_GET_ARENA, deadline)
             try:
-                mapping = mmap.mmap(fd, 0, mmap.MAP_SHARED, mmap.PROT_READ)
+                mapping = Mapping(fd, os.fstat(fd).st_size, writable=False)
             except OSError as error:
                 message = f"cannot map the daemon's RAM tier: {error}"
                 raise CacheError(Code.RESOURCE_EXHAUSTED, message) from None
             finally:
                 os.close(fd)
-            arena = self._arena = np.frombuffer(mapping, np.uint8)
+            arena = self._arena = mapping.bytes
         return arena
 
     def gpu_pool(self, pool: pb.GpuPool, deadline: Deadline) -> GpuPool:

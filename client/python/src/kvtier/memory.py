@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import mmap
 import os
 import weakref
 from collections.abc import Sequence
@@ -13,6 +12,7 @@ import numpy as np
 import numpy.typing as npt
 
 from kvtier._arrays import Bytes, Strided, host_bytes
+from kvtier._mapping import Mapping
 from kvtier._memfd import create_sealed
 
 if TYPE_CHECKING:
@@ -33,11 +33,9 @@ class SharedMemory:
         self.size = size
         self._fd = create_sealed("kvtier-region", size)
         weakref.finalize(self, os.close, self._fd).atexit = False
-        self._mapping = mmap.mmap(self._fd, size, mmap.MAP_SHARED)
-        flat = np.frombuffer(self._mapping, np.uint8)
-        # MAP_POPULATE would stall the process's other threads until the last page is there.
-        flat[:: mmap.PAGESIZE] = 0
-        self.address: int = flat.ctypes.data
+        self._mapping = Mapping(self._fd, size, writable=True)
+        self._mapping.allocate()
+        self.address = self._mapping.address
         _live[self.address] = self
 
     def fileno(self) -> int:

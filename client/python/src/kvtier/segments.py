@@ -9,6 +9,8 @@ import numpy as np
 from kvtier._arrays import Array, Bytes, host_array, host_bytes, is_tensor
 from kvtier._host_copies import HostCopies
 
+_BYTE = np.dtype(np.uint8)
+
 
 class Segment(NamedTuple):
     """`data` is an array or a list of them, of any dtype and strides; tensors may be on a GPU.
@@ -35,6 +37,9 @@ class Payload:
 
     def fill(self, pieces: Sequence[Bytes], copies: HostCopies) -> None:
         """From flat pieces whose sizes add up to `size`. It is complete once `copies` have run."""
+        if len(pieces) == 1 == len(self._arrays) and _is_flat(self._arrays[0]):
+            copies.add(self._arrays[0], pieces[0])
+            return
         rest = list(reversed(pieces))
         for array in self._arrays:
             parts = _take(rest, array.nbytes)
@@ -58,6 +63,10 @@ class Payload:
 
 def _simplest(array: Array, writing: bool) -> Array:
     """Flat bytes over contiguous host memory; otherwise the NumPy array or tensor itself."""
+    if type(array) is np.ndarray and array.ndim == 1 and array.dtype is _BYTE:
+        flags = array.flags
+        if flags.c_contiguous and flags.writeable:
+            return array
     if is_tensor(array):
         if array.is_cpu and array.is_contiguous():
             return host_bytes(array, array.data_ptr(), array.nbytes)

@@ -12,6 +12,7 @@ from kvtier.transformers._device_route import DeviceRoute
 from kvtier.transformers._identity import Identifier
 from kvtier.transformers._kv import ModelKv
 from kvtier.transformers._request import Request, Usage
+from kvtier.transformers._room import Room
 from kvtier.transformers._routes import HostRoute, Route
 
 _log = logging.getLogger("kvtier")
@@ -21,8 +22,14 @@ class Binding:
     """Thread-safe. Calls that look at the model raise UnsupportedError if it cannot be cached."""
 
     def __init__(
-        self, identifier: Identifier, client: Client | None, timeout: float, gpu: int | None
+        self,
+        identifier: Identifier,
+        client: Client | None,
+        timeout: float,
+        gpu: int | None,
+        keeps_room: bool = True,
     ) -> None:
+        self._keeps_room = keeps_room
         self.identifier = identifier
         self._timeout = timeout
         self._gpu = gpu
@@ -77,14 +84,16 @@ class Binding:
         self._space = request.space
 
     def _route_for(self, kv: ModelKv) -> Route:
-        """The same one until the model moves or its segments change size."""
+        """The same one until the model moves or its segments change."""
         device, position_bytes = self.model.device, sum(kv.segment_bytes)
-        needs = (device, position_bytes)
+        on_gpu = device.type == "cuda"
+        uses_gpu = on_gpu or self._gpu is not None
+        needs = (device, position_bytes if uses_gpu else kv)
         if self._route and self._route[0] == needs:
             return self._route[1]
-        route: Route = HostRoute(self._client, self._timeout)
-        on_gpu = device.type == "cuda"
-        if on_gpu or self._gpu is not None:
+        room = Room(self._client, kv) if self._keeps_room and not uses_gpu else None
+        route: Route = HostRoute(self._client, self._timeout, room)
+        if uses_gpu:
             gpu = device.index if self._gpu is None else self._gpu
             try:
                 route = DeviceRoute(self._client, self._timeout, gpu, position_bytes, on_gpu)

@@ -30,7 +30,8 @@ from kvtier.namespace import Namespace
 from kvtier.publish import PendingPublish
 from kvtier.regions import Placement, Region
 from kvtier.results import GAPS, LoadResult, Outcome, PublishResult, failed_load
-from kvtier.transformers._kv import GroupKv
+from kvtier.transformers._kv import GroupKv, ModelKv
+from kvtier.transformers._span import Span
 
 AREA_BYTES = 64 << 20
 """An area is larger only if one position's segments are."""
@@ -95,9 +96,10 @@ class DeviceRoute:
             _Area(memory, client.register([memory], timeout=LOOKUP_SECONDS)) for memory in memories
         ]
 
-    def restore(self, lease: Lease, targets: Sequence[GroupKv]) -> LoadResult:
+    def restore(self, lease: Lease, kv: ModelKv, length: int) -> tuple[Span, LoadResult]:
+        span = kv.allocate(length)
         with self._turn:
-            return self._restore(lease, targets)
+            return span, self._restore(lease, kv.by_group(span))
 
     def store(
         self, space: Namespace, keys: Sequence[bytes], sources: Sequence[GroupKv]

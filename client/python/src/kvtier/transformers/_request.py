@@ -91,8 +91,7 @@ class Request:
         if not self.space:
             return None
         usage, started = self.usage, time.perf_counter()
-        span = self.kv.allocate(length)
-        result = self._route.restore(lease, self.kv.by_group(span))
+        span, result = self._route.restore(lease, self.kv, length)
         usage.import_seconds += time.perf_counter() - started
         for tier, positions in lease.hit.tiers:
             tokens = usage.hit_tokens_by_tier.get(tier, 0)

@@ -3,18 +3,23 @@
 from collections.abc import Sequence
 from typing import Protocol
 
+from kvtier._deadline import Deadline
 from kvtier.client import Client
 from kvtier.leases import Lease
 from kvtier.namespace import Namespace
 from kvtier.results import LoadResult, PublishResult
 from kvtier.segments import Segment
-from kvtier.transformers._kv import GroupKv
+from kvtier.transformers._kv import GroupKv, ModelKv
+from kvtier.transformers._room import Room
+from kvtier.transformers._span import Span
 
 
 class Route(Protocol):
-    """A fault is the `error` of a result. Neither call touches the tensors after it returns."""
+    """A fault is the `error` of a result. No tensor with valid KV is touched after a call."""
 
-    def restore(self, lease: Lease, targets: Sequence[GroupKv]) -> LoadResult: ...
+    def restore(self, lease: Lease, kv: ModelKv, length: int) -> tuple[Span, LoadResult]:
+        """New tensors for the lease's first `length` segments, and how many of those are valid."""
+        ...
 
     def store(
         self, space: Namespace, keys: Sequence[bytes], sources: Sequence[GroupKv]
@@ -24,14 +29,20 @@ class Route(Protocol):
 
 
 class HostRoute:
-    """Copies through host memory."""
+    """Copies through host memory, apart from the restores that `room` takes."""
 
-    def __init__(self, client: Client, timeout: float) -> None:
+    def __init__(self, client: Client, timeout: float, room: Room | None) -> None:
+        self._room = room
         self._client = client
         self._timeout = timeout
 
-    def restore(self, lease: Lease, targets: Sequence[GroupKv]) -> LoadResult:
-        return self._client.restore(lease, _segments(targets), timeout=self._timeout)
+    def restore(self, lease: Lease, kv: ModelKv, length: int) -> tuple[Span, LoadResult]:
+        deadline = Deadline(self._timeout)
+        if self._room and (restored := self._room.restore(lease, length, deadline)):
+            return restored
+        span = kv.allocate(length)
+        targets = _segments(kv.by_group(span))
+        return span, self._client.restore(lease, targets, timeout=deadline.left)
 
     def store(
         self, space: Namespace, keys: Sequence[bytes], sources: Sequence[GroupKv]

@@ -57,7 +57,7 @@ def attach(
         )
     identifier = Identifier(base, tokens_per_segment, tenant, weights, Passes.ANY)
     detach(base)
-    return Attachment(Binding(identifier, client, timeout, gpu), keep_last)
+    return Attachment(Binding(identifier, client, timeout, gpu, keeps_room=keep_last), keep_last)
 
 
 def detach(model: Any) -> None:

@@ -64,7 +64,8 @@ class Redis(Cache[_Request]):
             *("--save", "", "--appendonly", "no", "--maxmemory", str(setup.ram_bytes)),
             *("--disable-thp", "no", "--io-threads-do-reads", "yes"),
             *("--io-threads", str(max(1, CORES // 2))),  # They spin, so each needs a core.
-            env={"MALLOC_CONF": _JEMALLOC},
+            # Debian's build reads the first name, and one with Redis's own jemalloc the second.
+            env={"MALLOC_CONF": _JEMALLOC, "JE_MALLOC_CONF": _JEMALLOC},
         )
         self.wait_until("it listened", self._listens, interval=0.05)
         self._of_thread = threading.local()

@@ -1,7 +1,8 @@
 """Compares a restore from RAM by the Python client with one by the C++ client.
 
 Each round runs `kvtier-bench speed` and the same restore in Python, in alternating order: from the
-lookup until the bytes are in a pre-touched region, whose blocks lie in random order.
+lookup until the bytes are in a pre-touched region, whose blocks lie in random order. It also
+compares Python's `store` with its `publish`.
 """
 
 import argparse
@@ -50,12 +51,12 @@ def measure_python(bin_dir: Path, mibs: int) -> Rates:
             while daemon.command("status")["arena_touched_bytes"] < 2 * mibs * MIB:
                 time.sleep(0.1)
             rows = content.reshape(mibs // segment, -1)
-            for call, seconds in time_restores(client, rows, arena_view=view == "on").items():
+            for call, seconds in time_calls(client, rows, arena_view=view == "on").items():
                 rates[call, segment] = content.nbytes / statistics.median(seconds[1:]) / 1e9
     return rates
 
 
-def time_restores(
+def time_calls(
     client: kvtier.Client, content: npt.NDArray[np.int64], arena_view: bool
 ) -> dict[str, list[float]]:
     """The first time of each call is a warm-up."""
@@ -69,22 +70,32 @@ def time_restores(
     pages[:] = content
     client.publish(space, keys, places).result()
 
-    calls: dict[str, Callable[[kvtier.Lease], kvtier.LoadResult]] = {
+    restores: dict[str, Callable[[kvtier.Lease], kvtier.LoadResult]] = {
         "Python load": lambda lease: client.load(lease, places).result(),
         "Python restore": lambda lease: client.restore(lease, targets),
     }
+    stores: dict[str, Callable[[list[bytes]], kvtier.PublishResult]] = {
+        "Python publish": lambda fresh: client.publish(space, fresh, places).result(),
+        "Python store": lambda fresh: client.store(space, fresh, targets),
+    }
     if arena_view:
-        calls = {"Python restore, --arena-view": calls["Python restore"]}
+        restores, stores = {"Python restore, --arena-view": restores["Python restore"]}, {}
     seconds = defaultdict(list)
-    for name, call in calls.items():
-        for _ in range(1 + REPEATS):
-            pages[:] = 0
-            started = time.perf_counter()
-            with client.acquire(space, keys) as lease:
-                result = call(lease)
-            seconds[name].append(time.perf_counter() - started)
-            if result.valid_length != len(keys) or not np.array_equal(pages, content):
-                sys.exit(f"{name} did not restore the right bytes: {result}")
+    for _, (name, restore) in itertools.product(range(1 + REPEATS), restores.items()):
+        pages[:] = 0
+        started = time.perf_counter()
+        with client.acquire(space, keys) as lease:
+            result = restore(lease)
+        seconds[name].append(time.perf_counter() - started)
+        if result.valid_length != len(keys) or not np.array_equal(pages, content):
+            sys.exit(f"{name} did not restore the right bytes: {result}")
+    for repeat, (name, store) in itertools.product(range(1 + REPEATS), stores.items()):
+        fresh = kvtier.hash_tokens(range(len(content)), 1, salt=f"{name} {repeat}")
+        started = time.perf_counter()
+        published = store(fresh)
+        seconds[name].append(time.perf_counter() - started)
+        if published.count(kvtier.Outcome.STORED) != len(keys):
+            sys.exit(f"{name} did not store every segment: {published.error}")
     return seconds
 
 
@@ -105,11 +116,12 @@ def main() -> None:
         rounds.append(rates)
 
     print(f"A prefix of {arguments.mib} MiB; medians and ranges of {arguments.rounds} rounds.\n")
-    print(f"{'':<30}{'segment':>8}  {'GB/s':<24}against C++ Load")
+    print(f"{'':<30}{'segment':>8}  {'GB/s':<24}ratio")
     for call, segment in sorted(rounds[0], key=lambda key: key[::-1]):
         found = [rates[call, segment] for rates in rounds]
-        ratios = [rates[call, segment] / rates["C++ Load", segment] for rates in rounds]
-        against = spread(ratios) if call != "C++ Load" else ""
+        baseline = "Python publish" if call in ("Python publish", "Python store") else "C++ Load"
+        ratios = [rates[call, segment] / rates[baseline, segment] for rates in rounds]
+        against = f"{spread(ratios)} of {baseline}" if call != baseline else ""
         print(f"{call:<30}{segment:>4} MiB  {spread(found):<24}{against}")
 
 

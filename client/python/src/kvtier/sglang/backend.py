@@ -21,6 +21,7 @@ from kvtier import Client
 from kvtier._engines.faults import FaultLog
 from kvtier.sglang.host_pages import HostPages
 from kvtier.sglang.identity import describe_model, describe_pool
+from kvtier.sglang.page_copier import PageCopier
 from kvtier.sglang.pool_store import PoolStore
 from kvtier.sglang.server_watch import server_watch
 from kvtier.sglang.startup import check_host_pool, log, read_settings
@@ -65,9 +66,12 @@ class KvtierStorage(HiCacheStorage):  # type: ignore[misc, unused-ignore]
         name = str(host_pool_name)
         check_host_pool(name, host_pool)
         pages = HostPages(name, host_pool)
+        if name in self._stores and self._stores[name].pool is host_pool:
+            return  # SGLang names the KV's pool twice, and a large one is slow to map.
         spec = describe_pool(self._model, self._config, name, host_pool, pages.runs)
         space = self._client.open(spec, timeout=self._settings.lookup_timeout)
-        self._stores[name] = PoolStore(self._client, space, pages, self._settings, self._faults)
+        copier = PageCopier(self._client, pages, self._settings.transfer_timeout, is_kv=name == _KV)
+        self._stores[name] = PoolStore(self._client, space, copier, self._settings, self._faults)
         self._versions = {}
 
     def clear(self) -> None:

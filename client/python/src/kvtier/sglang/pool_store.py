@@ -1,8 +1,4 @@
-"""Keeps one host pool's pages in one namespace, a segment for each page.
-
-SGLang reuses a page as soon as a call returns, so the daemon never maps the pool: a restore copies
-from the daemon's RAM and a store goes through staging. Both have let go by their deadline.
-"""
+"""Keeps one host pool's pages in one namespace, a segment for each page."""
 
 import collections
 import hashlib
@@ -12,10 +8,10 @@ from dataclasses import replace
 
 import torch
 
-from kvtier import Client, HitRule, Namespace, Outcome, Segment
+from kvtier import Client, HitRule, Namespace, Outcome
 from kvtier._engines.faults import FaultLog
 from kvtier._engines.settings import Settings
-from kvtier.sglang.host_pages import HostPages
+from kvtier.sglang.page_copier import PageCopier
 
 _PRESENT = (Outcome.STORED, Outcome.DUPLICATE, Outcome.BEING_PUBLISHED)
 _REMEMBERED_LOOKUPS = 64
@@ -28,13 +24,13 @@ class PoolStore:
         self,
         client: Client,
         space: Namespace,
-        pages: HostPages,
+        copier: PageCopier,
         settings: Settings,
         faults: FaultLog,
     ) -> None:
         self.space = space
         self._client = client
-        self._pages = pages
+        self._copier = copier
         self._settings = settings
         self._faults = faults
         self._lookups: collections.deque[tuple[frozenset[str], bytes]] = collections.deque(
@@ -43,7 +39,11 @@ class PoolStore:
 
     def for_weights(self, weights: str) -> "PoolStore":
         space = Namespace(replace(self.space.spec, weights=weights))
-        return PoolStore(self._client, space, self._pages, self._settings, self._faults)
+        return PoolStore(self._client, space, self._copier, self._settings, self._faults)
+
+    @property
+    def pool(self) -> object:
+        return self._copier.pages.pool
 
     @property
     def needs_every_page(self) -> bool:
@@ -80,7 +80,8 @@ class PoolStore:
 
     def restore(self, keys: Sequence[str], indices: torch.Tensor) -> int:
         """How many of the first pages are in place. The others hold unspecified bytes."""
-        pages, chain = self._pages.at(indices, len(keys)), _chain([], keys)
+        self._copier.pages.check(indices, len(keys))
+        chain, page_size = _chain([], keys), self._copier.pages.page_size
         # The daemon leases one window at most, and counts calls with one id as one request.
         step = (
             len(keys) if self.needs_every_page else self.space.spec.groups[0].window_segments or 1
@@ -97,10 +98,8 @@ class PoolStore:
                 lease_seconds=2 * self._settings.transfer_timeout,
                 timeout=self._settings.lookup_timeout,
             ) as lease:
-                targets = [Segment(at, pages[at]) for at in range(done, lease.length)]
-                result = self._client.restore(
-                    lease, targets, timeout=self._settings.transfer_timeout
-                )
+                slots = indices[done * page_size : lease.length * page_size]
+                result = self._copier.restore(lease, done, slots)
             if not result.complete:
                 self._faults.note("load", result.error or result.shortfall.name.lower())
             done = result.valid_length
@@ -112,12 +111,10 @@ class PoolStore:
         self, keys: Sequence[str], indices: torch.Tensor, parent: Sequence[str]
     ) -> list[bool]:
         """Whether the daemon has each page, from now or from before."""
-        pages = self._pages.at(indices, len(keys))
+        self._copier.pages.check(indices, len(keys))
         known = self.probe(keys) if self.needs_every_page else 0  # Spares their copy to staging.
-        sources = [Segment(len(parent) + at, pages[at]) for at in range(known, len(keys))]
-        result = self._client.store(
-            self.space, _chain(parent, keys), sources, timeout=self._settings.transfer_timeout
-        )
+        slots = indices[known * self._copier.pages.page_size :]
+        result = self._copier.store(self.space, _chain(parent, keys), len(parent) + known, slots)
         if result.error:
             self._faults.note("save", result.error)
         return [True] * known + [outcome in _PRESENT for outcome in result.outcomes]

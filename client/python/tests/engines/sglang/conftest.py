@@ -18,6 +18,7 @@ import torch
 from engine_logs import logged_text
 from hicache_rig import Server
 from sglang.srt.mem_cache.pool_host import common
+from sglang.srt.plugins import load_plugins
 
 from kvtier.sglang.server_watch import server_watch
 
@@ -48,6 +49,12 @@ def process_group(tmp_path_factory):
     torch.distributed.init_process_group("gloo", f"file://{store}", rank=0, world_size=1)
     yield
     torch.distributed.destroy_process_group()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def plugins():
+    """As each of SGLang's processes does first."""
+    load_plugins()
 
 
 @pytest.fixture

@@ -21,6 +21,7 @@ from sglang.srt.mem_cache.hicache_storage import PoolHitPolicy, PoolName, PoolTr
 from sglang.srt.mem_cache.hybrid_cache import hybrid_pool_assembler as assembler
 from sglang.srt.mem_cache.hybrid_cache.hybrid_cache_controller import HybridCacheController
 from sglang.srt.mem_cache.memory_pool import MambaPool, MHATokenToKVPool, MLATokenToKVPool
+from sglang.srt.mem_cache.pool_host.common import get_allocator_type
 from sglang.srt.mem_cache.pool_host.group import HostPoolGroup, PoolEntry
 from sglang.srt.mem_cache.pool_host.mamba import MambaPoolHost
 from sglang.srt.mem_cache.radix_cache import RadixKey
@@ -31,6 +32,7 @@ from support import ROOT
 PAGE = 16
 TOKENS = 4096
 LAYERS = 3
+PRIVATE_POOL = {"allocator": "default"}
 
 
 def prompt(pages, seed=0, **namespace):
@@ -83,7 +85,8 @@ def mamba_host_pool():
         device="cpu",
     )
     info = pool.get_device_pool_infos()[0].buffer_info
-    return MambaPoolHost(info, 2, 0, device_capacity=8, layout="page_first")
+    options = {"layout": "page_first", "allocator_type": get_allocator_type()}
+    return MambaPoolHost(info, 2, 0, device_capacity=8, **options)
 
 
 class Server:

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hicache_rig import keys_of, mla, prompt
+from hicache_rig import PRIVATE_POOL, keys_of, mla, prompt
 
 PROMPT = prompt(10)
 LAYOUTS = {
@@ -68,8 +68,8 @@ def test_it_works_without_prefix_keys(start_server):
 
 def test_it_copies_through_staging_if_the_daemon_shows_no_view(start_server, daemon):
     daemon.start("--policy", "lru", "--ram", "64MiB", "--arena-view", "off")
-    start_server().write(PROMPT)
-    assert start_server().prefetch(PROMPT) == 10
+    start_server(extra=PRIVATE_POOL).write(PROMPT)
+    assert start_server(extra=PRIVATE_POOL).prefetch(PROMPT) == 10
 
 
 def test_each_rank_gets_its_own_pages_back(start_server):

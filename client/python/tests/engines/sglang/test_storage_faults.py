@@ -1,15 +1,21 @@
 """No fault raises into SGLang's threads, outlasts its deadline or leaves a lease behind."""
 
+import functools
 import time
 
 import pytest
 import torch
-from hicache_rig import PAGE, keys_of, prompt
+from hicache_rig import PAGE, PRIVATE_POOL, keys_of, prompt
 from sglang.srt.mem_cache.hicache_storage import PoolName, PoolTransfer
 from support import damage, eventually
 
 PROMPT = prompt(10)
 IMPATIENT = {"lookup_timeout": 0.5, "transfer_timeout": 0.5}
+
+
+@pytest.fixture(params=[{}, PRIVATE_POOL], ids=["shared pool", "private pool"])
+def start_server(start_server, request):
+    return functools.partial(start_server, extra=request.param)
 
 
 def every_call(backend, keys, slots, pool=PoolName.KV):
@@ -25,7 +31,7 @@ def every_call(backend, keys, slots, pool=PoolName.KV):
 @pytest.mark.parametrize("fault", ["freeze", "kill"])
 def test_with_the_daemon_hung_or_gone_every_call_misses_in_time(start_server, daemon, fault, log):
     server, keys = start_server(settings=IMPATIENT), keys_of(PROMPT)
-    server.write(PROMPT)
+    eventually(lambda: server.write(PROMPT) == 10)
     daemon.command("flush")
     slots = server.fill("kv", keys)
     getattr(daemon, fault)()
@@ -38,19 +44,19 @@ def test_with_the_daemon_hung_or_gone_every_call_misses_in_time(start_server, da
     assert log.text.count("a lookup failed") == 1
     assert not any(key[:8] in log.text for key in keys)
     daemon.start()
-    assert server.prefetch(PROMPT) == 10
+    eventually(lambda: server.prefetch(PROMPT) == 10)
 
 
 def test_a_daemon_that_wakes_late_touches_no_reused_page(start_server, daemon):
     server, other = start_server(settings=IMPATIENT), prompt(10, seed=1)
-    server.write(PROMPT)
+    eventually(lambda: server.write(PROMPT) == 10)
     slots = server.fill("kv", keys_of(other))
     daemon.freeze()
     assert not any(server.backend.batch_set_v1(keys_of(other), slots))
     assert not any(server.backend.batch_get_v1(keys_of(PROMPT), slots))
     memory = server.pools["kv"].kv_buffer.view(torch.uint8).zero_()
     daemon.thaw()
-    assert server.backend.batch_exists(keys_of(PROMPT)) == 10
+    eventually(lambda: server.backend.batch_exists(keys_of(PROMPT)) == 10)
     eventually(lambda: daemon.command("status")["holds"] == 0)
     assert not memory.any()
     assert server.prefetch(other) == 0
@@ -98,7 +104,8 @@ def test_malformed_calls_are_misses(start_server):
     server, keys = start_server(), keys_of(PROMPT)
     slots = server.allocate("kv", 10)
     nothing = [0] + [False] * 20
-    for bad_slots in (slots[:-PAGE], slots + server.pools["kv"].size, -slots, None):
+    outside = slots + server.pools["kv"].size
+    for bad_slots in (slots[:-PAGE], outside, -slots, slots + 1, slots.flip(0), None):
         assert every_call(server.backend, keys, bad_slots) == nothing
     assert every_call(server.backend, [None] * 10, slots) == nothing
     assert every_call(server.backend, [], slots[:0]) == [0]

@@ -31,44 +31,67 @@ from kvtier.testing import Daemon
 WARM_UP_ROUNDS = 2
 SEGMENT = 256
 OUTPUT_TOKENS = 1024  # No request ends during a round.
-SETTLING_SECONDS = 0.2  # For kvtier's reports on the requests of its round.
+SETTLING_SECONDS = 0.2  # For kvtier's reports on the round's requests.
 
 Figures = dict[str, float]
 
 
-def measure(core: Any, prompts: dict[str, list[int]]) -> Figures:
-    sampling = SamplingParams(max_tokens=OUTPUT_TOKENS, ignore_eos=True)
-    requests = [
-        Request(name, tokens, sampling, None, block_hasher=core.request_block_hasher)
-        for name, tokens in prompts.items()
-    ]
-    gc.collect()
-    cpu_started, started = time.process_time(), time.perf_counter()
-    for request in requests:
-        core.add_request(request)
-    adding, steps = time.perf_counter() - started, []
-    while len(core.scheduler.running) < len(requests):
+class Burst:
+    """One engine's part of a round."""
+
+    def __init__(self, core: Any, prompts: dict[str, list[int]]) -> None:
+        sampling = SamplingParams(max_tokens=OUTPUT_TOKENS, ignore_eos=True)
+        self._core = core
+        self._requests = [
+            Request(name, tokens, sampling, None, block_hasher=core.request_block_hasher)
+            for name, tokens in prompts.items()
+        ]
+        self._steps: list[float] = []
+        self._adding = self._elapsed = self._cpu = 0.0
+
+    def is_scheduled(self) -> bool:
+        return len(self._core.scheduler.running) == len(self._requests)
+
+    def step(self) -> None:
+        cpu_started, started = time.process_time(), time.perf_counter()
+        if not self._steps:
+            for request in self._requests:
+                self._core.add_request(request)
+            self._adding = time.perf_counter() - started
         step_started = time.perf_counter()
-        _, has_computed = core.step()
-        steps.append(time.perf_counter() - step_started - core.model_executor.ranks_seconds)
+        _, has_computed = self._core.step()
+        seconds = time.perf_counter() - step_started
+        self._steps.append(seconds - self._core.model_executor.ranks_seconds)
         if not has_computed:
             time.sleep(0.001)  # As vLLM's own loop does.
-    elapsed, cpu = time.perf_counter() - started, time.process_time() - cpu_started
-    core.abort_requests(list(prompts))
-    while core.scheduler.has_requests():
-        core.step()
-    time.sleep(SETTLING_SECONDS)
-    later = steps[1:] or [0]
-    seconds = {
-        "all add_request calls": adding,
-        "first step": steps[0],
-        "median later step": statistics.median(later),
-        "mean step": statistics.mean(steps),
-        "all steps": sum(steps),
-        "until all run": elapsed,
-        "CPU of all threads": cpu,
-    }
-    return {f"{name}, ms": 1000 * value for name, value in seconds.items()} | {"steps": len(steps)}
+        self._elapsed += time.perf_counter() - started
+        self._cpu += time.process_time() - cpu_started
+
+    def end(self) -> Figures:
+        self._core.abort_requests([request.request_id for request in self._requests])
+        while self._core.scheduler.has_requests():
+            self._core.step()
+        seconds = {
+            "all add_request calls": self._adding,
+            "first step": self._steps[0],
+            "median later step": statistics.median(self._steps[1:] or [0]),
+            "mean step": statistics.mean(self._steps),
+            "all steps": sum(self._steps),
+            "until all run": self._elapsed,
+            "CPU of all threads": self._cpu,
+        }
+        figures = {f"{name}, ms": 1000 * value for name, value in seconds.items()}
+        return figures | {"steps": len(self._steps)}
+
+
+def schedule(bursts: list[Burst], by_step: bool) -> None:
+    """Taking turns by step cancels most of the machine's noise. Without a forward pass it would
+    be unfair, because kvtier's threads would run in the other engines' time.
+    """
+    gc.collect()
+    while pending := [burst for burst in bursts if not burst.is_scheduled()]:
+        for burst in pending if by_step else pending[:1]:
+            burst.step()
 
 
 def run_rounds(daemon: Daemon, arguments: argparse.Namespace) -> dict[str, list[Figures]]:
@@ -98,6 +121,8 @@ def run_rounds(daemon: Daemon, arguments: argparse.Namespace) -> dict[str, list[
         )
         for name, connector in connectors.items()
     }
+    for core in engines.values():
+        core.model_executor.forward_seconds = arguments.forward_ms / 1000
     rounds: dict[str, list[Figures]] = {name: [] for name in engines}
     chance = random.Random(0)
     for number in range(WARM_UP_ROUNDS + arguments.rounds):
@@ -105,9 +130,12 @@ def run_rounds(daemon: Daemon, arguments: argparse.Namespace) -> dict[str, list[
             f"{number}-{index}": chance.choices(range(2, 1000), k=arguments.tokens)
             for index in range(arguments.requests)
         }
-        for name in list(engines)[:: -1 if number % 2 else 1]:
-            engines[name].model_executor.forward_seconds = arguments.forward_ms / 1000
-            rounds[name].append(measure(engines[name], prompts))
+        names = chance.sample(list(engines), len(engines))
+        bursts = [Burst(engines[name], prompts) for name in names]
+        schedule(bursts, by_step=arguments.forward_ms > 0)
+        for name, burst in zip(names, bursts, strict=True):
+            rounds[name].append(burst.end())
+        time.sleep(SETTLING_SECONDS)
     for core in engines.values():
         core.scheduler.shutdown()
     gc.unfreeze()  # vLLM has frozen the heap, which Triton would report as a leak.
@@ -123,7 +151,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=positive, default=1024, help="of each prompt")
     parser.add_argument("--step-tokens", type=positive, default=8192, help="vLLM's token budget")
     parser.add_argument("--forward-ms", type=float, default=10, help="a forward pass's time")
-    parser.add_argument("--rounds", type=positive, default=9)
+    parser.add_argument("--rounds", type=positive, default=15)
     add_bin_dir(parser)
     arguments = parser.parse_args()
     if arguments.tokens <= SEGMENT:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorHandshakeMetadata,
@@ -12,13 +11,10 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
-from kvtier import LeaseToken, NamespaceSpec
+from kvtier import LeaseToken
 
-
-class SegmentBlocks(NamedTuple):
-    position: int
-    group: int
-    blocks: list[int]
+SegmentBlocks = tuple[int, int, list[int]]
+"""A segment's position, group and block ids. A named tuple is much slower to pickle."""
 
 
 @dataclass
@@ -56,8 +52,9 @@ class SaveJob:
 class StepJobs(KVConnectorMetadata):  # type: ignore[misc, unused-ignore]
     loads: list[LoadJob] = field(default_factory=list)
     saves: list[SaveJob] = field(default_factory=list)
-    spec: NamespaceSpec | None = None
-    """Comes with any job, as do its generation and the shard numbers by `RankCache.worker`."""
+    pickled_spec: bytes = b""
+    """The NamespaceSpec, which is pickled once and not in every step. It comes with any job, as do
+    its generation and the shard numbers by `RankCache.worker`."""
     generation: int | None = None
     shards: dict[str, int] = field(default_factory=dict)
 

@@ -33,7 +33,7 @@ def plan_load(
         for position in shape.positions_to_load(have, length):
             blocks = [unfilled.pop(index, UNWANTED) for index in shape.block_indices(position)]
             if max(blocks) != UNWANTED:
-                segments.append(SegmentBlocks(position, group, blocks))
+                segments.append((position, group, blocks))
         if unfilled:
             return []
     return segments
@@ -51,7 +51,7 @@ def plan_attention_save(
             indices = shape.block_indices(position)
             ids = [b.block_id for b in table[indices.start : indices.stop] if not b.is_null]
             if len(ids) == shape.blocks_per_segment:
-                segments.append(SegmentBlocks(position, group, ids))
+                segments.append((position, group, ids))
     return segments
 
 
@@ -63,5 +63,5 @@ def plan_snapshot_save(
     for group, block, tokens in offers:
         length, rest = divmod(tokens, geometry.tokens_per_segment)
         if not rest and length - 1 in positions:
-            segments[length, group] = SegmentBlocks(length - 1, group, [block])
+            segments[length, group] = (length - 1, group, [block])
     return list(segments.values())

@@ -45,9 +45,11 @@ class ReservedBlocks:
 
     def reserve(self, segments: Iterable[SegmentBlocks], lease: Lease | None = None) -> int:
         """Returns the job's id. A load's lease ends with the job."""
-        ordered = sorted(segments, key=lambda segment: segment.position)
-        ids = dict.fromkeys(block for segment in ordered for block in segment.blocks)
-        job = _Job([self._pool.blocks[block] for block in ids], self._ranks, lease)
+        ids: list[int] = []
+        for _, _, blocks in sorted(segments):
+            ids += blocks
+        by_id = self._pool.blocks
+        job = _Job([by_id[block] for block in dict.fromkeys(ids)], self._ranks, lease)
         self._pool.touch(job.blocks)
         self._jobs[self.next_id] = job
         self.next_id += 1

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import pickle
 import secrets
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -56,6 +57,7 @@ class SchedulerSide:
         self._client = self._cleanup.enter_context(Client(settings.runtime_dir))
         self._base_space = self._space = self._client.open(spec)
         """For the weights that the engine started with, and for those that it has now."""
+        self._pickled_spec = pickle.dumps(spec)
         self._watch = EngineWatch(core, self._reset_prefix_cache, self._faults)
         pool = self._manager.block_pool
         self._media = Media(config, pool.num_gpu_blocks, self._watch.encoder_cache, self._faults)
@@ -112,15 +114,15 @@ class SchedulerSide:
         segments = plan_load(self._geometry, tables, state.local_tokens, end_tokens, lease.length)
         # The daemon loads whole segments, so what is unwanted of them goes into a spare block.
         pool, spare = self._manager.block_pool, []
-        if any(UNWANTED in segment.blocks for segment in segments):
+        if any(UNWANTED in blocks for _, _, blocks in segments):
             if pool.get_num_free_blocks():
                 spare = pool.get_new_blocks(1)
             else:
                 segments = []
         scratch = spare[0].block_id if spare else None
         if scratch is not None:
-            for segment in segments:
-                segment.blocks[:] = [scratch if b == UNWANTED else b for b in segment.blocks]
+            for _, _, blocks in segments:
+                blocks[:] = [scratch if block == UNWANTED else block for block in blocks]
         job_id = self.reserved.reserve(segments, lease)
         pool.free_blocks(spare)
         self._jobs.loads.append(LoadJob(job_id, request.request_id, lease.token, segments, scratch))
@@ -156,7 +158,7 @@ class SchedulerSide:
         if self._holds_saves:
             jobs.saves = self._held.exchange(step, jobs.saves)
         if jobs.loads or jobs.saves:
-            jobs.spec, jobs.shards = self._space.spec, self._shards
+            jobs.pickled_spec, jobs.shards = self._pickled_spec, self._shards
             jobs.generation = self._space.generation
         for request in self._next_step.begin():
             if not self._next_step.has_room():
@@ -263,6 +265,7 @@ class SchedulerSide:
         self._space, spec = self._base_space, self._base_space.spec
         if version := self._watch.weights.version:
             self._space = Namespace(replace(spec, weights=f"{spec.weights} updated {version}"))
+        self._pickled_spec = pickle.dumps(self._space.spec)
         self._held.discard_all()
         self._requests = {key: state for key, state in self._requests.items() if state.is_answered}
         for state in self._requests.values():
@@ -340,8 +343,8 @@ class SchedulerSide:
             return
         tables = self._manager.get_blocks(request_id).blocks
         segments = plan_attention_save(self._geometry, tables, positions)
-        if block_state := step.kv_connector_block_state:
-            offers = block_state.boundary_state_offloads.get(request_id, ())
+        block_state = step.kv_connector_block_state
+        if block_state and (offers := block_state.boundary_state_offloads.get(request_id)):
             # With drafts, a state past the prompt is put in place only after sampling.
             in_prompt = range(
                 positions.start, min(positions.stop, request.num_prompt_tokens // size)

@@ -3,6 +3,7 @@
 During a step, nothing here waits for the daemon.
 """
 
+import pickle
 import secrets
 import socket
 import weakref
@@ -50,6 +51,7 @@ class WorkerSide:
         self._client = Client(settings.runtime_dir)
         self._faults = FaultLog(log)
         self._space: Namespace | None = None
+        self._pickled_spec = b""
         self._regions: list[Region] = []
         self._loads: list[tuple[LoadJob, PendingLoad]] = []
         self._saves: dict[int, PendingPublish] = {}
@@ -91,18 +93,20 @@ class WorkerSide:
 
     def start_saves(self, jobs: StepJobs) -> None:
         """On a GPU, the daemon reads once the current stream has done the work queued so far."""
-        if not jobs.saves or jobs.spec is None:
+        if not jobs.saves:
             return
-        if self._space is None or self._space.spec != jobs.spec:
-            self._space = Namespace(jobs.spec)
+        if self._space is None or self._pickled_spec != jobs.pickled_spec:
+            self._pickled_spec = jobs.pickled_spec
+            self._space = Namespace(pickle.loads(jobs.pickled_spec))
             # A rank's first save may come after an invalidate that outdates this engine.
             self._space.generation = jobs.generation
-        shard, groups = jobs.shards[self.handshake.worker], jobs.spec.groups
-        saves_replicas = shard % jobs.spec.tensor_parallel == 0
+        shard, spec = jobs.shards[self.handshake.worker], self._space.spec
+        saves_replicas = shard % spec.tensor_parallel == 0
+        is_own = [saves_replicas or not group.replicated for group in spec.groups]
         for job in jobs.saves:
             if job.id < self._first_wanted_save:
                 continue
-            own = (s for s in job.segments if saves_replicas or not groups[s.group].replicated)
+            own = ((at, group, blocks) for at, group, blocks in job.segments if is_own[group])
             self._saves[job.id] = self._client.publish(
                 self._space, job.keys, self._placements(own), shard=shard, timeout=self._timeout
             )
@@ -161,5 +165,5 @@ class WorkerSide:
 
 
 def _blocks_from(job: LoadJob, position: int) -> set[int]:
-    blocks = (b for segment in job.segments if segment.position >= position for b in segment.blocks)
+    blocks = (block for at, _, ids in job.segments if at >= position for block in ids)
     return {block for block in blocks if block != job.scratch_block}

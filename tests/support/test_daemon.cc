@@ -18,6 +18,11 @@ TestDaemon::TestDaemon(const std::vector<std::string>& flags)
   Start(flags);
 }
 
+TestDaemon::~TestDaemon() {
+  if (std::uncaught_exceptions() > 0 && running_)
+    fmt::print(stderr, "The daemon's log:\n{}", process().err());
+}
+
 void TestDaemon::Start(std::vector<std::string> flags) {
   flags_ = flags;
   flags.insert(flags.begin(), {"--state-dir", dir / "state"});

@@ -16,6 +16,8 @@ class TestDaemon {
  public:
   // An --ssd among the flags gets a directory.
   explicit TestDaemon(const std::vector<std::string>& flags);
+  // After a failed REQUIRE, prints the daemon's log, which has any sanitizer's report.
+  ~TestDaemon();
 
   void Start(std::vector<std::string> flags);
   void Start() { Start(flags_); }

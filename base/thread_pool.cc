@@ -17,8 +17,8 @@ constexpr std::chrono::milliseconds kCallsLinger{2};
 
 }  // namespace
 
-ThreadPool::ThreadPool(std::string name, size_t max_threads)
-    : name_(std::move(name)), max_threads_(max_threads) {}
+ThreadPool::ThreadPool(std::string name, size_t max_threads, std::vector<int> cpus)
+    : name_(std::move(name)), max_threads_(max_threads), cpus_(std::move(cpus)) {}
 
 void ThreadPool::Join() {
   std::vector<std::jthread> threads;
@@ -47,6 +47,10 @@ size_t ThreadPool::Runnable() const {
 
 void ThreadPool::Work() {
   NameThisThread(name_.c_str());
+  if (cpu_set_t allowed{}; !cpus_.empty()) {
+    for (const int cpu : cpus_) CPU_SET(cpu, &allowed);
+    sched_setaffinity(0, sizeof allowed, &allowed);
+  }
   bool in_background = false;
   while (Task task = Next(in_background)) task();
 }

@@ -19,8 +19,9 @@ class ThreadPool {
   using Task = absl::AnyInvocable<void()>;
   enum class Priority { kRestore, kVerify, kPublish, kBackground };
 
-  // `name` shows in top and gdb; Linux allows 15 bytes.
-  ThreadPool(std::string name, size_t max_threads);
+  // `name` shows in top and gdb; Linux allows 15 bytes. The threads keep to `cpus`, if any are
+  // given.
+  ThreadPool(std::string name, size_t max_threads, std::vector<int> cpus = {});
   ~ThreadPool() { Join(); }
 
   void Post(Task task, Priority priority = Priority::kRestore);
@@ -38,6 +39,7 @@ class ThreadPool {
 
   const std::string name_;
   const size_t max_threads_;
+  const std::vector<int> cpus_;
   std::atomic<Time> last_restore_{};
   Mutex mutex_;
   Condition changed_;

@@ -12,6 +12,7 @@
 #include "daemon/log.h"
 #include "daemon/telemetry/criteria.h"
 #include "policy/types.h"
+#include "storage/numa.h"
 #include "storage/ssd/ssd_config.h"
 
 namespace kvtier::daemon {
@@ -45,6 +46,7 @@ struct Config {
   std::string runtime_dir;
   std::string state_dir;
   Bytes ram;
+  std::vector<NumaNode> numa_nodes = UsableNumaNodes();
   SsdConfig ssd;  // No SSD tier without directories.
   GpuConfig gpu;
   PolicyConfig policy;

@@ -71,8 +71,10 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const Config& config) {
                               : fmt::format("SSD {} with {} segments recovered",
                                             FormatSize(daemon->driver_->shares()->total()),
                                             cache.counters.tiers[Tier::kSsd].segments);
-  Log(Level::kInfo, "serving in {}: RAM {}, {}, policy {}", config.runtime_dir,
-      FormatSize(config.ram), ssd, Name(config.policy.kind));
+  const size_t nodes = config.numa_nodes.size();
+  Log(Level::kInfo, "serving in {}: RAM {}{}, {}, policy {}", config.runtime_dir,
+      FormatSize(config.ram), nodes > 1 ? fmt::format(" on {} NUMA nodes", nodes) : "", ssd,
+      Name(config.policy.kind));
   return daemon;
 }
 
@@ -97,11 +99,14 @@ absl::Status Daemon::CheckAlive(Time deadline) {
       Within(kCacheSocket, GrpcServers::Ping(SocketPath(dir, kCacheSocket), deadline)));
   KVTIER_RETURN_IF_ERROR(
       Within(kMemorySocket, MemoryServer::Ping(SocketPath(dir, kMemorySocket), deadline)));
-  std::promise<void> promise;
-  const std::future<void> ran = promise.get_future();
-  driver_->copy_threads().Post([promise = std::move(promise)]() mutable { promise.set_value(); });
-  if (ran.wait_until(deadline) != std::future_status::ready)
-    return absl::DeadlineExceededError("the copy threads take no work");
+  for (size_t node = 0; node < driver_->copy_threads().nodes(); ++node) {
+    std::promise<void> promise;
+    const std::future<void> ran = promise.get_future();
+    driver_->copy_threads().On(node).Post(
+        [promise = std::move(promise)]() mutable { promise.set_value(); });
+    if (ran.wait_until(deadline) != std::future_status::ready)
+      return absl::DeadlineExceededError("the copy threads take no work");
+  }
   return driver_->Health();
 }
 

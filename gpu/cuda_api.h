@@ -40,6 +40,7 @@ inline constexpr unsigned kWaitUntilReached = 0;
 
 inline constexpr int kCaptureRelaxed = 2;
 inline constexpr int kDeviceComputeMode = 20;
+inline constexpr int kDeviceHostNumaId = 134;  // Since CUDA 12.2.
 inline constexpr int kComputeModeShared = 0;
 
 inline constexpr int kPointerMemoryType = 2;

@@ -55,6 +55,7 @@ static_assert(kEventBlockingSync == CU_EVENT_BLOCKING_SYNC &&
 static_assert(kWaitUntilReached == CU_STREAM_WAIT_VALUE_GEQ);
 static_assert(kDeviceComputeMode == CU_DEVICE_ATTRIBUTE_COMPUTE_MODE &&
               kComputeModeShared == CU_COMPUTEMODE_DEFAULT);
+static_assert(kDeviceHostNumaId == CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID);
 static_assert(kCaptureRelaxed == CU_STREAM_CAPTURE_MODE_RELAXED);
 static_assert(kAccessRead == CU_MEM_ACCESS_FLAGS_PROT_READ);
 static_assert(kIpcLazyEnablePeerAccess == CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);

@@ -67,6 +67,12 @@ absl::Status Device::CheckIsShared() const {
                uuid_);
 }
 
+std::optional<int> Device::NumaNodeId() const {
+  int id = -1;
+  KVTIER_CUDA(DeviceGetAttribute, &id, cuda::kDeviceHostNumaId, handle_).IgnoreError();
+  return id < 0 ? std::nullopt : std::optional(id);
+}
+
 absl::StatusOr<cuda::Context> Device::PrimaryContext() const {
   const std::lock_guard lock(mutex_);
   if (context_ == nullptr) {

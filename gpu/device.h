@@ -1,6 +1,7 @@
 #pragma once
 
 #include <mutex>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -38,6 +39,9 @@ class Device {
 
   // Fails if the device's compute mode keeps processes from sharing it. Creates no context.
   absl::Status CheckIsShared() const;
+
+  // The id of the NUMA node that is nearest to the device, if the driver knows.
+  std::optional<int> NumaNodeId() const;
 
   int ordinal() const { return ordinal_; }
   const std::string& uuid() const { return uuid_; }

@@ -107,12 +107,7 @@ class HostRig {
     KVTIER_RETURN_IF_ERROR(compare(
         kWarmUnderWrites, [&] { return WarmHitsUnderWrites(options.steps); },
         [&] { return CopiesUnderWrites(options.steps); }));
-    const auto rate = [&](const std::vector<double>& seconds) {
-      return static_cast<double>(prefix_.count()) / Quantile(seconds, 0.5) / 1e9;
-    };
-    report.comparisons.back().note =
-        fmt::format("the SSD took {:.2f} GB/s meanwhile, and {:.2f} in the control",
-                    rate(persist_seconds_), rate(control_seconds_));
+    KVTIER_ASSIGN_OR_RETURN(report.comparisons.back().note, DescribeWarmHits(options.steps));
     return absl::OkStatus();
   }
 
@@ -237,6 +232,24 @@ class HostRig {
       control_seconds_.push_back(Seconds(Clock::now() - start));
     }
     return hits.P99();
+  }
+
+  // The same two p99s without writes show how much of the ratio is the price of the calls.
+  absl::StatusOr<std::string> DescribeWarmHits(size_t count) {
+    const std::vector<PlainPiece> pieces = PlainPieces(warm_.size(), /*to_worker=*/true);
+    KVTIER_ASSIGN_OR_RETURN(const Sample hits,
+                            TimeEach(count, 0.99, [&] { return Load(warm_, Tier::kRam); }));
+    KVTIER_ASSIGN_OR_RETURN(const Sample copies, TimeEach(count, 0.99, [&] {
+                              CopyPlainly(pieces, CopyRoutines().front());
+                              return absl::OkStatus();
+                            }));
+    const auto rate = [&](const std::vector<double>& seconds) {
+      return static_cast<double>(prefix_.count()) / Quantile(seconds, 0.5) / 1e9;
+    };
+    return fmt::format(
+        "the SSD took {:.2f} GB/s meanwhile, and {:.2f} in the control; with the SSD idle, the "
+        "p99s are {:.2f} and {:.2f} ms",
+        rate(persist_seconds_), rate(control_seconds_), hits.seconds * 1e3, copies.seconds * 1e3);
   }
 
   // The writes to the SSD are not timed.

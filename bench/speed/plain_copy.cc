@@ -3,11 +3,13 @@
 #include <algorithm>
 #include <thread>
 
+#include "storage/copy_threads.h"
+
 namespace kvtier::bench {
 
 // Each thread takes an equal run of the pieces or, if they do not divide evenly, a part of each.
 void CopyPlainly(std::span<const PlainPiece> pieces, const CopyRoutine& routine) {
-  const size_t threads = CopyThreads();
+  const size_t threads = CopyThreadsFor(UsableCpus());
   const auto copy_share = [&](size_t thread) {
     const HostCopier copier(routine);
     if (pieces.size() % threads == 0) {

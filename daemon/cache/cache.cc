@@ -174,6 +174,7 @@ void Cache::SetPolicyClock(Time now) {
 std::vector<Order> Cache::TakeOrders() {
   std::vector<Order>& orders = parts_->context.orders;
   SsdTier& ssd = parts_->ssd;
+  ssd.BeginStep();
   parts_->NoteServingStores();
   parts_->EndSomeOrphans();
   ssd.usage().Step();
@@ -199,6 +200,8 @@ bool Cache::has_backlog() const {
 void Cache::BeginSavingUses() { parts_->ssd.usage().Begin(); }
 
 bool Cache::is_saving_uses() const { return parts_->ssd.usage().is_saving(); }
+
+bool Cache::EndSomeProbation() { return parts_->ssd.EndSomeProbation(); }
 
 void Cache::Complete(const OrderDone& done) {
   Parts& parts = *parts_;

@@ -70,6 +70,8 @@ class Cache {
   // Saves the segments' last uses as a backlog, so that a flush that follows has few left to save.
   void BeginSavingUses();
   bool is_saving_uses() const;
+  // Does a little of the offering that StartFlush would do at once. Returns whether more is left.
+  bool EndSomeProbation();
   // Unless `queued_only`, segments that the policy has kept off the SSD so far are offered again.
   void StartFlush(TransferId flush, bool queued_only = false);
 

@@ -73,7 +73,7 @@ absl::Status Holds::Begin(const PublishCall& call, Namespace& space) {
       holds_[call.transfer] = {call.transfer,    call.worker,         call.shard,
                                call.deadline,    std::move(chain),    added,
                                std::move(items), std::move(outcomes), {context_.config, call.site}};
-  hold.attempts.worker = call.worker;
+  hold.attempts = {call.worker, call.site.numa_node};
   Advance(hold);
   return absl::OkStatus();
 }
@@ -85,10 +85,14 @@ void Holds::Advance(Hold& hold) {
   const auto can_stage = [&] {
     return hold.step == Step::kStaging && hold.next < hold.items.size() && last == Staging::kDone;
   };
-  while (can_stage() && hold.window.HasRoom(hold.batches.size(), hold.copying)) {
+  // Each batch that completes starts up to two, so a window of small segments soon fills.
+  for (const size_t most = hold.batches.size() + 2;
+       can_stage() && hold.batches.size() < most &&
+       hold.window.HasRoom(hold.batches.size(), hold.copying);) {
     CopySegments batch{hold.id, Direction::kFromWorker, hold.next};
     const Bytes before = hold.copying;
-    while (can_stage() && hold.copying - before < hold.window.batch())
+    while (can_stage() && hold.copying - before < hold.window.batch() &&
+           batch.items.size() < kStartsInAStep / 2)
       last = StageNext(hold, batch);
     if (batch.items.empty()) continue;
     hold.batches.emplace(batch.batch, hold.copying - before);

@@ -135,6 +135,7 @@ absl::StatusOr<Leases::Grant> Leases::Acquire(const AcquireCall& call, Namespace
   auto lease =
       std::make_shared<Lease>(inventory_, space, call.have,
                               SegmentsOfHit(space, chain, call.have, length), std::move(reach));
+  lease->numa_node = call.numa_node;
   grant.answer.hit = lease->hit;
   if (!repeated) {
     CountLookup(context_.counters, grant.answer, call.have, chain.size(),

@@ -39,6 +39,10 @@ class Lease {
   // Of reads ahead that finished before any load waited for them.
   Timings unclaimed_timings;
   Time last_active;
+  std::optional<NumaIndex> numa_node;  // Where to read ahead to.
+  // The part of its read-ahead that has not been started yet.
+  uint32_t ahead_from = 0;
+  Bytes ahead_left;
 
  private:
   Inventory& inventory_;

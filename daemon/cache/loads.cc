@@ -125,11 +125,12 @@ absl::Status Loads::StartView(const ViewCall& call, std::shared_ptr<Lease> lease
 
 void Loads::Begin(Load load) {
   load.end = load.items.size();
-  load.attempts.worker = load.worker;
+  load.attempts = {load.worker, load.is_view ? load.lease->numa_node : load.site.numa_node};
   for (TransferItem& item : load.items) {
     item.from_ssd = !item.segment->in_ram();
     ExpectRead(item, item.segment->is<SsdOnly>() && !item.segment->read_expected());
   }
+  load.lease->ahead_left = {};  // The load reads on by itself.
   load.timings = std::exchange(load.lease->unclaimed_timings, {});
   const TransferId id = load.id;
   Advance(loads_.emplace(id, std::move(load)).first->second);
@@ -139,8 +140,9 @@ void Loads::Advance(Load& load) {
   short_of_ram_.erase({load.queue, load.id});
   if (load.is_open) return;
   load.lease->last_active = context_.now;
+  size_t started = 0;
   for (bool moved = true; moved;) {
-    moved = Fetch(load);
+    moved = Fetch(load, started);
     moved = Deliver(load) || moved;
   }
   if (load.delivered < load.end || !load.batches.empty()) return;
@@ -155,9 +157,9 @@ void Loads::Advance(Load& load) {
   Remove(load);
 }
 
-bool Loads::Fetch(Load& load) {
+bool Loads::Fetch(Load& load, size_t& started) {
   const size_t before = load.fetched;
-  for (; load.fetched < load.end; ++load.fetched) {
+  for (; load.fetched < load.end && started < kStartsInAStep; ++load.fetched) {
     const size_t oldest = load.batches.empty() ? load.delivered : load.batches.begin()->first;
     if (!load.in_one_batch && load.fetched - oldest >= kLeastItemsInWindow &&
         load.window >= context_.config.read_window)
@@ -175,6 +177,7 @@ bool Loads::Fetch(Load& load) {
       CutShort(load, load.fetched, Shortfall::kReadError);
       break;
     }
+    if (!at_hand && segment.is<SsdOnly>()) ++started;
     const auto lack = at_hand ? std::nullopt : reads_.Fetch(segment, load.id, load.attempts);
     if (lack) {
       load.in_one_batch = false;  // Waiting with everything locked could wait for ever.

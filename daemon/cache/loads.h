@@ -82,7 +82,8 @@ class Loads {
 
   void Begin(Load load);
   void Advance(Load& load);
-  bool Fetch(Load& load);
+  // Counts the reads that it starts in `started`.
+  bool Fetch(Load& load, size_t& started);
   bool Deliver(Load& load);
   static bool IsReady(const Load& load, size_t item);
   const ExtentList& ExtentsOf(const Load& load, const TransferItem& item) const;

@@ -7,7 +7,7 @@
 namespace kvtier::daemon {
 
 bool RamSpace::Admits(const SegmentFacts& offered) {
-  if (allocator_.free() >= offered.size) return true;
+  if (allocator_.free() >= offered.size + Slack()) return true;
   const Segment* victim = inventory_.Victim(Pool::kRam);
   if (victim == nullptr || !victim->is<RamOnly>()) return true;
   const Judgement judgement =
@@ -20,8 +20,9 @@ bool RamSpace::Admits(const SegmentFacts& offered) {
 std::variant<ExtentList, RamSpace::Lack> RamSpace::Claim(Bytes size, Purpose purpose,
                                                          Attempts& attempts) {
   if (!attempts.lacking_since) attempts.lacking_since = context_.now;
+  if (attempts.numa_node) MakeRoomOn(*attempts.numa_node, Padded(size), purpose);
   while (true) {
-    if (std::optional<ExtentList> extents = allocator_.Allocate(size)) {
+    if (std::optional<ExtentList> extents = allocator_.Allocate(size, attempts.numa_node)) {
       CacheCounters& counters = context_.counters;
       counters.tiers[Tier::kRam].allocated += Padded(size);
       counters.transient += Padded(size);
@@ -50,6 +51,23 @@ std::variant<ExtentList, RamSpace::Lack> RamSpace::Claim(Bytes size, Purpose pur
         return Lack::kForNow;
       }
     }
+    Evict(*victim, victim->on_ssd() ? Tally::kDemotedCapacity : Tally::kEvictedCapacity);
+  }
+}
+
+// The policy chooses its victims regardless of their NUMA node. So a full cache can give a worker
+// room on its own node only if it evicts a little early, and leaves this much free on the others.
+Bytes RamSpace::Slack() const { return allocator_.nodes() > 1 ? capacity() / 32 : Bytes(0); }
+
+// Never worth a wait, nor the loss of a segment that the SSD might still take.
+void RamSpace::MakeRoomOn(NumaIndex node, Bytes size, Purpose purpose) {
+  constexpr int kMostEvictions = 64;
+  const bool may_lose = !ssd_.exists() && purpose == Purpose::kPublish;
+  for (int evicted = 0; evicted < kMostEvictions && allocator_.free_on(node) < size &&
+                        allocator_.free() < size + Slack();
+       ++evicted) {
+    Segment* victim = inventory_.Victim(Pool::kRam);
+    if (victim == nullptr || !(victim->on_ssd() || may_lose)) return;
     Evict(*victim, victim->on_ssd() ? Tally::kDemotedCapacity : Tally::kEvictedCapacity);
   }
 }

@@ -5,7 +5,7 @@
 
 #include "absl/container/btree_set.h"
 #include "daemon/cache/ssd/tier.h"
-#include "storage/extent_allocator.h"
+#include "storage/arena_allocator.h"
 
 namespace kvtier::daemon {
 
@@ -29,6 +29,7 @@ class RamSpace {
   // What one transfer has tried so far to get room. The transfer passes it to each Claim.
   struct Attempts {
     WorkerId worker{};
+    std::optional<NumaIndex> numa_node;  // Where it wants the room.
     bool asked_for_idle_claims = false;
     bool queued_unwritten_ancestors = false;
     std::optional<Time> lacking_since;
@@ -41,7 +42,10 @@ class RamSpace {
   };
 
   RamSpace(CoreContext& context, Inventory& inventory, SsdTier& ssd)
-      : context_(context), inventory_(inventory), ssd_(ssd), allocator_(context.config.ram) {}
+      : context_(context),
+        inventory_(inventory),
+        ssd_(ssd),
+        allocator_(context.config.ram, context.config.numa_nodes) {}
 
   // Asks the policy, if a new segment would cost another its last copy.
   bool Admits(const SegmentFacts& offered);
@@ -81,6 +85,8 @@ class RamSpace {
   Bytes capacity() const { return allocator_.capacity(); }
 
  private:
+  Bytes Slack() const;
+  void MakeRoomOn(NumaIndex node, Bytes size, Purpose purpose);
   Segment* VictimFor(Purpose purpose, Attempts& attempts);
   Lack LackFor(Purpose purpose, Attempts& attempts);
   void Evict(Segment& victim, Tally why);
@@ -88,7 +94,7 @@ class RamSpace {
   CoreContext& context_;
   Inventory& inventory_;
   SsdTier& ssd_;
-  ExtentAllocator allocator_;
+  ArenaAllocator allocator_;
   size_t running_ = 0;
   size_t open_views_ = 0;
   Time last_view_opened_;

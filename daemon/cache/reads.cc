@@ -13,19 +13,31 @@ constexpr Bytes kSampleSize = MiB(32);
 
 void Reads::ReadAhead(const std::shared_ptr<Lease>& lease, uint32_t position) {
   if (!ssd_.exists()) return;
-  RamSpace::Attempts attempts;
-  Bytes window;
-  for (auto next = lease->From(position); next != lease->segments.end(); ++next) {
+  lease->ahead_from = position;
+  lease->ahead_left = context_.config.read_window;
+  ContinueAhead(lease);
+}
+
+void Reads::ContinueAhead(const std::shared_ptr<Lease>& lease) {
+  RamSpace::Attempts attempts{.numa_node = lease->numa_node};
+  Bytes left = std::exchange(lease->ahead_left, {});
+  size_t started = 0;
+  for (auto next = lease->From(lease->ahead_from); next != lease->segments.end() && left > Bytes(0);
+       ++next) {
     Segment& segment = *next->segment;
     if (lease->reach.FastestTier(segment) == Tier::kGpu) continue;
     if (segment.in_ram() || segment.is<Staged>()) continue;
-    if (!ssd_.Serves(segment) || window >= context_.config.read_window ||
-        reading_[segment.ssd().store] >= MostReading())
+    if (!ssd_.Serves(segment) || reading_[segment.ssd().store] >= MostReading()) return;
+    if (started == kStartsInAStep) {
+      lease->ahead_from = next->position;
+      lease->ahead_left = left;
       return;
-    window += Padded(segment.size());
+    }
+    left -= std::min(left, Padded(segment.size()));
     if (segment.is<Reading>()) continue;
     if (Start(segment, RamSpace::Purpose::kReadAhead, attempts)) return;
     reads_[segment.id()] = {.ahead_for = lease, .is_ahead = true};
+    ++started;
   }
 }
 
@@ -81,8 +93,8 @@ std::vector<TransferId> Reads::Complete(const ReadDone& done) {
   Segment& segment = inventory_[done.segment];
   SsdCopy copy = segment.ssd();
   Read read = std::move(reads_.extract(done.segment).mapped());
-  if (const auto lease = read.ahead_for.lock(); lease && read.waiters.empty())
-    lease->unclaimed_timings.Add(done.timings);
+  const std::shared_ptr<Lease> lease = read.ahead_for.lock();
+  if (lease && read.waiters.empty()) lease->unclaimed_timings.Add(done.timings);
   reading_[copy.store] -= Padded(segment.size());
   ssd_.EndRead(copy.store, done.status);
   ram_.EndWork();
@@ -91,6 +103,7 @@ std::vector<TransferId> Reads::Complete(const ReadDone& done) {
   if (done.status.ok() && (!read.is_sample || segment.leases() > 0)) {
     ram_.Filled(segment, segment.ram(),
                 read.is_ahead ? Tally::kPromotedReadAhead : Tally::kPromotedRequest);
+    if (lease) ContinueAhead(lease);
     return std::move(read.waiters);
   }
   ram_.Vacate(segment);

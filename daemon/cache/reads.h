@@ -44,6 +44,7 @@ class Reads {
     bool is_sample = false;
   };
 
+  void ContinueAhead(const std::shared_ptr<Lease>& lease);
   std::optional<RamSpace::Lack> Start(Segment& segment, RamSpace::Purpose purpose,
                                       RamSpace::Attempts& attempts);
 

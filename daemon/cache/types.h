@@ -11,6 +11,7 @@
 #include "kvtier/namespace.h"
 #include "kvtier/results.h"
 #include "policy/types.h"
+#include "storage/numa.h"
 
 namespace kvtier::daemon {
 
@@ -45,6 +46,7 @@ struct CacheConfig {
   Bytes gpu;  // Of each pool.
   size_t gpu_pools = 1;
   Bytes ram;
+  size_t numa_nodes = 1;          // Each has an equal part of RAM.
   std::vector<StoreSize> stores;  // As they begin. Empty without an SSD tier.
   // How far a restore reads ahead of its copies.
   Bytes read_window;
@@ -96,6 +98,7 @@ struct AcquireCall {
   Duration lease_time{};
   LeaseId fresh_id{};  // For the lease, unless an earlier one is repeated.
   LoaderPools pools;
+  std::optional<NumaIndex> numa_node;  // Of the memory that the hit will be loaded into.
 };
 
 struct Acquired {
@@ -116,6 +119,7 @@ struct SegmentRef {
 struct Site {
   bool on_device = false;
   std::optional<GpuPoolId> pool;  // The GPU tier's pool on the regions' GPU.
+  std::optional<NumaIndex> numa_node;
 };
 
 struct LoadCall {

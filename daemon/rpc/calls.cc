@@ -25,8 +25,7 @@ absl::Status AddPlacement(const Worker& worker, const v1::Placement& placement,
                           ResolvedPlacements& out) {
   KVTIER_ASSIGN_OR_RETURN(std::shared_ptr<const Region> region,
                           worker.regions.Find(RegionId{placement.region()}));
-  if (out.placements.empty()) out.port = region->port;
-  if (region->port != out.port)
+  if (!out.placements.empty() && region->port != out.placements.front().region->port)
     return Invalid("a call's regions must all be in host memory or all on one GPU");
   Footprint footprint = FromProto(placement);
   KVTIER_ASSIGN_OR_RETURN(const Bytes size, region->geometry.Measure(footprint));

@@ -72,7 +72,6 @@ Bytes SizeOf(const std::vector<SegmentRef>& segments);
 struct ResolvedPlacements {
   std::vector<SegmentRef> segments;
   std::vector<Placement> placements;
-  GpuPort* port = nullptr;  // Null for host memory.
 };
 
 // Checks that each placement lies within one of the worker's regions.

@@ -145,8 +145,9 @@ absl::StatusOr<MemoryServer::Answer> MemoryServer::AnswerTo(int connection) {
       return Answer{.fd = ExitSignal()};
     case v1::MEMORY_ACTION_GET_GPU_POOL: {
       if (!driver_.gpus().shares_pools()) return GpuPoolIsNotShared();
-      const GpuPort* port = driver_.gpus().FindPool(request.device());
-      if (port == nullptr) return absl::NotFoundError("device names no GPU that has a pool");
+      const GpuPort* port = driver_.gpus().FindPort(request.device());
+      if (port == nullptr || !port->pool_id)
+        return absl::NotFoundError("device names no GPU that has a pool");
       return Answer{.fd = port->shared_pool.get()};
     }
     default:

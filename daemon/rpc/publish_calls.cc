@@ -129,6 +129,7 @@ absl::Status ServePublish(const Call& call, Reader<v1::PublishRequest> read,
   if (begin.has_after())
     KVTIER_RETURN_IF_ERROR(AwaitFlag(call, *worker, resolved, begin.after(), [] {}));
   const WorkerStreams::Entry stream(worker->streams, call.interrupt);
+  const Site site = SiteOf(resolved.placements);
   Transfer transfer(call.driver, {.worker = worker,
                                   .name = begin.transfer_id(),
                                   .placements = std::move(resolved.placements),
@@ -138,7 +139,7 @@ absl::Status ServePublish(const Call& call, Reader<v1::PublishRequest> read,
                                        .chain = chain,
                                        .shard = begin.shard(),
                                        .segments = std::move(resolved.segments),
-                                       .site = SiteOf(resolved.port)}));
+                                       .site = site}));
   while (true) {
     KVTIER_ASSIGN_OR_RETURN(const Transfer::Message message, Await(call, transfer));
     if (const auto* finished = std::get_if<PublishFinished>(&std::get<Event>(message))) {

@@ -129,13 +129,13 @@ absl::Status ServeLoad(const Call& call, const v1::LoadRequest& request,
   KVTIER_RETURN_IF_ERROR(CheckLayers(request.layers(), resolved.placements));
   KVTIER_RETURN_IF_ERROR(AwaitStream(call, *worker, request, resolved));
   const WorkerStreams::Entry stream(worker->streams, call.interrupt);
+  const Site site = SiteOf(resolved.placements);
   Transfer transfer(call.driver,
                     {worker, request.transfer_id(), std::move(resolved.placements),
                      request.progress(), request.layers(), nullptr, SizeOf(resolved.segments)});
   KVTIER_RETURN_IF_ERROR(call.driver.Start(transfer, [&](Cache& cache, TransferId id) {
     return cache.StartLoad({id, worker->id, LeaseId{request.lease()}, request.shard(),
-                            std::move(resolved.segments), SiteOf(resolved.port),
-                            request.layers() > 0});
+                            std::move(resolved.segments), site, request.layers() > 0});
   }));
   v1::LayerProgress layers;
   while (true) {

@@ -24,9 +24,21 @@ LoaderPools PoolsOf(const Gpus& gpus, const Worker& worker,
                     const google::protobuf::RepeatedPtrField<std::string>& devices) {
   LoaderPools pools;
   if (gpus.pools().empty()) return pools;
-  for (const std::string& device : devices) pools.push_back(SiteOf(gpus.FindPool(device)).pool);
+  for (const std::string& device : devices) pools.push_back(SiteOf(gpus.FindPort(device)).pool);
   if (pools.empty()) pools.push_back(SiteOf(worker.regions.OnlyPort()).pool);
   return pools;
+}
+
+// A scheduler has no regions of its own, but names the GPUs that will load the hit.
+std::optional<NumaIndex> NumaNodeOf(
+    const Driver& driver, const Worker& worker,
+    const google::protobuf::RepeatedPtrField<std::string>& devices) {
+  if (driver.arena().nodes().size() == 1) return std::nullopt;
+  if (devices.empty()) return worker.regions.OnlyNumaNode();
+  std::set<std::optional<NumaIndex>> nodes;
+  for (const std::string& device : devices)
+    nodes.insert(SiteOf(driver.gpus().FindPort(device)).numa_node);
+  return nodes.size() == 1 ? *nodes.begin() : std::nullopt;
 }
 
 void DescribeLimits(const Driver& driver, v1::Limits& limits) {
@@ -126,7 +138,8 @@ absl::Status Serve(Driver& driver, const v1::AcquireRequest& request, v1::Acquir
                          request.request_id(),
                          asked.count() == 0 ? kDefaultLeaseTime : asked,
                          LeaseId{RandomId()},
-                         PoolsOf(driver.gpus(), *worker, request.devices())};
+                         PoolsOf(driver.gpus(), *worker, request.devices()),
+                         NumaNodeOf(driver, *worker, request.devices())};
   KVTIER_RETURN_IF_ERROR(driver.RunFor(*worker, [&](Cache& cache) -> absl::Status {
     KVTIER_ASSIGN_OR_RETURN(const Acquired acquired, cache.Acquire(call));
     ToProto(acquired.hit, *reply.mutable_hit());

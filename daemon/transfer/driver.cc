@@ -4,9 +4,9 @@
 #include "base/limits.h"
 #include "base/size_text.h"
 #include "daemon/ledger.h"
+#include "daemon/transfer/host_copies.h"
 #include "daemon/transfer/ssd_shares.h"
 #include "daemon/transfer/store_runner.h"
-#include "storage/copy/host_copy.h"
 
 namespace kvtier::daemon {
 namespace {
@@ -34,11 +34,12 @@ Driver::Driver(std::unique_ptr<Arena> arena, const Config& config)
       ledger_(std::make_unique<Ledger>(config.state_dir, config.runtime_dir)),
       meter_(config.criteria),
       gpus_(std::make_unique<Gpus>(config.gpu, *arena_)),
-      mapper_(std::make_unique<RegionMapper>(*gpus_)),
-      cpu_("kvtier-copy", CopyThreads()) {}
+      mapper_(std::make_unique<RegionMapper>(*gpus_, *arena_)),
+      cpu_(*arena_) {}
 
 absl::StatusOr<std::unique_ptr<Driver>> Driver::Open(const Config& config) {
-  KVTIER_ASSIGN_OR_RETURN(std::unique_ptr<Arena> arena, Arena::Create(config.ram));
+  KVTIER_ASSIGN_OR_RETURN(std::unique_ptr<Arena> arena,
+                          Arena::Create(config.ram, config.numa_nodes));
   std::unique_ptr<Driver> driver(new Driver(std::move(arena), config));
   KVTIER_RETURN_IF_ERROR(driver->OpenTiers(config));
   driver->last_tick_ = Clock::now();
@@ -125,6 +126,9 @@ absl::Status Driver::OpenTiers(const Config& config) {
   }
   if (!stores_.empty()) shares_ = std::make_unique<SsdShares>(*this, config.ssd);
   CacheConfig sizes = SizesFor();
+  sizes.numa_nodes = arena_->nodes().size();
+  // Each thread has a slice to copy, and another that waits.
+  sizes.copy_window = std::max(sizes.copy_window, kSliceSize * 2 * cpu_.most_on_a_node());
   sizes.gpu = gpus_->pool_size();
   sizes.gpu_pools = gpus_->pools().size();
   sizes.ssd_timeout = config.ssd_timeout;
@@ -187,6 +191,7 @@ Driver::~Driver() {
     closing_ = true;
     while (open_orders_ > 0) progress_.wait(mutex_);
   }
+  mutex_.AwaitTasks();
   cpu_.Join();
   mapper_.reset();
   gpus_.reset();
@@ -294,6 +299,9 @@ std::optional<absl::Status> Driver::Await(absl::FunctionRef<void(Cache&, Transfe
 
 absl::Status Driver::Flush(absl::FunctionRef<bool()> give_up, bool queued_only) {
   if (!queued_only) {
+    // Bounded, because publishes may put segments on probation as fast as this takes them off.
+    size_t steps = CacheNow().entries / kStartsInAStep;
+    RunInSteps([&](Cache& cache) { return steps-- > 0 && cache.EndSomeProbation(); });
     Run([](Cache& cache) { cache.BeginSavingUses(); });
     RunInSteps([](Cache& cache) { return cache.is_saving_uses(); });
   }

@@ -7,7 +7,6 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/functional/function_ref.h"
-#include "base/thread_pool.h"
 #include "daemon/cache/cache.h"
 #include "daemon/config.h"
 #include "daemon/telemetry/recorder.h"
@@ -15,7 +14,7 @@
 #include "daemon/transfer/fault_log.h"
 #include "daemon/transfer/region_mapper.h"
 #include "daemon/transfer/transfer.h"
-#include "storage/arena.h"
+#include "storage/copy_threads.h"
 
 namespace kvtier {
 class Generations;
@@ -86,7 +85,7 @@ class Driver {
   Ledger& ledger() { return *ledger_; }
   Meter& meter() { return meter_; }
   Recorder& recorder() { return recorder_; }
-  ThreadPool& copy_threads() { return cpu_; }
+  CopyThreads& copy_threads() { return cpu_; }
 
   const Arena& arena() const { return *arena_; }
   const Gpus& gpus() const { return *gpus_; }
@@ -119,6 +118,7 @@ class Driver {
   void ExecuteOrders() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Execute(StoreOrder order) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Execute(CopySegments order) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void StartCopy(Transfer& transfer, CopySegments order);
   void Execute(PromoteSegment order) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Execute(Notice notice) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Execute(ViewClosed order);
@@ -151,7 +151,7 @@ class Driver {
 
   std::unique_ptr<Gpus> gpus_;
   std::unique_ptr<RegionMapper> mapper_;
-  ThreadPool cpu_;
+  CopyThreads cpu_;
   std::vector<std::unique_ptr<StoreRunner>> stores_;
   std::unique_ptr<SsdShares> shares_;
   std::jthread clock_;

@@ -39,21 +39,28 @@ Completion CompletionOfCopy(const absl::Status& status, const Timings& timings, 
           absl::IsCancelled(status)};
 }
 
+bool MovesASegment(const StoreJob& job) {
+  return std::holds_alternative<ReadSegment>(job) || std::holds_alternative<WriteSegment>(job);
+}
+
 }  // namespace
 
+// Transfers may start in any order, so they start once the lock is free. The other orders keep
+// their sequence by being passed on under it.
 void Driver::ExecuteOrders() {
   if (closing_ && open_orders_ == 0)
     return;  // The stores are closing, and report their last commits.
-  StoreSet reading = 0;
+  StoreSet transferring = 0;
   for (Order& order : cache_->TakeOrders()) {
     if (const auto* of_store = std::get_if<StoreOrder>(&order);
-        of_store != nullptr && std::holds_alternative<ReadSegment>(of_store->job))
-      reading |= StoreSet{1} << of_store->store;
+        of_store != nullptr && MovesASegment(of_store->job) && !closing_)
+      transferring |= StoreSet{1} << of_store->store;
     std::visit([this](auto& one) ABSL_NO_THREAD_SAFETY_ANALYSIS { Execute(std::move(one)); },
                order);
   }
-  for (; reading != 0 && !closing_; reading &= reading - 1)
-    stores_[std::countr_zero(reading)]->files().Dispatch();
+  for (; transferring != 0; transferring &= transferring - 1)
+    mutex_.AfterUnlock(
+        [store = stores_[std::countr_zero(transferring)].get()] { store->files().Dispatch(); });
   if (cache_->has_backlog()) backlog_.notify_one();
 }
 
@@ -71,16 +78,28 @@ void Driver::Execute(StoreOrder order) {
     if (closing_) return;
     ++open_orders_;
   }
-  stores_[order.store]->Execute(std::move(order.job));
+  StoreRunner& store = *stores_[order.store];
+  if (!MovesASegment(order.job)) return store.Execute(std::move(order.job));
+  mutex_.AfterUnlock(
+      [&store, job = std::move(order.job)]() mutable { store.Execute(std::move(job)); });
 }
 
 void Driver::Execute(CopySegments order) {
   ++open_orders_;
   Transfer& transfer = *transfers_.at(order.transfer);
+  if (transfer.options_.placements.empty()) {
+    const Meter::Ticket ticket = meter_.Begin(MovementsOf(order));
+    return transfer.Post(Transfer::OwnCopy{std::move(order), ticket});
+  }
+  mutex_.AfterUnlock([this, &transfer, order = std::move(order)]() mutable {
+    StartCopy(transfer, std::move(order));
+  });
+}
+
+void Driver::StartCopy(Transfer& transfer, CopySegments order) {
   const std::vector<Placement>& placements = transfer.options_.placements;
   const Meter::Ticket ticket = meter_.Begin(MovementsOf(order));
-  if (placements.empty()) return transfer.Post(Transfer::OwnCopy{std::move(order), ticket});
-  const Site site = SiteOf(placements.front().region->port);
+  const Site site = SiteOf(placements);
   auto done = [this, &transfer, site, ticket, batch = order.batch](const absl::Status& status,
                                                                    const Timings& timings) {
     const absl::Status error = absl::IsCancelled(status) ? absl::OkStatus() : status;
@@ -90,7 +109,9 @@ void Driver::Execute(CopySegments order) {
     Complete(CopyDone{transfer.id(), batch, status.ok(), error.ok() ? std::nullopt : site.pool});
   };
   if (!site.on_device) {
-    return CopyOnHost(cpu_, *arena_, placements, std::move(order),
+    ThreadPool& pool =
+        site.numa_node ? cpu_.On(*site.numa_node) : cpu_.Near(order.items.front().extents);
+    return CopyOnHost(pool, *arena_, placements, std::move(order),
                       [done](const Timings& timings) { done(absl::OkStatus(), timings); });
   }
   Layers layers;
@@ -146,15 +167,16 @@ void Driver::Execute(Notice notice) {
     if (transfer.options_.interrupt && !transfer.given_up_) transfer.options_.interrupt();
     return;
   }
-  if (IsLast(notice.event)) {
-    transfers_.erase(found);
-    if (Worker* worker = transfer.options_.worker.get()) {
-      worker->transfers.Remove(transfer.options_.name, transfer.options_.size);
-      ForgetIfIdle(*worker);
-    }
-    progress_.notify_all();
-  }
-  transfer.Post(std::move(notice.event));
+  if (!IsLast(notice.event)) return transfer.Post(std::move(notice.event));
+  transfers_.erase(found);
+  progress_.notify_all();
+  // A flush may be given up as soon as the lock is free. A worker's transfer awaits its last event.
+  Worker* worker = transfer.options_.worker.get();
+  if (worker == nullptr) return transfer.Post(std::move(notice.event));
+  worker->transfers.Remove(transfer.options_.name, transfer.options_.size);
+  ForgetIfIdle(*worker);
+  mutex_.AfterUnlock(
+      [&transfer, event = std::move(notice.event)]() mutable { transfer.Post(std::move(event)); });
 }
 
 }  // namespace kvtier::daemon

@@ -97,10 +97,12 @@ absl::Status Gpus::OpenPool(const gpu::Device& device) {
   return absl::OkStatus();
 }
 
-const GpuPort* Gpus::FindPool(std::string_view uuid) const {
-  const auto found = std::ranges::find_if(
-      pools_, [&](const GpuPort* port) { return port->device.uuid() == uuid; });
-  return found == pools_.end() ? nullptr : *found;
+const GpuPort* Gpus::FindPort(std::string_view uuid) const {
+  const Lock lock(mutex_);
+  for (const auto& [device, port] : ports_) {
+    if (device->uuid() == uuid) return port.get();
+  }
+  return nullptr;
 }
 
 Bytes Gpus::smallest_direct_piece() const {
@@ -123,7 +125,7 @@ absl::StatusOr<GpuPort*> Gpus::PortOf(const gpu::Device& device) {
   const Lock opening(opening_);
   if (const auto open = ports_.find(&device); open != ports_.end()) return open->second.get();
   KVTIER_RETURN_IF_ERROR(device.CheckIsShared());
-  std::unique_ptr<GpuPort> port(new GpuPort{device});
+  std::unique_ptr<GpuPort> port(new GpuPort{device, arena_.IndexOf(device.NumaNodeId())});
   KVTIER_ASSIGN_OR_RETURN(port->idle, gpu::Stream::Create(device));
   if (config_.copy == GpuCopy::kKernel) {
     KVTIER_ASSIGN_OR_RETURN(port->kernel, gpu::CopyKernel::Load(device));

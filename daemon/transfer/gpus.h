@@ -19,9 +19,10 @@ namespace kvtier::daemon {
 // The daemon's streams on one GPU, and that GPU's pool. Loads, publishes and promotions never wait
 // for each other, nor for another GPU's.
 struct GpuPort {
-  Site site() const { return {true, pool_id}; }
+  Site site() const { return {true, pool_id, numa_node}; }
 
   const gpu::Device& device;
+  const std::optional<NumaIndex> numa_node;
   gpu::Stream idle;  // Gets no work, so asking after it shows only whether the context is sound.
   std::optional<GpuPoolId> pool_id;
   gpu::Memory pool;
@@ -33,6 +34,12 @@ struct GpuPort {
 };
 
 inline Site SiteOf(const GpuPort* port) { return port == nullptr ? Site() : port->site(); }
+// The first placement stands for all.
+inline Site SiteOf(const std::vector<Placement>& placements) {
+  if (placements.empty()) return {};
+  const Region& region = *placements.front().region;
+  return region.port == nullptr ? Site{.numa_node = region.numa_node} : region.port->site();
+}
 
 // How a copy goes layer by layer, and what it tells of that.
 struct Layers {
@@ -56,6 +63,8 @@ class Gpus {
   // Allocates the GPU tier, if there is to be one. Call once, first.
   absl::Status OpenPools();
   absl::StatusOr<GpuPort*> PortOf(std::string_view uuid);
+  // Null unless that GPU has a pool or has had a region.
+  const GpuPort* FindPort(std::string_view uuid) const;
   // Workers stage regions whose pieces are smaller.
   Bytes smallest_direct_piece() const;
 
@@ -67,7 +76,6 @@ class Gpus {
 
   // By GpuPoolId. They do not change after OpenPools.
   const std::vector<GpuPort*>& pools() const { return pools_; }
-  const GpuPort* FindPool(std::string_view uuid) const;
   Bytes pool_size() const { return RoundDown(config_.pool, kPageSize); }
   bool shares_pools() const { return config_.share_pool; }
 

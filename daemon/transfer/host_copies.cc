@@ -7,9 +7,6 @@
 namespace kvtier::daemon {
 namespace {
 
-// About 100 microseconds of copying, which is also how long more urgent work waits for a thread.
-constexpr Bytes kSliceSize = MiB(2);
-
 struct Part {
   size_t item;
   Extent bytes;

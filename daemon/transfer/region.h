@@ -8,6 +8,7 @@
 #include "base/posix.h"
 #include "gpu/handles.h"
 #include "storage/copy/geometry.h"
+#include "storage/numa.h"
 
 namespace kvtier::daemon {
 
@@ -31,6 +32,7 @@ struct Region {
   std::vector<gpu::Memory> device_buffers;
   Mapping flags;  // Empty if the worker gave none.
   Geometry geometry;
+  std::optional<NumaIndex> numa_node;  // That has its pages, or is nearest to its GPU.
   std::optional<Path> path;
 };
 

@@ -9,14 +9,28 @@
 namespace kvtier::daemon {
 namespace {
 
-absl::StatusOr<Mapping> MapMemfd(int fd) {
+// The node that has most of a sample of the pages.
+std::optional<int> NumaNodeOfMost(const Mapping& mapping) {
+  constexpr size_t kSamples = 15;
+  std::array<std::optional<int>, kSamples> ids;
+  for (size_t i = 0; i < kSamples; ++i)
+    ids[i] = NumaNodeOf(mapping.data() + (mapping.size() / kSamples * i).count());
+  return std::ranges::max(ids, {},
+                          [&](std::optional<int> id) { return std::ranges::count(ids, id); });
+}
+
+absl::StatusOr<Bytes> AddMemfd(int fd, const Arena& arena, Region& region) {
   KVTIER_RETURN_IF_ERROR(CheckShareable(fd));
   struct stat info {};
   if (fstat(fd, &info) != 0) return SystemError(errno, "cannot inspect the memfd");
   // Filling the page tables now spares the first load a fault on every page. For pages that the
   // worker has not allocated yet, it would allocate them, at the daemon's expense.
   const bool allocated = info.st_blocks * S_BLKSIZE >= info.st_size;
-  return Mapping::Create(fd, Bytes(info.st_size), Mapping::Access::kReadWrite, allocated);
+  KVTIER_ASSIGN_OR_RETURN(Mapping mapping, Mapping::Create(fd, Bytes(info.st_size),
+                                                           Mapping::Access::kReadWrite, allocated));
+  if (allocated && !region.numa_node && arena.nodes().size() > 1)
+    region.numa_node = arena.IndexOf(NumaNodeOfMost(mapping));
+  return region.host_buffers.emplace_back(std::move(mapping)).size();
 }
 
 absl::StatusOr<gpu::Memory> MapDeviceMemory(const gpu::Device& device, const BufferSource& source) {
@@ -69,10 +83,8 @@ absl::StatusOr<Bytes> RegionMapper::Add(const BufferSource& source, Region& regi
   if (region.host_buffers.empty() && region.device_buffers.empty()) region.port = port;
   if (port != region.port)
     return Invalid("a region's buffers must all be in host memory or all on one GPU");
-  if (port == nullptr) {
-    KVTIER_ASSIGN_OR_RETURN(Mapping mapping, MapMemfd(source.descriptors.front().fd->get()));
-    return region.host_buffers.emplace_back(std::move(mapping)).size();
-  }
+  if (port == nullptr) return AddMemfd(source.descriptors.front().fd->get(), arena_, region);
+  region.numa_node = port->numa_node;
   absl::StatusOr<gpu::Memory> memory = MapDeviceMemory(port->device, source);
   if (memory.ok()) return region.device_buffers.emplace_back(*std::move(memory)).size;
   gpus_.CheckContext(*port);

@@ -39,7 +39,7 @@ struct RegionSource {
 // Thread-safe. Must outlive the regions.
 class RegionMapper {
  public:
-  explicit RegionMapper(Gpus& gpus) : gpus_(gpus) {}
+  RegionMapper(Gpus& gpus, const Arena& arena) : gpus_(gpus), arena_(arena) {}
 
   absl::StatusOr<std::shared_ptr<const Region>> Map(RegionSource source);
 
@@ -47,6 +47,7 @@ class RegionMapper {
   absl::StatusOr<Bytes> Add(const BufferSource& source, Region& region);
 
   Gpus& gpus_;
+  const Arena& arena_;
   ThreadPool unmapper_{"kvtier-unmap", 1};
 };
 

@@ -104,6 +104,17 @@ const GpuPort* Regions::OnlyPort() const {
   return only;
 }
 
+std::optional<NumaIndex> Regions::OnlyNumaNode() const {
+  const Lock lock(mutex_);
+  std::optional<NumaIndex> only;
+  for (const auto& [id, region] : regions_) {
+    if (!region->numa_node) continue;
+    if (only && only != region->numa_node) return std::nullopt;
+    only = region->numa_node;
+  }
+  return only;
+}
+
 std::set<Region::Path> Regions::Paths() const {
   const Lock lock(mutex_);
   std::set<Region::Path> paths;

@@ -38,6 +38,8 @@ class Regions {
   size_t size() const;
   // The GPU that has all of the device regions; null if there is no such one.
   const GpuPort* OnlyPort() const;
+  // The NUMA node that all regions are on, if they agree.
+  std::optional<NumaIndex> OnlyNumaNode() const;
   std::set<Region::Path> Paths() const;
 
  private:

@@ -21,7 +21,7 @@ Completion CompletionOf(const SegmentIoResult& result, Phase at_device, Duration
 
 }  // namespace
 
-StoreRunner::StoreRunner(StoreId id, const SsdConfig& config, std::byte* memory, ThreadPool& cpu,
+StoreRunner::StoreRunner(StoreId id, const SsdConfig& config, std::byte* memory, CopyThreads& cpu,
                          Meter& meter, Report report)
     : id_(id),
       name_(config.directories.size() == 1 ? "the SSD tier"

@@ -19,14 +19,14 @@ class StoreRunner {
   using Report = std::function<void(const OrderDone&)>;
 
   // Touches no disk. `memory` is the start of the RAM tier.
-  StoreRunner(StoreId id, const SsdConfig& config, std::byte* memory, ThreadPool& cpu, Meter& meter,
-              Report report);
+  StoreRunner(StoreId id, const SsdConfig& config, std::byte* memory, CopyThreads& cpu,
+              Meter& meter, Report report);
 
   // Whether the job gets a report of its own. Index changes are answered by commits instead.
   static bool IsAnswered(const StoreJob& job) {
     return !std::holds_alternative<ChangeIndex>(job) && !std::holds_alternative<CommitIndex>(job);
   }
-  // Reads start at the next files().Dispatch(), so that neighbours merge.
+  // Reads and writes may wait for the next files().Dispatch(), so that neighbours merge.
   void Execute(StoreJob job);
   // Meters work on the index, which no order stands for.
   void RecordMaintenance(TierOp op, bool succeeded, Duration time, const ThreadUsage& usage);

@@ -5,8 +5,6 @@
 #include <cstring>
 #include <utility>
 
-#include "base/thread_pool.h"
-
 #ifdef __x86_64__
 #include <immintrin.h>
 #endif
@@ -89,9 +87,6 @@ const std::vector<CopyRoutine>& CopyRoutines() {
   static const std::vector<CopyRoutine> routines = DetectRoutines();
   return routines;
 }
-
-// A few threads fill the memory bus; more only take cores from the engines.
-size_t CopyThreads() { return std::min<size_t>(UsableCpus(), 8); }
 
 HostCopier::HostCopier(Bytes transfer_size)
     : routine_(transfer_size >= kStreamingThreshold ? CopyRoutines().front()

@@ -16,9 +16,6 @@ struct CopyRoutine {
 // The routines for large transfers that this CPU can run, best first. The last is memcpy.
 const std::vector<CopyRoutine>& CopyRoutines();
 
-// How many threads the daemon copies with on this machine.
-size_t CopyThreads();
-
 // Copies the pieces of one transfer. A large transfer uses streaming stores, even for small
 // pieces: they do not read the destination first, and leave the CPU's cache to the engine. Other
 // threads see the bytes once this object is destroyed.

@@ -16,7 +16,7 @@ namespace kvtier {
 enum class IoOp : uint8_t { kRead, kWrite };
 
 // The most calls that a backend is given at once.
-inline constexpr size_t kIoDepth = 64;
+inline constexpr size_t kIoDepth = 256;
 
 struct IoCall {
   IoOp op;

@@ -8,7 +8,6 @@ namespace {
 
 // Not zero, so that a steady stream of reads cannot starve the write-behind.
 constexpr size_t kWriteDepthBesideReads = 2;
-static_assert(kReadDepth + kWriteDepth <= kIoDepth);
 // EAGAIN says nothing against the disk, unless even blocking calls keep giving it.
 constexpr int kMostRefusals = 8;
 
@@ -29,15 +28,20 @@ void IoScheduler::Enqueue(IoOp op, std::span<const IoPiece> pieces, Done done) {
   for (const IoPiece& piece : pieces) lanes_[Index(op)].waiting.push_back({piece, transfer});
 }
 
+void IoScheduler::SetDepth(const QueueDepth& depth) {
+  const Lock lock(mutex_);
+  depth_ = depth;
+}
+
 void IoScheduler::Dispatch() {
   const Lock lock(mutex_);
-  const Lane& reads = lanes_[Index(IoOp::kRead)];
-  const Lane& writes = lanes_[Index(IoOp::kWrite)];
-  while (!reads.waiting.empty() && reads.in_flight < kReadDepth)
-    backend_.Start(TakeCall(IoOp::kRead));
-  const size_t write_depth = reads.in_flight > 0 ? kWriteDepthBesideReads : kWriteDepth;
-  while (!writes.waiting.empty() && writes.in_flight < write_depth)
-    backend_.Start(TakeCall(IoOp::kWrite));
+  for (const IoOp op : {IoOp::kRead, IoOp::kWrite}) {
+    const Lane& lane = lanes_[Index(op)];
+    const bool gives_way = op == IoOp::kWrite && lanes_[Index(IoOp::kRead)].in_flight > 0;
+    while (!lane.waiting.empty() && lane.bytes_in_flight < depth_.bytes &&
+           lane.in_flight < (gives_way ? kWriteDepthBesideReads : depth_.calls))
+      backend_.Start(TakeCall(op));
+  }
 }
 
 SsdActivity IoScheduler::activity() const {
@@ -59,6 +63,7 @@ IoCall IoScheduler::TakeCall(IoOp op) {
     if (!follows || size > kMaxIoSize) break;
     if (next.transfer->result.started == Time()) next.transfer->result.started = now;
     call.memory.push_back({next.piece.memory.data(), next.piece.memory.size()});
+    lane.bytes_in_flight += Bytes(next.piece.memory.size());
     call.must_block = call.must_block || next.refusals > 0;
     merged.push_back(std::move(next));
   }
@@ -83,6 +88,7 @@ void IoScheduler::Complete(IoOp op, std::vector<Queued> merged, int64_t result) 
     ptrdiff_t requeued = 0;
     for (Queued& queued : merged) {
       IoPiece& piece = queued.piece;
+      lane.bytes_in_flight -= Bytes(piece.memory.size());
       const size_t covered = std::min(transferred, piece.memory.size());
       transferred -= covered;
       const bool try_again = result == -EAGAIN && ++queued.refusals < kMostRefusals;

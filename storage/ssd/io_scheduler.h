@@ -8,13 +8,12 @@
 
 #include "base/mutex.h"
 #include "storage/ssd/io_backend.h"
+#include "storage/ssd/queue_depth.h"
 #include "storage/ssd/ssd_activity.h"
 
 namespace kvtier {
 
 inline constexpr Bytes kMaxIoSize = MiB(1);
-inline constexpr size_t kReadDepth = 32;
-inline constexpr size_t kWriteDepth = 16;
 
 // At most kMaxIoSize bytes, contiguous in the file and in memory.
 struct IoPiece {
@@ -40,6 +39,7 @@ class IoScheduler {
 
   explicit IoScheduler(IoBackend& backend) : backend_(backend) {}
 
+  void SetDepth(const QueueDepth& depth);
   // Nothing starts before Dispatch, so that the transfers of one batch can merge.
   void Enqueue(IoOp op, std::span<const IoPiece> pieces, Done done);
   void Dispatch();
@@ -61,6 +61,7 @@ class IoScheduler {
   struct Lane {
     std::deque<Queued> waiting;
     size_t in_flight = 0;
+    Bytes bytes_in_flight;
   };
 
   bool idle() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
@@ -71,6 +72,7 @@ class IoScheduler {
 
   IoBackend& backend_;
   mutable Mutex mutex_;
+  QueueDepth depth_ ABSL_GUARDED_BY(mutex_);
   SsdActivity activity_ ABSL_GUARDED_BY(mutex_);
   Time busy_since_ ABSL_GUARDED_BY(mutex_);
   std::array<Lane, 2> lanes_ ABSL_GUARDED_BY(mutex_);  // By IoOp.

@@ -32,7 +32,7 @@ void RestoreManifest(const Directory& directory) {
 }  // namespace
 
 SsdStore::SsdStore(const SsdConfig& config, std::string directory, std::byte* memory,
-                   ThreadPool& cpu, Committer::Report report_commits)
+                   CopyThreads& cpu, Committer::Report report_commits)
     : config_(config),
       directory_(std::move(directory)),
       report_commits_(std::move(report_commits)),
@@ -72,6 +72,7 @@ absl::Status SsdStore::Open() {
                      *backend_));
   warning_ = directory.was_emptied ? "starts empty: its manifest is missing or damaged" : "";
   device_ = DeviceOf(directory_);
+  scheduler_.SetDepth(QueueDepthOf(*device_));
 
   const Lock index_lock(index_mutex_);
   {

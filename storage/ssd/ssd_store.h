@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "base/thread_pool.h"
 #include "kvtier/results.h"
+#include "storage/copy_threads.h"
 #include "storage/ssd/budget.h"
 #include "storage/ssd/committer.h"
 #include "storage/ssd/data_file.h"
@@ -52,7 +52,7 @@ class SsdStore {
 
   // Touches no disk, and begins with an equal share of the budget. Transfers count memory offsets
   // from `memory`. Checksums and the codec run on `cpu`. Commits are counted anew from each Open.
-  SsdStore(const SsdConfig& config, std::string directory, std::byte* memory, ThreadPool& cpu,
+  SsdStore(const SsdConfig& config, std::string directory, std::byte* memory, CopyThreads& cpu,
            Committer::Report report_commits);
   ~SsdStore();
 
@@ -73,10 +73,10 @@ class SsdStore {
   // Why stored data had to be discarded, if it was; a sentence without its subject.
   const std::string& warning() const { return warning_; }
 
-  // A read starts at the next Dispatch, so that neighbours merge.
+  // These may wait for the next Dispatch, so that neighbours merge.
   void Read(SegmentIo io, uint64_t checksum, Done done);
-  void Dispatch() { scheduler_.Dispatch(); }
   void Write(SegmentIo io, Done done);
+  void Dispatch() { scheduler_.Dispatch(); }
 
   void Change(IndexChange change) { committer_->Add(std::move(change)); }
   void CommitNow() { committer_->Hurry(); }
@@ -119,7 +119,9 @@ class SsdStore {
   std::shared_ptr<DataFile> OpenData() const;
   // In ssd_transfers.cc.
   absl::Status DecodeAndVerify(const SegmentIo& io, uint64_t checksum, Timings& timings);
-  void PrepareAndWrite(SegmentIo io, Time ordered, Done done);
+  struct RunningWrite;
+  void StartWrite(SegmentIo io, Time ordered, Done done);
+  void Enqueue(const std::shared_ptr<RunningWrite>& write);
   // In ssd_upkeep.cc. `memory` is aligned, and as large as `on_disk`.
   absl::Status TransferAndWait(IoOp op, const ExtentList& on_disk, std::byte* memory);
 
@@ -127,7 +129,7 @@ class SsdStore {
   const std::string directory_;
   const Committer::Report report_commits_;
   std::byte* const memory_;
-  ThreadPool& cpu_;
+  CopyThreads& cpu_;
   Mode backend_mode_;
   std::unique_ptr<IoBackend> backend_;
   IoScheduler scheduler_;

@@ -24,7 +24,7 @@ void AddQueueTime(Timings& timings, Time ordered) {
   for (const Phase phase :
        {Phase::kRead, Phase::kWrite, Phase::kVerify, Phase::kEncode, Phase::kDecode})
     busy += timings[phase].value_or(Duration());
-  timings.Add(Phase::kQueue, Clock::now() - ordered - busy);
+  timings.Add(Phase::kQueue, std::max(Clock::now() - ordered - busy, Duration()));
 }
 
 }  // namespace
@@ -33,6 +33,7 @@ void SsdStore::Read(SegmentIo io, uint64_t checksum, Done done) {
   const Bytes stored = TotalSize(io.on_disk);
   const std::vector<IoPiece> pieces = data_->Pieces(
       io.on_disk, memory_, PartOf(io.in_memory, TotalSize(io.in_memory) - stored, stored));
+  ThreadPool& cpu = cpu_.Near(io.in_memory);
   auto finish = [this, io = std::move(io), checksum, stored, ordered = Clock::now(),
                  done = std::move(done)](const IoResult& read) mutable {
     SegmentIoResult result{read.status, checksum, stored};
@@ -42,22 +43,23 @@ void SsdStore::Read(SegmentIo io, uint64_t checksum, Done done) {
     done(result);
   };
   scheduler_.Enqueue(
-      IoOp::kRead, pieces, [this, finish = std::move(finish)](IoResult read) mutable {
-        cpu_.Post([finish = std::move(finish), read = std::move(read)]() mutable { finish(read); },
-                  ThreadPool::Priority::kVerify);
+      IoOp::kRead, pieces, [&cpu, finish = std::move(finish)](IoResult read) mutable {
+        cpu.Post([finish = std::move(finish), read = std::move(read)]() mutable { finish(read); },
+                 ThreadPool::Priority::kVerify);
       });
 }
 
 // The checksum is of the decoded bytes, so it covers the codec too.
 absl::Status SsdStore::DecodeAndVerify(const SegmentIo& io, uint64_t checksum, Timings& timings) {
   constexpr auto kPriority = ThreadPool::Priority::kVerify;
+  ThreadPool& cpu = cpu_.Near(io.in_memory);
   absl::Status status;
   if (const Bytes stored = TotalSize(io.on_disk); stored < TotalSize(io.in_memory)) {
-    Pass(cpu_, kPriority, Phase::kDecode, timings,
+    Pass(cpu, kPriority, Phase::kDecode, timings,
          [&](Pause pause) { status = Decode(memory_, io.in_memory, stored, pause); });
     if (!status.ok()) return status;
   }
-  Pass(cpu_, kPriority, Phase::kVerify, timings, [&](Pause pause) {
+  Pass(cpu, kPriority, Phase::kVerify, timings, [&](Pause pause) {
     if (SegmentChecksum(manifest().store_id, io.identity, memory_, io.in_memory, pause) != checksum)
       status = absl::DataLossError("its checksum does not match");
   });
@@ -66,51 +68,77 @@ absl::Status SsdStore::DecodeAndVerify(const SegmentIo& io, uint64_t checksum, T
 
 void SsdStore::Write(SegmentIo io, Done done) {
   const Time ordered = Clock::now();
-  if (data_->AreAllocated(io.on_disk))
-    return PrepareAndWrite(std::move(io), ordered, std::move(done));
+  if (data_->AreAllocated(io.on_disk)) return StartWrite(std::move(io), ordered, std::move(done));
   grower_.Post([this, io = std::move(io), ordered, done = std::move(done)]() mutable {
     if (absl::Status room = data_->Reserve(io.on_disk, Bytes(unallocated_in_flight_)); !room.ok())
       return done({std::move(room)});
     const uint64_t size = TotalSize(io.on_disk).count();
     unallocated_in_flight_ += size;
-    PrepareAndWrite(std::move(io), ordered,
-                    [this, size, done = std::move(done)](const SegmentIoResult& result) mutable {
-                      unallocated_in_flight_ -= size;
-                      done(result);
-                    });
+    StartWrite(std::move(io), ordered,
+               [this, size, done = std::move(done)](const SegmentIoResult& result) mutable {
+                 unallocated_in_flight_ -= size;
+                 done(result);
+               });
+    Dispatch();
   });
 }
 
-void SsdStore::PrepareAndWrite(SegmentIo io, Time ordered, Done done) {
+// A write has two halves, one at the disk and one on a CPU, and ends with the later of them. The
+// disk needs no checksum, so unless there is a codec it does not wait for a free CPU.
+struct SsdStore::RunningWrite {
+  void EndHalf() {
+    if (--halves_left > 0) return;
+    result.status = written.status;
+    result.timings.Add(Phase::kWrite, written.finished - written.started);
+    AddQueueTime(result.timings, ordered);
+    encoded.reset();  // Before `done` lets the next write begin.
+    done(result);
+  }
+
+  const SegmentIo io;
+  const Time ordered;
+  Done done;
+  SegmentIoResult result;
+  std::optional<EncodedSegment> encoded;
+  IoResult written;
+  std::atomic<int> halves_left = 2;
+};
+
+void SsdStore::StartWrite(SegmentIo io, Time ordered, Done done) {
   constexpr auto kPriority = ThreadPool::Priority::kBackground;
-  auto task = [this, io = std::move(io), ordered, done = std::move(done)]() mutable {
-    SegmentIoResult result;
-    Pass(cpu_, kPriority, Phase::kVerify, result.timings, [&](Pause pause) {
-      result.checksum =
-          SegmentChecksum(manifest().store_id, io.identity, memory_, io.in_memory, pause);
+  ThreadPool& cpu = cpu_.Near(io.in_memory);
+  const std::shared_ptr<RunningWrite> write(
+      new RunningWrite{std::move(io), ordered, std::move(done)});
+  if (config_.codec == SsdCodec::kNone) Enqueue(write);
+  auto task = [this, &cpu, write] {
+    const ExtentList& in_memory = write->io.in_memory;
+    Pass(cpu, kPriority, Phase::kVerify, write->result.timings, [&](Pause pause) {
+      write->result.checksum =
+          SegmentChecksum(manifest().store_id, write->io.identity, memory_, in_memory, pause);
     });
-    std::optional<EncodedSegment> encoded;
     if (config_.codec == SsdCodec::kZstd) {
-      Pass(cpu_, kPriority, Phase::kEncode, result.timings,
-           [&](Pause pause) { encoded = Encode(memory_, io.in_memory, pause); });
+      Pass(cpu, kPriority, Phase::kEncode, write->result.timings,
+           [&](Pause pause) { write->encoded = Encode(memory_, in_memory, pause); });
+      Enqueue(write);
+      Dispatch();
     }
-    result.stored = encoded ? encoded->size : TotalSize(io.on_disk);
-    const std::vector<IoPiece> pieces =
-        encoded ? data_->Pieces(PartOf(io.on_disk, {}, result.stored), encoded->data.get(),
-                                {{{}, result.stored}})
-                : data_->Pieces(io.on_disk, memory_, io.in_memory);
-    scheduler_.Enqueue(IoOp::kWrite, pieces,
-                       [result, ordered, encoded = std::move(encoded),
-                        done = std::move(done)](const IoResult& written) mutable {
-                         encoded.reset();  // Before `done` lets the next write begin.
-                         result.status = written.status;
-                         result.timings.Add(Phase::kWrite, written.finished - written.started);
-                         AddQueueTime(result.timings, ordered);
-                         done(result);
-                       });
-    scheduler_.Dispatch();
+    write->EndHalf();
   };
-  cpu_.Post(std::move(task), kPriority);
+  cpu.Post(std::move(task), kPriority);
+}
+
+void SsdStore::Enqueue(const std::shared_ptr<RunningWrite>& write) {
+  const SegmentIo& io = write->io;
+  const Bytes stored = write->encoded ? write->encoded->size : TotalSize(io.on_disk);
+  write->result.stored = stored;
+  scheduler_.Enqueue(IoOp::kWrite,
+                     write->encoded ? data_->Pieces(PartOf(io.on_disk, {}, stored),
+                                                    write->encoded->data.get(), {{{}, stored}})
+                                    : data_->Pieces(io.on_disk, memory_, io.in_memory),
+                     [write](IoResult written) {
+                       write->written = std::move(written);
+                       write->EndHalf();
+                     });
 }
 
 }  // namespace kvtier

@@ -46,7 +46,7 @@ TEST_CASE_METHOD(LongJobRig, "last uses are saved in steps") {
   size_t saved = 0;
   while (cache().has_backlog()) {
     const size_t orders = cache().TakeOrders().size();
-    CHECK(orders <= 64);
+    CHECK(orders <= 32);
     saved += orders;
   }
   CHECK(saved == kSegments);
@@ -60,6 +60,23 @@ TEST_CASE_METHOD(LongJobRig, "a sweep removes a few segments in each step") {
     CHECK(sweep.segments - before <= 16);
   }
   CHECK(sweep.segments == kSegments);
+}
+
+TEST_CASE("a long prompt is copied, written and read a few segments at a time") {
+  constexpr size_t kLength = 32;
+  constexpr size_t kShards = 8;
+  CoreRig rig(CoreRig::Pages(4 * kLength * kShards, 2 * kLength * kShards),
+              {.tokens_per_segment = Tokens(1), .tensor_parallel = kShards});
+  const std::string chain(kLength, 'x');
+  for (uint32_t shard = 0; shard < kShards; ++shard) rig.Publish(chain, {.shard = shard});
+  CHECK(rig.batches >= kShards * kLength / (kStartsInAStep / 2));
+  REQUIRE(rig.StatusOf().segments == kLength * kShards);
+
+  rig.Crash();
+  rig.Acquire(chain);
+  CHECK(rig.cache().Status().used[Tier::kRam] == kPageSize * kStartsInAStep);
+  rig.Settle();
+  CHECK(rig.reads == kLength * kShards);
 }
 
 TEST_CASE("a small publish passes a large one that still lacks RAM") {

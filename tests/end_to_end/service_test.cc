@@ -206,7 +206,7 @@ TEST_CASE("a stuck core or stuck copy threads fail the liveness check and a hung
     holder.join();
   }
   SECTION("the copy threads") {
-    for (size_t i = 0; i < UsableCpus(); ++i) running->driver().copy_threads().Post(block);
+    for (size_t i = 0; i < UsableCpus(); ++i) running->driver().copy_threads().On(0).Post(block);
     CHECK(Eventually([&] {
       return IsError(Code::kDeadlineExceeded, "copy threads")
           .match(running->CheckAlive(Clock::now() + milliseconds(200)));

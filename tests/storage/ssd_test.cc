@@ -229,6 +229,20 @@ TEST_CASE_METHOD(SchedulerRig, "adjacent reads merge and writes make way for rea
   CHECK(disk.writes == 8);
 }
 
+TEST_CASE_METHOD(SchedulerRig, "the calls in flight are limited in number and in bytes") {
+  const auto [depth, expected] = GENERATE(std::pair(QueueDepth{3, MiB(1)}, size_t{3}),
+                                          std::pair(QueueDepth{32, kPageSize * 5}, size_t{5}));
+  scheduler->SetDepth(depth);
+  std::vector<std::future<absl::Status>> done(8);
+  for (size_t i = 0; i < done.size(); ++i)
+    done[i] = Enqueue(IoOp::kRead, kPageSize * 2 * i, kPageSize);
+  disk.Stall();
+  scheduler->Dispatch();
+  CHECK(disk.reads == expected);
+  disk.Resume();
+  for (auto& status : done) Must(status.get());
+}
+
 TEST_CASE_METHOD(SchedulerRig, "a transfer that only ever gets EAGAIN fails in the end") {
   disk.read_error = EAGAIN;
   auto read = Enqueue(IoOp::kRead, Bytes(0), kPageSize);

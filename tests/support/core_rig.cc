@@ -192,8 +192,14 @@ absl::StatusOr<TransferId> CoreRig::StartPublish(const std::string& chain, Part 
   std::vector<SegmentRef> segments = (calls_[id] = CallFor(chain, part)).segments;
   for (SegmentRef& segment : segments) segment.position -= part.chain_from;
   const KeyChain keys = KeysOf(chain, part.chain_from);
-  KVTIER_RETURN_IF_ERROR(cache_->StartPublish(
-      {id, part.worker, {{}, keys}, part.shard, segments, now_ + std::chrono::minutes(1)}));
+  KVTIER_RETURN_IF_ERROR(cache_->StartPublish({id,
+                                               part.worker,
+                                               {{}, keys},
+                                               part.shard,
+                                               segments,
+                                               now_ + std::chrono::minutes(1),
+                                               "placements",
+                                               {.numa_node = part.site.numa_node}}));
   Collect();
   return id;
 }
@@ -238,7 +244,8 @@ Acquired CoreRig::Acquire(const std::string& chain, uint32_t have, std::string_v
                                             request_id,
                                             std::chrono::seconds(30),
                                             LeaseId{++last_id_},
-                                            pools}));
+                                            pools,
+                                            numa_node}));
   Collect();
   return acquired;
 }

@@ -93,6 +93,7 @@ class CoreRig {
   std::function<uint64_t(const std::string&)> pages_of = [](const std::string&) { return 1; };
   uint64_t state_pages = 1;  // Multiplies the pages of the second group, in a shape of one shard.
   bool confirm = true;       // Whether Step confirms staged publishes.
+  std::optional<NumaIndex> numa_node;  // For Acquire.
   bool stall_writes = false;
   bool can_punch = true;                 // From the next time that a store is opened.
   bool encodes = false;                  // A segment of several pages takes one less on the SSD.

@@ -81,6 +81,14 @@ void SsdTier::EndProbation(Bytes kept) {
           inventory_.probation_bytes() - kept);
 }
 
+bool SsdTier::EndSomeProbation() {
+  const Segment* first = any_attached() ? inventory_.Victim(Pool::kProbation) : nullptr;
+  if (first == nullptr) return false;
+  const Bytes all = inventory_.probation_bytes();
+  EndProbation(all - std::min(all, Padded(first->size()) * kStartsInAStep));
+  return inventory_.probation_bytes() > Bytes(0);
+}
+
 void SsdTier::Dequeue(Segment& segment, Tally why) {
   StoreOf(segment).writes.Remove(segment, why, WriteVerdict::kNone);
 }
@@ -171,6 +179,10 @@ void SsdTier::PumpResizes(absl::FunctionRef<bool(StoreId)> evict) {
 
 bool SsdTier::is_evicting() const {
   return std::ranges::any_of(stores_, [](const Store& store) { return store.sizer.is_evicting(); });
+}
+
+void SsdTier::BeginStep() {
+  for (Store& store : stores_) store.writes.BeginStep();
 }
 
 void SsdTier::PumpWrites() {

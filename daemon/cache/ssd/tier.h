@@ -54,6 +54,8 @@ class SsdTier {
   void Complete(const ProbeDone& done) { stores_[done.store].health.ProbeDone(done.status); }
   void Complete(const ResizeDone& done) { stores_[done.store].sizer.Done(done.status); }
 
+  // Offers a few of the segments on probation for the last time. Returns whether more are left.
+  bool EndSomeProbation();
   // Unless `queued_only`, it first offers the segments on probation, and saves the last uses.
   void StartFlush(TransferId flush, bool queued_only);
   void StartResize(TransferId resize, StoreId store, const StoreSize& size, bool give_back);
@@ -67,6 +69,8 @@ class SsdTier {
   UsageSaver& usage() { return usage_; }
   // Starts the writes that can start, and finishes the flushes that are done.
   void PumpWrites();
+  // See WriteQueue::BeginStep.
+  void BeginStep();
 
   bool exists() const { return !stores_.empty(); }
   // The stores that can be read now.

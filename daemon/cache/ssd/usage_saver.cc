@@ -4,7 +4,7 @@ namespace kvtier::daemon {
 namespace {
 
 constexpr std::chrono::seconds kPeriod{30};
-constexpr size_t kSegmentsInAStep = 64;
+constexpr size_t kSegmentsInAStep = 32;
 
 }  // namespace
 

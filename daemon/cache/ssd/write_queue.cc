@@ -44,7 +44,8 @@ void WriteQueue::MarkDemoting(const Segment& segment) {
 
 void WriteQueue::Pump(absl::FunctionRef<WriteQueue*(const Entry&)> find_other_queue) {
   const size_t writing = writing_.size();
-  while (!paused() && !space_.resizing() && !queued_.empty() && StartOldest(find_other_queue)) {
+  while (!paused() && !space_.resizing() && !queued_.empty() && started_in_step_ < kStartsInAStep &&
+         StartOldest(find_other_queue)) {
   }
   if (writing_.size() > writing) space_.EvictAhead();
 }
@@ -80,6 +81,7 @@ bool WriteQueue::StartOldest(absl::FunctionRef<WriteQueue*(const Entry&)> find_o
   Take(entry.ticket);
   writing_.emplace(entry.ticket, entry);
   writing_bytes_ += size;
+  ++started_in_step_;
   health_.Begin(StoreHealth::Op::kWrite);
   inventory_.Lock(segment);
   inventory_.Move(segment, Writing{segment.ram(), place->extents, entry.ticket, store_});

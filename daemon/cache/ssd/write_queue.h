@@ -40,6 +40,8 @@ class WriteQueue {
   // Starts the writes that can start. When no room can be made for a segment, `find_other_queue`
   // may name a queue that takes it over. Otherwise the segment is skipped until its next use.
   void Pump(absl::FunctionRef<WriteQueue*(const Entry&)> find_other_queue);
+  // Pump starts kStartsInAStep writes at most from one such call to the next.
+  void BeginStep() { started_in_step_ = 0; }
   void Complete(const WriteDone& done);
   void Complete(const CommitDone& done);
   // Ends the pause after a failure.
@@ -75,6 +77,7 @@ class WriteQueue {
   StoreHealth& health_;
   absl::btree_map<WriteTicket, Entry> queued_;
   absl::btree_map<WriteTicket, Entry> writing_;
+  size_t started_in_step_ = 0;
   Bytes queued_bytes_;
   Bytes writing_bytes_;
   Time paused_until_ = Time::min();

@@ -136,7 +136,8 @@ TEST_DEVICE_CALL cuDeviceGetAttribute(int* value, int attribute, int device) {
       {91, 0},                          // CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM
       {99, 1},                          // HOST_REGISTER_SUPPORTED
       {102, 1},                         // VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED
-      {103, IsOn("wsl2") ? 0 : 1}};     // HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED
+      {103, IsOn("wsl2") ? 0 : 1},      // HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED
+      {134, 0}};                        // HOST_NUMA_ID
   for (const auto& [number, answer] : known) {
     if (number != attribute) continue;
     *value = answer;

@@ -25,6 +25,7 @@ if (child := os.fork()) == 0:
     os.close(writing)
     os.read(reading, 1)
     os._exit(view.tobytes() != before)
+view += 1
 del view
 assert cache.prefill(other).usage.restored_tokens == 32
 os.close(writing)

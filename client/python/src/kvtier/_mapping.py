@@ -39,6 +39,11 @@ class Mapping:
     def bytes(self) -> Bytes:
         return host_bytes(self, self.address, self.size, writable=self._writable)
 
+    def make_private(self, fd: int) -> None:
+        """From now on, what this process writes stays its own, as with ordinary memory."""
+        access = mmap.PROT_READ | mmap.PROT_WRITE
+        _map(self.address, self.size, access, mmap.MAP_PRIVATE | _MAP_FIXED, fd)
+
     def allocate(self) -> None:
         """Gives a new file its pages: huge ones where the kernel agrees, from Linux 6.1 on.
 

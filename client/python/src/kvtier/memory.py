@@ -41,6 +41,9 @@ class SharedMemory:
     def fileno(self) -> int:
         return self._fd
 
+    def _stop_sharing(self) -> None:
+        self._mapping.make_private(self._fd)
+
     @property
     def bytes(self) -> Bytes:
         return host_bytes(self, self.address, self.size)

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from sglang.srt.mem_cache.pool_host.base import HostKVCache
+from sglang.srt.runtime_context import get_memory
 
 from kvtier._engines.hooks import wrap
 
@@ -74,7 +75,13 @@ class SparePages:
 
 
 def spare_pages_of(pool: Any) -> SparePages | None:
-    """None for a pool with an allocator of its own, which might move or share its pages."""
+    """None for a pool with an allocator of its own, which might move or share its pages.
+
+    None also for a pool that is only a buffer. SGLang then waits for as many pages as it has in
+    all, and would wait for ever if some were set aside.
+    """
+    if getattr(get_memory(), "hicache_host_memory_mode", None) == "buffer_only":
+        return None
     kind = type(pool)
     if (kind.alloc, kind.clear) != (HostKVCache.alloc, HostKVCache.clear):
         return None

@@ -5,6 +5,7 @@ so one room serves request after request. It is reused only when no tensor over 
 is abandoned if the daemon may still write into it.
 """
 
+import contextlib
 import os
 import threading
 import weakref
@@ -35,6 +36,7 @@ class _Loan:
 
     def __init__(self, memories: Sequence[SharedMemory]) -> None:
         self.memories = memories
+        _shared_loans.add(self)
 
 
 class _GroupRoom:
@@ -160,10 +162,16 @@ class Room:
 
 
 def _begin_era() -> None:
+    """After a fork, neither process may see what the other writes into a restored tensor."""
     global _era
     _era = object()
+    while _shared_loans:
+        with contextlib.suppress(KeyError):  # The last one has just been collected.
+            for memory in _shared_loans.pop().memories:
+                memory._stop_sharing()
 
 
+_shared_loans: weakref.WeakSet[_Loan] = weakref.WeakSet()
 _era = object()
 """Changes with every fork."""
 os.register_at_fork(before=_begin_era)

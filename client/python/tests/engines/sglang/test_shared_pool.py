@@ -98,6 +98,15 @@ def test_without_the_plugin_the_pool_is_not_mapped(start_server, calls, monkeypa
     assert calls == ["store", "restore"]
 
 
+def test_a_pool_that_is_only_a_buffer_sets_no_page_aside(start_server, calls, monkeypatch):
+    memory = type("Memory", (), {"hicache_host_memory_mode": "buffer_only"})
+    monkeypatch.setattr("kvtier.sglang.spare_pages.get_memory", memory)
+    server = start_server()
+    assert server.pools["kv"].available_size() == server.pools["kv"].size
+    assert (server.write(PROMPT), server.prefetch(PROMPT)) == (10, 10)
+    assert calls == ["publish", "restore"]
+
+
 def test_the_plugin_leaves_the_pools_of_other_backends_alone(start_server, monkeypatch):
     start_server()
     assert memory_holding(locate(allocators.alloc_shm((8,), torch.int32)[0]))

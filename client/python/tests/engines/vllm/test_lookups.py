@@ -165,6 +165,7 @@ def test_behind_a_stalled_daemon_the_whole_queue_times_out_together(
     start_engine, started, stall, monkeypatch
 ):
     monkeypatch.setattr(lookups, "_STALL_SHARE_OF_TIMEOUT", 0)
+    monkeypatch.setattr(lookups, "_RENEW_AFTER_SECONDS", 3600)  # Backdating must not renew them.
     engine = start_engine({"lookup_timeout": 300})
     requests = burst(engine, 30)
     engine.step()

@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 #include <sched.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <span>
@@ -14,6 +15,18 @@ namespace kvtier {
 namespace {
 
 constexpr std::chrono::milliseconds kCallsLinger{2};
+
+thread_local bool is_confined = false;  // To the CPUs of its pool.
+
+// A thread inherits its creator's CPUs, and the creator may belong to another pool.
+void SetAffinity(const std::vector<int>& cpus, bool creator_is_confined) {
+  is_confined = !cpus.empty();
+  cpu_set_t allowed{};
+  for (const int cpu : cpus) CPU_SET(cpu, &allowed);
+  if (is_confined ||
+      (creator_is_confined && sched_getaffinity(getpid(), sizeof allowed, &allowed) == 0))
+    sched_setaffinity(0, sizeof allowed, &allowed);
+}
 
 }  // namespace
 
@@ -35,7 +48,10 @@ void ThreadPool::Post(Task task, Priority priority) {
   queues_[Index(priority)].push_back(std::move(task));
   ++queued_;
   if (Runnable() > idle_ && threads_.size() < max_threads_ && !stopping_) {
-    threads_.emplace_back([this] { Work(); });
+    threads_.emplace_back([this, creator_is_confined = is_confined] {
+      SetAffinity(cpus_, creator_is_confined);
+      Work();
+    });
   }
   if (Runnable() > 0) changed_.NotifyOne();
 }
@@ -47,10 +63,6 @@ size_t ThreadPool::Runnable() const {
 
 void ThreadPool::Work() {
   NameThisThread(name_.c_str());
-  if (cpu_set_t allowed{}; !cpus_.empty()) {
-    for (const int cpu : cpus_) CPU_SET(cpu, &allowed);
-    sched_setaffinity(0, sizeof allowed, &allowed);
-  }
   bool in_background = false;
   while (Task task = Next(in_background)) task();
 }

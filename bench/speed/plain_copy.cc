@@ -9,7 +9,7 @@ namespace kvtier::bench {
 
 // Each thread takes an equal run of the pieces or, if they do not divide evenly, a part of each.
 void CopyPlainly(std::span<const PlainPiece> pieces, const CopyRoutine& routine) {
-  const size_t threads = CopyThreadsFor(UsableCpus());
+  static const size_t threads = CopyThreadsFor(UsableNumaNodes().front().cpus.size());
   const auto copy_share = [&](size_t thread) {
     const HostCopier copier(routine);
     if (pieces.size() % threads == 0) {

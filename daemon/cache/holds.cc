@@ -92,7 +92,7 @@ void Holds::Advance(Hold& hold) {
     CopySegments batch{hold.id, Direction::kFromWorker, hold.next};
     const Bytes before = hold.copying;
     while (can_stage() && hold.copying - before < hold.window.batch() &&
-           batch.items.size() < kStartsInAStep / 2)
+           batch.items.size() < kStartsInAStep)
       last = StageNext(hold, batch);
     if (batch.items.empty()) continue;
     hold.batches.emplace(batch.batch, hold.copying - before);
@@ -143,12 +143,13 @@ Holds::Staging Holds::StageNext(Hold& hold, CopySegments& batch) {
   if (hold.staged > Bytes(0) && hold.staged + size > ram_.capacity() / 2)
     return Staging::kRoundIsFull;
   if (hold.refusal) return settle_as(*hold.refusal);
-  if (!MakeRoomForEntry()) return settle_as(Outcome::kNoRoom);
+  if (!MakeRoomForEntry(hold)) return settle_as(Outcome::kNoRoom);
   const bool stands_for_prefix = node.space->RuleOf(slot) != HitRule::kEverySegment;
   if (!ram_.Admits({.space = node.space->id(),
                     .key = node.key(),
                     .size = size,
-                    .stands_for_prefix = stands_for_prefix})) {
+                    .stands_for_prefix = stands_for_prefix},
+                   hold.attempts.numa_node)) {
     if (!stands_for_prefix) return settle_as(Outcome::kDeclined);
     // A refusal would end the publish, though the rest may be worth storing. So an unwanted window
     // or snapshot is taken, in short rounds: those of one round then make room for the next.
@@ -175,8 +176,11 @@ Holds::Staging Holds::StageNext(Hold& hold, CopySegments& batch) {
   return Staging::kDone;
 }
 
-bool Holds::MakeRoomForEntry() {
-  while (inventory_.entries() >= context_.config.max_entries) {
+// Room for the hold's new nodes is made as it reaches them, so that no one call evicts for all.
+bool Holds::MakeRoomForEntry(const Hold& hold) {
+  const size_t ahead = std::min<size_t>(
+      hold.added_nodes, hold.items.back().ref.position - hold.items[hold.next].ref.position);
+  while (inventory_.entries(ahead) >= context_.config.max_entries) {
     if (!ssd_.EvictOne(Tally::kEvictedEntryLimit) && !ram_.EvictOne(Tally::kEvictedEntryLimit))
       return false;
   }

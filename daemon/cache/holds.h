@@ -74,7 +74,7 @@ class Holds {
   Staging StageNext(Hold& hold, CopySegments& batch);
   Segment* StoredCopy(const Hold& hold, const TransferItem& item);
   // Evicts until there are fewer entries than the cap; false if too many are in use.
-  bool MakeRoomForEntry();
+  bool MakeRoomForEntry(const Hold& hold);
   void Refill(Hold& hold);
   void UseChain(const Hold& hold);
   void Finish(Hold& hold);

@@ -78,7 +78,10 @@ class Inventory {
   Bytes pinned_bytes() const { return pinned_bytes_; }
   Bytes probation_bytes() const { return probation_bytes_; }
   const StoreTotals& totals(StoreId store) const { return stores_[store]; }
-  size_t entries() const { return std::max(nodes_, segments_.size() - free_ids_.size()); }
+  // The nodes or the segments, whichever are more, without `uncounted_nodes` of the former.
+  size_t entries(size_t uncounted_nodes = 0) const {
+    return std::max(nodes_ - uncounted_nodes, segments_.size() - free_ids_.size());
+  }
 
  private:
   // Adds the segment to every total that its state counts in, or takes it out.

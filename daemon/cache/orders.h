@@ -219,7 +219,7 @@ using OrderDone =
 
 // Starting a segment's transfer may evict, which takes a microsecond or two. So one call into the
 // core starts only this many for a load, a publish or a store, and their completions start more.
-inline constexpr size_t kStartsInAStep = 32;
+inline constexpr size_t kStartsInAStep = 16;
 
 // What all parts of the core share.
 struct CoreContext {

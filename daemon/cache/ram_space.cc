@@ -6,8 +6,10 @@
 
 namespace kvtier::daemon {
 
-bool RamSpace::Admits(const SegmentFacts& offered) {
-  if (allocator_.free() >= offered.size + Slack()) return true;
+bool RamSpace::Admits(const SegmentFacts& offered, std::optional<NumaIndex> numa_node) {
+  const bool evicts_early =
+      numa_node && !ssd_.exists() && allocator_.free_on(*numa_node) < offered.size;
+  if (allocator_.free() >= offered.size + (evicts_early ? Slack() : Bytes(0))) return true;
   const Segment* victim = inventory_.Victim(Pool::kRam);
   if (victim == nullptr || !victim->is<RamOnly>()) return true;
   const Judgement judgement =

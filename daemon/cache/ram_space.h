@@ -48,7 +48,7 @@ class RamSpace {
         allocator_(context.config.ram, context.config.numa_nodes) {}
 
   // Asks the policy, if a new segment would cost another its last copy.
-  bool Admits(const SegmentFacts& offered);
+  bool Admits(const SegmentFacts& offered, std::optional<NumaIndex> numa_node);
   // Allocates, evicting if need be. Eviction can free any segment or node without a lease or hold.
   std::variant<ExtentList, Lack> Claim(Bytes size, Purpose purpose, Attempts& attempts);
   // Gives back what Claim gave and no segment took.

@@ -15,8 +15,9 @@ namespace kvtier {
 
 enum class IoOp : uint8_t { kRead, kWrite };
 
-// The most calls that a backend is given at once.
-inline constexpr size_t kIoDepth = 256;
+// The most calls that a backend is given at once. They fit a ring of 256 entries, whose memory
+// counts against the user's lock limit before Linux 5.12.
+inline constexpr size_t kIoDepth = 240;
 
 struct IoCall {
   IoOp op;

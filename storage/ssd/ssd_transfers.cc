@@ -18,13 +18,13 @@ void Pass(ThreadPool& cpu, ThreadPool::Priority priority, Phase phase, Timings& 
   timings.Add(phase, Clock::now() - start - away);
 }
 
-// Whatever no phase has claimed was spent in a queue.
-void AddQueueTime(Timings& timings, Time ordered) {
+// Whatever no phase has claimed was spent in a queue. Two phases ran at once for `overlap`.
+void AddQueueTime(Timings& timings, Time ordered, Duration overlap = {}) {
   Duration busy{};
   for (const Phase phase :
        {Phase::kRead, Phase::kWrite, Phase::kVerify, Phase::kEncode, Phase::kDecode})
     busy += timings[phase].value_or(Duration());
-  timings.Add(Phase::kQueue, std::max(Clock::now() - ordered - busy, Duration()));
+  timings.Add(Phase::kQueue, Clock::now() - ordered - busy + overlap);
 }
 
 }  // namespace
@@ -90,7 +90,10 @@ struct SsdStore::RunningWrite {
     if (--halves_left > 0) return;
     result.status = written.status;
     result.timings.Add(Phase::kWrite, written.finished - written.started);
-    AddQueueTime(result.timings, ordered);
+    const Duration shorter_half =
+        std::min(*result.timings[Phase::kWrite], *result.timings[Phase::kVerify]);
+    AddQueueTime(result.timings, ordered,
+                 result.timings[Phase::kEncode] ? Duration() : shorter_half);
     encoded.reset();  // Before `done` lets the next write begin.
     done(result);
   }

@@ -23,7 +23,7 @@ class UringBackend final : public IoBackend {
  public:
   absl::Status Open() {
     if (!wake_.valid()) return SystemError(errno, "cannot create an eventfd");
-    if (const int error = io_uring_queue_init(2 * kIoDepth, &ring_, 0); error < 0) {
+    if (const int error = io_uring_queue_init(kIoDepth + 1, &ring_, 0); error < 0) {
       return SystemError(-error, "io_uring is refused");
     }
     thread_ = std::thread([this] { Run(); });

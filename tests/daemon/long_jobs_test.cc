@@ -69,7 +69,7 @@ TEST_CASE("a long prompt is copied, written and read a few segments at a time") 
               {.tokens_per_segment = Tokens(1), .tensor_parallel = kShards});
   const std::string chain(kLength, 'x');
   for (uint32_t shard = 0; shard < kShards; ++shard) rig.Publish(chain, {.shard = shard});
-  CHECK(rig.batches >= kShards * kLength / (kStartsInAStep / 2));
+  CHECK(rig.batches >= kShards * kLength / kStartsInAStep);
   REQUIRE(rig.StatusOf().segments == kLength * kShards);
 
   rig.Crash();

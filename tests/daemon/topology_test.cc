@@ -114,14 +114,19 @@ TEST_CASE("copy threads grow with the machine, and each NUMA node's keep to its 
   CHECK(Eventually([&] { return arena->touched() == MiB(9); }));
   CopyThreads threads(*arena);
   std::promise<cpu_set_t> seen;
+  std::promise<size_t> of_other_pool;
+  ThreadPool other("other", 1);
   threads.Near({{MiB(4), kPageSize}}).Post([&] {
     cpu_set_t cpus{};
     sched_getaffinity(0, sizeof cpus, &cpus);
     seen.set_value(cpus);
+    other.Post([&] { of_other_pool.set_value(UsableCpus()); });
   });
   const cpu_set_t cpus = seen.get_future().get();
   CHECK(CPU_COUNT(&cpus) == 1);
   CHECK(CPU_ISSET(nodes[1].cpus.front(), &cpus));
+  CHECK(of_other_pool.get_future().get() == UsableCpus());
+  threads.Join();
 }
 
 TEST_CASE(
@@ -160,8 +165,8 @@ TEST_CASE("a store's queue depth comes from the drives beneath its file system")
   }
   fs::remove(sys / "devices/md0/slaves/.keep");
   CHECK(QueueDepthOf(makedev(8, 1), sys.path()) == QueueDepth{16, MiB(32)});
-  CHECK(QueueDepthOf(makedev(259, 0), sys.path()) == QueueDepth{128, MiB(32)});
-  CHECK(QueueDepthOf(makedev(9, 0), sys.path()) == QueueDepth{128, MiB(64)});
+  CHECK(QueueDepthOf(makedev(259, 0), sys.path()) == QueueDepth{120, MiB(32)});
+  CHECK(QueueDepthOf(makedev(9, 0), sys.path()) == QueueDepth{120, MiB(64)});
   CHECK(QueueDepthOf(makedev(0, 31), sys.path()) == QueueDepth());
 }
 

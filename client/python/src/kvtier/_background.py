@@ -1,8 +1,10 @@
 """Threads for work that must not block the caller, nor the interpreter's exit."""
 
 import contextlib
+import functools
 import os
 import queue
+import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -13,6 +15,9 @@ from kvtier.errors import CacheError
 Task = Callable[[], object]
 Result = TypeVar("Result")
 
+_IDLE_SECONDS = 2
+
+_idle: list[queue.SimpleQueue[Task]] = []  # The inboxes of the threads that wait for a task.
 _deferred: queue.SimpleQueue[Task] = queue.SimpleQueue()
 _dispatching = threading.Lock()  # Taken for good by whoever starts the dispatcher.
 
@@ -22,6 +27,37 @@ def spawn(task: Task) -> threading.Thread:
     thread = threading.Thread(target=_run, args=(task,), name="kvtier", daemon=True)
     thread.start()
     return thread
+
+
+def run_soon(task: Task) -> None:
+    """Like `spawn`, but reuses a thread that is idle, because a new one takes 0.1 ms to start."""
+    if sys.is_finalizing():
+        _idle.clear()  # Those threads will never run again.
+    try:
+        inbox = _idle.pop()
+    except IndexError:
+        inbox = queue.SimpleQueue()
+        spawn(functools.partial(_serve, inbox))
+    inbox.put(task)
+
+
+def _serve(inbox: queue.SimpleQueue[Task]) -> None:
+    while task := _next_task(inbox):
+        _run(task)
+        del task  # It may hold the last reference to a lease or a region.
+        _idle.append(inbox)
+
+
+def _next_task(inbox: queue.SimpleQueue[Task]) -> Task | None:
+    try:
+        return inbox.get(timeout=_IDLE_SECONDS)
+    except queue.Empty:
+        pass
+    try:
+        _idle.remove(inbox)
+    except ValueError:  # A caller has just taken this thread, and is about to give it a task.
+        return inbox.get()
+    return None
 
 
 class Running(Future[Result]):
@@ -40,11 +76,11 @@ class Running(Future[Result]):
                     self.set_exception(error)
                 raise
 
-        spawn(run)
+        run_soon(run)
 
 
 def defer(task: Task) -> None:
-    """`spawn` for finalizers, which can interrupt any thread and so must take no lock."""
+    """`run_soon` for finalizers, which can interrupt any thread and so must take no lock."""
     _deferred.put(task)
 
 
@@ -61,7 +97,7 @@ def _dispatch() -> None:
 
 def _start(task: Task) -> None:
     try:
-        spawn(task)
+        run_soon(task)
     except RuntimeError:  # No thread can be had, as during the interpreter's exit.
         _run(task)
 
@@ -74,6 +110,7 @@ def _run(task: Task) -> None:
 def _reset_in_child() -> None:
     global _deferred, _dispatching
     _deferred, _dispatching = queue.SimpleQueue(), threading.Lock()
+    _idle.clear()
 
 
 os.register_at_fork(after_in_child=_reset_in_child)

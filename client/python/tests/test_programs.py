@@ -77,7 +77,8 @@ def test_the_restore_benchmark_compares_both_clients():
         "--rounds=1",
         f"--bin-dir={BIN_DIR}",
     )
-    assert len(re.findall(r"^Python load +\d+ MiB +[\d.]+ +[\d.]+$", output, re.MULTILINE)) == 2
+    row = r"^Python load +\d+ MiB +[\d.]+ +[\d.]+ of C\+\+ Load$"
+    assert len(re.findall(row, output, re.MULTILINE)) == 2
 
 
 @pytest.mark.timeout(600)

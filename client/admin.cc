@@ -76,6 +76,10 @@ absl::StatusOr<v1::Removal> Admin::Invalidate(const std::string& model) const {
   return Call<v1::Removal>("/kvtier.v1.Admin/Invalidate", request, kDiskTime);
 }
 
+absl::StatusOr<v1::ReloadStatus> Admin::Reload() const {
+  return Call<v1::ReloadStatus>("/kvtier.v1.Admin/Reload", v1::ReloadRequest(), kDiskTime);
+}
+
 absl::Status Admin::SetClock(Duration time) const {
   v1::SetClockRequest request;
   request.set_seconds(Seconds(time));

@@ -25,6 +25,7 @@ class Admin {
   absl::StatusOr<v1::Removal> Invalidate(const std::string& model) const;
   absl::StatusOr<v1::PinReply> Pin(const v1::PinRequest& request) const;
   absl::StatusOr<v1::LimitsReply> SetLimits(const v1::SetLimitsRequest& request) const;
+  absl::StatusOr<v1::ReloadStatus> Reload() const;
   absl::Status SetClock(Duration time) const;
   // Reading it gives RecordReply messages.
   std::unique_ptr<client::Stream> Record(const std::string& model,

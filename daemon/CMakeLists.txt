@@ -26,5 +26,5 @@ kvtier_library(kvtier_daemon
   PRIVATE ${GRPC_REFLECTION_LIBRARY} kvtier_services absl::strings absl::synchronization spdlog::spdlog
           PkgConfig::prometheus civetweb::civetweb-cpp PkgConfig::systemd PkgConfig::toml)
 
-add_executable(kvtierd main.cc)
-target_link_libraries(kvtierd PRIVATE kvtier_daemon kvtier_command_line)
+add_executable(kvtierd doctor.cc main.cc)
+target_link_libraries(kvtierd PRIVATE kvtier_daemon kvtier_command_line nlohmann_json::nlohmann_json)

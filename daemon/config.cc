@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <unistd.h>
 
+#include "absl/strings/str_replace.h"
 #include "base/descriptor_socket.h"
 #include "base/errors.h"
 #include "base/runtime_dir.h"
@@ -154,11 +155,17 @@ Config ReadConfig(const std::vector<std::vector<std::string>>& flags, const std:
   return config;
 }
 
+std::string InOneLine(const absl::Status& combined) {
+  return absl::StrReplaceAll(combined.message(), {{"\n", "; "}});
+}
+
 absl::StatusOr<Config> LoadConfig(const std::vector<std::vector<std::string>>& flags,
                                   const std::string& file) {
   Problems problems;
   Config config = ReadConfig(flags, file, problems);
   KVTIER_RETURN_IF_ERROR(Combined(problems));
+  config.flags = flags;
+  config.file = file;
   return config;
 }
 

@@ -59,6 +59,9 @@ struct Config {
   Duration ssd_timeout{};
   Criteria criteria;
   Level log_level = Level::kInfo;
+  // What it was read from, for a reload; see ReadConfig.
+  std::vector<std::vector<std::string>> flags;
+  std::string file;
   GivenByName given;  // Has an entry for every setting.
   std::vector<std::string> warnings;
 };
@@ -88,6 +91,8 @@ using Problems = std::vector<absl::Status>;
 // Joins the problems into one status, a line each. Its code is kInvalidArgument if any problem's
 // is.
 absl::Status Combined(const Problems& problems);
+// The message of such a status, without its line breaks.
+std::string InOneLine(const absl::Status& combined);
 
 // Each setting comes from its flag, else the environment, else `file` (if not empty), else its
 // default. `flags[i]` holds the values given for Settings()[i]; trailing entries may be left out.

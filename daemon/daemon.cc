@@ -52,17 +52,23 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const Config& config) {
     shares->EndOpening(/*opened=*/false);
   }
   daemon->upkeep_ = std::make_unique<Upkeep>(*daemon->driver_);
-  daemon->reloader_ = std::make_unique<Reloader>(config, *daemon->driver_, *daemon->upkeep_);
+  daemon->reloader_ =
+      std::make_unique<Reloader>(daemon->facts_->config, *daemon->driver_, *daemon->upkeep_);
   RuntimeHome& home = *daemon->home_;
   KVTIER_RETURN_IF_ERROR(home.Listen());
   daemon->memory_ =
       std::make_unique<MemoryServer>(home.memory(), *daemon->driver_, config.arena_view);
-  KVTIER_ASSIGN_OR_RETURN(daemon->grpc_,
-                          GrpcServers::Start(home.cache(), home.admin(), *daemon->driver_,
-                                             *daemon->upkeep_, *daemon->facts_));
+  KVTIER_ASSIGN_OR_RETURN(
+      daemon->grpc_, GrpcServers::Start(home.cache(), home.admin(), *daemon->driver_,
+                                        *daemon->upkeep_, *daemon->reloader_, *daemon->facts_));
   if (Daemon* self = daemon.get(); daemon->metrics_) {
-    daemon->metrics_->Serve([self] { return self->driver_->TakeSnapshot(); },
-                            [self] { return self->Health(); });
+    daemon->metrics_->Serve(
+        [self] {
+          Snapshot snapshot = self->driver_->TakeSnapshot();
+          snapshot.reload = self->reloader_->latest();
+          return snapshot;
+        },
+        [self] { return self->Health(); });
   }
 
   const CacheStatus cache = daemon->driver_->CacheNow();
@@ -149,6 +155,10 @@ std::string Daemon::Summary() const {
                         Percent(cache.counters.restored_tokens.count(), requested.count()));
   }
   for (const std::string& trouble : Troubles(cache)) text += "; " + trouble;
+  const Reloaded reload = reloader_->latest();
+  if (!reload.failure.empty()) text += "; reload failed, the old settings stay: " + reload.failure;
+  if (!reload.need_restart.empty())
+    text += fmt::format("; restart to apply {}", fmt::join(reload.need_restart, ", "));
   return text;
 }
 

@@ -39,7 +39,7 @@ class Daemon {
   // The body of /healthz. A fault that a restart would not fix gives a "degraded" line instead of
   // an error. Thread-safe.
   absl::StatusOr<std::string> Health() const;
-  // One line on the tiers and the hits. Thread-safe.
+  // One line on the tiers, the hits and what needs an operator. Thread-safe.
   std::string Summary() const;
 
   Driver& driver() { return *driver_; }

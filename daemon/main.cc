@@ -7,12 +7,12 @@
 #include <cstdlib>
 #include <thread>
 
-#include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "base/command_line.h"
 #include "base/errors.h"
 #include "base/thread_pool.h"
 #include "daemon/daemon.h"
+#include "daemon/doctor.h"
 #include "daemon/preflight.h"
 #include "daemon/reload.h"
 #include "daemon/supervisor.h"
@@ -27,6 +27,7 @@ struct Arguments {
 
   std::vector<std::vector<std::string>> flags{Settings().size()};
   std::string file;
+  std::string doctor;
   bool check = false;
   bool quiet = false;
 };
@@ -37,6 +38,7 @@ void Declare(Command& command, Arguments& arguments) {
   command.Flag("--check-config", arguments.check,
                "Print each setting and where it came from, or all that a start would refuse");
   command.Flag("--quiet", arguments.quiet, "With --check-config, print only what is wrong");
+  command.Choice("--doctor", arguments.doctor, {"text", "json"}, "Run the checks of kvtier doctor");
   for (size_t i = 0; i < Settings().size(); ++i) {
     const Setting& setting = Settings()[i];
     const std::string suffix =
@@ -65,11 +67,6 @@ sigset_t PrepareProcess() {
   const sigset_t awaited = SetOf({SIGTERM, SIGINT, SIGHUP});
   pthread_sigmask(SIG_BLOCK, &awaited, nullptr);
   return awaited;
-}
-
-// See Combined.
-std::string InOneLine(const absl::Status& problems) {
-  return absl::StrReplaceAll(problems.message(), {{"\n", "; "}});
 }
 
 void ReportFailure(const Command& command, const absl::Status& problems) {
@@ -106,26 +103,14 @@ ExitCode CheckConfig(const Command& command, const Arguments& arguments) {
   return kExitSuccess;
 }
 
-// Returns what the status line should say about it.
-std::string Reload(const Arguments& arguments, Reloader& reloader) {
-  const absl::StatusOr<Config> next = arguments.Load();
-  const absl::StatusOr<Reloaded> done = next.ok() ? reloader.Apply(*next) : next.status();
-  std::string note;
-  if (next.ok()) {
-    for (const std::string& warning : next->warnings) WriteLog(Level::kWarning, warning);
-  }
-  if (!done.ok()) {
-    note = fmt::format("reload failed, the old settings stay: {}", InOneLine(done.status()));
-    WriteLog(Level::kError, note);
-    return note;
-  }
-  Log(Level::kInfo, "reloaded: {}",
-      done->applied.empty() ? "no live setting has changed"
-                            : fmt::format("applied {}", fmt::join(done->applied, ", ")));
-  if (done->need_restart.empty()) return note;
-  note = fmt::format("restart to apply {}", fmt::join(done->need_restart, ", "));
-  WriteLog(Level::kWarning, note);
-  return note;
+ExitCode RunDoctor(const Arguments& arguments) {
+  Problems problems;
+  Config config = ReadConfig(arguments.flags, arguments.file, problems);
+  config.file = arguments.file;
+  const std::vector<Diagnosis> found = Diagnose(std::move(config), std::move(problems));
+  fmt::print("{}", arguments.doctor == "json" ? DiagnosesAsJson(found) : DiagnosesAsText(found));
+  return std::ranges::count(found, Diagnosis::kFail, &Diagnosis::verdict) == 0 ? kExitSuccess
+                                                                               : kExitFailure;
 }
 
 // Exits by itself if the SSD keeps it from ending in time.
@@ -166,7 +151,8 @@ ExitCode Serve(const Command& command, const Arguments& arguments) {
   for (int signal = 0; sigwait(&awaited, &signal) == 0 && signal == SIGHUP;) {
     reloads.Post([&] {
       supervisor.Reloading();
-      supervisor.Reloaded(Reload(arguments, daemon->reloader()));
+      daemon->reloader().Reload();
+      supervisor.Reloaded(*daemon);
     });
   }
   Stop(*daemon, supervisor);
@@ -187,6 +173,7 @@ int Main(int argc, char** argv) {
     return command.UsageError(Invalid("--quiet is for --check-config; try --log-level warning"));
   StartLog(Level::kInfo);
   if (arguments.check) return CheckConfig(command, arguments);
+  if (!arguments.doctor.empty()) return RunDoctor(arguments);
   const ExitCode code = Serve(command, arguments);
   if (code == kExitSuccess) Log(Level::kInfo, "stopped");
   return code;

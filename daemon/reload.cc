@@ -7,6 +7,33 @@
 
 namespace kvtier::daemon {
 
+Reloaded Reloader::Reload() {
+  const Lock turn(reloading_);
+  const absl::StatusOr<Config> next = LoadConfig(first_.flags, first_.file);
+  const absl::StatusOr<Reloaded> done = next.ok() ? Apply(*next) : next.status();
+  Reloaded result = done.ok() ? *done
+                              : Reloaded{.failure = InOneLine(done.status()),
+                                         .need_restart = latest().need_restart};
+  if (next.ok()) result.warnings = next->warnings;
+  for (const std::string& warning : result.warnings) WriteLog(Level::kWarning, warning);
+  if (!done.ok()) {
+    Log(Level::kError, "reload failed, the old settings stay: {}", result.failure);
+  } else {
+    Log(Level::kInfo, "reloaded: {}",
+        result.applied.empty() ? "no live setting has changed"
+                               : fmt::format("applied {}", fmt::join(result.applied, ", ")));
+    if (!result.need_restart.empty())
+      Log(Level::kWarning, "restart to apply {}", fmt::join(result.need_restart, ", "));
+  }
+  const Lock lock(mutex_);
+  return latest_ = std::move(result);
+}
+
+Reloaded Reloader::latest() const {
+  const Lock lock(mutex_);
+  return latest_;
+}
+
 // A default that follows the machine is no reason to act.
 bool Reloader::Differs(const Setting& setting, const Config& next) const {
   const Given& before = in_force_.at(setting.name);

@@ -110,9 +110,10 @@ void Supervisor::Reloading() {
                      std::chrono::floor<microseconds>(Read(CLOCK_MONOTONIC)).count()));
 }
 
-void Supervisor::Reloaded(std::string note) {
+void Supervisor::Reloaded(const Daemon& daemon) {
+  std::string state = daemon.Summary();
   const Lock lock(mutex_);
-  note_ = std::move(note);
+  state_ = std::move(state);
   Notify("READY=1\n" + StatusLine());
 }
 
@@ -134,8 +135,6 @@ void Supervisor::Notify(const std::string& lines) const {
   if (!ended_) sd_notify(0, lines.c_str());
 }
 
-std::string Supervisor::StatusLine() const {
-  return "STATUS=" + OneLine(note_.empty() ? state_ : fmt::format("{}; {}", state_, note_));
-}
+std::string Supervisor::StatusLine() const { return "STATUS=" + OneLine(state_); }
 
 }  // namespace kvtier::daemon

@@ -25,8 +25,7 @@ class Supervisor {
   // Reports that the start is complete. `daemon` must outlive this object.
   void Serving(Daemon& daemon);
   void Reloading();
-  // `note` stays in the status line until the next reload; it may be empty.
-  void Reloaded(std::string note);
+  void Reloaded(const Daemon& daemon);
   // Asks systemd to allow `time` for the stop. Nothing is reported afterwards.
   void Stopping(Duration time);
   // For a start that has failed. Nothing is reported afterwards.
@@ -45,7 +44,6 @@ class Supervisor {
   Daemon* daemon_ ABSL_GUARDED_BY(mutex_) = nullptr;
   bool ended_ ABSL_GUARDED_BY(mutex_) = false;
   std::string state_ ABSL_GUARDED_BY(mutex_) = "starting";
-  std::string note_ ABSL_GUARDED_BY(mutex_);
   std::jthread thread_;
 };
 

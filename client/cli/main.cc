@@ -1,6 +1,8 @@
+#include <fmt/format.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <filesystem>
 #include <thread>
 
 #include "base/command_line.h"
@@ -16,6 +18,7 @@ namespace {
 
 struct Options {
   std::string runtime_dir = DefaultRuntimeDir();
+  std::string config;
   bool json = false;
   bool watch = false;
   uint64_t flush_seconds = 600;
@@ -71,6 +74,38 @@ absl::Status ShowDecisions(const Admin& admin, const Options& options) {
   return absl::OkStatus();
 }
 
+absl::Status Reload(const Admin& admin, const Options& options) {
+  KVTIER_ASSIGN_OR_RETURN(const v1::ReloadStatus reload, admin.Reload());
+  if (options.json) fmt::print("{}\n", ToJson(reload));
+  for (const std::string& warning : reload.warnings()) fmt::print(stderr, "Warning: {}\n", warning);
+  if (!reload.failure().empty())
+    return Error(Code::kFailedPrecondition, "the old settings stay: {}", reload.failure());
+  if (options.json) return absl::OkStatus();
+  if (!reload.applied().empty()) {
+    fmt::print("Applied {}.\n", fmt::join(reload.applied(), ", "));
+  } else if (reload.need_restart().empty()) {
+    fmt::print("No setting has changed.\n");
+  }
+  fmt::print("{}", ReloadTroubles(reload));
+  return absl::OkStatus();
+}
+
+// The checks use the daemon's own code, so the kvtierd beside this program makes them. Returns only
+// if that cannot be run.
+absl::Status BecomeDoctor(const Options& options) {
+  std::error_code error;
+  const std::string daemon =
+      std::filesystem::read_symlink("/proc/self/exe", error).replace_filename("kvtierd");
+  std::vector<const char*> words = {daemon.c_str(),
+                                    options.json ? "--doctor=json" : "--doctor=text"};
+  if (!options.config.empty()) words.insert(words.end(), {"--config", options.config.c_str()});
+  if (!options.runtime_dir.empty())
+    words.insert(words.end(), {"--runtime-dir", options.runtime_dir.c_str()});
+  words.push_back(nullptr);
+  execv(daemon.c_str(), const_cast<char* const*>(words.data()));
+  return SystemError(errno, "cannot run {}", daemon);
+}
+
 int Main(int argc, char** argv) {
   Options options;
   Command program("kvtier", "Inspects and controls a running kvtierd.");
@@ -89,9 +124,14 @@ int Main(int argc, char** argv) {
   record.Option("--model", options.record.model, "Record this model alone");
   record.Option("--seconds", options.record.seconds, 1, UINT32_MAX, "Stop after this long");
   record.Option("--requests", options.record.requests, 1, UINT64_MAX, "Stop after this many");
+  Command reload = program.Subcommand("reload", "Make the daemon read its settings again");
+  Command doctor =
+      program.Subcommand("doctor", "Check this machine for what would stop or slow a daemon");
+  doctor.Option("--config", options.config, "The daemon's TOML file of settings");
   UpkeepCommands upkeep(program);
   std::vector<Command*> commands = upkeep.commands();
-  commands.insert(commands.end(), {&program, &status, &check, &flush, &decisions, &record});
+  commands.insert(commands.end(),
+                  {&program, &status, &check, &flush, &decisions, &record, &reload, &doctor});
   for (Command* command : commands) {
     command->Option(
         "--runtime-dir", options.runtime_dir,
@@ -103,6 +143,7 @@ int Main(int argc, char** argv) {
   if (options.runtime_dir.empty() &&
       std::ranges::any_of(commands, [](Command* known) { return known->given("--runtime-dir"); }))
     return program.UsageError(Invalid("--runtime-dir is empty; name a directory or leave it out"));
+  if (doctor.chosen()) return program.Finish(BecomeDoctor(options));
   if (options.watch) Watch(options);
   if (record.chosen()) BlockStopSignals();
 
@@ -116,6 +157,7 @@ int Main(int argc, char** argv) {
   if (record.chosen()) return program.Finish(Record(*admin, options.record));
   if (status.chosen()) return program.Finish(ShowStatus(*admin, options));
   if (flush.chosen()) return program.Finish(Flush(*admin, options));
+  if (reload.chosen()) return program.Finish(Reload(*admin, options));
   return upkeep.Run(*admin, options.json);
 }
 

@@ -8,6 +8,8 @@
 
 namespace kvtier {
 
+// A line for each thing that the reload left undone.
+std::string ReloadTroubles(const v1::ReloadStatus& reload);
 std::string StatusText(const v1::StatusReply& status);
 std::string CheckText(const v1::CheckReply& check);
 std::string DecisionsText(const v1::DecisionsReply& reply);

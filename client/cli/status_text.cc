@@ -70,6 +70,17 @@ std::string SsdLines(const v1::SsdStatus& ssd) {
 
 }  // namespace
 
+std::string ReloadTroubles(const v1::ReloadStatus& reload) {
+  std::string text;
+  if (!reload.failure().empty())
+    text +=
+        fmt::format("The latest reload failed, and the old settings stay: {}\n", reload.failure());
+  if (!reload.need_restart().empty())
+    text +=
+        fmt::format("Restart the daemon to apply {}.\n", fmt::join(reload.need_restart(), ", "));
+  return text;
+}
+
 std::string StatusText(const v1::StatusReply& status) {
   uint64_t hit_tokens = 0;
   for (const v1::TierStatus& tier : status.tiers()) hit_tokens += tier.hit_tokens();
@@ -95,6 +106,7 @@ std::string StatusText(const v1::StatusReply& status) {
     text += fmt::format("Worker {} on {} takes the {} path: {}\n", Quoted(path.worker()),
                         Quoted(path.device()), path.path(), Quoted(path.reason()));
   }
+  text += ReloadTroubles(status.reload());
   if (!status.metrics_address().empty())
     text += fmt::format("Metrics: http://{}/metrics\n", status.metrics_address());
   return text;

@@ -113,6 +113,13 @@ absl::Status ServeStatus(Driver& driver, const DaemonFacts& facts, v1::StatusRep
   return absl::OkStatus();
 }
 
+void Describe(const Reloaded& reload, v1::ReloadStatus& out) {
+  out.set_failure(OneLine(reload.failure));
+  for (const std::string& warning : reload.warnings) out.add_warnings(OneLine(warning));
+  for (const std::string& key : reload.applied) out.add_applied(key);
+  for (const std::string& key : reload.need_restart) out.add_need_restart(key);
+}
+
 absl::Status ServeCheck(Driver& driver, v1::CheckReply& reply) {
   const Snapshot snapshot = driver.TakeSnapshot();
   reply.set_verdict(std::string(Name(Overall(snapshot.findings))));

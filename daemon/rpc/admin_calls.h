@@ -17,6 +17,7 @@ struct DaemonFacts {
 };
 
 absl::Status ServeStatus(Driver& driver, const DaemonFacts& facts, v1::StatusReply& reply);
+void Describe(const Reloaded& reload, v1::ReloadStatus& out);
 absl::Status ServeCheck(Driver& driver, v1::CheckReply& reply);
 absl::Status ServeFlush(const Call& call, const v1::FlushRequest& request, v1::FlushReply& reply);
 

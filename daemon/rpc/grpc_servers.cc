@@ -18,6 +18,7 @@
 #include "base/descriptor_socket.h"
 #include "base/errors.h"
 #include "base/limits.h"
+#include "daemon/reload.h"
 #include "daemon/rpc/admin_calls.h"
 #include "daemon/rpc/listener.h"
 #include "kvtier/v1/admin.grpc.pb.h"
@@ -124,12 +125,19 @@ class CacheService final : public v1::Cache::Service {
 
 class AdminService final : public v1::Admin::Service {
  public:
-  AdminService(Driver& driver, Upkeep& upkeep, const DaemonFacts& facts)
-      : driver_(driver), upkeep_(upkeep), facts_(facts) {}
+  AdminService(Driver& driver, Upkeep& upkeep, Reloader& reloader, const DaemonFacts& facts)
+      : driver_(driver), upkeep_(upkeep), reloader_(reloader), facts_(facts) {}
 
   grpc::Status Status(Context* /*context*/, const v1::StatusRequest* /*request*/,
                       v1::StatusReply* reply) override {
+    Describe(reloader_.latest(), *reply->mutable_reload());
     return ToGrpc(ServeStatus(driver_, facts_, *reply));
+  }
+
+  grpc::Status Reload(Context* /*context*/, const v1::ReloadRequest* /*request*/,
+                      v1::ReloadStatus* reply) override {
+    Describe(reloader_.Reload(), *reply);
+    return grpc::Status::OK;
   }
 
   grpc::Status Check(Context* /*context*/, const v1::CheckRequest* /*request*/,
@@ -172,13 +180,16 @@ class AdminService final : public v1::Admin::Service {
  private:
   Driver& driver_;
   Upkeep& upkeep_;
+  Reloader& reloader_;
   const DaemonFacts& facts_;
 };
 
 class Servers final : public GrpcServers {
  public:
-  Servers(Driver& driver, Upkeep& upkeep, const DaemonFacts& facts)
-      : driver_(driver), cache_(driver, facts.config.arena_view), admin_(driver, upkeep, facts) {}
+  Servers(Driver& driver, Upkeep& upkeep, Reloader& reloader, const DaemonFacts& facts)
+      : driver_(driver),
+        cache_(driver, facts.config.arena_view),
+        admin_(driver, upkeep, reloader, facts) {}
 
   ~Servers() override {
     eventfd_write(stop_.get(), 1);
@@ -258,6 +269,7 @@ class Servers final : public GrpcServers {
 
 absl::StatusOr<std::unique_ptr<GrpcServers>> GrpcServers::Start(Listener& cache, Listener& admin,
                                                                 Driver& driver, Upkeep& upkeep,
+                                                                Reloader& reloader,
                                                                 const DaemonFacts& facts) {
   // Debian's Abseil otherwise updates a lock graph, under one global lock, for each of gRPC's
   // mutexes.
@@ -265,7 +277,7 @@ absl::StatusOr<std::unique_ptr<GrpcServers>> GrpcServers::Start(Listener& cache,
   KeepGrpcRunning();
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
-  auto servers = std::make_unique<Servers>(driver, upkeep, facts);
+  auto servers = std::make_unique<Servers>(driver, upkeep, reloader, facts);
   KVTIER_RETURN_IF_ERROR(servers->Start(cache, admin));
   return servers;
 }

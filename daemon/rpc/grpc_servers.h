@@ -10,6 +10,7 @@ namespace kvtier::daemon {
 
 class Driver;
 class Listener;
+class Reloader;
 class Upkeep;
 struct DaemonFacts;
 
@@ -21,6 +22,7 @@ class GrpcServers {
   // The arguments must outlive the servers.
   static absl::StatusOr<std::unique_ptr<GrpcServers>> Start(Listener& cache, Listener& admin,
                                                             Driver& driver, Upkeep& upkeep,
+                                                            Reloader& reloader,
                                                             const DaemonFacts& facts);
   // Checks that the daemon answers: connects to the cache.sock at `path` and makes a call that
   // takes the core's lock. The call does not show in the metrics.

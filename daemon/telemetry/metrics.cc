@@ -135,6 +135,10 @@ void AddState(const Snapshot& snapshot, MetricList& list) {
   list.Gauge("holds", "Publishes in progress.", cache.holds);
   list.Gauge("loads", "Running loads and open views.", cache.loads);
   list.Counter("cpu_seconds_total", "The daemon's CPU time.", Seconds(snapshot.cpu));
+  list.Gauge("reload_failed", "1 if the latest reload changed nothing because of an error.",
+             snapshot.reload.failure.empty() ? 0 : 1);
+  list.Gauge("settings_awaiting_restart", "Reloaded settings that only a restart can apply.",
+             snapshot.reload.need_restart.size());
   list.Latencies("lock_wait_seconds", "Time that one step waited for the cache's lock.",
                  snapshot.lock.waited);
   list.Latencies("lock_hold_seconds", "Time that one step held the cache's lock.",

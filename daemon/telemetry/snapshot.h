@@ -5,6 +5,7 @@
 
 #include "daemon/cache/cache.h"
 #include "daemon/telemetry/check.h"
+#include "daemon/telemetry/reloaded.h"
 #include "daemon/telemetry/timed_mutex.h"
 #include "storage/ssd/ssd_activity.h"
 
@@ -45,6 +46,7 @@ struct Snapshot {
   std::optional<SsdActivity> ssd;
   std::vector<std::string> directories;  // By store.
   std::vector<Finding> findings;
+  Reloaded reload;  // The latest. Driver leaves it empty.
   size_t workers = 0;
   size_t regions = 0;
 };

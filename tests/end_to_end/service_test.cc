@@ -277,6 +277,38 @@ TEST_CASE("a bad reload changes nothing and says so until a good one") {
   CHECK_THAT(service.Reload(Sized("64MiB", "# mended")), !Contains("failed"));
 }
 
+TEST_CASE("kvtier reload says what it did, and status and metrics show what it left undone") {
+  Service service;
+  service.Launch(Sized());
+  service.Await("READY=1");
+  const Words reload = {"kvtier", "reload", "--runtime-dir", service.runtime_dir()};
+  const auto check_undone = [&](int failed, int awaiting_restart) {
+    const Scrape scrape(Must(service.admin().Status()));
+    CHECK(scrape.Sum("reload_failed") == failed);
+    CHECK(scrape.Sum("settings_awaiting_restart") == awaiting_restart);
+    const std::string text =
+        RunProgram({"kvtier", "status", "--runtime-dir", service.runtime_dir()}).out;
+    CHECK(Contains("reload failed").match(text) == (failed > 0));
+    CHECK(Contains("Restart the daemon to apply io_uring.").match(text) == (awaiting_restart > 0));
+  };
+  check_undone(0, 0);
+  CHECK(RunProgram(reload).out == "No setting has changed.\n");
+
+  service.Configure(Sized("32MiB", "io_uring = false"));
+  CHECK(RunProgram(reload).out == "Applied ssd.\nRestart the daemon to apply io_uring.\n");
+  CHECK(service.Ssd().budget_bytes() == MiB(32).count());
+  check_undone(0, 1);
+
+  service.Configure(Sized("16MiB", "io_uring = 'maybe'"));
+  CheckRefused(reload, 1, "kvtier.toml:4: io_uring");
+  CHECK(service.Ssd().budget_bytes() == MiB(32).count());
+  check_undone(1, 1);
+
+  service.Configure(Sized("32MiB"));
+  CHECK(RunProgram(reload).code == 0);
+  check_undone(0, 0);
+}
+
 TEST_CASE("text with line breaks forges neither a journal line nor a notification") {
   Service service;
   const std::string directory = service.dir / "a\n<0>forged\nREADY=1";

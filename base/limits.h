@@ -20,11 +20,15 @@ inline constexpr size_t kMaxGroups = 32;
 inline constexpr size_t kMaxShards = 256;
 inline constexpr Tokens kMaxTokensPerSegment{1 << 20};
 inline constexpr size_t kMaxNamespaces = 4096;
+inline constexpr size_t kMaxConfiguredTenants = 256;
+inline constexpr uint32_t kMaxTenantWeight = 1000;
+inline constexpr size_t kMaxNoteBytes = 16384;
 inline constexpr size_t kMaxGpuPools = 16;
 inline constexpr size_t kDefaultMaxSegments = 1 << 22;
 
 inline constexpr size_t kMaxWorkers = 1024;
 inline constexpr size_t kMaxNamespacesPerWorker = 1024;
+inline constexpr size_t kMaxWatchesPerWorker = 16;
 inline constexpr size_t kMaxRegionsPerWorker = 256;
 inline constexpr size_t kMaxBuffersPerRegion = 512;
 // 160 GiB in PyTorch's expandable segments of 20 MiB.

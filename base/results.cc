@@ -25,6 +25,11 @@ void Timings::Add(const Timings& other) {
 
 std::string_view Name(Tier tier) { return NameFrom(tier, {"gpu", "ram", "ssd"}); }
 
+std::string_view Name(MissReason reason) {
+  return NameFrom(reason, {"none", "never_seen", "evicted", "not_admitted", "invalidated",
+                           "incomplete", "other_namespace", "unavailable"});
+}
+
 std::string_view Name(Shortfall shortfall) {
   return NameFrom(shortfall,
                   {"none", "damaged", "read_error", "no_room", "cancelled", "device_error"});

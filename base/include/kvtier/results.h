@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -37,6 +38,27 @@ struct Hit {
 
 // Why a hit is shorter than what is stored.
 enum class Decline : uint8_t { kNone, kSlowerThanPrefill, kQueueTooLong };
+
+// Why the position after a hit could not be served. cache.proto explains each.
+enum class MissReason : uint8_t {
+  kNone,
+  kNeverSeen,
+  kEvicted,
+  kNotAdmitted,
+  kInvalidated,
+  kIncomplete,
+  kOtherNamespace,
+  kUnavailable
+};
+inline constexpr size_t kMissReasonCount = 8;
+
+struct Miss {
+  MissReason reason = MissReason::kNone;
+  std::optional<Duration> ago;                // For kEvicted, kNotAdmitted and kInvalidated.
+  std::vector<std::string> differing_fields;  // For kOtherNamespace.
+
+  bool operator==(const Miss&) const = default;
+};
 
 // Why a restore ended early.
 enum class Shortfall : uint8_t { kNone, kDamaged, kReadError, kNoRoom, kCancelled, kDeviceError };
@@ -80,6 +102,7 @@ class Timings {
 
 std::string_view Name(Tier tier);
 std::string_view Name(Decline decline);
+std::string_view Name(MissReason reason);
 std::string_view Name(Shortfall shortfall);
 std::string_view Name(Outcome outcome);
 std::string_view Name(Phase phase);

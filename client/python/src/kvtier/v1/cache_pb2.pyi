@@ -14,6 +14,14 @@ HINT_RETURNS_SOON: Hint
 HIT_RULE_EVERY_SEGMENT: HitRule
 HIT_RULE_SNAPSHOT: HitRule
 HIT_RULE_TRAILING_WINDOW: HitRule
+MISS_REASON_EVICTED: MissReason
+MISS_REASON_INCOMPLETE: MissReason
+MISS_REASON_INVALIDATED: MissReason
+MISS_REASON_NEVER_SEEN: MissReason
+MISS_REASON_NONE: MissReason
+MISS_REASON_NOT_ADMITTED: MissReason
+MISS_REASON_OTHER_NAMESPACE: MissReason
+MISS_REASON_UNAVAILABLE: MissReason
 OUTCOME_ABANDONED: Outcome
 OUTCOME_BEING_PUBLISHED: Outcome
 OUTCOME_DECLINED: Outcome
@@ -21,6 +29,10 @@ OUTCOME_DUPLICATE: Outcome
 OUTCOME_NO_ROOM: Outcome
 OUTCOME_STORED: Outcome
 OUTCOME_UNSPECIFIED: Outcome
+RESET_MASS_CHANGE: Reset
+RESET_NONE: Reset
+RESET_OVERFLOW: Reset
+RESET_START: Reset
 SHORTFALL_CANCELLED: Shortfall
 SHORTFALL_DAMAGED: Shortfall
 SHORTFALL_DEVICE_ERROR: Shortfall
@@ -33,32 +45,36 @@ TIER_SSD: Tier
 TIER_UNSPECIFIED: Tier
 
 class AcquireReply(_message.Message):
-    __slots__ = ["declined", "hit", "lease", "timings"]
+    __slots__ = ["declined", "hit", "lease", "miss", "timings"]
     DECLINED_FIELD_NUMBER: _ClassVar[int]
     HIT_FIELD_NUMBER: _ClassVar[int]
     LEASE_FIELD_NUMBER: _ClassVar[int]
+    MISS_FIELD_NUMBER: _ClassVar[int]
     TIMINGS_FIELD_NUMBER: _ClassVar[int]
     declined: Decline
     hit: Hit
     lease: int
+    miss: Miss
     timings: Timings
-    def __init__(self, hit: _Optional[_Union[Hit, _Mapping]] = ..., lease: _Optional[int] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., declined: _Optional[_Union[Decline, str]] = ...) -> None: ...
+    def __init__(self, hit: _Optional[_Union[Hit, _Mapping]] = ..., lease: _Optional[int] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., declined: _Optional[_Union[Decline, str]] = ..., miss: _Optional[_Union[Miss, _Mapping]] = ...) -> None: ...
 
 class AcquireRequest(_message.Message):
-    __slots__ = ["chain", "devices", "have", "lease_milliseconds", "request_id", "worker_token"]
+    __slots__ = ["chain", "devices", "have", "lease_milliseconds", "request_id", "tail_tokens", "worker_token"]
     CHAIN_FIELD_NUMBER: _ClassVar[int]
     DEVICES_FIELD_NUMBER: _ClassVar[int]
     HAVE_FIELD_NUMBER: _ClassVar[int]
     LEASE_MILLISECONDS_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    TAIL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     WORKER_TOKEN_FIELD_NUMBER: _ClassVar[int]
     chain: Chain
     devices: _containers.RepeatedScalarFieldContainer[str]
     have: int
     lease_milliseconds: int
     request_id: bytes
+    tail_tokens: int
     worker_token: bytes
-    def __init__(self, worker_token: _Optional[bytes] = ..., chain: _Optional[_Union[Chain, _Mapping]] = ..., have: _Optional[int] = ..., request_id: _Optional[bytes] = ..., lease_milliseconds: _Optional[int] = ..., devices: _Optional[_Iterable[str]] = ...) -> None: ...
+    def __init__(self, worker_token: _Optional[bytes] = ..., chain: _Optional[_Union[Chain, _Mapping]] = ..., have: _Optional[int] = ..., request_id: _Optional[bytes] = ..., lease_milliseconds: _Optional[int] = ..., devices: _Optional[_Iterable[str]] = ..., tail_tokens: _Optional[int] = ...) -> None: ...
 
 class AttachReply(_message.Message):
     __slots__ = ["arena_view", "boot_id", "limits", "smallest_direct_piece_bytes", "worker_token"]
@@ -256,11 +272,12 @@ class Layout(_message.Message):
     def __init__(self, block_count: _Optional[int] = ..., planes: _Optional[_Iterable[_Union[Plane, _Mapping]]] = ...) -> None: ...
 
 class Limits(_message.Message):
-    __slots__ = ["max_key_bytes", "max_keys_per_call", "max_leases_per_worker", "max_message_bytes", "max_queued_bytes_per_worker", "max_regions_per_worker", "max_segment_bytes", "max_transfers_per_worker"]
+    __slots__ = ["max_key_bytes", "max_keys_per_call", "max_leases_per_worker", "max_message_bytes", "max_note_bytes", "max_queued_bytes_per_worker", "max_regions_per_worker", "max_segment_bytes", "max_transfers_per_worker"]
     MAX_KEYS_PER_CALL_FIELD_NUMBER: _ClassVar[int]
     MAX_KEY_BYTES_FIELD_NUMBER: _ClassVar[int]
     MAX_LEASES_PER_WORKER_FIELD_NUMBER: _ClassVar[int]
     MAX_MESSAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MAX_NOTE_BYTES_FIELD_NUMBER: _ClassVar[int]
     MAX_QUEUED_BYTES_PER_WORKER_FIELD_NUMBER: _ClassVar[int]
     MAX_REGIONS_PER_WORKER_FIELD_NUMBER: _ClassVar[int]
     MAX_SEGMENT_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -269,11 +286,12 @@ class Limits(_message.Message):
     max_keys_per_call: int
     max_leases_per_worker: int
     max_message_bytes: int
+    max_note_bytes: int
     max_queued_bytes_per_worker: int
     max_regions_per_worker: int
     max_segment_bytes: int
     max_transfers_per_worker: int
-    def __init__(self, max_key_bytes: _Optional[int] = ..., max_keys_per_call: _Optional[int] = ..., max_message_bytes: _Optional[int] = ..., max_segment_bytes: _Optional[int] = ..., max_regions_per_worker: _Optional[int] = ..., max_leases_per_worker: _Optional[int] = ..., max_transfers_per_worker: _Optional[int] = ..., max_queued_bytes_per_worker: _Optional[int] = ...) -> None: ...
+    def __init__(self, max_key_bytes: _Optional[int] = ..., max_keys_per_call: _Optional[int] = ..., max_message_bytes: _Optional[int] = ..., max_segment_bytes: _Optional[int] = ..., max_regions_per_worker: _Optional[int] = ..., max_leases_per_worker: _Optional[int] = ..., max_transfers_per_worker: _Optional[int] = ..., max_queued_bytes_per_worker: _Optional[int] = ..., max_note_bytes: _Optional[int] = ...) -> None: ...
 
 class LoadReply(_message.Message):
     __slots__ = ["copied_length", "layers", "result"]
@@ -317,6 +335,16 @@ class LoadResult(_message.Message):
     valid_length: int
     def __init__(self, valid_length: _Optional[int] = ..., shortfall: _Optional[_Union[Shortfall, str]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ...) -> None: ...
 
+class Miss(_message.Message):
+    __slots__ = ["differing_fields", "reason", "seconds_ago"]
+    DIFFERING_FIELDS_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_AGO_FIELD_NUMBER: _ClassVar[int]
+    differing_fields: _containers.RepeatedScalarFieldContainer[str]
+    reason: MissReason
+    seconds_ago: float
+    def __init__(self, reason: _Optional[_Union[MissReason, str]] = ..., seconds_ago: _Optional[float] = ..., differing_fields: _Optional[_Iterable[str]] = ...) -> None: ...
+
 class NamespaceDescriptor(_message.Message):
     __slots__ = ["engine", "engine_format", "extras", "first_layer", "hash_scheme", "key_dtype", "layer_count", "layout", "model", "quantization", "rope", "tenant", "tokens_per_segment", "value_dtype", "weights"]
     class ExtrasEntry(_message.Message):
@@ -357,6 +385,14 @@ class NamespaceDescriptor(_message.Message):
     value_dtype: str
     weights: str
     def __init__(self, model: _Optional[str] = ..., engine: _Optional[str] = ..., engine_format: _Optional[str] = ..., weights: _Optional[str] = ..., quantization: _Optional[str] = ..., key_dtype: _Optional[str] = ..., value_dtype: _Optional[str] = ..., rope: _Optional[str] = ..., layout: _Optional[str] = ..., tokens_per_segment: _Optional[int] = ..., first_layer: _Optional[int] = ..., layer_count: _Optional[int] = ..., hash_scheme: _Optional[str] = ..., tenant: _Optional[str] = ..., extras: _Optional[_Mapping[str, str]] = ...) -> None: ...
+
+class Note(_message.Message):
+    __slots__ = ["data", "position"]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    position: int
+    def __init__(self, position: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class OpenNamespaceReply(_message.Message):
     __slots__ = ["generation", "namespace_id"]
@@ -429,10 +465,11 @@ class ProbeRequest(_message.Message):
     def __init__(self, worker_token: _Optional[bytes] = ..., chain: _Optional[_Union[Chain, _Mapping]] = ..., have: _Optional[int] = ..., devices: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class PublishBegin(_message.Message):
-    __slots__ = ["after", "after_event", "chain", "placements", "shard", "transfer_id", "worker_token"]
+    __slots__ = ["after", "after_event", "chain", "notes", "placements", "shard", "transfer_id", "worker_token"]
     AFTER_EVENT_FIELD_NUMBER: _ClassVar[int]
     AFTER_FIELD_NUMBER: _ClassVar[int]
     CHAIN_FIELD_NUMBER: _ClassVar[int]
+    NOTES_FIELD_NUMBER: _ClassVar[int]
     PLACEMENTS_FIELD_NUMBER: _ClassVar[int]
     SHARD_FIELD_NUMBER: _ClassVar[int]
     TRANSFER_ID_FIELD_NUMBER: _ClassVar[int]
@@ -440,11 +477,12 @@ class PublishBegin(_message.Message):
     after: Flag
     after_event: bytes
     chain: Chain
+    notes: _containers.RepeatedCompositeFieldContainer[Note]
     placements: _containers.RepeatedCompositeFieldContainer[Placement]
     shard: int
     transfer_id: int
     worker_token: bytes
-    def __init__(self, worker_token: _Optional[bytes] = ..., chain: _Optional[_Union[Chain, _Mapping]] = ..., shard: _Optional[int] = ..., placements: _Optional[_Iterable[_Union[Placement, _Mapping]]] = ..., transfer_id: _Optional[int] = ..., after_event: _Optional[bytes] = ..., after: _Optional[_Union[Flag, _Mapping]] = ...) -> None: ...
+    def __init__(self, worker_token: _Optional[bytes] = ..., chain: _Optional[_Union[Chain, _Mapping]] = ..., shard: _Optional[int] = ..., placements: _Optional[_Iterable[_Union[Placement, _Mapping]]] = ..., transfer_id: _Optional[int] = ..., after_event: _Optional[bytes] = ..., after: _Optional[_Union[Flag, _Mapping]] = ..., notes: _Optional[_Iterable[_Union[Note, _Mapping]]] = ...) -> None: ...
 
 class PublishConfirm(_message.Message):
     __slots__ = []
@@ -684,17 +722,55 @@ class ViewedSegment(_message.Message):
     position: int
     def __init__(self, position: _Optional[int] = ..., group: _Optional[int] = ..., extents: _Optional[_Iterable[_Union[Extent, _Mapping]]] = ...) -> None: ...
 
+class WatchReply(_message.Message):
+    __slots__ = ["ends_snapshot", "positions", "reset"]
+    ENDS_SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
+    POSITIONS_FIELD_NUMBER: _ClassVar[int]
+    RESET_FIELD_NUMBER: _ClassVar[int]
+    ends_snapshot: bool
+    positions: _containers.RepeatedCompositeFieldContainer[WatchedPosition]
+    reset: Reset
+    def __init__(self, reset: _Optional[_Union[Reset, str]] = ..., positions: _Optional[_Iterable[_Union[WatchedPosition, _Mapping]]] = ..., ends_snapshot: bool = ...) -> None: ...
+
+class WatchRequest(_message.Message):
+    __slots__ = ["namespace_id", "worker_token"]
+    NAMESPACE_ID_FIELD_NUMBER: _ClassVar[int]
+    WORKER_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    namespace_id: bytes
+    worker_token: bytes
+    def __init__(self, worker_token: _Optional[bytes] = ..., namespace_id: _Optional[bytes] = ...) -> None: ...
+
+class WatchedPosition(_message.Message):
+    __slots__ = ["has_every_group", "in_ram", "key", "note", "on_ssd", "parent", "stored"]
+    HAS_EVERY_GROUP_FIELD_NUMBER: _ClassVar[int]
+    IN_RAM_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    NOTE_FIELD_NUMBER: _ClassVar[int]
+    ON_SSD_FIELD_NUMBER: _ClassVar[int]
+    PARENT_FIELD_NUMBER: _ClassVar[int]
+    STORED_FIELD_NUMBER: _ClassVar[int]
+    has_every_group: bool
+    in_ram: bool
+    key: bytes
+    note: bytes
+    on_ssd: bool
+    parent: bytes
+    stored: bool
+    def __init__(self, key: _Optional[bytes] = ..., parent: _Optional[bytes] = ..., stored: bool = ..., in_ram: bool = ..., on_ssd: bool = ..., has_every_group: bool = ..., note: _Optional[bytes] = ...) -> None: ...
+
 class WriteBegin(_message.Message):
-    __slots__ = ["chain", "segments", "shard", "worker_token"]
+    __slots__ = ["chain", "notes", "segments", "shard", "worker_token"]
     CHAIN_FIELD_NUMBER: _ClassVar[int]
+    NOTES_FIELD_NUMBER: _ClassVar[int]
     SEGMENTS_FIELD_NUMBER: _ClassVar[int]
     SHARD_FIELD_NUMBER: _ClassVar[int]
     WORKER_TOKEN_FIELD_NUMBER: _ClassVar[int]
     chain: Chain
+    notes: _containers.RepeatedCompositeFieldContainer[Note]
     segments: _containers.RepeatedCompositeFieldContainer[InlineSegment]
     shard: int
     worker_token: bytes
-    def __init__(self, worker_token: _Optional[bytes] = ..., chain: _Optional[_Union[Chain, _Mapping]] = ..., shard: _Optional[int] = ..., segments: _Optional[_Iterable[_Union[InlineSegment, _Mapping]]] = ...) -> None: ...
+    def __init__(self, worker_token: _Optional[bytes] = ..., chain: _Optional[_Union[Chain, _Mapping]] = ..., shard: _Optional[int] = ..., segments: _Optional[_Iterable[_Union[InlineSegment, _Mapping]]] = ..., notes: _Optional[_Iterable[_Union[Note, _Mapping]]] = ...) -> None: ...
 
 class WriteRequest(_message.Message):
     __slots__ = ["begin", "data"]
@@ -710,6 +786,9 @@ class HitRule(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
 class Tier(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = []
 
+class MissReason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = []
+
 class Decline(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = []
 
@@ -720,4 +799,7 @@ class Outcome(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = []
 
 class Hint(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = []
+
+class Reset(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = []

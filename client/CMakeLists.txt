@@ -12,8 +12,9 @@ kvtier_library(kvtier_admin
   PUBLIC kvtier_messages
   PRIVATE kvtier_client)
 
-add_executable(kvtier cli/check_text.cc cli/decisions_text.cc cli/json.cc cli/main.cc cli/record.cc
-                      cli/status_text.cc cli/upkeep.cc)
+add_executable(kvtier cli/check_text.cc cli/decisions_text.cc cli/json.cc cli/listing.cc
+                      cli/listing_commands.cc cli/listing_text.cc cli/live.cc cli/main.cc cli/names.cc
+                      cli/record.cc cli/status_text.cc cli/table.cc cli/tenant_limits.cc cli/upkeep.cc)
 target_link_libraries(kvtier PRIVATE kvtier_admin kvtier_command_line absl::strings
                       nlohmann_json::nlohmann_json)
 

@@ -32,6 +32,15 @@ absl::StatusOr<v1::StatusReply> Admin::Status(Duration timeout) const {
   return Call<v1::StatusReply>("/kvtier.v1.Admin/Status", v1::StatusRequest(), timeout);
 }
 
+absl::StatusOr<v1::ListReply> Admin::List() const {
+  absl::StatusOr<v1::ListReply> list =
+      Call<v1::ListReply>("/kvtier.v1.Admin/List", v1::ListRequest());
+  if (!absl::IsUnimplemented(list.status())) return list;
+  return Error(
+      Code::kUnimplemented,
+      "the running daemon is too old to tell tenants apart; restart it to finish the upgrade");
+}
+
 absl::StatusOr<v1::CheckReply> Admin::Check(Duration timeout) const {
   return Call<v1::CheckReply>("/kvtier.v1.Admin/Check", v1::CheckRequest(), timeout);
 }
@@ -64,9 +73,11 @@ absl::StatusOr<v1::LimitsReply> Admin::SetLimits(const v1::SetLimitsRequest& req
   return Call<v1::LimitsReply>("/kvtier.v1.Admin/SetLimits", request, kDiskTime);
 }
 
-absl::StatusOr<v1::Removal> Admin::Clear(const std::string& model) const {
+absl::StatusOr<v1::Removal> Admin::Clear(const std::string& model,
+                                         const std::optional<std::string>& tenant) const {
   v1::ClearRequest request;
   request.set_model(model);
+  if (tenant) request.set_tenant(*tenant);
   return Call<v1::Removal>("/kvtier.v1.Admin/Clear", request, kDiskTime);
 }
 

@@ -1,6 +1,7 @@
 // The Admin service, for the kvtier command, the benchmarks and the tests.
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include "client/channel.h"
@@ -15,13 +16,16 @@ class Admin {
   static absl::StatusOr<Admin> Connect(const std::string& runtime_dir);
 
   absl::StatusOr<v1::StatusReply> Status(Duration timeout = std::chrono::seconds(10)) const;
+  absl::StatusOr<v1::ListReply> List() const;
   absl::StatusOr<v1::CheckReply> Check(Duration timeout = std::chrono::seconds(10)) const;
   absl::StatusOr<v1::FlushReply> Flush(Duration timeout = std::chrono::minutes(10)) const;
   // Waits for the writes that are queued, and adds none.
   absl::Status Settle() const;
   absl::StatusOr<v1::DecisionsReply> Decisions(uint64_t most) const;
   absl::StatusOr<v1::Removal> Prune(const v1::PruneRequest& request) const;
-  absl::StatusOr<v1::Removal> Clear(const std::string& model) const;
+  // An empty model means every model, but an empty tenant is the default tenant.
+  absl::StatusOr<v1::Removal> Clear(const std::string& model,
+                                    const std::optional<std::string>& tenant = std::nullopt) const;
   absl::StatusOr<v1::Removal> Invalidate(const std::string& model) const;
   absl::StatusOr<v1::PinReply> Pin(const v1::PinRequest& request) const;
   absl::StatusOr<v1::LimitsReply> SetLimits(const v1::SetLimitsRequest& request) const;

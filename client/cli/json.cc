@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/errors.h"
+#include "client/cli/listing.h"
 #include "client/cli/output.h"
 
 namespace kvtier {
@@ -24,6 +25,8 @@ Json ValueOf(const Message& message, const FieldDescriptor* field, int index) {
       return KVTIER_GET(Bool);
     case FieldDescriptor::CPPTYPE_DOUBLE:
       return KVTIER_GET(Double);
+    case FieldDescriptor::CPPTYPE_UINT32:
+      return KVTIER_GET(UInt32);
     case FieldDescriptor::CPPTYPE_UINT64:
       return KVTIER_GET(UInt64);
     case FieldDescriptor::CPPTYPE_STRING:
@@ -51,10 +54,40 @@ Json ObjectOf(const Message& message) {
   return object;
 }
 
+// Adds the fields that mean something for a sum of namespaces.
+Json WithUsage(Json object, const v1::NamespaceRow& sum) {
+  Json usage = ObjectOf(sum);
+  for (const char* field :
+       {"id", "tenant", "model", "tokens_per_segment", "shards", "differing_fields", "workers"})
+    usage.erase(field);
+  object.update(usage);
+  return object;
+}
+
+// In ASCII, so that a name's control characters never reach a terminal.
+std::string Dump(const Json& json, bool one_line) {
+  return json.dump(one_line ? -1 : 2, ' ', /*ensure_ascii=*/true);
+}
+
 }  // namespace
 
 std::string ToJson(const google::protobuf::Message& message, bool one_line) {
-  return ObjectOf(message).dump(one_line ? -1 : 2);
+  return Dump(ObjectOf(message), one_line);
+}
+
+std::string ListingJson(const Listing& listing) {
+  Json json = Json::object();
+  if (listing.interval_seconds) json["interval_seconds"] = *listing.interval_seconds;
+  for (const char* part : {"tenants", "models", "namespaces", "workers"})
+    json[part] = Json::array();
+  for (const Listing::Tenant& tenant : listing.tenants)
+    json["tenants"].push_back(WithUsage(ObjectOf(tenant.row), tenant.sum));
+  for (const v1::NamespaceRow& sum : listing.models)
+    json["models"].push_back(WithUsage({{"name", sum.model()}}, sum));
+  for (const v1::NamespaceRow& row : listing.namespaces)
+    json["namespaces"].push_back(ObjectOf(row));
+  for (const v1::WorkerRow& row : listing.workers) json["workers"].push_back(ObjectOf(row));
+  return Dump(json, /*one_line=*/listing.interval_seconds.has_value());
 }
 
 }  // namespace kvtier

@@ -3,12 +3,14 @@
 
 #include <algorithm>
 #include <filesystem>
-#include <thread>
+#include <span>
 
 #include "base/command_line.h"
 #include "base/errors.h"
 #include "base/runtime_dir.h"
 #include "client/admin.h"
+#include "client/cli/listing_commands.h"
+#include "client/cli/live.h"
 #include "client/cli/output.h"
 #include "client/cli/record.h"
 #include "client/cli/upkeep.h"
@@ -32,18 +34,13 @@ absl::Status ShowStatus(const Admin& admin, const Options& options) {
   return absl::OkStatus();
 }
 
-// Goes on through the daemon's restarts, until the user ends it.
-[[noreturn]] void Watch(const Options& options) {
-  const bool redraw = isatty(STDOUT_FILENO) != 0 && !options.json;
-  for (;; std::this_thread::sleep_for(std::chrono::seconds(1))) {
-    const absl::StatusOr<Admin> admin = Admin::Connect(options.runtime_dir);
-    const absl::StatusOr<v1::StatusReply> status = admin.ok() ? admin->Status() : admin.status();
-    if (redraw) fmt::print("\033[H\033[J");
-    if (status.ok())
-      fmt::print("{}\n", options.json ? ToJson(*status, /*one_line=*/true) : StatusText(*status));
-    std::fflush(stdout);
-    if (!status.ok()) fmt::print(stderr, "kvtier: {}\n", Message(status.status()));
-  }
+absl::Status WatchStatus(const Options& options) {
+  return ShowLive({.runtime_dir = options.runtime_dir, .json = options.json},
+                  [&](const Admin& admin, Screen) -> absl::StatusOr<std::string> {
+                    KVTIER_ASSIGN_OR_RETURN(const v1::StatusReply status, admin.Status());
+                    return options.json ? ToJson(status, /*one_line=*/true) + "\n"
+                                        : StatusText(status);
+                  });
 }
 
 absl::StatusOr<ExitCode> Check(const Admin& admin, const Options& options) {
@@ -106,11 +103,25 @@ absl::Status BecomeDoctor(const Options& options) {
   return SystemError(errno, "cannot run {}", daemon);
 }
 
+// CLI11 would take the word after "--tenant=" as the name, but that form names the default tenant.
+std::vector<const char*> WithEmptyTenantApart(int argc, char** argv) {
+  std::vector<const char*> words;
+  for (const char* word : std::span(argv, argc)) {
+    if (word == std::string_view("--tenant=")) {
+      words.insert(words.end(), {"--tenant", ""});
+    } else {
+      words.push_back(word);
+    }
+  }
+  return words;
+}
+
 int Main(int argc, char** argv) {
   Options options;
   Command program("kvtier", "Inspects and controls a running kvtierd.");
   Command status = program.Subcommand("status", "Show the tiers, hit rates and time by phase");
   status.Flag("--watch", options.watch, "Show it again every second");
+  ListingCommands listing(program);
   Command check = program.Subcommand(
       "check", "Judge recent latencies and hits: exit 0 for pass, 1 for fail, 3 for no data");
   Command flush = program.Subcommand("flush", "Wait until what is bound for the SSD is durable");
@@ -130,21 +141,25 @@ int Main(int argc, char** argv) {
   doctor.Option("--config", options.config, "The daemon's TOML file of settings");
   UpkeepCommands upkeep(program);
   std::vector<Command*> commands = upkeep.commands();
-  commands.insert(commands.end(),
-                  {&program, &status, &check, &flush, &decisions, &record, &reload, &doctor});
+  commands.insert(commands.end(), {&program, &status, &listing.ls, &listing.top, &check, &flush,
+                                   &decisions, &record, &reload, &doctor});
   for (Command* command : commands) {
     command->Option(
         "--runtime-dir", options.runtime_dir,
         "The daemon's runtime directory (default: your own daemon's, else the service's)");
     command->Flag("--json", options.json, "Print JSON");
   }
-  if (const std::optional<int> code = program.Parse(argc, argv)) return *code;
+  const std::vector<const char*> words = WithEmptyTenantApart(argc, argv);
+  if (const std::optional<int> code = program.Parse(static_cast<int>(words.size()), words.data()))
+    return *code;
   // An unset shell variable must not send "kvtier clear" to whichever daemon there is.
   if (options.runtime_dir.empty() &&
       std::ranges::any_of(commands, [](Command* known) { return known->given("--runtime-dir"); }))
     return program.UsageError(Invalid("--runtime-dir is empty; name a directory or leave it out"));
   if (doctor.chosen()) return program.Finish(BecomeDoctor(options));
-  if (options.watch) Watch(options);
+  if (options.watch) return program.Finish(WatchStatus(options));
+  if (listing.ls.chosen() || listing.top.chosen())
+    return listing.Run(options.runtime_dir, options.json);
   if (record.chosen()) BlockStopSignals();
 
   const absl::StatusOr<Admin> admin = Admin::Connect(options.runtime_dir);

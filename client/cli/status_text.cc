@@ -35,6 +35,13 @@ std::string PhaseTable(const v1::StatusReply& status) {
   return text + "\n";
 }
 
+std::string MissLine(const v1::StatusReply& status) {
+  std::vector<std::string> counts;
+  for (const v1::MissCount& miss : status.misses())
+    counts.push_back(fmt::format("{} {}", miss.requests(), miss.reason()));
+  return counts.empty() ? "" : fmt::format("Misses: {}\n", fmt::join(counts, ", "));
+}
+
 std::string DeviceLines(const v1::DeviceStatus& device, uint64_t pinned_bytes) {
   std::string text = fmt::format(
       "GPU: {} ({}){}; copies by {}; {} of RAM pinned\n", device.name(), device.uuid(),
@@ -90,9 +97,11 @@ std::string StatusText(const v1::StatusReply& status) {
   text += fmt::format("Requests: {}, hit rate {}; {} tokens restored, {} left to prefill\n",
                       status.requests(), Percent(hit_tokens, status.requested_tokens()),
                       status.restored_tokens(), status.suffix_prefill_tokens());
-  text += fmt::format("Now: {} workers, {} regions, {} namespaces, {} leases, {} loads, {} holds\n",
-                      status.workers(), status.regions(), status.namespaces(), status.leases(),
-                      status.loads(), status.holds());
+  text += MissLine(status);
+  text += fmt::format(
+      "Now: {} workers, {} regions, {} tenants, {} namespaces, {} leases, {} loads, {} holds\n",
+      status.workers(), status.regions(), status.tenants(), status.namespaces(), status.leases(),
+      status.loads(), status.holds());
   std::vector<std::string> models;
   for (const std::string& model : status.models()) models.push_back(Quoted(model));
   if (!models.empty())

@@ -8,6 +8,8 @@
 #include "absl/strings/escaping.h"
 #include "base/errors.h"
 #include "base/text.h"
+#include "client/cli/listing.h"
+#include "client/cli/names.h"
 #include "client/cli/output.h"
 
 namespace kvtier {
@@ -47,10 +49,14 @@ UpkeepCommands::UpkeepCommands(Command& program)
           "Remove a model's KV after new weights, and refuse its workers until they open it anew")),
       pin_(program.Subcommand("pin", "Keep what is stored of a model or a prefix from eviction")),
       unpin_(program.Subcommand("unpin", "Let it be evicted again")),
-      limits_(program.Subcommand("limits",
-                                 "Show or change the SSD's budget and reserve, until a restart")) {
-  for (Command* command : {&prune_, &clear_, &pin_, &unpin_})
+      limits_(program.Subcommand(
+          "limits", "Show or change the SSD's budget or a tenant's limits, until a restart")) {
+  for (Command* command : {&prune_, &clear_, &pin_, &unpin_}) {
     command->Option("--model", model_, "This model alone, as kvtier status names it");
+    command->Option("--tenant", tenant_, kTenantFlagHelp);
+  }
+  limits_.Option("--tenant", tenant_,
+                 "The tenant whose limits to show or change; \"\" is the default tenant");
   invalidate_.Option("MODEL,--model", model_, "As kvtier status names it", Command::kRequired);
   prune_.Option("--idle-seconds", idle_seconds_, 0, UINT32_MAX,
                 "Remove what has not been used for this long");
@@ -58,7 +64,7 @@ UpkeepCommands::UpkeepCommands(Command& program)
   for (Command* command : {&pin_, &unpin_})
     command->Option("--key", key_, "The prefix that ends with this key, in hexadecimal");
   limits_.Option("--ssd", ssd_, "The new budget");
-  limits_.Option("--min-free", min_free_, "The new reserve");
+  limits_.Option("--min-free", min_free_, "The new space to leave free on the disk");
   for (Command* command : commands())
     command->Flag("-y,--yes", yes_, "Do not ask before removing anything");
 }
@@ -70,21 +76,33 @@ absl::Status UpkeepCommands::CheckFlags() {
   for (const Command* command : {&prune_, &clear_, &invalidate_, &pin_, &unpin_}) {
     if (command->given("--model") && model_.empty()) return Invalid("--model is empty");
   }
-  if (pin_.chosen() && model_.empty() && key_.empty()) return Invalid("pin needs --model or --key");
+  if (pin_.chosen() && model_.empty() && key_.empty() && !NamedTenant())
+    return Invalid("pin needs --model, --key or --tenant");
+  if (NamedTenant() && (limits_.given("--ssd") || limits_.given("--min-free")))
+    return Invalid("--ssd and --min-free are for the whole daemon; for a tenant, use --ssd-limit");
   if ((pin_.given("--key") || unpin_.given("--key")) &&
       (key_.empty() || key_.size() % 2 != 0 || !std::ranges::all_of(key_, absl::ascii_isxdigit)))
     return Invalid("--key {} is not pairs of hexadecimal digits", Quoted(key_));
-  return absl::OkStatus();
+  return tenant_limits_.Parse(NamedTenant());
 }
 
-std::string UpkeepCommands::Danger(const v1::StatusReply& status) const {
-  const std::string whose = model_.empty() ? "every model" : Quoted(model_);
+std::optional<std::string> UpkeepCommands::NamedTenant() const {
+  for (const Command* command : {&prune_, &clear_, &pin_, &unpin_, &limits_}) {
+    if (command->given("--tenant")) return tenant_;
+  }
+  return std::nullopt;
+}
+
+std::string UpkeepCommands::Danger(const v1::StatusReply& status, const v1::ListReply& list) const {
+  const std::string of_tenant = NamedTenant() ? " of " + TenantPhrase(tenant_) : "";
+  const std::string whose = (model_.empty() ? "every model" : Quoted(model_)) + of_tenant;
   if (clear_.chosen()) return "removes all that is stored of " + whose;
   if (invalidate_.chosen())
     return "removes all that is stored of " + whose + ", and refuses its running workers";
-  if (prune_.given("--to")) return "evicts all but " + FormatSize(to_);
+  if (prune_.given("--to")) return "evicts all but " + FormatSize(to_) + of_tenant;
   if (prune_.chosen())
     return fmt::format("removes what has been idle for {} s, of {}", idle_seconds_, whose);
+  if (limits_.given("--tenant")) return tenant_limits_.Danger(list);
   if (limits_.given("--ssd") && ssd_ < Bytes(status.ssd().budget_bytes()))
     return fmt::format("shrinks the SSD tier, which holds {}, to {}",
                        Size(TierIn(status, Tier::kSsd).used_bytes()), FormatSize(ssd_));
@@ -98,11 +116,16 @@ int UpkeepCommands::Run(const Admin& admin, bool json) {
   if (!model_.empty() && std::ranges::count(status->models(), model_) == 0)
     fmt::print(stderr, "kvtier: nothing of {} is stored or open; kvtier status lists the models\n",
                Quoted(model_));
-  if (const std::string danger = Danger(*status); !danger.empty() && !yes_) {
+  // This call also stops at an older daemon, which would apply the command to every tenant.
+  const absl::StatusOr<v1::ListReply> list = NamedTenant() ? admin.List() : v1::ListReply();
+  if (!list.ok()) return prune_.Finish(list.status());
+  WarnOfUnknownNames(*list, {.tenant = NamedTenant()});
+  if (const std::string danger = Danger(*status, *list); !danger.empty() && !yes_) {
     if (isatty(STDIN_FILENO) == 0)
       return prune_.UsageError(Invalid("this {}; add --yes to go on", danger));
     if (!IsConfirmed(danger)) return prune_.Finish(absl::CancelledError("nothing was changed"));
   }
+  if (limits_.given("--tenant")) return prune_.Finish(tenant_limits_.Apply(admin, json));
   if (limits_.chosen()) return prune_.Finish(SetLimits(admin, json));
   return prune_.Finish(pin_.chosen() || unpin_.chosen() ? Pin(admin, json) : Remove(admin, json));
 }
@@ -110,10 +133,12 @@ int UpkeepCommands::Run(const Admin& admin, bool json) {
 absl::Status UpkeepCommands::Remove(const Admin& admin, bool json) const {
   v1::PruneRequest prune;
   prune.set_model(model_);
+  if (NamedTenant()) prune.set_tenant(tenant_);
   prune_.given("--to") ? prune.set_to_bytes(to_.count()) : prune.set_idle_seconds(idle_seconds_);
-  KVTIER_ASSIGN_OR_RETURN(const v1::Removal removal, prune_.chosen()   ? admin.Prune(prune)
-                                                     : clear_.chosen() ? admin.Clear(model_)
-                                                                       : admin.Invalidate(model_));
+  KVTIER_ASSIGN_OR_RETURN(const v1::Removal removal, prune_.chosen() ? admin.Prune(prune)
+                                                     : clear_.chosen()
+                                                         ? admin.Clear(model_, NamedTenant())
+                                                         : admin.Invalidate(model_));
   fmt::print("{}", json ? ToJson(removal) + "\n" : RemovalText(removal));
   return absl::OkStatus();
 }
@@ -121,6 +146,7 @@ absl::Status UpkeepCommands::Remove(const Admin& admin, bool json) const {
 absl::Status UpkeepCommands::Pin(const Admin& admin, bool json) const {
   v1::PinRequest request;
   request.set_model(model_);
+  if (NamedTenant()) request.set_tenant(tenant_);
   request.set_key(absl::HexStringToBytes(key_));
   request.set_unpin(unpin_.chosen());
   KVTIER_ASSIGN_OR_RETURN(const v1::PinReply reply, admin.Pin(request));

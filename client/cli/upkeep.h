@@ -1,10 +1,12 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "base/command_line.h"
 #include "client/admin.h"
+#include "client/cli/tenant_limits.h"
 
 namespace kvtier {
 
@@ -21,8 +23,9 @@ class UpkeepCommands {
 
  private:
   absl::Status CheckFlags();
+  std::optional<std::string> NamedTenant() const;
   // What the command would destroy; empty if nothing.
-  std::string Danger(const v1::StatusReply& status) const;
+  std::string Danger(const v1::StatusReply& status, const v1::ListReply& list) const;
   absl::Status Remove(const Admin& admin, bool json) const;
   absl::Status Pin(const Admin& admin, bool json) const;
   absl::Status SetLimits(const Admin& admin, bool json) const;
@@ -33,7 +36,9 @@ class UpkeepCommands {
   Command pin_;
   Command unpin_;
   Command limits_;
+  TenantLimitFlags tenant_limits_{limits_};
   std::string model_;
+  std::string tenant_;
   std::string key_;
   uint64_t idle_seconds_ = 86400;
   Bytes to_;

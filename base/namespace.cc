@@ -2,9 +2,11 @@
 
 #include <utility>
 
+#include "base/binary.h"
 #include "base/enum_array.h"
 #include "base/errors.h"
 #include "base/limits.h"
+#include "base/namespace_fields.h"
 #include "base/sha256.h"
 
 namespace kvtier {
@@ -35,6 +37,19 @@ absl::Status Validate(const Group& group) {
                    group.window_segments);
   }
   return absl::OkStatus();
+}
+
+constexpr char kSummaryVersion = 1;
+constexpr size_t kFieldDigestBytes = 4;
+
+std::map<std::string, std::string_view> FieldsIn(std::string_view summary) {
+  std::map<std::string, std::string_view> fields;
+  summary.remove_prefix(1);
+  for (uint8_t length = 0;
+       ConsumeBinary(summary, length) && summary.size() >= length + kFieldDigestBytes;
+       summary.remove_prefix(length + kFieldDigestBytes))
+    fields.emplace(summary.substr(0, length), summary.substr(length, kFieldDigestBytes));
+  return fields;
 }
 
 }  // namespace
@@ -89,6 +104,54 @@ Digest DigestOf(const NamespaceSpec& spec) {
   for (const auto& [name, value] : spec.extras)
     hasher.Add("extra_name", name).Add("extra_value", value);
   return hasher.Finish();
+}
+
+std::string SummarizeFields(const NamespaceSpec& spec) {
+  constexpr size_t kMostNamedExtras = 32;
+  constexpr size_t kLongestExtraName = 64;
+  std::string summary(1, kSummaryVersion);
+  const auto add = [&](std::string_view name, std::string_view value) {
+    AppendBinary(summary, static_cast<uint8_t>(name.size()));
+    summary.append(name).append(AsText(Sha256(value)).substr(0, kFieldDigestBytes));
+  };
+  for (const auto& [name, value] : TextFields(spec)) {
+    if (!value.empty() && name != "model" && name != "tenant") add(name, value);
+  }
+  if (spec.first_layer != 0) add("first_layer", std::to_string(spec.first_layer));
+  if (spec.layer_count != 0) add("layer_count", std::to_string(spec.layer_count));
+  size_t named = 0;
+  FieldHasher others;
+  for (const auto& [name, value] : spec.extras) {
+    if (named < kMostNamedExtras && name.size() <= kLongestExtraName) {
+      ++named;
+      add("extras." + name, value);
+    } else {
+      others.Add("extra_name", name).Add("extra_value", value);
+    }
+  }
+  if (named < spec.extras.size()) add("extras", AsText(others.Finish()));
+  return summary;
+}
+
+std::vector<std::string> DifferingFields(std::string_view one, std::string_view other) {
+  std::vector<std::string> names;
+  if (one.empty() || other.empty()) return names;
+  auto of_one = FieldsIn(one);
+  auto of_other = FieldsIn(other);
+  for (const auto& [name, digest] : of_other) of_one.try_emplace(name);
+  for (const auto& [name, digest] : of_one) {
+    if (of_other[name] != digest) names.push_back(name);
+  }
+  return names;
+}
+
+std::vector<std::string> DifferingFields(const Shape& one, const Shape& other) {
+  std::vector<std::string> names;
+  if (one.tokens_per_segment != other.tokens_per_segment) names.emplace_back("tokens_per_segment");
+  if (one.groups != other.groups) names.emplace_back("groups");
+  if (one.tensor_parallel != other.tensor_parallel) names.emplace_back("tensor_parallel");
+  if (one.pipeline_parallel != other.pipeline_parallel) names.emplace_back("pipeline_parallel");
+  return names;
 }
 
 }  // namespace kvtier

@@ -5,7 +5,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <span>
 #include <utility>
 
 #include "base/enum_array.h"
@@ -43,10 +42,10 @@ void ThreadPool::Join() {
   changed_.NotifyAll();
 }
 
-void ThreadPool::Post(Task task, Priority priority) {
+void ThreadPool::Post(Task task, Priority priority, Charge charge) {
   const Lock lock(mutex_);
-  queues_[Index(priority)].push_back(std::move(task));
-  ++queued_;
+  priority == Priority::kBackground ? background_.Push(std::move(task), charge)
+                                    : foreground_.Push(std::move(task), charge, Index(priority));
   if (Runnable() > idle_ && threads_.size() < max_threads_ && !stopping_) {
     threads_.emplace_back([this, creator_is_confined = is_confined] {
       SetAffinity(cpus_, creator_is_confined);
@@ -57,8 +56,7 @@ void ThreadPool::Post(Task task, Priority priority) {
 }
 
 size_t ThreadPool::Runnable() const {
-  const size_t background = queues_[Index(Priority::kBackground)].size();
-  return queued_ - background + std::min(background, (max_threads_ + 1) / 2 - in_background_);
+  return foreground_.size() + std::min(background_.size(), (max_threads_ + 1) / 2 - in_background_);
 }
 
 void ThreadPool::Work() {
@@ -75,17 +73,21 @@ ThreadPool::Task ThreadPool::Next(bool& in_background) {
   while (Runnable() == 0 && !stopping_) changed_.Wait(mutex_);
   --idle_;
   if (Runnable() == 0) return nullptr;
-  in_background = queued_ == queues_[Index(Priority::kBackground)].size();
+  in_background = foreground_.empty();
   in_background_ += in_background ? 1 : 0;
-  Task task = TakeBefore(queues_.size());
+  Task task = in_background ? background_.Pop() : TakeForeground();
   if (Runnable() > 0 && idle_ > 0) changed_.NotifyOne();  // It may have left its background place.
   return task;
 }
 
-Duration ThreadPool::GiveWay(Priority priority) {
+Duration ThreadPool::GiveWay(Priority priority, Flow flow) {
   const auto more_urgent = [&] {
     const Lock lock(mutex_);
-    return Runnable() > idle_ ? TakeBefore(Index(priority)) : nullptr;
+    const bool waits =
+        Runnable() > idle_ && !foreground_.empty() &&
+        (priority == Priority::kBackground ||
+         (foreground_.front_rank() < Index(priority) && foreground_.FrontGoesBefore(flow)));
+    return waits ? TakeForeground() : nullptr;
   };
   Duration away{};
   while (Task task = more_urgent()) {
@@ -103,24 +105,11 @@ Duration ThreadPool::GiveWay(Priority priority) {
   return away;
 }
 
-ThreadPool::Task ThreadPool::TakeBefore(size_t priority) {
-  for (std::deque<Task>& queue : std::span(queues_).first(priority)) {
-    if (queue.empty()) continue;
-    if (&queue == &queues_[Index(Priority::kRestore)]) last_restore_ = Clock::now();
-    Task task = std::move(queue.front());
-    queue.pop_front();
-    --queued_;
-    return task;
-  }
-  return nullptr;
+ThreadPool::Task ThreadPool::TakeForeground() {
+  if (foreground_.front_rank() == Index(Priority::kRestore)) last_restore_ = Clock::now();
+  return foreground_.Pop();
 }
 
 void NameThisThread(const char* name) { pthread_setname_np(pthread_self(), name); }
-
-size_t UsableCpus() {
-  cpu_set_t cpus;
-  return sched_getaffinity(0, sizeof cpus, &cpus) == 0 ? CPU_COUNT(&cpus)
-                                                       : std::thread::hardware_concurrency();
-}
 
 }  // namespace kvtier

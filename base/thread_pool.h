@@ -1,19 +1,19 @@
 #pragma once
 
-#include <array>
 #include <atomic>
-#include <deque>
 #include <string>
 #include <thread>
 #include <vector>
 
 #include "absl/functional/any_invocable.h"
+#include "base/fair_queue.h"
 #include "base/mutex.h"
 
 namespace kvtier {
 
-// Runs tasks in order of priority, then of arrival. A thread starts when a task finds no idle one,
-// up to a limit. Background tasks get at most half of that limit, to leave cores for other work.
+// Shares threads between flows (see FairQueue), and runs a flow's tasks in order of priority, then
+// of arrival. A thread starts when a task finds no idle one, up to a limit. Background tasks wait
+// for every flow's others, and get at most half of that limit, to leave cores for other work.
 class ThreadPool {
  public:
   using Task = absl::AnyInvocable<void()>;
@@ -24,10 +24,10 @@ class ThreadPool {
   ThreadPool(std::string name, size_t max_threads, std::vector<int> cpus = {});
   ~ThreadPool() { Join(); }
 
-  void Post(Task task, Priority priority = Priority::kRestore);
+  void Post(Task task, Priority priority = Priority::kRestore, Charge charge = {});
   // A long task calls this between its steps, with its own priority and no lock held. It runs the
   // more urgent tasks that no idle thread can take, and returns the time that they took.
-  Duration GiveWay(Priority priority);
+  Duration GiveWay(Priority priority, Flow flow = {});
   // Runs the queued tasks and ends the threads. Only the pool's own tasks may post meanwhile.
   void Join();
 
@@ -35,7 +35,7 @@ class ThreadPool {
   void Work();
   Task Next(bool& in_background);
   size_t Runnable() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  Task TakeBefore(size_t priority) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  Task TakeForeground() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const std::string name_;
   const size_t max_threads_;
@@ -43,8 +43,8 @@ class ThreadPool {
   std::atomic<Time> last_restore_{};
   Mutex mutex_;
   Condition changed_;
-  std::array<std::deque<Task>, 4> queues_ ABSL_GUARDED_BY(mutex_);
-  size_t queued_ ABSL_GUARDED_BY(mutex_) = 0;
+  FairQueue<Task, static_cast<size_t>(Priority::kBackground)> foreground_ ABSL_GUARDED_BY(mutex_);
+  FairQueue<Task> background_ ABSL_GUARDED_BY(mutex_);
   size_t in_background_ ABSL_GUARDED_BY(mutex_) = 0;
   size_t idle_ ABSL_GUARDED_BY(mutex_) = 0;
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
@@ -52,8 +52,5 @@ class ThreadPool {
 };
 
 void NameThisThread(const char* name);
-
-// The CPUs that this process may run on.
-size_t UsableCpus();
 
 }  // namespace kvtier

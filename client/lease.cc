@@ -112,6 +112,7 @@ Lease Client::Acquire(const Namespace& space, KeySpan keys, const LookupOptions&
   const auto milliseconds =
       std::chrono::ceil<std::chrono::milliseconds>(options.lease_time).count();
   request.set_lease_milliseconds(std::clamp<int64_t>(milliseconds, 0, UINT32_MAX));
+  request.set_tail_tokens(std::min<uint64_t>(options.tail.count(), UINT32_MAX));
   v1::AcquireReply reply;
   absl::Status status = client::LookUp(*connection_, "/kvtier.v1.Cache/Acquire", space, keys,
                                        options, request, reply);
@@ -124,6 +125,7 @@ Lease Client::Acquire(const Namespace& space, KeySpan keys, const LookupOptions&
   if (reply.lease() != 0) lease.state_ = connection_->ShareLease(reply.lease());
   lease.hit_ = FromProto(reply.hit());
   lease.declined_ = static_cast<Decline>(reply.declined());
+  lease.miss_ = FromProto(reply.miss());
   lease.timings_ = FromProto(reply.timings());
   return lease;
 }

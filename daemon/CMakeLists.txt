@@ -1,25 +1,28 @@
 kvtier_library(kvtier_cache
   SOURCES cache/cache.cc cache/chains.cc cache/gpu_space.cc cache/hit_rules.cc cache/holds.cc
-          cache/inventory.cc cache/leases.cc cache/loads.cc cache/namespaces.cc cache/promotions.cc
+          cache/inventory.cc cache/leases.cc cache/loads.cc cache/misses.cc cache/namespaces.cc
+          cache/promotions.cc cache/quota.cc cache/tenants.cc cache/victims.cc cache/watches.cc
           cache/ram_space.cc cache/reads.cc cache/segment_refs.cc cache/sweeper.cc cache/tree.cc
           cache/ssd/attachment.cc cache/ssd/flushes.cc cache/ssd/health.cc cache/ssd/placement.cc
           cache/ssd/sizer.cc cache/ssd/space.cc cache/ssd/tier.cc cache/ssd/usage_saver.cc
           cache/ssd/write_queue.cc
-  PUBLIC kvtier_extents kvtier_policy)
+  PUBLIC kvtier_extents kvtier_policy absl::node_hash_set)
 
 kvtier_library(kvtier_meter
   SOURCES telemetry/check.cc telemetry/meter.cc telemetry/recent.cc
   PUBLIC kvtier_cache)
 
 kvtier_library(kvtier_daemon
-  SOURCES config.cc config_sources.cc daemon.cc ledger.cc log.cc machine.cc path_spelling.cc
+  SOURCES bindings.cc config.cc config_sources.cc config_tenants.cc
+          daemon.cc ledger.cc log.cc machine.cc path_spelling.cc
           preflight.cc reload.cc runtime_home.cc settings.cc supervisor.cc
           rpc/admin_calls.cc rpc/calls.cc rpc/grpc_servers.cc rpc/listener.cc rpc/memory_server.cc
           rpc/publish_calls.cc rpc/region_calls.cc rpc/restore_calls.cc rpc/worker_calls.cc
-          rpc/policy_calls.cc rpc/report_call.cc rpc/upkeep_calls.cc
+          rpc/list_call.cc rpc/policy_calls.cc rpc/report_call.cc rpc/upkeep_calls.cc rpc/watch_call.cc
           telemetry/metric_list.cc telemetry/metrics.cc
           telemetry/metrics_server.cc telemetry/recorder.cc
-          transfer/driver.cc transfer/driver_orders.cc transfer/host_copies.cc transfer/regions.cc
+          transfer/driver.cc transfer/driver_access.cc
+          transfer/driver_orders.cc transfer/host_copies.cc transfer/regions.cc
           transfer/gpus.cc transfer/region_mapper.cc transfer/transfer.cc transfer/upkeep.cc
           transfer/ssd_shares.cc transfer/store_keeper.cc transfer/store_runner.cc transfer/worker.cc
   PUBLIC kvtier_meter kvtier_gpu kvtier_host_copy kvtier_storage

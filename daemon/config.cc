@@ -7,6 +7,8 @@
 #include "base/descriptor_socket.h"
 #include "base/errors.h"
 #include "base/runtime_dir.h"
+#include "base/size_text.h"
+#include "base/text.h"
 #include "daemon/config_sources.h"
 #include "daemon/ledger.h"
 #include "daemon/machine.h"
@@ -130,7 +132,7 @@ absl::Status Combined(const Problems& problems) {
 Config ReadConfig(const std::vector<std::vector<std::string>>& flags, const std::string& file,
                   Problems& problems) {
   const GivenByName defaults = Defaults();
-  Config config{.given = defaults};
+  Config config{.flags = flags, .file = file, .given = defaults};
   if (!file.empty()) ReadFile(file, config, problems);
   ReadEnvironment(config, problems);
   for (size_t i = 0; i < flags.size(); ++i) {
@@ -151,6 +153,11 @@ Config ReadConfig(const std::vector<std::vector<std::string>>& flags, const std:
   problems.push_back(FitSsd(config));
   if (!AnyRefused(config, {"ram"}))
     problems.push_back(FitRam(CgroupMemoryLimit(), VisibleGpus(), config));
+  if (!AnyRefused(config, {"ram", "ssd", "ssd-dir"}))
+    problems.push_back(
+        Within(file, CheckQuotas(config.quotas, config.ram,
+                                 config.ssd.directories.empty() ? Bytes(0) : config.ssd.budget)));
+  problems.push_back(CheckIsolation(config.bindings, config));
   std::erase(problems, absl::OkStatus());
   return config;
 }
@@ -164,9 +171,16 @@ absl::StatusOr<Config> LoadConfig(const std::vector<std::vector<std::string>>& f
   Problems problems;
   Config config = ReadConfig(flags, file, problems);
   KVTIER_RETURN_IF_ERROR(Combined(problems));
-  config.flags = flags;
-  config.file = file;
   return config;
+}
+
+absl::Status CheckIsolation(const Bindings& bindings, const Config& sharing) {
+  if (bindings.empty() || !(sharing.arena_view || sharing.gpu.share_pool)) return absl::OkStatus();
+  return Invalid(
+      "{}: it shows every tenant's bytes to every worker, so no tenant can be bound to users or "
+      "groups; "
+      "start the daemon without it",
+      sharing.given.at(sharing.arena_view ? "arena-view" : "share-gpu-pool").source);
 }
 
 std::string DescribeConfig(const Config& config) {
@@ -175,6 +189,15 @@ std::string DescribeConfig(const Config& config) {
     const Given& given = config.given.at(setting.name);
     const std::string line = fmt::format("{} = {}", setting.key(), setting.Spell(given.values));
     text += fmt::format("{:<39} # {}\n", line, given.origin);
+  }
+  const auto of_tier = [](const TierQuota& tier) {
+    return fmt::format("reserve {}, limit {}", FormatSize(tier.reserve),
+                       tier.limit ? FormatSize(*tier.limit) : "none");
+  };
+  for (const auto& [name, quota] : config.quotas) {
+    text += fmt::format("# tenant {}: weight {}; RAM {}; SSD {}; {}\n", Quoted(name), quota.weight,
+                        of_tier(quota.ram), of_tier(quota.ssd),
+                        config.bindings.IsBound(name) ? "bound" : "not bound");
   }
   return text;
 }

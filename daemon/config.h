@@ -9,6 +9,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "daemon/bindings.h"
+#include "daemon/cache/quota.h"
 #include "daemon/log.h"
 #include "daemon/telemetry/criteria.h"
 #include "policy/types.h"
@@ -54,6 +56,10 @@ struct Config {
   // Whether a taken metrics port stops the start. It does only if the operator chose the address.
   bool metrics_required = false;
   bool arena_view = false;
+  bool keep_notes = false;
+  Quotas quotas;  // Has every tenant of the file.
+  Bindings bindings;
+  Duration tenant_idle_time{};
   size_t max_segments = 0;
   Duration drain_time{};
   Duration ssd_timeout{};
@@ -104,7 +110,10 @@ Config ReadConfig(const std::vector<std::vector<std::string>>& flags, const std:
 absl::StatusOr<Config> LoadConfig(const std::vector<std::vector<std::string>>& flags,
                                   const std::string& file);
 
-// A line for each setting, with its value and where that came from.
+// Fails if tenants are bound while `sharing` lets workers map a whole tier.
+absl::Status CheckIsolation(const Bindings& bindings, const Config& sharing);
+
+// A line for each setting, with its value and where that came from, and one for each tenant.
 std::string DescribeConfig(const Config& config);
 
 }  // namespace kvtier::daemon

@@ -13,6 +13,7 @@
 #include "absl/strings/str_split.h"
 #include "base/errors.h"
 #include "base/text.h"
+#include "daemon/config_tenants.h"
 #include "storage/small_file.h"
 
 namespace kvtier::daemon {
@@ -157,13 +158,18 @@ void ReadFile(const std::string& path, Config& config, Problems& problems) {
   for (const auto& [key, node] : table) keys_by_line.emplace(key.source().begin.line, key.str());
   for (const auto& [line, key] : keys_by_line) {
     const toml::node& node = *table.get(key);
+    if (key == "tenants") {
+      ReadTenants(node, path, config, problems);
+      continue;
+    }
     const std::string name = KeyFor(key);
     const std::string place = fmt::format("{}:{}", path, line);
     const auto setting = std::ranges::find(Settings(), name, &Setting::key);
     if (setting == Settings().end()) {
-      problems.push_back(Invalid("{}: {} is not a setting; {}", place, Quoted(key),
-                                 node.is_table() ? "the file has no [sections] and no dotted keys"
-                                                 : Suggest(KeysLike(name))));
+      problems.push_back(Invalid(
+          "{}: {} is not a setting; {}", place, Quoted(key),
+          node.is_table() ? "the file has no [sections] and no dotted keys, except [tenants.NAME]"
+                          : Suggest(KeysLike(name))));
       continue;
     }
     Given& given = config.given[setting->name];

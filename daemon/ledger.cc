@@ -15,7 +15,6 @@
 #include "daemon/waiting.h"
 #include "storage/small_file.h"
 #include "storage/ssd/checksum.h"
-#include "storage/ssd/index_records.h"
 
 namespace kvtier::daemon {
 namespace {
@@ -189,9 +188,14 @@ absl::Status Ledger::NameIn(const std::string& directory) const {
   return ReplaceSmallFile(note, home_.string());
 }
 
-uint64_t Ledger::GenerationOf(std::string_view model) const {
+uint64_t Ledger::GenerationOf(const NamespaceRecord& space) const {
   const Lock lock(mutex_);
-  return generations_.Of(model);
+  return generations_.Of(space.model, space.tenant);
+}
+
+uint64_t Ledger::TenantClears() const {
+  const Lock lock(mutex_);
+  return generations_.TenantClears();
 }
 
 Generations Ledger::Copy() const {
@@ -202,6 +206,13 @@ Generations Ledger::Copy() const {
 void Ledger::Raise(std::string_view model, uint64_t step) {
   const Lock lock(mutex_);
   generations_.Raise(model, step, std::chrono::system_clock::now());
+  ++version_;
+  changed_.NotifyAll();
+}
+
+void Ledger::ClearTenant(std::string_view tenant, std::string_view model) {
+  const Lock lock(mutex_);
+  generations_.ClearTenant(tenant, model, std::chrono::system_clock::now());
   ++version_;
   changed_.NotifyAll();
 }

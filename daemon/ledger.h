@@ -8,6 +8,7 @@
 #include "absl/status/status.h"
 #include "base/mutex.h"
 #include "storage/generations.h"
+#include "storage/ssd/index_records.h"
 
 namespace kvtier::daemon {
 
@@ -29,10 +30,12 @@ class Ledger {
   Ledger(const std::string& state_dir, const std::string& runtime_dir);
   ~Ledger();
 
-  uint64_t GenerationOf(std::string_view model) const;
+  uint64_t GenerationOf(const NamespaceRecord& space) const;
+  uint64_t TenantClears() const;
   Generations Copy() const;
-  // Raise and Merge take effect at once, and are saved in the background.
+  // These take effect at once, and are saved in the background.
   void Raise(std::string_view model, uint64_t step);
+  void ClearTenant(std::string_view tenant, std::string_view model);
   void Merge(const Generations& other);
 
   // Fails while the generations may be too low, because the file has not been read yet.

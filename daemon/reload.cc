@@ -42,6 +42,17 @@ bool Reloader::Differs(const Setting& setting, const Config& next) const {
          setting.Spell(before.values) != setting.Spell(after.values);
 }
 
+QuotaChanges Reloader::ChangedQuotas(const Config& next) const {
+  QuotaChanges changes;
+  for (const auto& [name, quota] : quotas_) {
+    if (!next.quotas.contains(name)) changes[name] = std::nullopt;
+  }
+  for (const auto& [name, quota] : next.quotas) {
+    if (!quotas_.contains(name) || quotas_.at(name) != quota) changes[name] = quota;
+  }
+  return changes;
+}
+
 absl::StatusOr<Reloaded> Reloader::Apply(const Config& next) {
   // The SSD's limits are live only for the tier that is running.
   const bool same_ssd = driver_.shares() != nullptr && !next.ssd.directories.empty() &&
@@ -59,7 +70,12 @@ absl::StatusOr<Reloaded> Reloader::Apply(const Config& next) {
     }
   }
 
-  // This alone can be refused, so it comes first.
+  // Whatever can be refused comes first.
+  const QuotaChanges quotas = ChangedQuotas(next);
+  KVTIER_RETURN_IF_ERROR(CheckIsolation(next.bindings, first_));
+  if (!quotas.empty())
+    KVTIER_RETURN_IF_ERROR(upkeep_.CheckQuotas(
+        quotas, live.contains("ssd") ? std::optional(next.ssd.budget) : std::nullopt));
   if (live.contains("ssd") || live.contains("min-free")) {
     const auto if_changed = [&](std::string_view name, Bytes size) {
       return live.contains(name) ? std::optional(size) : std::nullopt;
@@ -68,6 +84,13 @@ absl::StatusOr<Reloaded> Reloader::Apply(const Config& next) {
                                   upkeep_.BeginLimits(if_changed("ssd", next.ssd.budget),
                                                       if_changed("min-free", next.ssd.min_free))));
   }
+  if (!quotas.empty() || next.bindings != bindings_) result.applied.emplace_back("tenants");
+  quotas_ = next.quotas;
+  driver_.SetBindings(bindings_ = next.bindings);
+  driver_.Run([&](Cache& cache) {
+    for (const auto& [name, quota] : quotas) cache.SetQuota(name, quota);
+    cache.SetTenantIdleTime(next.tenant_idle_time);
+  });
   SetLogLevel(next.log_level);
   driver_.meter().SetLimits(next.criteria);
   drain_time_ = next.drain_time;

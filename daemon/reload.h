@@ -24,6 +24,8 @@ class Reloader {
         driver_(driver),
         upkeep_(upkeep),
         in_force_(config.given),
+        quotas_(config.quotas),
+        bindings_(config.bindings),
         drain_time_(config.drain_time) {}
 
   // Reads the configuration again, applies every changed Setting::kLive setting, or none on an
@@ -37,6 +39,7 @@ class Reloader {
 
  private:
   absl::StatusOr<Reloaded> Apply(const Config& next) ABSL_EXCLUSIVE_LOCKS_REQUIRED(reloading_);
+  QuotaChanges ChangedQuotas(const Config& next) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(reloading_);
   bool Differs(const Setting& setting, const Config& next) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(reloading_);
 
@@ -45,6 +48,8 @@ class Reloader {
   Upkeep& upkeep_;
   Mutex reloading_;
   GivenByName in_force_ ABSL_GUARDED_BY(reloading_);
+  Quotas quotas_ ABSL_GUARDED_BY(reloading_);  // As the file last gave them.
+  Bindings bindings_ ABSL_GUARDED_BY(reloading_);
   mutable Mutex mutex_;
   Reloaded latest_ ABSL_GUARDED_BY(mutex_);
   std::atomic<Duration> drain_time_;

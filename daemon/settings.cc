@@ -149,6 +149,16 @@ constexpr std::array kSettings = {
             [](Text text, Config& config) {
               return Store(config.policy.writes_per_day, ParseSize(text));
             }},
+    Setting{"tenant-idle-seconds", "N", "3600",
+            "How long a tenant may make no request before it loses its fair share",
+            [](Text text, Config& config) {
+              return Store(config.tenant_idle_time,
+                           ParseTime<std::chrono::seconds>(text, 365 * kDay));
+            },
+            Setting::kLive},
+    Setting{"keep-notes", "on|off", "off",
+            "Keep the token ids that workers attach for routers, which reveals the prompts",
+            [](Text text, Config& config) { return Store(config.keep_notes, ParseSwitch(text)); }},
     Setting{"reproducible", "on|off", "off",
             "For experiments: keep the default costs, and take the policy's clock from "
             "kvtier-bench replay",

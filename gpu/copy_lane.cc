@@ -24,8 +24,9 @@ void CopyList::AddWithArena(Address on_device, Bytes offset, Bytes size, bool to
 }
 
 void CopyLane::Submit(CopyJob job) {
-  submitter_.Post(
-      [this, running = std::make_shared<Running>(Running{std::move(job)})] { Run(running); });
+  const auto running = std::make_shared<Running>(Running{std::move(job)});
+  submitter_.Post([this, running] { Run(running); }, ThreadPool::Priority::kRestore,
+                  running->job.charge);
 }
 
 void CopyLane::Run(const std::shared_ptr<Running>& running) {

@@ -46,10 +46,12 @@ struct CopyJob {
   // Once this is set, the stages that are not on the stream yet are skipped, and the job ends as
   // cancelled.
   const std::atomic<bool>* abandoned = nullptr;
+  Charge charge;
 };
 
-// Runs copy jobs in order on one CUDA stream. One thread plans and submits jobs while another waits
-// for them to complete, so the stream has its next job before the current one ends.
+// Runs copy jobs on one CUDA stream: each tenant's in order, and the tenants' in turns. One thread
+// plans and submits jobs while another waits for them to complete, so the stream has its next job
+// before the current one ends.
 //
 // Thread-safe. The destructor waits for the submitted jobs.
 class CopyLane {

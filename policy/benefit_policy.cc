@@ -24,7 +24,9 @@ constexpr double kRentSmoothing = 0.02;
 constexpr std::chrono::seconds kScoreLifetime{1};
 
 constexpr size_t kFirstStore = kPoolCount + 1;  // Among the rankings.
-constexpr unsigned kQueueBits = 16;             // After the cohort, in a queue's id.
+// A queue's id is its cohort, then 9 bits for the kind of segment, then its tenant.
+constexpr unsigned kTenantBits = 8 * sizeof(TenantId);
+constexpr unsigned kQueueBits = 9 + kTenantBits;
 constexpr double kPerGiB = 1 << 30;
 constexpr double kPerGiBThousand = kPerGiB * 1000;  // For each GiB that is kept for 1,000 requests.
 
@@ -144,10 +146,11 @@ Ranking& BenefitPolicy::RankingOf(const Entry& entry, Pool pool) {
   return pools_[kFirstStore + entry.store];
 }
 
-std::optional<Ranking::Scored> BenefitPolicy::Lowest(Pool pool, std::optional<StoreId> store) {
+std::optional<Ranking::Scored> BenefitPolicy::Lowest(Pool pool, TenantId tenant,
+                                                     std::optional<StoreId> store) {
   std::optional<Ranking::Scored> lowest;
   const auto consider = [&](Ranking& ranking) {
-    const std::optional<Ranking::Scored> own = ranking.Lowest();
+    const std::optional<Ranking::Scored> own = ranking.Lowest(tenant);
     if (own &&
         (!lowest || std::pair(own->score, CohortId{entries_[Index(own->id)].cohort}) <
                         std::pair(lowest->score, CohortId{entries_[Index(lowest->id)].cohort})))
@@ -161,25 +164,34 @@ std::optional<Ranking::Scored> BenefitPolicy::Lowest(Pool pool, std::optional<St
   return lowest;
 }
 
-std::optional<SegmentId> BenefitPolicy::Victim(Pool pool, std::optional<StoreId> store) {
-  const std::optional<Ranking::Scored> lowest = Lowest(pool, store);
+std::optional<SegmentId> BenefitPolicy::Victim(Pool pool, TenantId tenant,
+                                               std::optional<StoreId> store) {
+  const std::optional<Ranking::Scored> lowest = Lowest(pool, tenant, store);
   return lowest ? std::optional(lowest->id) : std::nullopt;
+}
+
+bool BenefitPolicy::GoesBefore(Pool pool, SegmentId one, SegmentId other) const {
+  const auto rank = [&](const Entry& entry) {
+    return std::pair(Score(entry, pool), CohortId{entry.cohort});
+  };
+  return rank(entries_[Index(one)]) < rank(entries_[Index(other)]);
 }
 
 // A spare that is worth far more than the victim stays. Reading it again would keep the SSD from
 // writing the victim, and the next spare would have to go too.
-std::optional<SegmentId> BenefitPolicy::SpareVictim() {
+std::optional<SegmentId> BenefitPolicy::SpareVictim(TenantId tenant) {
   constexpr float kMostForSpare = 3;
-  const std::optional<Ranking::Scored> spare = pools_[kPoolCount].Lowest();
-  if (!spare || spare->score > kMostForSpare * Lowest(Pool::kRam, std::nullopt)->score)
+  const std::optional<Ranking::Scored> spare = pools_[kPoolCount].Lowest(tenant);
+  if (!spare || spare->score > kMostForSpare * Lowest(Pool::kRam, tenant, std::nullopt)->score)
     return std::nullopt;
   return spare->id;
 }
 
 // Within a cohort the deepest goes first, so every tier keeps a chain's head longest.
-Ranking::Member BenefitPolicy::MemberOf(const Entry& entry, SegmentId segment) {
-  return {uint64_t{entry.cohort} << kQueueBits | SizeBand(entry.size().count()) << 2 |
-              (entry.stands_for_prefix ? 1 + Index(entry.place) : 0),
+Ranking::Member BenefitPolicy::MemberOf(const Entry& entry, SegmentId segment) const {
+  const uint64_t kind =
+      SizeBand(entry.size().count()) << 2 | (entry.stands_for_prefix ? 1 + Index(entry.place) : 0);
+  return {uint64_t{entry.cohort} << kQueueBits | kind << kTenantBits | Index(TenantOf(entry)),
           ~static_cast<uint32_t>(entry.depth), segment};
 }
 
@@ -188,7 +200,7 @@ void BenefitPolicy::Enter(Pool pool, SegmentId segment, std::optional<StoreId> c
   entry.pools |= 1U << Index(pool);
   if (pool == Pool::kRam) entry.spare_in_ram = copy.has_value();
   if (pool == Pool::kSsd) entry.store = *copy;
-  RankingOf(entry, pool).Insert(MemberOf(entry, segment));
+  RankingOf(entry, pool).Insert(MemberOf(entry, segment), RankedUnder(pool, TenantOf(entry)));
 }
 
 void BenefitPolicy::Leave(Pool pool, SegmentId segment) {
@@ -292,7 +304,8 @@ Judgement BenefitPolicy::JudgeWrite(const Entry& entry, Occasion occasion, bool 
     return {false, Reason::kSlowerThanPrefill, terms};
   }
   if (!budget_.Allows(entry.size())) return {false, Reason::kWriteBudget, terms};
-  if (const auto victim = ssd_is_free ? std::nullopt : Lowest(Pool::kSsd, std::nullopt))
+  if (const auto victim =
+          ssd_is_free ? std::nullopt : Lowest(Pool::kSsd, TenantOf(entry), std::nullopt))
     ssd_rent_ += (victim->score - ssd_rent_) * kRentSmoothing;
   const double rent = ssd_is_free ? 0 : ssd_rent_;
   const double saving = SavingPerByte(entry, Pool::kSsd);

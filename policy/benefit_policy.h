@@ -32,8 +32,10 @@ class BenefitPolicy final : public Policy {
   void Pass(std::span<const SegmentFacts> unused) override;
   void Enter(Pool pool, SegmentId segment, std::optional<StoreId> copy) override;
   void Leave(Pool pool, SegmentId segment) override;
-  std::optional<SegmentId> Victim(Pool pool, std::optional<StoreId> store) override;
-  std::optional<SegmentId> SpareVictim() override;
+  std::optional<SegmentId> Victim(Pool pool, TenantId tenant,
+                                  std::optional<StoreId> store) override;
+  bool GoesBefore(Pool pool, SegmentId one, SegmentId other) const override;
+  std::optional<SegmentId> SpareVictim(TenantId tenant) override;
   Judgement WhyVictim(Pool pool, SegmentId segment) override;
 
   Judgement AdmitToSsd(SegmentId segment, Occasion occasion, bool ssd_is_free) override;
@@ -87,9 +89,10 @@ class BenefitPolicy final : public Policy {
   void Renew(const SegmentFacts& segment, double saved);
   void AddRanking(Pool pool);
   Ranking& RankingOf(const Entry& entry, Pool pool);
-  static Ranking::Member MemberOf(const Entry& entry, SegmentId segment);
+  TenantId TenantOf(const Entry& entry) const { return costs_.facts(entry.space).tenant; }
+  Ranking::Member MemberOf(const Entry& entry, SegmentId segment) const;
 
-  std::optional<Ranking::Scored> Lowest(Pool pool, std::optional<StoreId> store);
+  std::optional<Ranking::Scored> Lowest(Pool pool, TenantId tenant, std::optional<StoreId> store);
 
   Stakes StakesOf(const Entry& entry, Pool pool) const;
   double Unit() const;

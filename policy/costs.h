@@ -54,6 +54,8 @@ class Costs {
 
   SpaceId OpenSpace(SpaceFacts facts);
   void CloseSpace(SpaceId space) { free_ids_.push_back(space); }
+  // None of the namespace's segments may be in a pool.
+  void SetTenant(SpaceId space, TenantId tenant) { spaces_[Index(space)].facts.tenant = tenant; }
   const SpaceFacts& facts(SpaceId space) const { return spaces_[Index(space)].facts; }
   // Differs between namespaces that have had the same id.
   uint64_t serial(SpaceId space) const { return spaces_[Index(space)].serial; }

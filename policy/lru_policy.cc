@@ -2,16 +2,26 @@
 
 namespace kvtier {
 
-LruPolicy::Entry& LruPolicy::EntryOf(SegmentId segment) {
-  if (Index(segment) >= entries_.size()) entries_.resize(Index(segment) + 1);
-  return entries_[Index(segment)];
+LruPolicy::Entry& LruPolicy::NewEntry(const SegmentFacts& segment) {
+  const size_t index = Index(segment.id);
+  if (index >= entries_.size()) {
+    entries_.resize(index + 1);
+    spaces_.resize(index + 1);
+  }
+  spaces_[index] = segment.space;
+  return entries_[index];
 }
 
-void LruPolicy::Add(const SegmentFacts& segment) { EntryOf(segment.id).last_use = ++uses_; }
+LruPolicy::Member LruPolicy::MemberOf(Pool pool, SegmentId segment) const {
+  return {entries_[Index(segment)].last_use, segment,
+          RankedUnder(pool, costs_.facts(spaces_[Index(segment)]).tenant)};
+}
+
+void LruPolicy::Add(const SegmentFacts& segment) { NewEntry(segment).last_use = ++uses_; }
 
 void LruPolicy::Recover(const SegmentFacts& segment, std::string_view /*parent_key*/, Usage usage,
                         UnixTime /*now*/) {
-  EntryOf(segment.id).last_use = usage.last_use.count();
+  NewEntry(segment).last_use = usage.last_use.count();
 }
 
 void LruPolicy::Use(std::span<const SegmentFacts> chain) {
@@ -21,8 +31,9 @@ void LruPolicy::Use(std::span<const SegmentFacts> chain) {
     for (size_t pool = 0; pool < kPoolCount; ++pool) {
       if ((entry.pools >> pool & 1) == 0) continue;
       Members& members = MembersOf(static_cast<Pool>(pool), entry);
-      members.erase({uint64_t{entry.last_use}, segment->id});
-      members.emplace_hint(members.end(), uses_, segment->id);
+      const Member was = MemberOf(static_cast<Pool>(pool), segment->id);
+      members.erase(was);
+      members.insert(members.end(), {uses_, was.id, was.tenant});
     }
     entry.last_use = uses_;
   }
@@ -35,24 +46,32 @@ void LruPolicy::Enter(Pool pool, SegmentId segment, std::optional<StoreId> copy)
     entry.store = *copy;
     if (*copy >= on_stores_.size()) on_stores_.resize(*copy + 1);
   }
-  MembersOf(pool, entry).emplace(uint64_t{entry.last_use}, segment);
+  MembersOf(pool, entry).insert(MemberOf(pool, segment));
 }
 
 void LruPolicy::Leave(Pool pool, SegmentId segment) {
   Entry& entry = entries_[Index(segment)];
   entry.pools &= ~(1U << Index(pool));
-  MembersOf(pool, entry).erase({uint64_t{entry.last_use}, segment});
+  MembersOf(pool, entry).erase(MemberOf(pool, segment));
 }
 
-std::optional<SegmentId> LruPolicy::Victim(Pool pool, std::optional<StoreId> store) {
-  const Members* oldest = &in_pools_[Index(pool)];
+std::optional<SegmentId> LruPolicy::Victim(Pool pool, TenantId tenant,
+                                           std::optional<StoreId> store) {
+  std::optional<Member> oldest;
+  const auto consider = [&](const Members& members) {
+    const auto first = members.lower_bound({.tenant = tenant});
+    if (first != members.end() && first->tenant == tenant && (!oldest || *first < *oldest))
+      oldest = *first;
+  };
+  consider(in_pools_[Index(pool)]);
   for (size_t id = 0; pool == Pool::kSsd && id < on_stores_.size(); ++id) {
-    const Members& members = on_stores_[id];
-    if (store.value_or(id) == id && !members.empty() &&
-        (oldest->empty() || *members.begin() < *oldest->begin()))
-      oldest = &members;
+    if (store.value_or(id) == id) consider(on_stores_[id]);
   }
-  return oldest->empty() ? std::nullopt : std::optional(oldest->begin()->second);
+  return oldest ? std::optional(oldest->id) : std::nullopt;
+}
+
+bool LruPolicy::GoesBefore(Pool /*pool*/, SegmentId one, SegmentId other) const {
+  return entries_[Index(one)].last_use < entries_[Index(other)].last_use;
 }
 
 }  // namespace kvtier

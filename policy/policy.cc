@@ -7,7 +7,7 @@ namespace kvtier {
 
 std::unique_ptr<Policy> MakePolicy(const PolicyConfig& config, size_t most_remembered,
                                    const Costs& costs) {
-  if (config.kind == PolicyKind::kLru) return std::make_unique<LruPolicy>();
+  if (config.kind == PolicyKind::kLru) return std::make_unique<LruPolicy>(costs);
   return std::make_unique<BenefitPolicy>(config, most_remembered, costs);
 }
 

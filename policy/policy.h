@@ -47,11 +47,15 @@ class Policy {
   // is reused. `copy` is the store that has a copy of the segment, if any has.
   virtual void Enter(Pool pool, SegmentId segment, std::optional<StoreId> copy) = 0;
   virtual void Leave(Pool pool, SegmentId segment) = 0;
-  // The member of `pool` that is least worth keeping. `store` narrows Pool::kSsd to one store.
-  virtual std::optional<SegmentId> Victim(Pool pool, std::optional<StoreId> store) = 0;
-  // Asked when RAM's victim is not on the SSD yet. The policy may name a segment of Pool::kRam that
-  // the SSD already holds, to be evicted now while the victim is being written.
-  virtual std::optional<SegmentId> SpareVictim() { return std::nullopt; }
+  // The tenant's member of `pool` that is least worth keeping; see RankedUnder. `store` narrows
+  // Pool::kSsd to one store.
+  virtual std::optional<SegmentId> Victim(Pool pool, TenantId tenant,
+                                          std::optional<StoreId> store) = 0;
+  // Whether `one` is less worth keeping than `other`. Both are in `pool`.
+  virtual bool GoesBefore(Pool pool, SegmentId one, SegmentId other) const = 0;
+  // Asked when RAM's victim is not on the SSD yet. The policy may name a segment of the same tenant
+  // in Pool::kRam that the SSD already holds, to be evicted now while the victim is being written.
+  virtual std::optional<SegmentId> SpareVictim(TenantId /*tenant*/) { return std::nullopt; }
   virtual Judgement WhyVictim(Pool pool, SegmentId segment) = 0;
 
   // `ssd_is_free` says that the write would evict nothing.

@@ -1,5 +1,6 @@
 #include "policy/ranking.h"
 
+#include <cmath>
 #include <utility>
 
 namespace kvtier {
@@ -11,10 +12,12 @@ constexpr size_t kMostChanged = 32;
 
 }  // namespace
 
-void Ranking::Insert(Member member) {
+void Ranking::Insert(Member member, TenantId tenant) {
   const auto inserted = members_.insert(member).first;
   if (inserted != members_.begin() && std::prev(inserted)->queue == member.queue) return;
-  NoteChange(member.queue, queues_[member.queue]);
+  Queue& queue = queues_[member.queue];
+  queue.tenant = tenant;
+  NoteChange(member.queue, queue);
   if (changed_.size() >= kMostChanged) RescoreChanged();
 }
 
@@ -40,25 +43,24 @@ void Ranking::Rescore(QueueId id) {
   const Queue was = found->second;
   const auto first = members_.lower_bound({id});
   if (first == members_.end() || first->queue != id) {
-    if (was.is_ranked) ranks_.erase({was.first.score, id});
+    if (was.is_ranked) ranks_.erase({was.tenant, was.first.score, id});
     queues_.erase(found);
     return;
   }
   const float score = score_(first->id);
-  found->second = {{score, first->id}, true};
+  found->second = {{score, first->id}, was.tenant, true};
   if (was.is_ranked && was.first.score == score) return;
-  if (was.is_ranked) ranks_.erase({was.first.score, id});
-  ranks_.emplace(score, id);
+  if (was.is_ranked) ranks_.erase({was.tenant, was.first.score, id});
+  ranks_.emplace(was.tenant, score, id);
 }
 
 void Ranking::RescoreChanged() {
   for (const QueueId id : changed_) Rescore(id);
   changed_.clear();
-  lowest_ = ranks_.empty() ? std::nullopt
-                           : std::optional(queues_.at(std::get<QueueId>(*ranks_.begin())).first);
+  lowest_of_.reset();
 }
 
-std::optional<Ranking::Scored> Ranking::Lowest() {
+std::optional<Ranking::Scored> Ranking::Lowest(TenantId tenant) {
   if (std::exchange(expired_, false)) {
     auto next = queues_.lower_bound(next_to_expire_);
     for (size_t left = std::min(kQueuesPerExpiry, queues_.size()); left > 0; --left, ++next) {
@@ -68,6 +70,11 @@ std::optional<Ranking::Scored> Ranking::Lowest() {
     }
   }
   if (!changed_.empty()) RescoreChanged();
+  if (std::exchange(lowest_of_, tenant) == tenant) return lowest_;
+  const auto first = ranks_.lower_bound({tenant, -HUGE_VALF, 0});
+  lowest_ = first == ranks_.end() || std::get<TenantId>(*first) != tenant
+                ? std::nullopt
+                : std::optional(queues_.at(std::get<QueueId>(*first)).first);
   return lowest_;
 }
 

@@ -15,6 +15,7 @@ namespace kvtier {
 // Ids are small enough to index an array, and are reused once the segment or namespace is gone.
 enum class SegmentId : uint32_t {};
 enum class SpaceId : uint16_t {};
+enum class TenantId : uint16_t {};
 
 // Numbers the SSD tier's stores, in the order of their directories.
 using StoreId = uint8_t;
@@ -36,6 +37,12 @@ enum class Pool : uint8_t {
 };
 inline constexpr size_t kPoolCount = 6;
 
+// The pools that segments are evicted from have a victim for each tenant, and the core chooses
+// among the tenants. Any other pool ranks all segments together, under TenantId 0.
+constexpr TenantId RankedUnder(Pool pool, TenantId tenant) {
+  return pool == Pool::kRam || pool == Pool::kLeasedRam || pool == Pool::kSsd ? tenant : TenantId{};
+}
+
 // What a policy knows of a namespace.
 struct SpaceFacts {
   std::string model;
@@ -45,6 +52,7 @@ struct SpaceFacts {
   bool has_full_attention = true;
   uint8_t hash = 0;  // Of the namespace's id, so the same after a restart.
   size_t groups = 1;
+  TenantId tenant{};
 };
 
 // The hash differs between processes. Debian's Abseil hashes a std::string_view slowly.

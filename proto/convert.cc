@@ -151,6 +151,19 @@ Hit FromProto(const v1::Hit& hit) {
   return out;
 }
 
+void ToProto(const Miss& miss, v1::Miss& out) {
+  static_assert(v1::MissReason_ARRAYSIZE == kMissReasonCount);
+  out.set_reason(static_cast<v1::MissReason>(miss.reason));
+  if (miss.ago) out.set_seconds_ago(Seconds(*miss.ago));
+  for (const std::string& field : miss.differing_fields) out.add_differing_fields(field);
+}
+
+Miss FromProto(const v1::Miss& miss) {
+  return {static_cast<MissReason>(miss.reason()),
+          miss.has_seconds_ago() ? std::optional(FromSeconds(miss.seconds_ago())) : std::nullopt,
+          {miss.differing_fields().begin(), miss.differing_fields().end()}};
+}
+
 void ToProto(const Timings& timings, v1::Timings& out) {
   for (const TimingField& field : kTimingFields) {
     if (const auto time = timings[field.phase]) (out.*field.set)(Seconds(*time));

@@ -21,6 +21,9 @@ Footprint FromProto(const v1::Placement& placement);
 void ToProto(const Hit& hit, v1::Hit& out);
 Hit FromProto(const v1::Hit& hit);
 
+void ToProto(const Miss& miss, v1::Miss& out);
+Miss FromProto(const v1::Miss& miss);
+
 void ToProto(const Timings& timings, v1::Timings& out);
 Timings FromProto(const v1::Timings& timings);
 

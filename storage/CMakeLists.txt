@@ -10,7 +10,7 @@ kvtier_library(kvtier_storage
   SOURCES arena.cc copy_threads.cc generations.cc numa.cc small_file.cc
           ssd/budget.cc ssd/checksum.cc ssd/codec.cc ssd/committer.cc ssd/data_file.cc
           ssd/directory.cc ssd/index.cc ssd/index_rows.cc ssd/io_backend.cc ssd/io_scheduler.cc
-          ssd/manifest.cc ssd/queue_depth.cc ssd/sqlite.cc ssd/ssd_store.cc ssd/ssd_transfers.cc
+          ssd/manifest.cc ssd/queue_depth.cc ssd/sqlite.cc ssd/ssd_erasure.cc ssd/ssd_store.cc ssd/ssd_transfers.cc
           ssd/ssd_upkeep.cc ssd/unstripe.cc ssd/uring_backend.cc
   PUBLIC kvtier_extents
   PRIVATE SQLite::SQLite3 PkgConfig::numa PkgConfig::uring PkgConfig::xxhash PkgConfig::zstd)

@@ -87,7 +87,7 @@ class PolicyDriver {
     double seconds = 0;
     for (size_t depth = kPromptLength; depth-- > 0;) {
       seconds += Timed([&] {
-        const SegmentId victim = *policy_->Victim(Pool::kSsd, 0);
+        const SegmentId victim = *policy_->Victim(Pool::kSsd, {}, 0);
         if (depth + 1 == kPromptLength) place = Index(victim) / kPromptLength;
         policy_->WhyVictim(Pool::kSsd, victim);
         policy_->Leave(Pool::kSsd, IdOf(place, depth));

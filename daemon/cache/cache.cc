@@ -8,6 +8,7 @@
 #include "daemon/cache/namespaces.h"
 #include "daemon/cache/ssd/attachment.h"
 #include "daemon/cache/sweeper.h"
+#include "daemon/cache/watches.h"
 
 namespace kvtier::daemon {
 
@@ -97,7 +98,7 @@ struct Cache::Parts {
     if (!context.costs.ssd_serves || !ssd.exists() || !policy->DoubtsSsd() ||
         !context.costs.speeds[Tier::kSsd].WantsSample(context.now))
       return;
-    if (Segment* segment = declined != nullptr ? declined : inventory.Victim(Pool::kSsd))
+    if (Segment* segment = declined != nullptr ? declined : ssd.victims().OfAnyone())
       reads.Sample(*segment);
   }
 
@@ -110,12 +111,15 @@ struct Cache::Parts {
   CoreContext context;
   const std::unique_ptr<Policy> policy =
       MakePolicy(context.config.policy, context.config.max_entries, context.costs);
-  Inventory inventory{*policy, context.counters, context.config.stores.size(),
-                      [this](const Segment& segment) { gpu.Reconcile(segment); }};
+  Inventory inventory{*policy,
+                      context,
+                      {[this](const Segment& segment) { gpu.Reconcile(segment); },
+                       [this](const Node& node) { watches.NoteChange(node); }}};
+  Watches watches{context, inventory};
   SsdTier ssd{context, inventory};
   RamSpace ram{context, inventory, ssd};
   GpuSpace gpu{context, inventory};
-  Namespaces spaces{context.costs};
+  Namespaces spaces{context, inventory};
   Chains chains{context, inventory, ssd};
   Leases leases{context, inventory, ssd, chains};
   Reads reads{context, inventory, ssd, ram};
@@ -162,6 +166,7 @@ void Cache::AdvanceTo(Time now) {
   parts_->ssd.Tick(now - std::exchange(context.now, now));
   if (!context.config.given_policy_clock) parts_->policy->AdvanceTo(now);
   for (const LeaseId lease : parts_->leases.Expired()) parts_->Expire(lease);
+  context.tenants.Tick(context.unix_time());
   parts_->sweeper.Tick();
   parts_->holds.CancelExpired();
 }
@@ -177,6 +182,7 @@ std::vector<Order> Cache::TakeOrders() {
   ssd.BeginStep();
   parts_->NoteServingStores();
   parts_->EndSomeOrphans();
+  parts_->sweeper.TrimToLimits();
   ssd.usage().Step();
   ssd.PumpResizes([this](StoreId store) { return parts_->sweeper.ShrinkSsd(store); });
   ssd.PumpWrites();
@@ -194,7 +200,8 @@ std::vector<Order> Cache::TakeOrders() {
 }
 
 bool Cache::has_backlog() const {
-  return !parts_->orphans.empty() || is_saving_uses() || parts_->ssd.is_evicting();
+  return !parts_->orphans.empty() || is_saving_uses() || parts_->ssd.is_evicting() ||
+         parts_->sweeper.is_trimming();
 }
 
 void Cache::BeginSavingUses() { parts_->ssd.usage().Begin(); }
@@ -223,7 +230,7 @@ absl::Status Cache::OpenNamespace(WorkerId worker, NamespaceRecord record) {
   KVTIER_RETURN_IF_ERROR(
       parts_->spaces.Open(worker, std::move(record),
                           [this](const Namespace& unused) { parts_->sweeper.Evict(unused); }));
-  parts_->ssd.NoteTenant(**parts_->spaces.Resolve(worker, {digest}));
+  parts_->ssd.CompleteRows(**parts_->spaces.Resolve(worker, {digest}));
   return absl::OkStatus();
 }
 
@@ -305,12 +312,44 @@ const NamespaceRecord* Cache::RecordOf(WorkerId worker, const Digest& space) con
   return found.ok() ? &(*found)->record : nullptr;
 }
 
+const NamespaceRecord* Cache::RecordOf(LeaseId lease) const {
+  const std::shared_ptr<Lease> live = parts_->leases.Find(lease);
+  return live ? &live->space.record : nullptr;
+}
+
+std::vector<const NamespaceRecord*> Cache::OpenedBy(WorkerId worker) const {
+  std::vector<const NamespaceRecord*> records;
+  for (const Namespace* space : parts_->spaces.OpenedBy(worker)) records.push_back(&space->record);
+  return records;
+}
+
+std::vector<TenantStatus> Cache::ListTenants() const {
+  std::vector<TenantStatus> list;
+  for (const auto& [name, tenant] : parts_->context.tenants.all()) {
+    if (tenant.configured || !tenant.spaces.empty())
+      list.push_back({name, tenant.configured, tenant.active, tenant.quota,
+                      Bytes(tenant.used[Resource::kRam]), Bytes(tenant.used[Resource::kSsd])});
+  }
+  return list;
+}
+
+Quotas Cache::quotas() const {
+  Quotas quotas;
+  for (const Tenant* tenant : parts_->context.tenants.configured())
+    quotas[tenant->name] = tenant->quota;
+  return quotas;
+}
+
+std::vector<NamespaceStatus> Cache::ListNamespaces() const { return parts_->spaces.Status(); }
+
+const SeriesTable& Cache::series() const { return parts_->context.series; }
+
 std::vector<std::string> Cache::Models() const { return parts_->spaces.Models(); }
 
 const DecisionLog& Cache::decisions() const { return parts_->context.decisions; }
 
-void Cache::StartResize(TransferId resize, StoreId store, const StoreSize& size, bool give_back) {
-  parts_->ssd.StartResize(resize, store, size, give_back);
+void Cache::StartResize(TransferId resize, StoreId store, const StoreSize& size, Reclaim reclaim) {
+  parts_->ssd.StartResize(resize, store, size, reclaim);
 }
 
 void Cache::RaiseEntryLimit(size_t entries) {
@@ -321,17 +360,46 @@ void Cache::SetReserve(StoreId store, const absl::Status& status) {
   parts_->ssd.SetReserve(store, status);
 }
 
-void Cache::Outdate(absl::FunctionRef<uint64_t(std::string_view)> generation_of) {
+void Cache::Outdate(GenerationOf generation_of) {
   parts_->spaces.Outdate(generation_of);
   for (StoreAttachment& attachment : parts_->attachments) attachment.Outdate(generation_of);
   parts_->holds.CancelOutdated();
 }
 
+void Cache::EndOutdatedLeases() {
+  for (const LeaseId lease : parts_->leases.Outdated()) parts_->Expire(lease);
+}
+
+bool Cache::HoldsOutdated(StoreId store) const { return parts_->ssd.HoldsOutdated(store); }
+
+void Cache::SetQuota(std::string_view tenant, const std::optional<Quota>& quota) {
+  CoreContext& context = parts_->context;
+  context.tenants.Configure(tenant, quota);
+  if (const Tenant* known = context.tenants.Find(tenant)) {
+    for (Namespace* space : known->spaces) space->ChooseSeries();
+  }
+  if (!quota) context.series.Forget(tenant);
+}
+
+void Cache::SetTenantIdleTime(Duration time) { parts_->context.tenants.set_idle_time(time); }
+
+absl::StatusOr<WatchId> Cache::BeginWatch(WorkerId worker, const Digest& space) {
+  KVTIER_ASSIGN_OR_RETURN(const Namespace* found, parts_->spaces.Resolve(worker, {space}));
+  return parts_->watches.Begin(worker, *found);
+}
+
+absl::StatusOr<WatchStep> Cache::NextOfWatch(WorkerId worker, const Digest& space, WatchId watch) {
+  KVTIER_ASSIGN_OR_RETURN(const Namespace* found, parts_->spaces.Resolve(worker, {space}));
+  return parts_->watches.Next(watch, *found, parts_->ssd.serving());
+}
+
+void Cache::EndWatch(WatchId watch) { parts_->watches.End(watch); }
+
 bool Cache::Continue(Sweep& sweep) { return parts_->sweeper.Continue(sweep); }
 
 void Cache::NoteFailedRestore(LeaseId lease, Shortfall why) {
   if (const auto live = parts_->leases.Find(lease))
-    live->CountRestore({live->have, why}, parts_->context.counters);
+    live->CountRestore({live->have, why}, parts_->context);
 }
 
 void Cache::Confirm(TransferId publish) { parts_->holds.Confirm(publish); }
@@ -350,18 +418,22 @@ uint64_t Cache::WritesQueuedBefore(Time time) const { return parts_->ssd.QueuedB
 
 CacheStatus Cache::Status() const {
   const Parts& parts = *parts_;
-  CacheStatus status{.counters = parts.context.counters,
-                     .stores = parts.ssd.Status(),
-                     .unique = parts.inventory.unique_bytes(),
-                     .unwritten = parts.ssd.unwritten(),
-                     .pinned = parts.inventory.pinned_bytes(),
-                     .pin_limit = parts.ssd.PinLimit(),
-                     .entries = parts.inventory.entries(),
-                     .remembered = parts.policy->remembered(),
-                     .namespaces = parts.spaces.size(),
-                     .leases = parts.leases.size(),
-                     .loads = parts.loads.size(),
-                     .holds = parts.holds.size()};
+  const auto& tenants = parts.context.tenants.all();
+  const Tenant& unnamed = tenants.begin()->second;
+  CacheStatus status{
+      .counters = parts.context.counters,
+      .stores = parts.ssd.Status(),
+      .unique = parts.inventory.unique_bytes(),
+      .unwritten = parts.ssd.unwritten(),
+      .pinned = parts.inventory.pinned_bytes(),
+      .pin_limit = parts.ssd.PinLimit(),
+      .entries = parts.inventory.entries(),
+      .remembered = parts.policy->remembered(),
+      .tenants = tenants.size() - (unnamed.configured || !unnamed.spaces.empty() ? 0 : 1),
+      .namespaces = parts.spaces.size(),
+      .leases = parts.leases.size(),
+      .loads = parts.loads.size(),
+      .holds = parts.holds.size()};
   status.capacity[Tier::kGpu] = parts.context.config.gpu * parts.context.config.gpu_pools;
   status.capacity[Tier::kRam] = parts.ram.capacity();
   status.capacity[Tier::kSsd] = parts.ssd.capacity();

@@ -8,6 +8,7 @@
 #include "daemon/cache/orders.h"
 #include "daemon/cache/status.h"
 #include "daemon/cache/sweep.h"
+#include "daemon/cache/watch.h"
 #include "kvtier/report.h"
 
 namespace kvtier::daemon {
@@ -80,15 +81,26 @@ class Cache {
   absl::Status Report(WorkerId worker, const Digest& space, const RequestReport& report);
 
   // Ends with FlushFinished. See StoreSizer.
-  void StartResize(TransferId resize, StoreId store, const StoreSize& size, bool give_back);
+  void StartResize(TransferId resize, StoreId store, const StoreSize& size, Reclaim reclaim);
   // Does nothing unless that is more than CacheConfig::max_entries.
   void RaiseEntryLimit(size_t entries);
   // Not OK while the store's file system has no more free than the operator's reserve.
   void SetReserve(StoreId store, const absl::Status& status);
   // Makes what is of any other generation unreachable, and cancels its publishes.
-  void Outdate(absl::FunctionRef<uint64_t(std::string_view model)> generation_of);
+  void Outdate(GenerationOf generation_of);
+  // Outdated segments can be removed only once they are out of use.
+  void EndOutdatedLeases();
+  bool HoldsOutdated(StoreId store) const;
+  // No value makes the tenant an ordinary one again. What is over a limit goes as a backlog.
+  void SetQuota(std::string_view tenant, const std::optional<Quota>& quota);
+  void SetTenantIdleTime(Duration time);
   // Returns false when the sweep is done.
   bool Continue(Sweep& sweep);
+
+  // Call NextOfWatch at least a few times a second, and EndWatch once, whatever has failed.
+  absl::StatusOr<WatchId> BeginWatch(WorkerId worker, const Digest& space);
+  absl::StatusOr<WatchStep> NextOfWatch(WorkerId worker, const Digest& space, WatchId watch);
+  void EndWatch(WatchId watch);
 
   // Counts a restore that failed outside the core.
   void NoteFailedRestore(LeaseId lease, Shortfall why);
@@ -102,8 +114,15 @@ class Cache {
   const CacheCounters& counters() const;
   const DecisionLog& decisions() const;
   std::vector<std::string> Models() const;
-  // Valid until the next call. Null unless the worker has opened it.
+  // Those that have a namespace or a quota, by name.
+  std::vector<TenantStatus> ListTenants() const;
+  Quotas quotas() const;
+  std::vector<NamespaceStatus> ListNamespaces() const;
+  const SeriesTable& series() const;
+  // These are valid until the next call. Null unless the worker has opened it, or the lease exists.
   const NamespaceRecord* RecordOf(WorkerId worker, const Digest& space) const;
+  const NamespaceRecord* RecordOf(LeaseId lease) const;
+  std::vector<const NamespaceRecord*> OpenedBy(WorkerId worker) const;
   // Writes that have waited since before `time` and are not ordered yet.
   uint64_t WritesQueuedBefore(Time time) const;
 

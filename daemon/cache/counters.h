@@ -24,6 +24,7 @@ enum class Tally : uint8_t {
   kRefusedAncestorMissing,
   kRefusedRamNeeded,
   kRefusedRemoved,
+  kRefusedTenantLimit,
   kAdmittedPublish,
   kAdmittedWriteBehind,
   kAdmittedDemotion,
@@ -33,6 +34,7 @@ enum class Tally : uint8_t {
   kEvictedCapacity,
   kEvictedAhead,
   kEvictedEntryLimit,
+  kEvictedTenantLimit,
   kEvictedByOperator,
   kEvictedDamaged,
   kEvictedLastCopyGone,
@@ -71,6 +73,7 @@ inline constexpr std::array<TallyName, Index(Tally::kColdDeviceError) + 1> kTall
     {Tally::kRefusedAncestorMissing, "refusal", "ancestor_missing", "ssd"},
     {Tally::kRefusedRamNeeded, "refusal", "ram_needed", "ssd"},
     {Tally::kRefusedRemoved, "refusal", "operator", "ssd"},
+    {Tally::kRefusedTenantLimit, "refusal", "tenant_limit", "ssd"},
     {Tally::kAdmittedPublish, "admission", "publish", "ram"},
     {Tally::kAdmittedWriteBehind, "admission", "write_behind", "ssd"},
     {Tally::kAdmittedDemotion, "admission", "demotion", "ssd"},
@@ -80,6 +83,7 @@ inline constexpr std::array<TallyName, Index(Tally::kColdDeviceError) + 1> kTall
     {Tally::kEvictedCapacity, "eviction", "capacity", "ram ssd"},
     {Tally::kEvictedAhead, "eviction", "headroom", "ssd"},
     {Tally::kEvictedEntryLimit, "eviction", "entry_limit", "ram ssd"},
+    {Tally::kEvictedTenantLimit, "eviction", "tenant_limit", "ram ssd"},
     {Tally::kEvictedByOperator, "eviction", "operator", "ram ssd"},
     {Tally::kEvictedDamaged, "eviction", "damaged", "ssd"},
     {Tally::kEvictedLastCopyGone, "eviction", "last_copy_gone", "gpu"},
@@ -99,7 +103,8 @@ struct TierCounters {
   // Segments that left to make room.
   uint64_t displaced() const {
     return tallies[Tally::kDemotedCapacity] + tallies[Tally::kEvictedCapacity] +
-           tallies[Tally::kEvictedAhead] + tallies[Tally::kEvictedEntryLimit];
+           tallies[Tally::kEvictedAhead] + tallies[Tally::kEvictedEntryLimit] +
+           tallies[Tally::kEvictedTenantLimit];
   }
 
   Tokens hit_tokens;
@@ -119,6 +124,7 @@ struct CacheCounters {
 
   uint64_t requests = 0;
   Tokens requested_tokens;
+  EnumArray<MissReason, kMissReasonCount, uint64_t> misses;
   Tokens restored_tokens;
   Tokens lost_tokens;  // Of hits whose restore ended short.
   Bytes offered;

@@ -18,9 +18,10 @@ class Reach {
   Reach(const Namespace& space, StoreSet serving, const LoaderPools& pools);
 
   bool Serves(const Segment* segment) const {
-    return segment != nullptr &&
-           (segment->in_ram() ||
-            (segment->on_ssd() && (serving_ >> segment->ssd().store & 1) != 0));
+    return segment != nullptr && (segment->in_ram() || ServesFromSsd(*segment));
+  }
+  bool ServesFromSsd(const Segment& segment) const {
+    return segment.on_ssd() && (serving_ >> segment.ssd().store & 1) != 0;
   }
   // The GPU tier only if each worker that loads the segment has it in its own GPU's pool.
   Tier FastestTier(const Segment& segment) const {

@@ -35,14 +35,31 @@ absl::Status Holds::CheckItems(const PublishCall& call,
   return absl::OkStatus();
 }
 
+absl::Status Holds::CheckNotes(const PublishCall& call) const {
+  if (!call.notes.empty() && !context_.config.keeps_notes)
+    return absl::FailedPreconditionError("notes: the daemon runs without --keep-notes");
+  for (size_t i = 0; i < call.notes.size(); ++i) {
+    const auto& [position, data] = call.notes[i];
+    if (position >= call.chain.keys.size())
+      return Invalid("notes[{}]: position is {}, but the chain has {} keys", i, position,
+                     call.chain.keys.size());
+    if (data.empty() || data.size() > kMaxNoteBytes)
+      return Invalid("notes[{}]: data has {} bytes; it must have 1 to {}", i, data.size(),
+                     kMaxNoteBytes);
+  }
+  return absl::OkStatus();
+}
+
 absl::Status Holds::Begin(const PublishCall& call, Namespace& space) {
   KVTIER_RETURN_IF_ERROR(CheckShard(space.shape(), call.shard));
   KVTIER_ASSIGN_OR_RETURN(std::vector<TransferItem> items,
                           ItemsByPosition(space.shape(), call.segments, call.field));
   KVTIER_RETURN_IF_ERROR(CheckItems(call, items));
+  KVTIER_RETURN_IF_ERROR(CheckNotes(call));
   const KeySpan keys = call.chain.keys;
   KVTIER_ASSIGN_OR_RETURN(std::vector<Node*> chain, chains_.Find(space, keys));
 
+  context_.NoteActive(space.tenant());
   for (const SegmentRef& segment : call.segments) context_.counters.offered += segment.size;
 
   // New nodes cannot be evicted while held, so holds together get half of the cap. A chain that
@@ -74,12 +91,16 @@ absl::Status Holds::Begin(const PublishCall& call, Namespace& space) {
                                call.deadline,    std::move(chain),    added,
                                std::move(items), std::move(outcomes), {context_.config, call.site}};
   hold.attempts = {call.worker, call.site.numa_node};
+  for (const auto& [position, data] : call.notes) {
+    if (position < hold.chain.size() && space.NoteOf(*hold.chain[position]) == nullptr)
+      hold.notes.emplace_back(position, std::make_shared<std::string>(data));
+  }
   Advance(hold);
   return absl::OkStatus();
 }
 
 void Holds::Advance(Hold& hold) {
-  short_of_ram_.erase(hold.id);
+  short_of_ram_.erase(WaitingOf(hold));
   hold.last_active = context_.now;
   Staging last = Staging::kDone;
   const auto can_stage = [&] {
@@ -90,6 +111,7 @@ void Holds::Advance(Hold& hold) {
        can_stage() && hold.batches.size() < most &&
        hold.window.HasRoom(hold.batches.size(), hold.copying);) {
     CopySegments batch{hold.id, Direction::kFromWorker, hold.next};
+    batch.flow = hold.tenant().flow();
     const Bytes before = hold.copying;
     while (can_stage() && hold.copying - before < hold.window.batch() &&
            batch.items.size() < kStartsInAStep)
@@ -104,7 +126,7 @@ void Holds::Advance(Hold& hold) {
     hold.step = Step::kAwaitingConfirmation;
     context_.Notify(hold.id, PublishStaged{hold.next == hold.items.size()});
   } else if (last == Staging::kShortOfRam) {
-    short_of_ram_.insert(hold.id);
+    short_of_ram_.insert(WaitingOf(hold));
   } else {
     Finish(hold);
   }
@@ -132,7 +154,11 @@ Holds::Staging Holds::StageNext(Hold& hold, CopySegments& batch) {
                       (stored->as<SsdOnly>().being_recomputed || !ssd_.Serves(*stored));
   const auto settle_as = [&](Outcome outcome) {
     hold.outcomes[item.request_index] = refill ? Outcome::kDuplicate : outcome;
-    if (outcome == Outcome::kNoRoom || outcome == Outcome::kDeclined) hold.refusal = outcome;
+    if (outcome == Outcome::kNoRoom || outcome == Outcome::kDeclined) {
+      hold.refusal = outcome;
+      context_.departures.Note(node.space->record.digest, node.key(), MissReason::kNotAdmitted,
+                               context_.now);
+    }
     ++hold.next;
     return Staging::kDone;
   };
@@ -145,7 +171,8 @@ Holds::Staging Holds::StageNext(Hold& hold, CopySegments& batch) {
   if (hold.refusal) return settle_as(*hold.refusal);
   if (!MakeRoomForEntry(hold)) return settle_as(Outcome::kNoRoom);
   const bool stands_for_prefix = node.space->RuleOf(slot) != HitRule::kEverySegment;
-  if (!ram_.Admits({.space = node.space->id(),
+  if (!ram_.Admits(hold.tenant(),
+                   {.space = node.space->id(),
                     .key = node.key(),
                     .size = size,
                     .stands_for_prefix = stands_for_prefix},
@@ -156,7 +183,7 @@ Holds::Staging Holds::StageNext(Hold& hold, CopySegments& batch) {
     if (hold.staged >= ram_.capacity() / 16) return Staging::kRoundIsFull;
   }
 
-  auto claim = ram_.Claim(size, RamSpace::Purpose::kPublish, hold.attempts);
+  auto claim = ram_.Claim(hold.tenant(), size, RamSpace::Purpose::kPublish, hold.attempts);
   if (const auto* lack = std::get_if<RamSpace::Lack>(&claim)) {
     return *lack == RamSpace::Lack::kForNow ? Staging::kShortOfRam : settle_as(Outcome::kNoRoom);
   }
@@ -168,7 +195,7 @@ Holds::Staging Holds::StageNext(Hold& hold, CopySegments& batch) {
     inventory_.Move(*item.segment, Staged{extents});
   }
   batch.waited += hold.attempts.TakeWait(context_.now);
-  if (hold.staged == Bytes(0)) ram_.BeginWork();
+  if (hold.staged == Bytes(0)) ram_.BeginWork(hold.tenant());
   hold.staged += size;
   hold.copying += size;
   batch.items.push_back({item.request_index, item.ref.size, extents});
@@ -180,8 +207,10 @@ Holds::Staging Holds::StageNext(Hold& hold, CopySegments& batch) {
 bool Holds::MakeRoomForEntry(const Hold& hold) {
   const size_t ahead = std::min<size_t>(
       hold.added_nodes, hold.items.back().ref.position - hold.items[hold.next].ref.position);
+  const Need need{hold.tenant(), Resource::kSegments, 1};
   while (inventory_.entries(ahead) >= context_.config.max_entries) {
-    if (!ssd_.EvictOne(Tally::kEvictedEntryLimit) && !ram_.EvictOne(Tally::kEvictedEntryLimit))
+    if (!ssd_.Evict(ssd_.victims().For(need).segment, Tally::kEvictedEntryLimit) &&
+        !ram_.Evict(ram_.victims().For(need).segment, Tally::kEvictedEntryLimit))
       return false;
   }
   return true;
@@ -209,7 +238,8 @@ void Holds::Confirm(TransferId id) {
   hold.confirmed = hold.next;
   hold.staged = {};
   hold.step = Step::kStaging;
-  ram_.EndWork();
+  ram_.EndWork(hold.tenant());
+  AddNotes(hold);
   UseChain(hold);
   Advance(hold);
 }
@@ -220,7 +250,7 @@ void Holds::Refill(Hold& hold) {
     const TransferItem& item = hold.items[index];
     Segment* segment = StoredCopy(hold, item);
     if (segment == nullptr || !segment->is<SsdOnly>() || segment->size() != item.ref.size) {
-      ram_.Unclaim(extents);
+      ram_.Unclaim(hold.tenant(), extents);
       if (segment != nullptr) hold.outcomes[item.request_index] = Outcome::kDuplicate;
       continue;
     }
@@ -229,9 +259,23 @@ void Holds::Refill(Hold& hold) {
   }
 }
 
+// Notes may pass the cap on entries by an eighth, until the next segment makes room.
+void Holds::AddNotes(Hold& hold) {
+  const size_t most_entries = context_.config.max_entries + context_.config.max_entries / 8;
+  std::erase_if(hold.notes, [&](const std::pair<uint32_t, Note>& note) {
+    const Node& node = *hold.chain[note.first];
+    if (node.segments == 0 || inventory_.entries() >= most_entries) return false;
+    if (hold.space().NoteOf(node) == nullptr) {
+      inventory_.SetNote(node, note.second);
+      ssd_.SaveNote(node);
+    }
+    return true;
+  });
+}
+
 // The shard's full-attention segments, and those of other groups that the publish names.
 void Holds::UseChain(const Hold& hold) {
-  const Namespace& space = *hold.chain.front()->space;
+  const Namespace& space = hold.space();
   const std::vector<Group>& groups = space.shape().groups;
   std::vector<Segment*> used;
   const auto use = [&](size_t position, size_t group) {
@@ -254,8 +298,9 @@ void Holds::Finish(Hold& hold) {
   for (size_t i = hold.confirmed; i < hold.next; ++i) {
     if (hold.items[i].segment != nullptr) ram_.Vacate(*hold.items[i].segment);
   }
-  for (const auto& [index, extents] : hold.refills) ram_.Unclaim(extents);
-  if (hold.staged > Bytes(0)) ram_.EndWork();
+  for (const auto& [index, extents] : hold.refills) ram_.Unclaim(hold.tenant(), extents);
+  if (hold.staged > Bytes(0)) ram_.EndWork(hold.tenant());
+  if (hold.step == Step::kStaging) AddNotes(hold);
   if (hold.step == Step::kStaging && hold.confirmed == 0) UseChain(hold);  // All were duplicates.
   inventory_.RemoveDependant(*hold.chain.back());
   added_nodes_ -= hold.added_nodes;
@@ -301,14 +346,14 @@ void Holds::CancelExpired() {
 void Holds::CancelOutdated() {
   for (auto next = holds_.begin(); next != holds_.end();) {
     const Hold& hold = (next++)->second;
-    if (hold.chain.front()->space->outdated) Cancel(hold.id);
+    if (hold.space().outdated) Cancel(hold.id);
   }
 }
 
 void Holds::ListIdle(WorkerId except, Time before, std::vector<IdleClaim>& claims) const {
   for (const auto& [id, hold] : holds_) {
     if (hold.worker == except || hold.last_active > before || hold.step == Step::kAbandoned ||
-        short_of_ram_.contains(id))
+        short_of_ram_.contains(WaitingOf(hold)))
       continue;
     Bytes ram;
     for (const auto& [index, extents] : hold.refills) ram += TotalSize(extents);
@@ -321,18 +366,19 @@ void Holds::ListIdle(WorkerId except, Time before, std::vector<IdleClaim>& claim
   }
 }
 
-// This runs after every call, a warm hit's too. So it stops at the first hold that still lacks RAM,
-// and asks only one of those behind it, in turn, in case that one needs less.
+// This runs after every call, a warm hit's too. So it stops at each tenant's first hold that still
+// lacks RAM, and asks only one of those behind it, in turn, in case that one needs less.
 void Holds::Retry() {
-  while (!short_of_ram_.empty()) {
-    const TransferId oldest = *short_of_ram_.begin();
-    Advance(holds_.at(oldest));
-    if (short_of_ram_.contains(oldest)) break;
+  for (auto next = short_of_ram_.begin(); next != short_of_ram_.end();) {
+    const auto [tenant, id] = *next;
+    Advance(holds_.at(id));
+    next = short_of_ram_.upper_bound(
+        {tenant, short_of_ram_.contains({tenant, id}) ? TransferId{UINT64_MAX} : id});
   }
   if (short_of_ram_.size() < 2) return;
   const auto next = short_of_ram_.upper_bound(asked_in_turn_);
   asked_in_turn_ = next == short_of_ram_.end() ? *short_of_ram_.begin() : *next;
-  Advance(holds_.at(asked_in_turn_));
+  Advance(holds_.at(asked_in_turn_.second));
 }
 
 }  // namespace kvtier::daemon

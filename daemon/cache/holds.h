@@ -34,7 +34,7 @@ class Holds {
   // Appends the holds that have been idle since `before`, unless they belong to `except`.
   void ListIdle(WorkerId except, Time before, std::vector<IdleClaim>& claims) const;
 
-  // Gives the holds that wait for RAM another try, oldest first.
+  // Gives the holds that wait for RAM another try, each tenant's oldest first.
   void Retry();
 
   size_t short_of_ram() const { return short_of_ram_.size(); }
@@ -65,17 +65,26 @@ class Holds {
     Time last_active;
     // By item: new RAM copies of segments that the SSD holds but does not serve.
     absl::btree_map<size_t, ExtentList> refills;
+    std::vector<std::pair<uint32_t, Note>> notes;  // By position.
+
+    Namespace& space() const { return *chain.front()->space; }
+    Tenant& tenant() const { return space().tenant(); }
   };
+
+  using Waiting = std::pair<TenantId, TransferId>;
+  static Waiting WaitingOf(const Hold& hold) { return {hold.tenant().id, hold.id}; }
 
   enum class Staging { kDone, kRoundIsFull, kShortOfRam };
 
   absl::Status CheckItems(const PublishCall& call, const std::vector<TransferItem>& items) const;
+  absl::Status CheckNotes(const PublishCall& call) const;
   void Advance(Hold& hold);
   Staging StageNext(Hold& hold, CopySegments& batch);
   Segment* StoredCopy(const Hold& hold, const TransferItem& item);
   // Evicts until there are fewer entries than the cap; false if too many are in use.
   bool MakeRoomForEntry(const Hold& hold);
   void Refill(Hold& hold);
+  void AddNotes(Hold& hold);
   void UseChain(const Hold& hold);
   void Finish(Hold& hold);
   void Answer(TransferId id, std::vector<Outcome> outcomes);
@@ -88,8 +97,8 @@ class Holds {
   std::map<TransferId, Hold> holds_;
   size_t added_nodes_ = 0;
   absl::btree_set<std::pair<Time, TransferId>> by_deadline_;
-  absl::btree_set<TransferId> short_of_ram_;
-  TransferId asked_in_turn_{};
+  absl::btree_set<Waiting> short_of_ram_;
+  Waiting asked_in_turn_;
 };
 
 }  // namespace kvtier::daemon

@@ -30,7 +30,40 @@ unsigned PoolsOf(const Segment& segment) {
          BitOf(Pool::kProbation, IsOnProbation(segment));
 }
 
+size_t EntriesFor(const Note& note) {
+  constexpr size_t kBytesOfAnEntry = 256;
+  return note == nullptr ? 0 : 1 + note->size() / kBytesOfAnEntry;
+}
+
+Bytes SizeOnSsd(const Segment& segment) {
+  if (segment.is<Writing>()) return Padded(segment.size());
+  return segment.on_ssd() ? TotalSize(segment.ssd().extents) : Bytes(0);
+}
+
 }  // namespace
+
+void Inventory::SetTenant(Namespace& space, const std::string& name) {
+  const std::vector<Segment*> segments = space.Segments();
+  Bytes ram;
+  for (Segment* segment : segments) {
+    SetPools(*segment, 0);
+    Count(*segment, false);
+    ram += TotalSize(segment->ram());
+  }
+  context_.tenants.Subtract(space.tenant(), Resource::kRam, ram.count());
+  space.SetTenant(name);
+  context_.tenants.Add(space.tenant(), Resource::kRam, ram.count());
+  for (Segment* segment : segments) {
+    Count(*segment, true);
+    UpdatePools(*segment);
+  }
+}
+
+void Inventory::SetNote(const Node& node, Note note) {
+  note_entries_ += EntriesFor(note);
+  node.space->SetNote(node, std::move(note));
+  observers_.on_position_change(node);
+}
 
 Node& Inventory::AddNode(Namespace& space, std::string_view key) {
   ++nodes_;
@@ -41,11 +74,13 @@ void Inventory::Link(Node& child, Node& parent) {
   child.parent = &parent;
   AddDependant(parent);
   if (child.reaches_ssd()) ChangeSsdBranches(&parent, true);
+  if (child.segments > 0) observers_.on_position_change(child);
 }
 
 void Inventory::Unlink(Node& child) {
   Node& parent = *std::exchange(child.parent, nullptr);
   if (child.reaches_ssd()) ChangeSsdBranches(&parent, false);
+  observers_.on_position_change(child);
   RemoveDependant(parent);
 }
 
@@ -61,6 +96,7 @@ void Inventory::RemoveDependant(Node& node) {
 void Inventory::Prune(Node* node) {
   while (node != nullptr && node->segments == 0 && node->dependants == 0) {
     Node* parent = node->parent;
+    if (note_entries_ > 0) note_entries_ -= EntriesFor(node->space->NoteOf(*node));
     node->space->Erase(*node);
     --nodes_;
     if (parent != nullptr && --parent->dependants == 0) UpdatePools(*parent);
@@ -94,6 +130,7 @@ void Inventory::Move(Segment& segment, Residency to) {
   Node& node = segment.node();
   const bool reached_ssd = node.reaches_ssd();
   const bool was_on_ssd = segment.on_ssd();
+  const bool was_in_ram = segment.in_ram();
   const GpuSet gpus = segment.gpus_;
   if (!segment.in_ram()) segment.delivered_ = false;
   Count(segment, false);
@@ -103,6 +140,15 @@ void Inventory::Move(Segment& segment, Residency to) {
     segment.gpus_ = 0;
   }
   Count(segment, true);
+  if (segment.in_ram() != was_in_ram || segment.on_ssd() != was_on_ssd) {
+    observers_.on_position_change(node);
+    const Digest& space = node.space->record.digest;
+    if (!was_in_ram && !was_on_ssd) context_.departures.Forget(space, node.key());
+    if (!segment.stored())
+      context_.departures.Note(
+          space, node.key(), node.space->outdated ? MissReason::kInvalidated : MissReason::kEvicted,
+          context_.now);
+  }
   if (node.reaches_ssd() != reached_ssd) ChangeSsdBranches(node.parent, !reached_ssd);
   // The policy ranks a RAM copy differently once it is, or stops being, the only one.
   if (segment.on_ssd() != was_on_ssd && (segment.pools_ & BitOf(Pool::kRam)) != 0) {
@@ -116,12 +162,24 @@ void Inventory::Count(const Segment& segment, bool add) {
   const auto count = [add]<typename Total>(bool applies, Total& total, Total amount) {
     if (applies) add ? total += amount : total -= amount;
   };
+  if (!segment.stored()) return;
   const Bytes padded = Padded(segment.size());
-  count(segment.stored(), unique_bytes_, segment.size());
+  const Bytes on_ssd = SizeOnSsd(segment);
+  Tenant& tenant = TenantOf(segment);
+  const auto charge = add ? &Tenants::Add : &Tenants::Subtract;
+  (context_.tenants.*charge)(tenant, Resource::kSegments, 1);
+  (context_.tenants.*charge)(tenant, Resource::kSsd, on_ssd.count());
+  count(segment.is<Queued, Writing>(), tenant.unwritten, padded);
+  segment.node().space->Count([&](Series& totals) {
+    count(true, totals.used[Tier::kGpu], padded * std::popcount(segment.gpus()));
+    count(segment.in_ram(), totals.used[Tier::kRam], padded);
+    count(segment.on_ssd(), totals.used[Tier::kSsd], on_ssd);
+  });
+  count(true, unique_bytes_, segment.size());
   count(segment.pinned(), pinned_bytes_, padded);
   count(IsOnProbation(segment), probation_bytes_, padded);
-  count(segment.in_ram(), counters_.tiers[Tier::kRam].segments, uint64_t{1});
-  count(segment.on_ssd(), counters_.tiers[Tier::kSsd].segments, uint64_t{1});
+  count(segment.in_ram(), context_.counters.tiers[Tier::kRam].segments, uint64_t{1});
+  count(segment.on_ssd(), context_.counters.tiers[Tier::kSsd].segments, uint64_t{1});
   if (const std::optional<StoreId> store = segment.store()) {
     count(true, segment.node().ssd_segments, uint16_t{1});
     count(segment.on_ssd(), stores_[*store].segments, uint64_t{1});
@@ -131,8 +189,11 @@ void Inventory::Count(const Segment& segment, bool add) {
 
 void Inventory::SetGpuCopy(Segment& segment, size_t pool, bool present) {
   const GpuSet bit = 1U << pool;
-  Settle(segment,
-         std::exchange(segment.gpus_, present ? segment.gpus_ | bit : segment.gpus_ & ~bit));
+  Count(segment, false);
+  const GpuSet before =
+      std::exchange(segment.gpus_, present ? segment.gpus_ | bit : segment.gpus_ & ~bit);
+  Count(segment, true);
+  Settle(segment, before);
 }
 
 void Inventory::AddLease(Segment& segment) {
@@ -169,9 +230,19 @@ void Inventory::SetDelivered(Segment& segment, bool delivered) {
 
 void Inventory::NoteUse(Segment& segment, UnixTime time) {
   segment.last_use_ = time.count();
+  std::optional<UnixTime>& of_space = segment.node().space->last_use;
+  of_space = std::max(of_space.value_or(time), time);
   if (!segment.on_ssd() || segment.use_unsaved_) return;
   segment.use_unsaved_ = true;
   unsaved_uses_.push_back(segment.id_);
+}
+
+void Inventory::MarkNoteSaved(Segment& segment) {
+  std::visit(
+      [](auto& state) {
+        if constexpr (requires { state.ssd; }) state.ssd.has_note = true;
+      },
+      segment.residency_);
 }
 
 void Inventory::ChangeSsdBranches(Node* node, bool added) {
@@ -184,7 +255,7 @@ void Inventory::ChangeSsdBranches(Node* node, bool added) {
 }
 
 void Inventory::Settle(Segment& segment, GpuSet before) {
-  if ((before | segment.gpus_) != 0 || segment.gpu_locks_ > 0) on_gpu_change_(segment);
+  if ((before | segment.gpus_) != 0 || segment.gpu_locks_ > 0) observers_.on_gpu_change(segment);
   UpdatePools(segment);
   if (!segment.is<Nowhere>() || segment.in_use()) return;
   Node& node = segment.node();
@@ -195,13 +266,14 @@ void Inventory::Settle(Segment& segment, GpuSet before) {
   Prune(&node);
 }
 
-void Inventory::UpdatePools(Segment& segment) {
-  const unsigned after = PoolsOf(segment);
-  unsigned changed = segment.pools_ ^ after;
-  segment.pools_ = after;
+void Inventory::UpdatePools(Segment& segment) { SetPools(segment, PoolsOf(segment)); }
+
+void Inventory::SetPools(Segment& segment, unsigned pools) {
+  unsigned changed = segment.pools_ ^ pools;
+  segment.pools_ = pools;
   for (; changed != 0; changed &= changed - 1) {
     const auto pool = static_cast<Pool>(std::countr_zero(changed));
-    if ((after & BitOf(pool)) == 0) {
+    if ((pools & BitOf(pool)) == 0) {
       policy_.Leave(pool, segment.id_);
     } else {
       policy_.Enter(pool, segment.id_, segment.on_ssd() ? segment.store() : std::nullopt);
@@ -215,8 +287,8 @@ void Inventory::UpdatePools(Node& node) {
   }
 }
 
-Segment* Inventory::Victim(Pool pool, std::optional<StoreId> store) {
-  const std::optional<SegmentId> id = policy_.Victim(pool, store);
+Segment* Inventory::Victim(Pool pool) {
+  const std::optional<SegmentId> id = policy_.Victim(pool, {}, std::nullopt);
   return id ? &(*this)[*id] : nullptr;
 }
 

@@ -4,7 +4,6 @@
 #include <functional>
 #include <vector>
 
-#include "daemon/cache/counters.h"
 #include "daemon/cache/tree.h"
 #include "policy/policy.h"
 
@@ -27,19 +26,29 @@ class Inventory {
     Bytes pinned;
   };
 
-  // `on_gpu_change` is told of each change to a segment that has, or just had, a GPU copy.
-  Inventory(Policy& policy, CacheCounters& counters, size_t stores,
-            std::function<void(const Segment&)> on_gpu_change)
+  struct Observers {
+    // Told of each change to a segment that has, or just had, a GPU copy.
+    std::function<void(const Segment&)> on_gpu_change;
+    // Told when a position's parent or note, or the tiers that hold it, have changed.
+    std::function<void(const Node&)> on_position_change;
+  };
+
+  Inventory(Policy& policy, CoreContext& context, Observers observers)
       : policy_(policy),
-        counters_(counters),
-        on_gpu_change_(std::move(on_gpu_change)),
-        stores_(stores) {}
+        context_(context),
+        observers_(std::move(observers)),
+        stores_(context.config.stores.size()) {}
+
+  // For a namespace from an index that did not record its tenant. No worker may have opened it yet.
+  void SetTenant(Namespace& space, const std::string& name);
 
   // A new node must get a segment or a dependant at once, or it is never freed.
   Node& AddNode(Namespace& space, std::string_view key);
   // `child` must have no parent, and must not be above `parent`.
   void Link(Node& child, Node& parent);
   void Unlink(Node& child);
+  // The node must have no note yet.
+  void SetNote(const Node& node, Note note);
   void AddDependant(Node& node);
   void RemoveDependant(Node& node);
 
@@ -66,21 +75,25 @@ class Inventory {
   std::vector<SegmentId> TakeUnsavedUses() { return std::exchange(unsaved_uses_, {}); }
   static void MarkUseSaved(Segment& segment) { segment.use_unsaved_ = false; }
 
+  // The segment must be on the SSD.
+  static void MarkNoteSaved(Segment& segment);
+
   // Ids are below id_count(). Find gives null for one that is not in use.
   Segment& operator[](SegmentId id) { return segments_[Index(id)]; }
   Segment* Find(size_t id) { return segments_[id].node_ == nullptr ? nullptr : &segments_[id]; }
   size_t id_count() const { return segments_.size(); }
-  // The policy's choice. `store` narrows Pool::kSsd to one store.
-  Segment* Victim(Pool pool, std::optional<StoreId> store = std::nullopt);
+  // The policy's choice in a pool that ranks all tenants together. See victims.h for the others.
+  Segment* Victim(Pool pool);
   Policy& policy() const { return policy_; }
 
   Bytes unique_bytes() const { return unique_bytes_; }
   Bytes pinned_bytes() const { return pinned_bytes_; }
   Bytes probation_bytes() const { return probation_bytes_; }
   const StoreTotals& totals(StoreId store) const { return stores_[store]; }
-  // The nodes or the segments, whichever are more, without `uncounted_nodes` of the former.
+  // The nodes or the segments, whichever are more, without `uncounted_nodes` of the former. A note
+  // counts as the entries that would take as much memory.
   size_t entries(size_t uncounted_nodes = 0) const {
-    return std::max(nodes_ - uncounted_nodes, segments_.size() - free_ids_.size());
+    return std::max(nodes_ - uncounted_nodes, segments_.size() - free_ids_.size()) + note_entries_;
   }
 
  private:
@@ -89,18 +102,20 @@ class Inventory {
   // `before` is the segment's GpuSet before the change.
   void Settle(Segment& segment, GpuSet before);
   void UpdatePools(Segment& segment);
+  void SetPools(Segment& segment, unsigned pools);
   void UpdatePools(Node& node);
   void ChangeSsdBranches(Node* node, bool added);
   void Prune(Node* node);
 
   Policy& policy_;
-  CacheCounters& counters_;
-  const std::function<void(const Segment&)> on_gpu_change_;
+  CoreContext& context_;
+  const Observers observers_;
   std::deque<Segment> segments_;  // By id.
   std::vector<SegmentId> free_ids_;
   std::vector<SegmentId> unsaved_uses_;
   std::vector<StoreTotals> stores_;
   size_t nodes_ = 0;
+  size_t note_entries_ = 0;
   Bytes unique_bytes_;
   Bytes probation_bytes_;
   Bytes pinned_bytes_;

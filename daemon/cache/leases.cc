@@ -4,17 +4,32 @@
 
 #include "base/errors.h"
 #include "base/limits.h"
+#include "daemon/cache/misses.h"
 
 namespace kvtier::daemon {
 
 namespace {
 
-void CountLookup(CacheCounters& counters, const Acquired& answer, uint32_t have, uint32_t wanted,
-                 Tokens per_position) {
-  if (have == wanted) return;
+void CountLookup(CacheCounters& counters, Namespace& space, const AcquireCall& call,
+                 const Acquired& answer) {
+  const uint32_t have = call.have;
+  const uint32_t wanted = call.chain.keys.size();
+  const Tokens per_position = space.shape().tokens_per_segment;
+  const Tokens requested = per_position * (wanted - have) + call.tail;
+  if (requested == Tokens(0)) return;
   const Hit& hit = answer.hit;
   ++counters.requests;
-  counters.requested_tokens += per_position * (wanted - have);
+  counters.requested_tokens += requested;
+  ++counters.misses[answer.miss.reason];
+  space.Count([&](Series& totals) {
+    ++totals.traffic.requests;
+    totals.traffic.requested_tokens += requested;
+    totals.traffic.hit_tokens += per_position * (hit.length - have);
+    ++totals.traffic.misses[answer.miss.reason];
+  });
+  if (answer.miss.reason == MissReason::kOtherNamespace)
+    space.differing_fields = answer.miss.differing_fields;
+  if (have == wanted) return;
   const Tally miss =
       answer.declined == Decline::kNone ? Tally::kMissNotStored : Tally::kMissDeclined;
   if (hit.length == have && miss == Tally::kMissNotStored)
@@ -64,11 +79,16 @@ Lease::~Lease() {
   for (const PlacedSegment& placed : segments) inventory_.RemoveLease(*placed.segment);
 }
 
-void Lease::CountRestore(const LoadFinished& result, CacheCounters& counters) {
+void Lease::CountRestore(const LoadFinished& result, CoreContext& context) {
+  CacheCounters& counters = context.counters;
   const Tokens per_position = space.shape().tokens_per_segment;
-  if (result.valid_length > restored_length_)
-    counters.restored_tokens +=
-        per_position * (result.valid_length - std::exchange(restored_length_, result.valid_length));
+  if (result.valid_length > restored_length_) {
+    const Tokens start = per_position * std::exchange(restored_length_, result.valid_length);
+    const Tokens restored = per_position * result.valid_length - start;
+    counters.restored_tokens += restored;
+    const double saved = context.costs.Prefill(space.id()).SecondsFor(start, restored);
+    space.Count([&](Series& totals) { totals.traffic.saved_seconds += saved; });
+  }
   if (result.shortfall == Shortfall::kNone || std::exchange(fell_short_, true)) return;
   counters.lost_tokens += per_position * (hit.length - result.valid_length);
   static constexpr std::array<std::pair<Tier, Tally>, Index(Shortfall::kDeviceError)> kByShortfall =
@@ -114,7 +134,8 @@ absl::StatusOr<Leases::Grant> Leases::Acquire(const AcquireCall& call, Namespace
       live != entries_.end()) {
     if (live->second.arguments == arguments) {
       SetExpiry(live->first, live->second, call.lease_time);
-      return Grant{{live->second.lease->hit, live->first, live->second.declined, true}};
+      return Grant{
+          {live->second.lease->hit, live->first, live->second.declined, true, live->second.miss}};
     }
     grant.replaced = live->first;
   } else if (worker.leases.size() >= kMaxLeasesPerWorker) {
@@ -125,10 +146,17 @@ absl::StatusOr<Leases::Grant> Leases::Acquire(const AcquireCall& call, Namespace
 
   KVTIER_ASSIGN_OR_RETURN(const std::vector<Node*> chain, chains_.Find(space, keys));
   chains_.Link(chain);
-  if (!repeated) inventory_.policy().Requested({space.id(), keys});
+  context_.NoteActive(space.tenant());
+  space.last_use = context_.unix_time();
+  if (!repeated && !chain.empty()) inventory_.policy().Requested({space.id(), keys});
   Reach reach(space, ssd_.serving(), call.pools);
   std::vector<RouteOption> options = RouteOptions(space, chain, call.have, reach);
-  LeaveRoomToRead(space, chain, call.have, context_.config.ram, options);
+  LeaveRoomToRead(
+      space, chain, call.have,
+      std::min(context_.config.ram, space.tenant().quota.ram.limit.value_or(context_.config.ram)),
+      options);
+  const uint32_t longest = options.empty() ? call.have : options.back().length;
+  if (longest < keys.size()) grant.answer.miss = ExplainMiss(context_, space, keys[longest], reach);
   uint32_t length = call.have;
   grant.answer.declined = Route(call, space, options, repeated, length);
   grant.answer.repeated = repeated;
@@ -138,13 +166,11 @@ absl::StatusOr<Leases::Grant> Leases::Acquire(const AcquireCall& call, Namespace
   lease->numa_node = call.numa_node;
   grant.answer.hit = lease->hit;
   if (!repeated) {
-    CountLookup(context_.counters, grant.answer, call.have, chain.size(),
-                space.shape().tokens_per_segment);
+    CountLookup(context_.counters, space, call, grant.answer);
     Use(space, chain, call.have, lease->segments);
   }
   if (grant.answer.declined != Decline::kNone) {
-    const std::vector<PlacedSegment> stored =
-        SegmentsOfHit(space, chain, length, options.back().length);
+    const std::vector<PlacedSegment> stored = SegmentsOfHit(space, chain, length, longest);
     if (!repeated) Use(space, chain, 0, stored);
     for (const PlacedSegment& placed : stored) {
       if (!placed.segment->is<SsdOnly>()) continue;
@@ -153,7 +179,7 @@ absl::StatusOr<Leases::Grant> Leases::Acquire(const AcquireCall& call, Namespace
     }
   }
   if (!repeated) {
-    Pass(space, chain, options.empty() ? call.have : options.back().length);
+    Pass(space, chain, longest);
     NotePrefill(worker, space, length, chain.size());
   }
   if (length > call.have) {
@@ -161,7 +187,7 @@ absl::StatusOr<Leases::Grant> Leases::Acquire(const AcquireCall& call, Namespace
     grant.is_new = true;
     worker.leases.insert(call.fresh_id);
     Entry& entry = entries_[call.fresh_id] = {
-        std::move(lease), call.worker, arguments, {}, grant.answer.declined};
+        std::move(lease), call.worker, arguments, {}, grant.answer.declined, grant.answer.miss};
     SetExpiry(call.fresh_id, entry, call.lease_time);
   }
   if (named) Remember(worker, request, grant.answer.lease);
@@ -285,6 +311,14 @@ std::vector<LeaseId> Leases::Expired() const {
     expired.push_back(id);
   }
   return expired;
+}
+
+std::vector<LeaseId> Leases::Outdated() const {
+  std::vector<LeaseId> outdated;
+  for (const auto& [expiry, id] : by_expiry_) {
+    if (entries_.at(id).lease->space.outdated) outdated.push_back(id);
+  }
+  return outdated;
 }
 
 void Leases::ListIdle(WorkerId except, Time before, std::vector<IdleClaim>& claims) const {

@@ -27,7 +27,7 @@ class Lease {
   std::vector<PlacedSegment>::const_iterator From(uint32_t position) const;
   Segment* Find(uint32_t position, size_t slot) const;
   // Each token counts once, however many shards and calls restore it.
-  void CountRestore(const LoadFinished& result, CacheCounters& counters);
+  void CountRestore(const LoadFinished& result, CoreContext& context);
   // What has not been restored by now will not be.
   void CountExpiry(CacheCounters& counters);
 
@@ -70,6 +70,7 @@ class Leases {
 
   // Each returns leases for the caller to end.
   std::vector<LeaseId> Expired() const;
+  std::vector<LeaseId> Outdated() const;
   std::vector<LeaseId> ForgetWorker(WorkerId worker);
 
   // Appends the leases that have been idle since `before`, unless they belong to `except`.
@@ -86,6 +87,7 @@ class Leases {
     Fingerprint arguments;
     Time expiry;
     Decline declined;
+    Miss miss;
   };
 
   struct WorkerState {

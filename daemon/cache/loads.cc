@@ -188,7 +188,8 @@ bool Loads::Fetch(Load& load, size_t& started) {
         CutShort(load, load.fetched, has_some ? Shortfall::kNone : Shortfall::kNoRoom);
       } else {
         short_of_ram_.erase({load.queue, load.id});
-        load.queue = reads_.StoreIsBusy(segment) ? Queue(segment.ssd().store) : std::nullopt;
+        load.queue = {reads_.StoreIsBusy(segment) ? segment.store() : std::nullopt,
+                      TenantOf(segment).id};
         short_of_ram_.emplace(load.queue, load.id);
       }
       break;
@@ -229,6 +230,7 @@ bool Loads::Deliver(Load& load) {
   const CopyWindow window(context_.config, load.site);
   while (window.HasRoom(load.batches.size(), load.copying) && IsReady(load, load.delivered)) {
     CopySegments order{load.id, Direction::kToWorker, load.delivered};
+    order.flow = load.lease->space.tenant().flow();
     for (Bytes size; (load.in_one_batch || size < window.batch()) && IsReady(load, load.delivered);
          ++load.delivered) {
       const TransferItem& item = load.items[load.delivered];
@@ -238,7 +240,7 @@ bool Loads::Deliver(Load& load) {
     }
     load.batches.emplace(order.batch, load.delivered);
     TimeBatch(load, order.batch, load.delivered, true);
-    ram_.BeginWork();
+    ram_.BeginWork(load.lease->space.tenant());
     context_.orders.emplace_back(std::move(order));
   }
   return load.delivered > before;
@@ -293,7 +295,7 @@ LoadFinished Loads::Conclude(const Load& load) {
   const LoadFinished result{
       complete ? reached : UsableLength(lease.space.shape(), lease.have, lease.hit.length, reached),
       shortfall, load.timings};
-  lease.CountRestore(result, context_.counters);
+  lease.CountRestore(result, context_);
   for (size_t i = 0; i < end; ++i) context_.counters.delivered += load.items[i].ref.size;
   return result;
 }
@@ -380,7 +382,7 @@ bool Loads::Complete(const CopyDone& done) {
   }
   TimeBatch(load, batch, end, false);
   Unlock(load, batch, end);
-  ram_.EndWork();
+  ram_.EndWork(load.lease->space.tenant());
   if (!done.succeeded) {
     load.first_failed = std::min(load.first_failed, batch);
     CutShort(load, load.delivered, Shortfall::kDeviceError);
@@ -443,7 +445,8 @@ void Loads::Retry() {
   for (auto next = short_of_ram_.begin(); next != short_of_ram_.end();) {
     const auto [queue, id] = *next;
     Advance(loads_.at(id));
-    const bool blocks = short_of_ram_.contains({queue, id}) && (queue || ram_.expects_completion());
+    const bool blocks =
+        short_of_ram_.contains({queue, id}) && (queue.first || ram_.expects_completion());
     next = short_of_ram_.upper_bound({queue, blocks ? TransferId{UINT64_MAX} : id});
   }
   if (short_of_ram_.size() < 2) return;

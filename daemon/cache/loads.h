@@ -48,8 +48,9 @@ class Loads {
   size_t size() const { return loads_.size(); }
 
  private:
-  // A load waits for its store's share of RAM or, with no value, for any room in RAM.
-  using Queue = std::optional<StoreId>;
+  // A load waits for its store's share of RAM or, with no value, for any room in RAM. Each tenant
+  // has its own queues.
+  using Queue = std::pair<std::optional<StoreId>, TenantId>;
 
   // The items before `fetched` have been locked. Of those, the ones before `delivered` have been
   // handed to a copy, which unlocks them, or to the view.

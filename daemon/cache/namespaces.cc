@@ -46,12 +46,21 @@ absl::Status Namespaces::Open(WorkerId worker, NamespaceRecord record,
       return Error(Code::kResourceExhausted,
                    "{} namespaces are open, pinned or in use, which is the limit", kMaxNamespaces);
     }
-    spaces_[digest] = std::make_unique<Namespace>(record, costs_);
+    spaces_[digest] = std::make_unique<Namespace>(record, context_);
   }
   Namespace* space = spaces_[digest].get();
-  if (record.tenant) space->record.tenant = std::move(record.tenant);
+  Complete(*space, record);
   if (std::exchange(opened[digest], space) == nullptr) ++space->openers;
   return absl::OkStatus();
+}
+
+// An index of an older format lacks the tenant or the fields.
+void Namespaces::Complete(Namespace& space, const NamespaceRecord& record) {
+  if (space.record.fields.empty()) space.record.fields = record.fields;
+  if (space.record.tenant || !record.tenant) return;
+  inventory_.SetTenant(space, *record.tenant);
+  // Only the empty successor of a namespace of unknown tenant can have another generation.
+  if (space.empty()) space.record.generation = record.generation;
 }
 
 void Namespaces::MakeRoom(absl::FunctionRef<void(const Namespace&)> evict) {
@@ -62,7 +71,11 @@ void Namespaces::MakeRoom(absl::FunctionRef<void(const Namespace&)> evict) {
   for (const auto& [digest, space] : spaces_) {
     if (space->openers == 0) unused.push_back(space.get());
   }
-  std::ranges::sort(unused, {}, &Namespace::closed_at);
+  std::ranges::sort(unused, {}, [](const Namespace* space) {
+    const Tenant& tenant = space->tenant();
+    return std::tuple(tenant.quota.ram.reserve + tenant.quota.ssd.reserve > Bytes(0),
+                      -std::ssize(tenant.spaces), space->closed_at);
+  });
   for (Namespace* space : unused) {
     if (spaces_.size() <= kWanted) return;
     evict(*space);
@@ -104,21 +117,21 @@ absl::StatusOr<Namespace*> Namespaces::Resolve(WorkerId worker, const ChainRef& 
   return absl::NotFoundError("namespace_id is unknown; this worker must get it from OpenNamespace");
 }
 
-void Namespaces::Outdate(absl::FunctionRef<uint64_t(std::string_view)> generation_of) {
+void Namespaces::Outdate(GenerationOf generation_of) {
   for (const std::unique_ptr<Namespace>& space : outdated_) {
-    space->invalidated = InvalidationsIn(generation_of(space->record.model)) !=
-                         InvalidationsIn(space->record.generation);
+    space->invalidated =
+        InvalidationsIn(generation_of(space->record)) != InvalidationsIn(space->record.generation);
   }
   for (auto& [digest, space] : spaces_) {
     NamespaceRecord record = space->record;
-    record.generation = generation_of(record.model);
+    record.generation = generation_of(record);
     if (record.generation == space->record.generation) continue;
     const bool invalidated =
         InvalidationsIn(record.generation) != InvalidationsIn(space->record.generation);
     space->outdated = true;
     space->invalidated = invalidated;
     outdated_.push_back(
-        std::exchange(space, std::make_unique<Namespace>(std::move(record), costs_)));
+        std::exchange(space, std::make_unique<Namespace>(std::move(record), context_)));
     for (auto& [worker, opened] : opened_) {
       const auto found = opened.find(digest);
       if (found == opened.end() || found->second == nullptr) continue;
@@ -128,12 +141,33 @@ void Namespaces::Outdate(absl::FunctionRef<uint64_t(std::string_view)> generatio
   }
 }
 
-std::vector<const Namespace*> Namespaces::OfModel(std::string_view model) const {
+std::vector<const Namespace*> Namespaces::Within(const Scope& scope) const {
   std::vector<const Namespace*> found;
   for (const auto& [digest, space] : spaces_) {
-    if (model.empty() || space->record.model == model) found.push_back(space.get());
+    if (scope.Has(space->record)) found.push_back(space.get());
   }
   return found;
+}
+
+std::vector<const Namespace*> Namespaces::OpenedBy(WorkerId worker) const {
+  std::vector<const Namespace*> found;
+  if (const auto opened = opened_.find(worker); opened != opened_.end()) {
+    for (const auto& [digest, space] : opened->second) {
+      if (space != nullptr) found.push_back(space);
+    }
+  }
+  return found;
+}
+
+std::vector<NamespaceStatus> Namespaces::Status() const {
+  std::vector<NamespaceStatus> all;
+  for (const auto& [digest, space] : spaces_) {
+    all.push_back({digest, space->tenant().name, space->record.model, space->shape(),
+                   space->totals().used, space->totals().traffic, std::nullopt,
+                   space->differing_fields, space->openers});
+    if (space->last_use) all.back().since_last_use = context_.unix_time() - *space->last_use;
+  }
+  return all;
 }
 
 std::vector<std::string> Namespaces::Models() const {
@@ -144,8 +178,8 @@ std::vector<std::string> Namespaces::Models() const {
 
 Namespace& Namespaces::Recover(const NamespaceRecord& record) {
   std::unique_ptr<Namespace>& space = spaces_[record.digest];
-  if (!space) space = std::make_unique<Namespace>(record, costs_);
-  if (!space->record.tenant) space->record.tenant = record.tenant;
+  if (!space) space = std::make_unique<Namespace>(record, context_);
+  Complete(*space, record);
   space->closed_at = ++closings_;
   return *space;
 }

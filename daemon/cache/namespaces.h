@@ -4,7 +4,9 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/functional/function_ref.h"
-#include "daemon/cache/tree.h"
+#include "daemon/cache/inventory.h"
+#include "daemon/cache/status.h"
+#include "daemon/cache/sweep.h"
 #include "daemon/cache/types.h"
 
 namespace kvtier::daemon {
@@ -13,11 +15,12 @@ namespace kvtier::daemon {
 absl::Status Invalidated();
 
 // The namespaces, and which worker has opened which. A namespace is forgotten when it is empty
-// and no worker has it open. When the table is full, the namespace that has been closed longest
-// makes room.
+// and no worker has it open. When the table is full, the tenant that has the most
+// makes room, with the one that has been closed longest.
 class Namespaces {
  public:
-  explicit Namespaces(Costs& costs) : costs_(costs) {}
+  Namespaces(CoreContext& context, Inventory& inventory)
+      : context_(context), inventory_(inventory) {}
 
   // `evict` removes a namespace's segments, unless some are pinned or in use.
   absl::Status Open(WorkerId worker, NamespaceRecord record,
@@ -28,12 +31,14 @@ class Namespaces {
   // Checks the chain's keys, and that the worker has opened its namespace.
   absl::StatusOr<Namespace*> Resolve(WorkerId worker, const ChainRef& chain) const;
 
-  // Sets aside the namespaces whose model has another generation now. Their workers go on in empty
+  // Sets aside the namespaces that have another generation now. Their workers go on in empty
   // successors, unless the model was invalidated.
-  void Outdate(absl::FunctionRef<uint64_t(std::string_view model)> generation_of);
+  void Outdate(GenerationOf generation_of);
   // Forgets the namespaces that are empty, and outdated or not open.
   void Sweep();
-  std::vector<const Namespace*> OfModel(std::string_view model) const;
+  std::vector<const Namespace*> Within(const Scope& scope) const;
+  std::vector<const Namespace*> OpenedBy(WorkerId worker) const;
+  std::vector<NamespaceStatus> Status() const;
   std::vector<std::string> Models() const;
 
   // Finds the namespace, or creates it unopened. The record must be of its model's generation.
@@ -45,7 +50,10 @@ class Namespaces {
   void MakeRoom(absl::FunctionRef<void(const Namespace&)> evict);
   void Leave(Namespace* space);
 
-  Costs& costs_;
+  void Complete(Namespace& space, const NamespaceRecord& record);
+
+  CoreContext& context_;
+  Inventory& inventory_;
   uint64_t closings_ = 0;
   absl::flat_hash_map<Digest, std::unique_ptr<Namespace>> spaces_;
   std::vector<std::unique_ptr<Namespace>> outdated_;

@@ -8,10 +8,13 @@
 #include <vector>
 
 #include "daemon/cache/counters.h"
+#include "daemon/cache/departures.h"
+#include "daemon/cache/traffic.h"
 #include "daemon/cache/types.h"
 #include "policy/costs.h"
 #include "policy/decisions.h"
 #include "storage/ssd/index_records.h"
+#include "storage/ssd/reclaim.h"
 
 namespace kvtier::daemon {
 
@@ -39,6 +42,7 @@ struct ReadSegment {
   ExtentList ssd;
   uint64_t checksum;
   Duration waited;  // For room in RAM.
+  Flow flow;
 };
 
 // Answered by WriteDone.
@@ -49,6 +53,7 @@ struct WriteSegment {
   ExtentList ram;
   ExtentList ssd;
   Time queued;
+  Flow flow;
 };
 
 enum class Direction : uint8_t { kToWorker, kFromWorker };
@@ -67,6 +72,7 @@ struct CopySegments {
   size_t batch;
   std::vector<CopyItem> items;
   Duration waited{};  // For room in RAM.
+  Flow flow;
 };
 
 // From RAM into the GPU tier. Answered by PromotionDone.
@@ -106,8 +112,8 @@ struct MoveExtents {
 // Gives disk space back, and applies the index's present limits. Answered by ResizeDone.
 struct ResizeStore {
   ExtentList holes;
-  Bytes solid_below;     // Space beyond this may be out of use, so it is not allocated ahead.
-  bool compact = false;  // The index gives back its free pages too.
+  Bytes solid_below;  // Space beyond this may be out of use, so it is not allocated ahead.
+  Reclaim reclaim = Reclaim::kExcess;
 };
 
 using StoreJob = std::variant<ReadSegment, WriteSegment, ChangeIndex, CommitIndex, ProbeStore,
@@ -229,10 +235,15 @@ struct CoreContext {
   CacheCounters counters;
   Costs costs{config.policy};
   DecisionLog decisions;
+  Tenants tenants{config.quotas, config.tenant_idle_time};
+  SeriesTable series;
+  Departures departures{config.max_entries};
 
   void Log(Action action, Tier tier, const SegmentFacts& segment, const Judgement& why) {
     decisions.Add(now, action, tier, costs.facts(segment.space).model, 1, segment.size, why);
   }
+
+  void NoteActive(Tenant& tenant) { tenants.NoteActive(tenant, unix_time(), unix_time()); }
 
   void Notify(TransferId transfer, Event event) {
     orders.emplace_back(Notice{transfer, std::move(event)});

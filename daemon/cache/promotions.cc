@@ -32,7 +32,7 @@ bool Promotions::Start(Segment& segment, uint64_t moment) {
   inventory_.Lock(segment);
   ++running_;
   running_bytes_ += segment.size();
-  ram_.BeginWork();
+  ram_.BeginWork(TenantOf(segment));
   context_.orders.emplace_back(PromoteSegment{segment.id(), segment.size(), segment.ram(), pool_,
                                               gpu_.ExtentsOf(pool_, segment)});
   return true;
@@ -41,7 +41,7 @@ bool Promotions::Start(Segment& segment, uint64_t moment) {
 void Promotions::Done(Segment& segment, bool succeeded) {
   --running_;
   running_bytes_ -= segment.size();
-  ram_.EndWork();
+  ram_.EndWork(TenantOf(segment));
   gpu_.Filled(pool_, segment, succeeded);
   inventory_.Unlock(segment);
   Pump();

@@ -6,12 +6,18 @@
 
 namespace kvtier::daemon {
 
-bool RamSpace::Admits(const SegmentFacts& offered, std::optional<NumaIndex> numa_node) {
+bool RamSpace::Admits(Tenant& tenant, const SegmentFacts& offered,
+                      std::optional<NumaIndex> numa_node) {
+  const Need need{tenant, Resource::kRam, offered.size.count()};
   const bool evicts_early =
       numa_node && !ssd_.exists() && allocator_.free_on(*numa_node) < offered.size;
-  if (allocator_.free() >= offered.size + (evicts_early ? Slack() : Bytes(0))) return true;
-  const Segment* victim = inventory_.Victim(Pool::kRam);
+  if (allocator_.free() >= offered.size + (evicts_early ? Slack() : Bytes(0)) &&
+      !tenant.WouldPassLimit(need.resource, need.amount))
+    return true;
+  const Segment* victim = victims().For(need).segment;
   if (victim == nullptr || !victim->is<RamOnly>()) return true;
+  // What was lent is taken back whatever it is worth to the borrower.
+  if (&TenantOf(*victim) != &tenant && TenantOf(*victim).active) return true;
   const Judgement judgement =
       inventory_.policy().AdmitToRam(offered, victim->id(), ssd_.IsFree(offered.size));
   if (judgement.yes || !offered.stands_for_prefix)  // Holds does not refuse the others.
@@ -19,23 +25,34 @@ bool RamSpace::Admits(const SegmentFacts& offered, std::optional<NumaIndex> numa
   return judgement.yes;
 }
 
-std::variant<ExtentList, RamSpace::Lack> RamSpace::Claim(Bytes size, Purpose purpose,
-                                                         Attempts& attempts) {
+std::variant<ExtentList, RamSpace::Lack> RamSpace::Claim(Tenant& tenant, Bytes size,
+                                                         Purpose purpose, Attempts& attempts) {
   if (!attempts.lacking_since) attempts.lacking_since = context_.now;
-  if (attempts.numa_node) MakeRoomOn(*attempts.numa_node, Padded(size), purpose);
+  const Need need{tenant, Resource::kRam, Padded(size).count()};
+  if (Padded(size) > tenant.quota.ram.limit.value_or(Padded(size))) return Lack::kForGood;
+  if (attempts.numa_node) MakeRoomOn(*attempts.numa_node, need, purpose);
   while (true) {
-    if (std::optional<ExtentList> extents = allocator_.Allocate(size, attempts.numa_node)) {
+    const bool at_limit = tenant.WouldPassLimit(need.resource, need.amount);
+    if (auto extents = at_limit ? std::nullopt : allocator_.Allocate(size, attempts.numa_node)) {
+      context_.tenants.Add(tenant, need.resource, need.amount);
       CacheCounters& counters = context_.counters;
       counters.tiers[Tier::kRam].allocated += Padded(size);
       counters.transient += Padded(size);
       counters.transient_peak = std::max(counters.transient_peak, counters.transient);
       return *std::move(extents);
     }
-    Segment* victim = VictimFor(purpose, attempts);
-    if (victim == nullptr) return LackFor(purpose, attempts);
+    const Victims::Choice choice = VictimFor(need, purpose, attempts);
+    Segment* victim = choice.segment;
+    if (victim == nullptr) return LackFor(tenant, choice.passed_over, purpose, attempts);
+    if (purpose == Purpose::kPublish && PublishShouldWait(tenant, choice, attempts))
+      return Lack::kForNow;
 
-    if (const auto spare = victim->on_ssd() ? std::nullopt : inventory_.policy().SpareVictim();
-        spare && ssd_.Demote(*victim)) {
+    if (const auto spare =
+            victim->on_ssd() ? std::nullopt : inventory_.policy().SpareVictim(TenantOf(*victim).id);
+        spare &&
+        (&TenantOf(*victim) == &tenant ||
+         KeepsReserveWithout(inventory_[*spare], Resource::kRam)) &&
+        ssd_.Demote(*victim)) {
       victim = &inventory_[*spare];
     }
     if (!victim->on_ssd()) {
@@ -53,53 +70,78 @@ std::variant<ExtentList, RamSpace::Lack> RamSpace::Claim(Bytes size, Purpose pur
         return Lack::kForNow;
       }
     }
-    Evict(*victim, victim->on_ssd() ? Tally::kDemotedCapacity : Tally::kEvictedCapacity);
+    const Tally loss = at_limit ? Tally::kEvictedTenantLimit : Tally::kEvictedCapacity;
+    Evict(victim, victim->on_ssd() ? Tally::kDemotedCapacity : loss);
   }
 }
 
-// The policy chooses its victims regardless of their NUMA node. So a full cache can give a worker
-// room on its own node only if it evicts a little early, and leaves this much free on the others.
-Bytes RamSpace::Slack() const { return allocator_.nodes() > 1 ? capacity() / 32 : Bytes(0); }
+bool RamSpace::PublishShouldWait(const Tenant& tenant, const Victims::Choice& choice,
+                                 Attempts& attempts) {
+  if (&TenantOf(*choice.segment) != &tenant) return false;
+  // The tenant that owes the room may be able to give it as soon as its transfers end.
+  if (choice.passed_over && expects_completion()) {
+    attempts.waiting_for_lender_since = attempts.waiting_for_lender_since.value_or(context_.now);
+    if (context_.now - *attempts.waiting_for_lender_since < kIdleClaimTime) return true;
+  }
+  // If all of a flood's RAM were unwritten, other tenants' restores would wait for its writes.
+  return tenant.unwritten.count() > tenant.used[Resource::kRam] / 2 && ssd_.working() &&
+         context_.tenants.HasRival(tenant);
+}
 
 // Never worth a wait, nor the loss of a segment that the SSD might still take.
-void RamSpace::MakeRoomOn(NumaIndex node, Bytes size, Purpose purpose) {
+void RamSpace::MakeRoomOn(NumaIndex node, const Need& need, Purpose purpose) {
+  const Bytes size(need.amount);
   constexpr int kMostEvictions = 64;
   const bool may_lose = !ssd_.exists() && purpose == Purpose::kPublish;
   for (int evicted = 0; evicted < kMostEvictions && allocator_.free_on(node) < size &&
                         allocator_.free() < size + Slack();
        ++evicted) {
-    Segment* victim = inventory_.Victim(Pool::kRam);
-    if (victim == nullptr || !(victim->on_ssd() || may_lose)) return;
-    Evict(*victim, victim->on_ssd() ? Tally::kDemotedCapacity : Tally::kEvictedCapacity);
+    const auto [victim, passed_over] = victims().For(need);
+    if (victim == nullptr || passed_over || !(victim->on_ssd() || may_lose)) return;
+    Evict(victim, victim->on_ssd() ? Tally::kDemotedCapacity : Tally::kEvictedCapacity);
   }
 }
 
-Segment* RamSpace::VictimFor(Purpose purpose, Attempts& attempts) {
-  if (Segment* victim = inventory_.Victim(Pool::kRam)) return victim;
+Victims::Choice RamSpace::VictimFor(const Need& need, Purpose purpose, Attempts& attempts) {
+  const Victims::Choice choice = victims().For(need);
+  if (choice.segment != nullptr) return choice;
   if (!std::exchange(attempts.queued_unwritten_ancestors, true)) {
     ssd_.QueueUnwrittenAncestors();
   } else if (Segment* refused = inventory_.Victim(Pool::kUnwrittenAncestors);
              refused != nullptr && !refused->in_use() && !refused->pinned() && !ssd_.working() &&
-             refused->as<RamOnly>().verdict == WriteVerdict::kDeclined) {
-    return refused;  // No store can take it. A gap in one prompt is better than RAM lost for good.
+             refused->as<RamOnly>().verdict == WriteVerdict::kDeclined &&
+             (&TenantOf(*refused) == &need.tenant ||
+              (choice.passed_over && KeepsReserveWithout(*refused, Resource::kRam)))) {
+    return {
+        refused};  // No store can take it. A gap in one prompt is better than RAM lost for good.
   }
-  if (purpose != Purpose::kLoad && (purpose != Purpose::kPublish || ssd_.working())) return nullptr;
-  Segment* leased = inventory_.Victim(Pool::kLeasedRam);
-  return leased != nullptr && ssd_.Serves(*leased) ? leased : nullptr;
+  if (purpose != Purpose::kLoad && (purpose != Purpose::kPublish || ssd_.working())) return choice;
+  Segment* leased = victims(Pool::kLeasedRam).For(need).segment;
+  return leased != nullptr && ssd_.Serves(*leased) ? Victims::Choice{leased} : choice;
 }
 
-RamSpace::Lack RamSpace::LackFor(Purpose purpose, Attempts& attempts) {
+RamSpace::Lack RamSpace::LackFor(const Tenant& tenant, bool passed_over, Purpose purpose,
+                                 Attempts& attempts) {
   if (purpose == Purpose::kReadAhead || purpose == Purpose::kSample) return Lack::kForNow;
   const bool is_news = !std::exchange(attempts.asked_for_idle_claims, true);
   starved_.insert(attempts.worker);
   has_news_ = has_news_ || is_news;
   const bool views_will_close = purpose == Purpose::kLoad && open_views_ > 0 &&
                                 context_.now - last_view_opened_ <= kIdleClaimTime;
-  return is_news || views_will_close || expects_completion() ? Lack::kForNow : Lack::kForGood;
+  // Other tenants' transfers never stop on a busy machine, and free nothing that this one may take.
+  const bool own_work = tenant.running > 0 || (tenant.unwritten > Bytes(0) && ssd_.working());
+  return is_news || views_will_close || ((passed_over || own_work) && expects_completion())
+             ? Lack::kForNow
+             : Lack::kForGood;
 }
 
-void RamSpace::Unclaim(const ExtentList& extents) {
+void RamSpace::Unclaim(Tenant& tenant, const ExtentList& extents) {
   context_.counters.transient -= TotalSize(extents);
+  Free(tenant, extents);
+}
+
+void RamSpace::Free(Tenant& tenant, const ExtentList& extents) {
+  context_.tenants.Subtract(tenant, Resource::kRam, TotalSize(extents).count());
   allocator_.Free(extents);
 }
 
@@ -116,23 +158,19 @@ void RamSpace::Filled(Segment& segment, ExtentList extents, Tally how) {
 void RamSpace::Vacate(Segment& segment) {
   if (!segment.in_ram()) context_.counters.transient -= Padded(segment.size());
   if (segment.is<Queued>()) ssd_.Dequeue(segment, Tally::kRefusedRamNeeded);
-  allocator_.Free(segment.ram());
+  Free(TenantOf(segment), segment.ram());
   inventory_.Move(segment, segment.on_ssd() ? Residency(SsdOnly{segment.ssd()}) : Nowhere{});
 }
 
-bool RamSpace::EvictOne(Tally why) {
-  Segment* victim = inventory_.Victim(Pool::kRam);
-  if (victim != nullptr) Evict(*victim, why);
-  return victim != nullptr;
-}
-
-void RamSpace::Evict(Segment& victim, Tally why) {
+bool RamSpace::Evict(Segment* victim, Tally why) {
+  if (victim == nullptr) return false;
   context_.counters.Count(Tier::kRam, why);
-  context_.Log(
-      victim.on_ssd() ? Action::kDemote : Action::kEvict, Tier::kRam, FactsOf(victim),
-      inventory_.policy().WhyVictim(
-          victim.leases() > 0 && !victim.delivered() ? Pool::kLeasedRam : Pool::kRam, victim.id()));
-  Vacate(victim);
+  context_.Log(victim->on_ssd() ? Action::kDemote : Action::kEvict, Tier::kRam, FactsOf(*victim),
+               inventory_.policy().WhyVictim(
+                   victim->leases() > 0 && !victim->delivered() ? Pool::kLeasedRam : Pool::kRam,
+                   victim->id()));
+  Vacate(*victim);
+  return true;
 }
 
 }  // namespace kvtier::daemon

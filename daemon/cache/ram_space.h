@@ -5,6 +5,7 @@
 
 #include "absl/container/btree_set.h"
 #include "daemon/cache/ssd/tier.h"
+#include "daemon/cache/victims.h"
 #include "storage/arena_allocator.h"
 
 namespace kvtier::daemon {
@@ -23,7 +24,8 @@ class RamSpace {
   // Why there is no room.
   enum class Lack {
     kForNow,   // Running transfers will free some; ask again after each completion.
-    kForGood,  // All of RAM is leased, viewed, or the head of a chain that is being published.
+    kForGood,  // All that the tenant may take is leased, viewed, or the head of a chain in a
+               // publish.
   };
 
   // What one transfer has tried so far to get room. The transfer passes it to each Claim.
@@ -34,6 +36,7 @@ class RamSpace {
     bool queued_unwritten_ancestors = false;
     std::optional<Time> lacking_since;
     std::optional<Time> waiting_for_write_since;
+    std::optional<Time> waiting_for_lender_since;
 
     // How long the claim that has just succeeded had to wait.
     Duration TakeWait(Time now) {
@@ -48,16 +51,19 @@ class RamSpace {
         allocator_(context.config.ram, context.config.numa_nodes) {}
 
   // Asks the policy, if a new segment would cost another its last copy.
-  bool Admits(const SegmentFacts& offered, std::optional<NumaIndex> numa_node);
+  bool Admits(Tenant& tenant, const SegmentFacts& offered, std::optional<NumaIndex> numa_node);
   // Allocates, evicting if need be. Eviction can free any segment or node without a lease or hold.
-  std::variant<ExtentList, Lack> Claim(Bytes size, Purpose purpose, Attempts& attempts);
+  std::variant<ExtentList, Lack> Claim(Tenant& tenant, Bytes size, Purpose purpose,
+                                       Attempts& attempts);
   // Gives back what Claim gave and no segment took.
-  void Unclaim(const ExtentList& extents);
+  void Unclaim(Tenant& tenant, const ExtentList& extents);
   // The claimed `extents` now hold the segment's bytes.
   void Filled(Segment& segment, ExtentList extents, Tally how);
   // Gives the segment's RAM back.
   void Vacate(Segment& segment);
-  bool EvictOne(Tally why);
+  Victims victims(Pool pool = Pool::kRam) const { return {context_.tenants, inventory_, pool}; }
+  // Does nothing, and returns false, for a null `victim`.
+  bool Evict(Segment* victim, Tally why);
 
   // The workers whose transfers have found nothing to evict since the last call; see idle_claims.h.
   absl::btree_set<WorkerId> TakeStarved() {
@@ -69,8 +75,14 @@ class RamSpace {
   bool has_news() const { return has_news_; }
 
   // Bracket work that occupies RAM and ends by itself: a read, a copy, a staged publish.
-  void BeginWork() { ++running_; }
-  void EndWork() { --running_; }
+  void BeginWork(Tenant& tenant) {
+    ++running_;
+    ++tenant.running;
+  }
+  void EndWork(Tenant& tenant) {
+    --running_;
+    --tenant.running;
+  }
   // Whether such work, or a write to the SSD, is under way.
   bool expects_completion() const { return running_ > ssd_.stuck_reads() || ssd_.working(); }
 
@@ -85,11 +97,14 @@ class RamSpace {
   Bytes capacity() const { return allocator_.capacity(); }
 
  private:
-  Bytes Slack() const;
-  void MakeRoomOn(NumaIndex node, Bytes size, Purpose purpose);
-  Segment* VictimFor(Purpose purpose, Attempts& attempts);
-  Lack LackFor(Purpose purpose, Attempts& attempts);
-  void Evict(Segment& victim, Tally why);
+  // The policy chooses its victims regardless of their NUMA node. So a full cache can give a worker
+  // room on its own node only if it evicts a little early, and leaves this much free on the others.
+  Bytes Slack() const { return allocator_.nodes() > 1 ? capacity() / 32 : Bytes(0); }
+  void MakeRoomOn(NumaIndex node, const Need& need, Purpose purpose);
+  Victims::Choice VictimFor(const Need& need, Purpose purpose, Attempts& attempts);
+  bool PublishShouldWait(const Tenant& tenant, const Victims::Choice& choice, Attempts& attempts);
+  Lack LackFor(const Tenant& tenant, bool passed_over, Purpose purpose, Attempts& attempts);
+  void Free(Tenant& tenant, const ExtentList& extents);
 
   CoreContext& context_;
   Inventory& inventory_;

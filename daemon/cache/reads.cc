@@ -36,7 +36,9 @@ void Reads::ContinueAhead(const std::shared_ptr<Lease>& lease) {
     left -= std::min(left, Padded(segment.size()));
     if (segment.is<Reading>()) continue;
     if (Start(segment, RamSpace::Purpose::kReadAhead, attempts)) return;
-    reads_[segment.id()] = {.ahead_for = lease, .is_ahead = true};
+    Read& read = reads_.at(segment.id());
+    read.ahead_for = lease;
+    read.is_ahead = true;
     ++started;
   }
 }
@@ -51,7 +53,9 @@ void Reads::Sample(Segment& segment) {
     const bool was_in_ram = first_ever && next->in_ram();
     if (was_in_ram) ram_.Vacate(*next);
     if (!next->is<SsdOnly>() || Start(*next, RamSpace::Purpose::kSample, attempts)) return;
-    reads_[next->id()] = {.is_ahead = true, .is_sample = !was_in_ram};
+    Read& read = reads_.at(next->id());
+    read.is_ahead = true;
+    read.is_sample = !was_in_ram;
     context_.Log(Action::kSample, Tier::kSsd, FactsOf(*next), {true, Reason::kStaleEstimate});
     size += next->size();
     next = next->node().parent == nullptr ? nullptr : next->node().parent->at(next->slot());
@@ -60,7 +64,11 @@ void Reads::Sample(Segment& segment) {
 
 bool Reads::StoreIsBusy(const Segment& segment) const {
   const Bytes reading = reading_[segment.ssd().store];
-  return reading > Bytes(0) && reading + Padded(segment.size()) > MostReading();
+  const Bytes size = Padded(segment.size());
+  const Bytes extra = MostReading() / 2;
+  return reading > Bytes(0) &&
+         reading + size >
+             MostReading() + (TenantOf(segment).reading + size <= extra ? extra : Bytes(0));
 }
 
 std::optional<RamSpace::Lack> Reads::Fetch(Segment& segment, TransferId load,
@@ -75,16 +83,19 @@ std::optional<RamSpace::Lack> Reads::Fetch(Segment& segment, TransferId load,
 
 std::optional<RamSpace::Lack> Reads::Start(Segment& segment, RamSpace::Purpose purpose,
                                            RamSpace::Attempts& attempts) {
-  auto claim = ram_.Claim(segment.size(), purpose, attempts);
+  Tenant& tenant = TenantOf(segment);
+  auto claim = ram_.Claim(tenant, segment.size(), purpose, attempts);
   if (const auto* lack = std::get_if<RamSpace::Lack>(&claim)) return *lack;
   inventory_.Move(segment, Reading{std::get<ExtentList>(std::move(claim)), segment.ssd()});
   const SsdCopy& copy = segment.ssd();
   reading_[copy.store] += Padded(segment.size());
-  ram_.BeginWork();
+  tenant.reading += Padded(segment.size());
+  reads_[segment.id()] = {&tenant};
+  ram_.BeginWork(tenant);
   const Cause cause = purpose == RamSpace::Purpose::kLoad ? Cause::kRequest : Cause::kReadAhead;
   context_.costs.speeds[Tier::kSsd].Begin({1, segment.size()}, context_.now);
   ssd_.BeginRead({segment.id(), cause, IdentityOf(segment), segment.ram(), copy.extents,
-                  copy.checksum, attempts.TakeWait(context_.now)},
+                  copy.checksum, attempts.TakeWait(context_.now), tenant.flow()},
                  copy.store);
   return std::nullopt;
 }
@@ -97,7 +108,8 @@ std::vector<TransferId> Reads::Complete(const ReadDone& done) {
   if (lease && read.waiters.empty()) lease->unclaimed_timings.Add(done.timings);
   reading_[copy.store] -= Padded(segment.size());
   ssd_.EndRead(copy.store, done.status);
-  ram_.EndWork();
+  read.tenant->reading -= Padded(segment.size());
+  ram_.EndWork(*read.tenant);
   context_.costs.speeds[Tier::kSsd].End({1, segment.size()}, context_.now);
 
   if (done.status.ok() && (!read.is_sample || segment.leases() > 0)) {

@@ -38,6 +38,7 @@ class Reads {
 
  private:
   struct Read {
+    Tenant* tenant = nullptr;  // The segment's when the read began.
     std::vector<TransferId> waiters;
     std::weak_ptr<Lease> ahead_for;
     bool is_ahead = false;
@@ -48,7 +49,8 @@ class Reads {
   std::optional<RamSpace::Lack> Start(Segment& segment, RamSpace::Purpose purpose,
                                       RamSpace::Attempts& attempts);
 
-  // Reads that hang keep their RAM, so all stores together get half of it at most.
+  // Reads that hang keep their RAM, so all stores together get half of it. Beyond that, a tenant
+  // that reads little may still start some, so that it never waits behind another's whole backlog.
   Bytes MostReading() const { return ram_.capacity() / 2 / reading_.size(); }
 
   CoreContext& context_;

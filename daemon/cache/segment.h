@@ -25,6 +25,7 @@ struct SsdCopy {
   StoreId store : 8 = 0;
   uint8_t failed_reads : 2 = 0;  // Since the last read that succeeded.
   bool unverified : 1 = false;   // Known only from its row, which may be damaged.
+  bool has_note : 1 = false;     // The row holds the note of the segment's position.
 };
 
 // What has been decided about writing a segment that only RAM holds.

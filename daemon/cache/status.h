@@ -6,6 +6,7 @@
 
 #include "absl/status/status.h"
 #include "daemon/cache/counters.h"
+#include "daemon/cache/traffic.h"
 #include "daemon/cache/types.h"
 
 namespace kvtier::daemon {
@@ -50,10 +51,32 @@ struct CacheStatus {
   Bytes pin_limit;
   size_t entries = 0;
   size_t remembered = 0;  // Keys of which the policy keeps a history.
+  size_t tenants = 0;
   size_t namespaces = 0;
   size_t leases = 0;
   size_t loads = 0;
   size_t holds = 0;
+};
+
+struct TenantStatus {
+  std::string name;
+  bool configured = false;
+  bool active = false;
+  Quota quota;
+  Bytes ram;  // With what running transfers are filling, as `ssd` is.
+  Bytes ssd;
+};
+
+struct NamespaceStatus {
+  Digest id{};
+  std::string tenant;
+  std::string model;
+  Shape shape;
+  PerTier<Bytes> used;
+  Traffic traffic;
+  std::optional<Duration> since_last_use;
+  std::vector<std::string> differing_fields;
+  uint32_t workers = 0;
 };
 
 }  // namespace kvtier::daemon

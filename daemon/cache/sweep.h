@@ -5,6 +5,7 @@
 #include <string>
 
 #include "base/enum_array.h"
+#include "storage/ssd/index_records.h"
 
 namespace kvtier::daemon {
 
@@ -17,12 +18,23 @@ enum class Chore : uint8_t {
   kUnpin,
 };
 
+// The namespaces that an operator names.
+struct Scope {
+  bool Has(const NamespaceRecord& record) const {
+    return (model.empty() || record.model == model) &&
+           (!tenant || record.tenant.value_or("") == *tenant);
+  }
+
+  std::string model;                  // Empty for all.
+  std::optional<std::string> tenant;  // No value for all.
+};
+
 // One chore and its progress. The caller passes it to Cache::Continue until it is done, and lets
 // other calls in between.
 struct Sweep {
   Chore chore = Chore::kRemoveIdle;
-  std::string model;  // Empty for all.
-  std::string key;    // For pins: only this key and its ancestors.
+  Scope scope;      // kRemoveOutdated ignores it, and kEvictDown ignores its model.
+  std::string key;  // For pins: only this key and its ancestors.
   Duration idle{};
   Bytes down_to;
 

@@ -38,6 +38,10 @@ std::vector<Segment*> TipBelow(const Node& tip, std::optional<StoreId> store) {
   return {};
 }
 
+Segment* VictimOf(const Victims& victims, const Tenant* tenant) {
+  return tenant == nullptr ? victims.OfAnyone() : victims.Of(*tenant);
+}
+
 void Count(const Segment& segment, Sweep& sweep) {
   ++sweep.segments;
   sweep.bytes += Padded(segment.size());
@@ -58,7 +62,7 @@ bool Sweeper::Continue(Sweep& sweep) {
        sweep.next < end && sweep.segments < before + kChangesInAStep; ++sweep.next) {
     Segment* segment = inventory_.Find(sweep.next);
     if (segment != nullptr &&
-        (sweep.model.empty() || segment->node().space->record.model == sweep.model))
+        (sweep.chore == Chore::kRemoveOutdated || sweep.scope.Has(segment->node().space->record)))
       Visit(*segment, sweep);
   }
   if (sweep.next < inventory_.id_count()) return true;
@@ -67,7 +71,7 @@ bool Sweeper::Continue(Sweep& sweep) {
 }
 
 void Sweeper::VisitChains(Sweep& sweep) {
-  for (const Namespace* space : spaces_.OfModel(sweep.model)) {
+  for (const Namespace* space : spaces_.Within(sweep.scope)) {
     for (const Node* node = space->Find(sweep.key); node != nullptr; node = node->parent) {
       for (Segment* segment : node->slots) {
         if (segment != nullptr) Visit(*segment, sweep);
@@ -112,12 +116,20 @@ void Sweeper::Remove(Segment& segment, Sweep& sweep, Tally why) {
 
 bool Sweeper::EvictDown(Sweep& sweep) {
   const Tier tier = ssd_.exists() ? Tier::kSsd : Tier::kRam;
-  const auto used = [&] { return tier == Tier::kSsd ? ssd_.used() : ram_.used(); };
+  const Tenant* tenant = sweep.scope.tenant ? context_.tenants.Find(*sweep.scope.tenant) : nullptr;
+  if (sweep.scope.tenant && tenant == nullptr) return false;
+  const auto used = [&] {
+    if (tenant != nullptr)
+      return Bytes(tenant->used[tier == Tier::kSsd ? Resource::kSsd : Resource::kRam]);
+    return tier == Tier::kSsd ? ssd_.used() : ram_.used();
+  };
   for (size_t step = 0; step < kChangesInAStep; ++step) {
     const Bytes before = used();
     const Bytes ram_before = ram_.used();
     if (before <= sweep.down_to) return false;
-    if (!(tier == Tier::kSsd ? ShrinkSsd() : ram_.EvictOne(Tally::kEvictedByOperator))) {
+    if (!(tier == Tier::kSsd
+              ? ShrinkSsd(std::nullopt, tenant)
+              : ram_.Evict(VictimOf(ram_.victims(), tenant), Tally::kEvictedByOperator))) {
       sweep.spared_bytes = before;
       return false;
     }
@@ -129,12 +141,15 @@ bool Sweeper::EvictDown(Sweep& sweep) {
   return true;
 }
 
-bool Sweeper::ShrinkSsd(std::optional<StoreId> store) {
-  for (size_t unseen = inventory_.id_count(); !ssd_.EvictOne(Tally::kEvictedByOperator, store);) {
+bool Sweeper::ShrinkSsd(std::optional<StoreId> store, const Tenant* tenant) {
+  for (size_t unseen = inventory_.id_count();
+       !ssd_.Evict(VictimOf(ssd_.victims(store), tenant), Tally::kEvictedByOperator);) {
     std::vector<Segment*> tip;
     for (; tip.empty() && unseen > 0; --unseen) {
       const Segment* next = inventory_.Find(next_tip_++ % inventory_.id_count());
-      if (next != nullptr && !IsOn(next, store)) tip = TipBelow(next->node(), store);
+      if (next != nullptr && !IsOn(next, store) &&
+          (tenant == nullptr || &TenantOf(*next) == tenant))
+        tip = TipBelow(next->node(), store);
     }
     if (tip.empty()) return false;
     unseen = inventory_.id_count();
@@ -142,6 +157,25 @@ bool Sweeper::ShrinkSsd(std::optional<StoreId> store) {
     for (Segment* segment : tip) Remove(*segment, uncounted);
   }
   return true;
+}
+
+void Sweeper::TrimToLimits() {
+  if (!trimming_ && context_.now < next_trim_) return;
+  next_trim_ = context_.now + kRetryTime;
+  size_t evicted = 0;
+  for (const Tenant* tenant : context_.tenants.configured()) {
+    while (evicted < kChangesInAStep && TrimOne(*tenant)) ++evicted;
+  }
+  trimming_ = evicted == kChangesInAStep;
+}
+
+bool Sweeper::TrimOne(const Tenant& tenant) {
+  constexpr Tally kWhy = Tally::kEvictedTenantLimit;
+  if (tenant.WouldPassLimit(Resource::kSsd, 0) && ssd_.Evict(ssd_.victims().Of(tenant), kWhy))
+    return true;
+  Segment* victim = tenant.WouldPassLimit(Resource::kRam, 0) ? ram_.victims().Of(tenant) : nullptr;
+  if (victim == nullptr || (!victim->on_ssd() && ssd_.Demote(*victim))) return false;
+  return ram_.Evict(victim, victim->on_ssd() ? Tally::kDemotedCapacity : kWhy);
 }
 
 void Sweeper::Evict(const Namespace& space) {

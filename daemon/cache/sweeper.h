@@ -23,12 +23,18 @@ class Sweeper {
   void Evict(const Namespace& space);
   // Evicts one segment from `store`, or from any store; false if all are in use or pinned. If
   // nothing else can go, a chain first loses the part of its tip that lies in RAM or on other
-  // stores.
-  bool ShrinkSsd(std::optional<StoreId> store = std::nullopt);
+  // stores. With `tenant`, only that tenant's segments go.
+  bool ShrinkSsd(std::optional<StoreId> store, const Tenant* tenant = nullptr);
+  // Evicts a little from the tenants that are over a limit, which a restart or an operator has
+  // lowered.
+  void TrimToLimits();
+  // Whether TrimToLimits has more to evict at once.
+  bool is_trimming() const { return trimming_; }
 
  private:
   void Visit(Segment& segment, Sweep& sweep);
   void Remove(Segment& segment, Sweep& sweep, Tally why = Tally::kEvictedByOperator);
+  bool TrimOne(const Tenant& tenant);
   bool EvictDown(Sweep& sweep);
   void VisitChains(Sweep& sweep);
 
@@ -39,6 +45,8 @@ class Sweeper {
   Namespaces& spaces_;
   std::vector<SegmentId> spared_;
   Time next_retry_;
+  Time next_trim_;
+  bool trimming_ = false;
   size_t next_tip_ = 0;  // Where ShrinkSsd goes on looking.
 };
 

@@ -27,8 +27,10 @@ namespace {
 
 }  // namespace
 
-Namespace::Namespace(NamespaceRecord description, Costs& costs)
-    : record(std::move(description)), costs_(costs) {
+Namespace::Namespace(NamespaceRecord description, CoreContext& context)
+    : record(std::move(description)),
+      context_(context),
+      tenant_(&context.tenants.Named(record.tenant.value_or(""))) {
   for (size_t group = 0; group < shape().groups.size(); ++group) {
     first_slot_.push_back(group_of_slot_.size());
     const size_t copies =
@@ -36,13 +38,45 @@ Namespace::Namespace(NamespaceRecord description, Costs& costs)
     group_of_slot_.insert(group_of_slot_.end(), copies, group);
   }
   first_slot_.push_back(group_of_slot_.size());
-  SpaceFacts facts{record.model, shape().tokens_per_segment, slot_count(),         1,
-                   false,        record.digest[0],           shape().groups.size()};
+  SpaceFacts facts{record.model, shape().tokens_per_segment, slot_count(),          1,
+                   false,        record.digest[0],           shape().groups.size(), tenant_->id};
   for (const Group& group : shape().groups) {
     facts.window = std::max(facts.window, group.window_segments);
     facts.has_full_attention = facts.has_full_attention || group.rule == HitRule::kEverySegment;
   }
-  id_ = costs_.OpenSpace(std::move(facts));
+  while (facts.has_full_attention && RuleOf(first_needed_slot_) != HitRule::kEverySegment)
+    ++first_needed_slot_;
+  id_ = context_.costs.OpenSpace(std::move(facts));
+  tenant_->spaces.push_back(this);
+  ChooseSeries();
+}
+
+Namespace::~Namespace() {
+  context_.costs.CloseSpace(id_);
+  std::erase(tenant_->spaces, this);
+  context_.tenants.ForgetIfUnused(*tenant_);
+}
+
+void Namespace::SetTenant(const std::string& name) {
+  record.tenant = name;
+  std::erase(tenant_->spaces, this);
+  tenant_ = &context_.tenants.Named(name);
+  tenant_->spaces.push_back(this);
+  context_.costs.SetTenant(id_, tenant_->id);
+  ChooseSeries();
+}
+
+void Namespace::ChooseSeries() {
+  Series* before = std::exchange(series_, &context_.series.For(*tenant_, record.model));
+  for (const Tier tier : kTiers) {
+    if (before != nullptr) before->used[tier] -= totals_.used[tier];
+    series_->used[tier] += totals_.used[tier];
+  }
+}
+
+Note Namespace::NoteOf(const Node& node) const {
+  const auto found = notes_.find(&node);
+  return found == notes_.end() ? nullptr : found->second;
 }
 
 size_t Namespace::SlotOf(size_t group, uint32_t shard) const {
@@ -97,7 +131,10 @@ void Namespace::Destroy::operator()(Node* node) const {
   ::operator delete(node);
 }
 
-void Namespace::Erase(Node& node) { nodes_.erase(nodes_.find(node.key())); }
+void Namespace::Erase(Node& node) {
+  notes_.erase(&node);
+  nodes_.erase(nodes_.find(node.key()));
+}
 
 SegmentIdentity IdentityOf(const Segment& segment) {
   const NamespaceRecord& space = segment.node().space->record;

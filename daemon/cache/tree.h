@@ -6,12 +6,14 @@
 #include <string_view>
 #include <vector>
 
+#include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "absl/container/inlined_vector.h"
 #include "absl/status/statusor.h"
+#include "daemon/cache/orders.h"
 #include "daemon/cache/segment.h"
+#include "daemon/cache/watch.h"
 #include "kvtier/keys.h"
-#include "policy/costs.h"
 
 namespace kvtier::daemon {
 
@@ -43,12 +45,24 @@ struct Node {
 // Owns the nodes of one namespace.
 class Namespace {
  public:
-  Namespace(NamespaceRecord description, Costs& costs);
-  ~Namespace() { costs_.CloseSpace(id_); }
+  Namespace(NamespaceRecord description, CoreContext& context);
+  ~Namespace();
   Namespace(const Namespace&) = delete;
   Namespace& operator=(const Namespace&) = delete;
 
   SpaceId id() const { return id_; }
+  // The default tenant while the record names none.
+  Tenant& tenant() const { return *tenant_; }
+  // For Inventory, which moves what the tenants are charged.
+  void SetTenant(const std::string& name);
+  // Call it when the tenant has become, or is no longer, a configured one.
+  void ChooseSeries();
+  // Applies `change` to the namespace's own totals, and to those of its series in the metrics.
+  void Count(const auto& change) const {
+    change(totals_);
+    change(*series_);
+  }
+  const Series& totals() const { return totals_; }
 
   const Shape& shape() const { return record.shape; }
   size_t slot_count() const { return group_of_slot_.size(); }
@@ -56,6 +70,8 @@ class Namespace {
   size_t FirstSlot(size_t group) const { return first_slot_[group]; }
   size_t SlotOf(size_t group, uint32_t shard) const;
   uint32_t GroupOf(size_t slot) const { return group_of_slot_[slot]; }
+  // No position is stored without this slot, so its segment stands for the position.
+  size_t first_needed_slot() const { return first_needed_slot_; }
   HitRule RuleOf(size_t slot) const { return shape().groups[GroupOf(slot)].rule; }
 
   Node* Find(std::string_view key) const;
@@ -65,8 +81,13 @@ class Namespace {
   void Erase(Node& node);
   bool empty() const { return nodes_.empty(); }
   std::vector<Segment*> Segments() const;
+  // Null if the position has none.
+  Note NoteOf(const Node& node) const;
+  void SetNote(const Node& node, Note note) { notes_[&node] = std::move(note); }
 
   NamespaceRecord record;
+  std::optional<UnixTime> last_use;
+  std::vector<std::string> differing_fields;  // Of the latest miss that another namespace had.
   uint32_t openers = 0;
   uint64_t closed_at = 0;    // Orders the namespaces by when a worker last had them open.
   bool outdated = false;     // Its generation has been raised, so no lookup reaches it.
@@ -86,12 +107,19 @@ class Namespace {
     bool operator()(const auto& a, const auto& b) const { return KeyOf(a) == KeyOf(b); }
   };
 
-  Costs& costs_;
+  CoreContext& context_;
   SpaceId id_{};
+  Tenant* tenant_;
+  mutable Series totals_;
+  Series* series_ = nullptr;
+  size_t first_needed_slot_ = 0;
   std::vector<uint16_t> first_slot_;
   std::vector<uint8_t> group_of_slot_;
   absl::flat_hash_set<OwnedNode, ByKey, ByKey> nodes_;
+  absl::flat_hash_map<const Node*, Note> notes_;
 };
+
+inline Tenant& TenantOf(const Segment& segment) { return segment.node().space->tenant(); }
 
 SegmentIdentity IdentityOf(const Segment& segment);
 

@@ -7,11 +7,14 @@
 #include <string_view>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
+#include "daemon/cache/quota.h"
 #include "kvtier/keys.h"
 #include "kvtier/namespace.h"
 #include "kvtier/results.h"
 #include "policy/types.h"
 #include "storage/numa.h"
+#include "storage/ssd/index_records.h"
 
 namespace kvtier::daemon {
 
@@ -71,6 +74,12 @@ struct CacheConfig {
   PolicyConfig policy;
   // The policy's clock moves only with Cache::SetPolicyClock.
   bool given_policy_clock = false;
+  Quotas quotas;  // As they begin.
+  // A tenant that makes no request or publish for so long keeps only its reserves.
+  Duration tenant_idle_time = std::chrono::hours(1);
+  bool keeps_notes = false;
+  // A watch that falls further behind than this many keys begins again with a snapshot.
+  size_t most_unread_changes = 65536;
 };
 
 // From best to worst.
@@ -79,6 +88,8 @@ enum class SsdCondition : uint8_t { kInService, kReadOnly, kOutOfService };
 inline std::string_view Name(SsdCondition condition) {
   return NameFrom(condition, {"in_service", "read_only", "out_of_service"});
 }
+
+using GenerationOf = absl::FunctionRef<uint64_t(const NamespaceRecord&)>;
 
 struct ChainRef {
   Digest space{};
@@ -99,6 +110,7 @@ struct AcquireCall {
   LeaseId fresh_id{};  // For the lease, unless an earlier one is repeated.
   LoaderPools pools;
   std::optional<NumaIndex> numa_node;  // Of the memory that the hit will be loaded into.
+  Tokens tail;                         // Of the prompt, after its last key.
 };
 
 struct Acquired {
@@ -106,6 +118,7 @@ struct Acquired {
   LeaseId lease{};  // Zero on a miss.
   Decline declined = Decline::kNone;
   bool repeated = false;  // The request had been counted before.
+  Miss miss;
 };
 
 // One segment of a load or publish.
@@ -145,6 +158,11 @@ struct ViewCall {
   std::optional<GpuPoolId> preferred_pool;
 };
 
+struct PlacedNote {
+  uint32_t position = 0;
+  std::string_view data;
+};
+
 struct PublishCall {
   TransferId transfer{};
   WorkerId worker{};
@@ -155,6 +173,7 @@ struct PublishCall {
   // The request's name for `segments`, for error messages.
   std::string_view field = "placements";
   Site site;
+  std::vector<PlacedNote> notes;
 };
 
 }  // namespace kvtier::daemon

@@ -92,6 +92,8 @@ absl::Status ServeStatus(Driver& driver, const DaemonFacts& facts, v1::StatusRep
   });
   reply.set_workers(snapshot.workers);
   reply.set_regions(snapshot.regions);
+  reply.set_tenants(cache.tenants);
+  Describe(cache.counters.misses, *reply.mutable_misses());
   reply.set_namespaces(cache.namespaces);
   reply.set_leases(cache.leases);
   reply.set_holds(cache.holds);

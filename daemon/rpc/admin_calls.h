@@ -21,6 +21,11 @@ void Describe(const Reloaded& reload, v1::ReloadStatus& out);
 absl::Status ServeCheck(Driver& driver, v1::CheckReply& reply);
 absl::Status ServeFlush(const Call& call, const v1::FlushRequest& request, v1::FlushReply& reply);
 
+// list_call.cc
+absl::Status ServeList(Driver& driver, v1::ListReply& reply);
+void Describe(const MissCounts& misses, google::protobuf::RepeatedPtrField<v1::MissCount>& out);
+void Describe(const TenantStatus& tenant, const Bindings& bindings, v1::TenantRow& out);
+
 // upkeep_calls.cc
 absl::Status Serve(const Call& call, Upkeep& upkeep, const v1::PruneRequest& request,
                    v1::Removal& reply);

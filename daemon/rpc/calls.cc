@@ -36,6 +36,11 @@ absl::Status AddPlacement(const Worker& worker, const v1::Placement& placement,
 
 }  // namespace
 
+absl::StatusOr<std::shared_ptr<Worker>> WorkerOf(const Call& call, std::string_view token) {
+  KVTIER_RETURN_IF_ERROR(call.driver.CheckCaller(token, call.peer));
+  return call.driver.FindWorker(token);
+}
+
 absl::Status ArenaViewIsOff() {
   return absl::PermissionDeniedError("the daemon runs without --arena-view; use Load or Read");
 }

@@ -15,6 +15,7 @@ struct Call {
   std::function<bool()> is_cancelled;
   // Breaks the stream, so that a blocked read or write returns.
   std::function<void()> interrupt;
+  std::function<std::optional<Peer>()> peer;
 };
 
 // Each returns false once the stream has ended or broken.
@@ -55,7 +56,15 @@ absl::Status ServePublish(const Call& call, Reader<v1::PublishRequest> read,
                           Writer<v1::PublishReply> write, v1::PublishReply& last);
 absl::Status ServeWrite(const Call& call, Reader<v1::WriteRequest> read, v1::PublishResult& reply);
 
+// watch_call.cc
+absl::Status ServeWatch(const Call& call, const v1::WatchRequest& request,
+                        Writer<v1::WatchReply> write);
+
 // ---- Shared by the handlers, in calls.cc ----
+
+// Driver::FindWorker, after Driver::CheckCaller. The latter has been done for a handler that takes
+// no Call.
+absl::StatusOr<std::shared_ptr<Worker>> WorkerOf(const Call& call, std::string_view token);
 
 // The errors for requests that need a feature which is off or unsupported.
 absl::Status ArenaViewIsOff();

@@ -14,6 +14,7 @@
 #include <sys/eventfd.h>
 #include <sys/socket.h>
 
+#include "absl/strings/numbers.h"
 #include "absl/synchronization/mutex.h"
 #include "base/descriptor_socket.h"
 #include "base/errors.h"
@@ -38,11 +39,20 @@ constexpr int kMostAdminThreads = 128;
 constexpr int kHealthMilliseconds = 250;
 constexpr std::chrono::milliseconds kPauseWithoutDescriptors{10};
 
+// gRPC names a connection that it was handed "fd:N". The number can belong to a newer connection
+// only after this call's own has closed, when no reply reaches the caller any more.
+std::optional<Peer> PeerOf(const Context* context) {
+  const std::string name = context->peer();
+  int socket = -1;
+  return name.starts_with("fd:") && absl::SimpleAtoi(name.substr(3), &socket) ? Peer::Of(socket)
+                                                                              : std::nullopt;
+}
+
 Call CallOf(Driver& driver, Context* context) {
   const auto left = context->deadline() - std::chrono::system_clock::now();
   const Time deadline = left > std::chrono::hours(24) ? Time::max() : Clock::now() + left;
   return {driver, deadline, [context] { return context->IsCancelled(); },
-          [context] { context->TryCancel(); }};
+          [context] { context->TryCancel(); }, [context] { return PeerOf(context); }};
 }
 
 auto ReaderOf(auto* stream) {
@@ -63,9 +73,12 @@ class CacheService final : public v1::Cache::Service {
  public:
   CacheService(Driver& driver, bool arena_view) : driver_(driver), arena_view_(arena_view) {}
 
-#define KVTIER_UNARY(Name)                                                                         \
-  grpc::Status Name(Context*, const v1::Name##Request* request, v1::Name##Reply* reply) override { \
-    return ToGrpc(Serve(driver_, *request, *reply));                                               \
+#define KVTIER_UNARY(Name)                                                                      \
+  grpc::Status Name(Context* context, const v1::Name##Request* request, v1::Name##Reply* reply) \
+      override {                                                                                \
+    const absl::Status allowed =                                                                \
+        driver_.CheckCaller(request->worker_token(), [&] { return PeerOf(context); });          \
+    return ToGrpc(allowed.ok() ? Serve(driver_, *request, *reply) : allowed);                   \
   }
   KVTIER_UNARY(OpenNamespace)
   KVTIER_UNARY(CloseNamespace)
@@ -118,6 +131,11 @@ class CacheService final : public v1::Cache::Service {
     return ToGrpc(ServeWrite(CallOf(driver_, context), ReaderOf(stream), *reply));
   }
 
+  grpc::Status Watch(Context* context, const v1::WatchRequest* request,
+                     grpc::ServerWriter<v1::WatchReply>* stream) override {
+    return ToGrpc(ServeWatch(CallOf(driver_, context), *request, WriterOf(stream)));
+  }
+
  private:
   Driver& driver_;
   const bool arena_view_;
@@ -132,6 +150,11 @@ class AdminService final : public v1::Admin::Service {
                       v1::StatusReply* reply) override {
     Describe(reloader_.latest(), *reply->mutable_reload());
     return ToGrpc(ServeStatus(driver_, facts_, *reply));
+  }
+
+  grpc::Status List(Context* /*context*/, const v1::ListRequest* /*request*/,
+                    v1::ListReply* reply) override {
+    return ToGrpc(ServeList(driver_, *reply));
   }
 
   grpc::Status Reload(Context* /*context*/, const v1::ReloadRequest* /*request*/,

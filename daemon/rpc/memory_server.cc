@@ -130,6 +130,8 @@ absl::StatusOr<MemoryServer::Answer> MemoryServer::AnswerTo(int connection) {
   KVTIER_ASSIGN_OR_RETURN(Packet packet, ReceivePacket(connection, Clock::now()));
   v1::MemoryRequest request;
   if (!request.ParseFromString(packet.bytes)) return Invalid("the packet is not a MemoryRequest");
+  KVTIER_RETURN_IF_ERROR(
+      driver_.CheckCaller(request.worker_token(), [&] { return Peer::Of(connection); }));
   KVTIER_ASSIGN_OR_RETURN(const auto worker, driver_.FindWorker(request.worker_token()));
   WatchPeer(connection, worker);
   switch (request.action()) {

@@ -25,6 +25,12 @@ absl::Status StartPublish(const Call& call, Transfer& transfer, PublishCall publ
   });
 }
 
+std::vector<PlacedNote> NotesOf(const google::protobuf::RepeatedPtrField<v1::Note>& notes) {
+  std::vector<PlacedNote> placed;
+  for (const v1::Note& note : notes) placed.push_back({note.position(), note.data()});
+  return placed;
+}
+
 void Confirm(const Call& call, const Transfer& transfer) {
   call.driver.Run([&](Cache& cache) { cache.Confirm(transfer.id()); });
 }
@@ -122,7 +128,7 @@ absl::Status ServePublish(const Call& call, Reader<v1::PublishRequest> read,
   v1::PublishRequest first;
   if (!read(first) || !first.has_begin()) return Invalid("begin is missing from the first message");
   const v1::PublishBegin& begin = first.begin();
-  KVTIER_ASSIGN_OR_RETURN(const auto worker, call.driver.FindWorker(begin.worker_token()));
+  KVTIER_ASSIGN_OR_RETURN(const auto worker, WorkerOf(call, begin.worker_token()));
   KVTIER_ASSIGN_OR_RETURN(const ChainRef chain, ChainOf(begin.chain()));
   KVTIER_ASSIGN_OR_RETURN(ResolvedPlacements resolved, Resolve(*worker, begin.placements()));
   if (!begin.after_event().empty()) return EventsAreRefused();
@@ -139,7 +145,8 @@ absl::Status ServePublish(const Call& call, Reader<v1::PublishRequest> read,
                                        .chain = chain,
                                        .shard = begin.shard(),
                                        .segments = std::move(resolved.segments),
-                                       .site = site}));
+                                       .site = site,
+                                       .notes = NotesOf(begin.notes())}));
   while (true) {
     KVTIER_ASSIGN_OR_RETURN(const Transfer::Message message, Await(call, transfer));
     if (const auto* finished = std::get_if<PublishFinished>(&std::get<Event>(message))) {
@@ -160,7 +167,7 @@ absl::Status ServeWrite(const Call& call, Reader<v1::WriteRequest> read, v1::Pub
   v1::WriteRequest first;
   if (!read(first) || !first.has_begin()) return Invalid("begin is missing from the first message");
   const v1::WriteBegin& begin = first.begin();
-  KVTIER_ASSIGN_OR_RETURN(const auto worker, call.driver.FindWorker(begin.worker_token()));
+  KVTIER_ASSIGN_OR_RETURN(const auto worker, WorkerOf(call, begin.worker_token()));
   KVTIER_ASSIGN_OR_RETURN(const ChainRef chain, ChainOf(begin.chain()));
   KVTIER_ASSIGN_OR_RETURN(std::vector<SegmentRef> segments, SegmentsOf(begin));
   InlineBytes bytes(read, std::move(*first.mutable_data()), segments);
@@ -172,7 +179,8 @@ absl::Status ServeWrite(const Call& call, Reader<v1::WriteRequest> read, v1::Pub
                                        .chain = chain,
                                        .shard = begin.shard(),
                                        .segments = std::move(segments),
-                                       .field = "segments"}));
+                                       .field = "segments",
+                                       .notes = NotesOf(begin.notes())}));
   while (true) {
     KVTIER_ASSIGN_OR_RETURN(const Transfer::Message message, Await(call, transfer));
     if (const auto* copy = std::get_if<Transfer::OwnCopy>(&message)) {

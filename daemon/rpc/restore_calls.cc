@@ -123,7 +123,8 @@ absl::Status SendSegment(Driver& driver, const Worker& worker, TransferId view,
 
 absl::Status ServeLoad(const Call& call, const v1::LoadRequest& request,
                        Writer<v1::LoadReply> write, v1::LoadReply& last) {
-  KVTIER_ASSIGN_OR_RETURN(const auto worker, call.driver.FindWorker(request.worker_token()));
+  KVTIER_ASSIGN_OR_RETURN(const auto worker, WorkerOf(call, request.worker_token()));
+  KVTIER_RETURN_IF_ERROR(call.driver.CheckLease(*worker, LeaseId{request.lease()}));
   KVTIER_ASSIGN_OR_RETURN(ResolvedPlacements resolved, Resolve(*worker, request.placements()));
   if (!request.after_event().empty()) return EventsAreRefused();
   KVTIER_RETURN_IF_ERROR(CheckLayers(request.layers(), resolved.placements));
@@ -160,7 +161,8 @@ absl::Status ServeView(const Call& call, bool arena_view, const v1::ViewRequest&
   const Tier tier = request.gpu() ? Tier::kGpu : Tier::kRam;
   if (tier == Tier::kRam && !arena_view && !request.sizes_only()) return ArenaViewIsOff();
   if (tier == Tier::kGpu && !call.driver.gpus().shares_pools()) return GpuPoolIsNotShared();
-  KVTIER_ASSIGN_OR_RETURN(const auto worker, call.driver.FindWorker(request.worker_token()));
+  KVTIER_ASSIGN_OR_RETURN(const auto worker, WorkerOf(call, request.worker_token()));
+  KVTIER_RETURN_IF_ERROR(call.driver.CheckLease(*worker, LeaseId{request.lease()}));
   const ViewCall wanted{.lease = LeaseId{request.lease()},
                         .shard = request.shard(),
                         .first_position = request.first_position(),
@@ -200,7 +202,8 @@ absl::Status Serve(Driver& driver, const v1::CloseViewRequest& request, v1::Clos
 
 absl::Status ServeRead(const Call& call, const v1::ReadRequest& request,
                        Writer<v1::ReadReply> write, v1::ReadReply& last) {
-  KVTIER_ASSIGN_OR_RETURN(const auto worker, call.driver.FindWorker(request.worker_token()));
+  KVTIER_ASSIGN_OR_RETURN(const auto worker, WorkerOf(call, request.worker_token()));
+  KVTIER_RETURN_IF_ERROR(call.driver.CheckLease(*worker, LeaseId{request.lease()}));
   const WorkerStreams::Entry stream(worker->streams, call.interrupt);
   ViewCall wanted{.lease = LeaseId{request.lease()},
                   .shard = request.shard(),

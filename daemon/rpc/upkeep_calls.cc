@@ -9,8 +9,23 @@
 namespace kvtier::daemon {
 namespace {
 
-absl::Status Describe(std::string_view what, const absl::StatusOr<Upkeep::Removal>& removal,
-                      v1::Removal& out) {
+Scope ScopeOf(const auto& request) {
+  return {request.model(), request.has_tenant() ? std::optional(request.tenant()) : std::nullopt};
+}
+
+// Any other tenant's name may be a secret.
+std::string ForLog(Driver& driver, const Scope& scope) {
+  std::string text = scope.model.empty() ? "" : " of " + Quoted(scope.model);
+  if (!scope.tenant) return text;
+  if (scope.tenant->empty()) return text + " for the default tenant";
+  bool configured = false;
+  driver.Run([&](Cache& cache) { configured = cache.quotas().contains(*scope.tenant); });
+  return text + (configured ? " for tenant " + Quoted(*scope.tenant)
+                            : " for a tenant that is not configured");
+}
+
+absl::Status Describe(const Call& call, std::string_view what,
+                      const absl::StatusOr<Upkeep::Removal>& removal, v1::Removal& out) {
   KVTIER_RETURN_IF_ERROR(removal.status());
   const Sweep& sweep = removal->sweep;
   out.set_segments(sweep.segments);
@@ -20,15 +35,14 @@ absl::Status Describe(std::string_view what, const absl::StatusOr<Upkeep::Remova
   out.set_disk_freed_bytes(removal->disk_freed.count());
   out.set_spared_bytes(sweep.spared_bytes.count());
   Log(Level::kInfo, "{}{}: {} segments removed, {} of disk given back", what,
-      sweep.model.empty() ? "" : " of " + Quoted(sweep.model), sweep.segments,
-      FormatSize(removal->disk_freed));
+      ForLog(call.driver, sweep.scope), sweep.segments, FormatSize(removal->disk_freed));
   return absl::OkStatus();
 }
 
 absl::StatusOr<Sweep> SweepOf(const v1::PinRequest& request) {
   if (request.key().size() > kMaxKeyBytes)
     return Invalid("key has {} bytes; the limit is {}", request.key().size(), kMaxKeyBytes);
-  return Sweep{.model = request.model(), .key = request.key()};
+  return Sweep{.scope = ScopeOf(request), .key = request.key()};
 }
 
 absl::Status Describe(const Call& call, const Sweep& sweep, v1::PinReply& out) {
@@ -39,11 +53,36 @@ absl::Status Describe(const Call& call, const Sweep& sweep, v1::PinReply& out) {
                 call.driver.Flush(call.is_cancelled, /*queued_only=*/true));
 }
 
+absl::Status SetTenantLimits(Driver& driver, Upkeep& upkeep, const v1::TenantLimits& limits,
+                             v1::TenantRow& out) {
+  const auto limit_of = [](uint64_t bytes) {
+    return bytes == UINT64_MAX ? std::nullopt : std::optional(Bytes(bytes));
+  };
+  const auto change = [&](Quota& quota) {
+    if (limits.has_weight()) quota.weight = limits.weight();
+    if (limits.has_ram_reserve_bytes()) quota.ram.reserve = Bytes(limits.ram_reserve_bytes());
+    if (limits.has_ssd_reserve_bytes()) quota.ssd.reserve = Bytes(limits.ssd_reserve_bytes());
+    if (limits.has_ram_limit_bytes()) quota.ram.limit = limit_of(limits.ram_limit_bytes());
+    if (limits.has_ssd_limit_bytes()) quota.ssd.limit = limit_of(limits.ssd_limit_bytes());
+  };
+  if (limits.has_weight() || limits.has_ram_reserve_bytes() || limits.has_ssd_reserve_bytes() ||
+      limits.has_ram_limit_bytes() || limits.has_ssd_limit_bytes()) {
+    KVTIER_RETURN_IF_ERROR(upkeep.ChangeQuota(limits.name(), change));
+    Log(Level::kInfo, "new limits{}", ForLog(driver, {.tenant = limits.name()}));
+  }
+  std::vector<TenantStatus> tenants;
+  driver.Run([&](Cache& cache) { tenants = cache.ListTenants(); });
+  const auto found = std::ranges::find(tenants, limits.name(), &TenantStatus::name);
+  daemon::Describe(found == tenants.end() ? TenantStatus{limits.name()} : *found,
+                   *driver.bindings(), out);
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::Status Serve(const Call& call, Upkeep& upkeep, const v1::PruneRequest& request,
                    v1::Removal& reply) {
-  Sweep sweep{.model = request.model()};
+  Sweep sweep{.scope = ScopeOf(request)};
   if (request.has_to_bytes() && request.model().empty()) {
     sweep.chore = Chore::kEvictDown;
     sweep.down_to = Bytes(request.to_bytes());
@@ -52,19 +91,22 @@ absl::Status Serve(const Call& call, Upkeep& upkeep, const v1::PruneRequest& req
   } else {
     return Invalid("give idle_seconds, or to_bytes and no model");
   }
-  return Describe("prune", upkeep.Prune(std::move(sweep), call.is_cancelled), reply);
+  return Describe(call, "prune", upkeep.Prune(std::move(sweep), call.is_cancelled), reply);
 }
 
 absl::Status Serve(const Call& call, Upkeep& upkeep, const v1::ClearRequest& request,
                    v1::Removal& reply) {
-  return Describe("clear", upkeep.RaiseGeneration(request.model(), kOneClear, call.is_cancelled),
+  return Describe(call, "clear",
+                  request.has_tenant()
+                      ? upkeep.ClearTenant(request.tenant(), request.model(), call.is_cancelled)
+                      : upkeep.RaiseGeneration(request.model(), kOneClear, call.is_cancelled),
                   reply);
 }
 
 absl::Status Serve(const Call& call, Upkeep& upkeep, const v1::InvalidateRequest& request,
                    v1::Removal& reply) {
   if (request.model().empty()) return Invalid("model is empty; name the one whose weights changed");
-  return Describe("invalidation",
+  return Describe(call, "invalidation",
                   upkeep.RaiseGeneration(request.model(), kOneInvalidation, call.is_cancelled),
                   reply);
 }
@@ -79,6 +121,12 @@ absl::Status Serve(const Call& call, Upkeep& upkeep, const v1::PinRequest& reque
 
 absl::Status Serve(const Call& call, Upkeep& upkeep, const v1::SetLimitsRequest& request,
                    v1::LimitsReply& reply) {
+  if (request.has_tenant()) {
+    if (request.has_ssd_bytes() || request.has_min_free_bytes())
+      return Invalid(
+          "ssd_bytes and min_free_bytes are the whole daemon's; set them without a tenant");
+    return SetTenantLimits(call.driver, upkeep, request.tenant(), *reply.mutable_tenant());
+  }
   const auto given = [](bool has, uint64_t size) {
     return has ? std::optional(Bytes(size)) : std::nullopt;
   };
@@ -86,7 +134,7 @@ absl::Status Serve(const Call& call, Upkeep& upkeep, const v1::SetLimitsRequest&
       given(request.has_ssd_bytes(), request.ssd_bytes()),
       given(request.has_min_free_bytes(), request.min_free_bytes()), call.is_cancelled);
   KVTIER_RETURN_IF_ERROR(request.has_ssd_bytes()
-                             ? Describe("new SSD budget", removal, *reply.mutable_removal())
+                             ? Describe(call, "new SSD budget", removal, *reply.mutable_removal())
                              : removal.status());
   reply.set_ssd_bytes(call.driver.shares()->total().count());
   reply.set_min_free_bytes(call.driver.shares()->min_free().count());

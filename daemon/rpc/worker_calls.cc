@@ -1,6 +1,7 @@
 // The calls that move no payload.
 #include "base/errors.h"
 #include "base/limits.h"
+#include "base/namespace_fields.h"
 #include "base/sha256.h"
 #include "base/text.h"
 #include "daemon/rpc/calls.h"
@@ -50,6 +51,7 @@ void DescribeLimits(const Driver& driver, v1::Limits& limits) {
   limits.set_max_leases_per_worker(kMaxLeasesPerWorker);
   limits.set_max_transfers_per_worker(kMaxTransfersPerWorker);
   limits.set_max_queued_bytes_per_worker(kMaxQueuedBytesPerWorker.count());
+  limits.set_max_note_bytes(driver.keeps_notes() ? kMaxNoteBytes : 0);
 }
 
 }  // namespace
@@ -61,7 +63,7 @@ absl::Status ServeAttach(const Call& call, bool arena_view, Reader<v1::AttachReq
   if (!read(request)) return Invalid("the stream ended before its first message");
   KVTIER_RETURN_IF_ERROR(CheckLength("worker_name", request.worker_name()));
   KVTIER_ASSIGN_OR_RETURN(const std::shared_ptr<Worker> worker,
-                          driver.Attach(request.worker_name()));
+                          driver.Attach(request.worker_name(), call.peer()));
   const WorkerStreams::Entry stream(worker->streams, call.interrupt);
   const std::string name = Quoted(request.worker_name());
   Log(Level::kInfo, "worker {} attached", name);
@@ -86,8 +88,11 @@ absl::Status Serve(Driver& driver, const v1::OpenNamespaceRequest& request,
   KVTIER_ASSIGN_OR_RETURN(const auto worker, driver.FindWorker(request.worker_token()));
   const NamespaceSpec spec = FromProto(request);
   KVTIER_RETURN_IF_ERROR(Validate(spec));
-  NamespaceRecord record{
-      .digest = DigestOf(spec), .model = spec.model, .shape = spec.shape, .tenant = spec.tenant};
+  NamespaceRecord record{.digest = DigestOf(spec),
+                         .model = spec.model,
+                         .shape = spec.shape,
+                         .tenant = spec.tenant,
+                         .fields = SummarizeFields(spec)};
   KVTIER_RETURN_IF_ERROR(driver.OpenNamespace(*worker, record,
                                               request.has_expected_generation()
                                                   ? std::optional(request.expected_generation())
@@ -132,6 +137,9 @@ absl::Status Serve(Driver& driver, const v1::AcquireRequest& request, v1::Acquir
     return Invalid("lease_milliseconds is {}; the limit is {} seconds", asked.count(),
                    kMaxLeaseTime.count());
   }
+  const Tokens tail(request.tail_tokens());
+  if (tail > kMaxReportedTokens)
+    return Invalid("tail_tokens is {}; the limit is {}", tail.count(), kMaxReportedTokens.count());
   const AcquireCall call{worker->id,
                          chain,
                          request.have(),
@@ -139,12 +147,14 @@ absl::Status Serve(Driver& driver, const v1::AcquireRequest& request, v1::Acquir
                          asked.count() == 0 ? kDefaultLeaseTime : asked,
                          LeaseId{RandomId()},
                          PoolsOf(driver.gpus(), *worker, request.devices()),
-                         NumaNodeOf(driver, *worker, request.devices())};
+                         NumaNodeOf(driver, *worker, request.devices()),
+                         tail};
   KVTIER_RETURN_IF_ERROR(driver.RunFor(*worker, [&](Cache& cache) -> absl::Status {
     KVTIER_ASSIGN_OR_RETURN(const Acquired acquired, cache.Acquire(call));
     ToProto(acquired.hit, *reply.mutable_hit());
     reply.set_lease(static_cast<uint64_t>(acquired.lease));
     reply.set_declined(static_cast<v1::Decline>(acquired.declined));
+    ToProto(acquired.miss, *reply.mutable_miss());
     if (!acquired.repeated && driver.recorder().is_on())
       driver.recorder().Note(*cache.RecordOf(worker->id, chain.space), chain.keys, start);
     return absl::OkStatus();

@@ -21,6 +21,44 @@ void AddRequests(const CacheCounters& counters, MetricList& list) {
                Seconds(counters.blocked));
 }
 
+void AddTenants(const Snapshot& snapshot, MetricList& list) {
+  for (const auto& [names, series] : snapshot.series) {
+    const Labels labels = {{"tenant", names.first}, {"model", names.second}};
+    const auto with = [&](std::string_view name, std::string_view value) {
+      return Labels{labels[0], labels[1], {name, value}};
+    };
+    const Traffic& traffic = series.traffic;
+    list.Counter("tenant_requests_total", "Acquire calls, once for each request id.",
+                 traffic.requests, labels);
+    list.Counter("tenant_requested_tokens_total", "Tokens that those asked for.",
+                 traffic.requested_tokens.count(), labels);
+    list.Counter("tenant_hit_tokens_total", "Tokens that Acquire found.",
+                 traffic.hit_tokens.count(), labels);
+    list.Counter("tenant_saved_prefill_seconds_total",
+                 "The estimated prefill of the restored tokens.", traffic.saved_seconds, labels);
+    for (const Tier tier : snapshot.tiers)
+      list.Gauge("tenant_used_bytes", "Room taken by stored segments.", series.used[tier].count(),
+                 with("tier", Name(tier)));
+    for (size_t index = 1; index < kMissReasonCount; ++index) {
+      const auto reason = static_cast<MissReason>(index);
+      list.Counter("tenant_misses_total",
+                   "Requests that were not stored to their end, by the reason.",
+                   traffic.misses[reason], with("reason", Name(reason)));
+    }
+  }
+  for (const auto& [name, quota] : snapshot.quotas) {
+    for (const auto& [tier, own] : {std::pair{Tier::kRam, quota.ram}, {Tier::kSsd, quota.ssd}}) {
+      const Labels labels = {{"tenant", name.empty() ? kDefaultTenantLabel : name},
+                             {"tier", Name(tier)}};
+      list.Gauge("tenant_reserve_bytes", "What no other tenant can take from the tenant.",
+                 own.reserve.count(), labels);
+      if (own.limit)
+        list.Gauge("tenant_limit_bytes", "The most that the tenant may use.", own.limit->count(),
+                   labels);
+    }
+  }
+}
+
 void AddTier(const Snapshot& snapshot, Tier tier, MetricList& list) {
   const Labels labels = {{"tier", Name(tier)}};
   const TierCounters& counters = snapshot.cache.counters.tiers[tier];
@@ -179,6 +217,7 @@ std::vector<prometheus::MetricFamily> MetricsOf(const Snapshot& snapshot) {
   if (snapshot.ssd) AddSsd(snapshot, *snapshot.ssd, list);
   AddServing(snapshot.totals.serving, snapshot.criteria, list);
   AddState(snapshot, list);
+  AddTenants(snapshot, list);
   AddCheck(snapshot.findings, list);
   return std::move(list).Take();
 }

@@ -38,6 +38,8 @@ struct GpuSnapshot {
 struct Snapshot {
   std::vector<Tier> tiers;  // Those that are configured.
   CacheStatus cache;
+  std::map<SeriesTable::Labels, Series> series;
+  Quotas quotas;
   Meter::Totals totals;
   TimedMutex::Times lock;
   GpuSnapshot gpus;

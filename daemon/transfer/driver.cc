@@ -31,6 +31,7 @@ Driver::Driver(std::unique_ptr<Arena> arena, const Config& config)
       max_segments_(config.max_segments),
       most_recovered_(config.given.at("max-segments").chosen() ? config.max_segments
                                                                : kDefaultMaxSegments),
+      keeps_notes_(config.keep_notes),
       ledger_(std::make_unique<Ledger>(config.state_dir, config.runtime_dir)),
       meter_(config.criteria),
       gpus_(std::make_unique<Gpus>(config.gpu, *arena_)),
@@ -42,6 +43,7 @@ absl::StatusOr<std::unique_ptr<Driver>> Driver::Open(const Config& config) {
                           Arena::Create(config.ram, config.numa_nodes));
   std::unique_ptr<Driver> driver(new Driver(std::move(arena), config));
   KVTIER_RETURN_IF_ERROR(driver->OpenTiers(config));
+  driver->SetBindings(config.bindings);
   driver->last_tick_ = Clock::now();
   driver->clock_ =
       std::jthread([self = driver.get()](const std::stop_token& stop) { self->KeepTime(stop); });
@@ -66,8 +68,7 @@ void Driver::KeepTime(const std::stop_token& stop) {
 
 void Driver::Tick() {
   cache_->AdvanceTo(Clock::now());
-  if (ledger_->CatchUp())
-    cache_->Outdate([&](std::string_view model) { return ledger_->GenerationOf(model); });
+  if (ledger_->CatchUp()) Outdate(*cache_);
   ExecuteOrders();
   meter_.RecordCounters(cache_->counters(), Clock::now());
   last_tick_ = Clock::now();
@@ -136,6 +137,9 @@ absl::Status Driver::OpenTiers(const Config& config) {
   sizes.unix_epoch = Clock::now() - std::chrono::system_clock::now().time_since_epoch();
   sizes.policy = config.policy;
   sizes.given_policy_clock = config.policy.fixed_costs;
+  sizes.quotas = config.quotas;
+  sizes.tenant_idle_time = config.tenant_idle_time;
+  sizes.keeps_notes = config.keep_notes;
   const Lock lock(mutex_);
   cache_ = std::make_unique<Cache>(sizes);
   logged_conditions_.resize(stores_.size());
@@ -163,8 +167,7 @@ absl::Status Driver::Recover(StoreRunner& store) {
     absl::Status status = files.Recover(
         {[&](const NamespaceRecord& record) {
            const Lock lock(mutex_);
-           if (record.generation == ledger_->GenerationOf(record.model))
-             core.offer_namespace(record);
+           if (record.generation == ledger_->GenerationOf(record)) core.offer_namespace(record);
          },
          [&](const SegmentRecord& record) {
            const Lock lock(mutex_);
@@ -198,14 +201,15 @@ Driver::~Driver() {
   for (auto& store : stores_) store.reset();
 }
 
-absl::StatusOr<std::shared_ptr<Worker>> Driver::Attach(std::string name) {
+absl::StatusOr<std::shared_ptr<Worker>> Driver::Attach(std::string name, std::optional<Peer> peer,
+                                                       bool is_internal) {
   const Lock lock(mutex_);
   if (quiescing_) return Stopping();
   if (workers_.size() >= kMaxWorkers)
     return Error(Code::kResourceExhausted, "{} workers are attached, which is the limit",
                  kMaxWorkers);
-  const std::shared_ptr<Worker> worker(
-      new Worker{WorkerId{++last_id_}, RandomBytes(kTokenBytes), std::move(name)});
+  const std::shared_ptr<Worker> worker(new Worker{WorkerId{++last_id_}, RandomBytes(kTokenBytes),
+                                                  std::move(name), std::move(peer), is_internal});
   worker->drops_told = Drops();
   workers_.emplace(worker->token, worker);
   return worker;
@@ -230,6 +234,15 @@ absl::StatusOr<std::shared_ptr<Worker>> Driver::FindWorker(std::string_view toke
   const auto found = workers_.find(std::string(token));
   if (found == workers_.end() || !found->second->attached) return UnknownWorker();
   return found->second;
+}
+
+std::vector<std::shared_ptr<Worker>> Driver::Workers() const {
+  const Lock lock(mutex_);
+  std::vector<std::shared_ptr<Worker>> attached;
+  for (const auto& [token, worker] : workers_) {
+    if (worker->attached && !worker->is_internal) attached.push_back(worker);
+  }
+  return attached;
 }
 
 void Driver::Run(absl::FunctionRef<void(Cache&)> call) {
@@ -327,11 +340,12 @@ absl::Status Driver::Flush(absl::FunctionRef<bool()> give_up, bool queued_only) 
   return absl::OkStatus();
 }
 
-absl::Status Driver::Resize(StoreRunner& store, bool give_back, absl::FunctionRef<bool()> give_up) {
+absl::Status Driver::Resize(StoreRunner& store, Reclaim reclaim,
+                            absl::FunctionRef<bool()> give_up) {
   const auto start = [&](Cache& cache, TransferId id) {
     const CacheConfig sizes = SizesFor();
     cache.RaiseEntryLimit(sizes.max_entries);
-    cache.StartResize(id, store.id(), sizes.stores[store.id()], give_back);
+    cache.StartResize(id, store.id(), sizes.stores[store.id()], reclaim);
   };
   return Await(start, give_up).value_or(absl::DeadlineExceededError("the SSD is still at it"));
 }
@@ -372,6 +386,8 @@ Snapshot Driver::TakeSnapshot() {
   {
     const Lock lock(mutex_);
     snapshot.cache = cache_->Status();
+    snapshot.series = cache_->series().all();
+    snapshot.quotas = cache_->quotas();
     snapshot.lock = mutex_.times();
     overdue_writes.segments = cache_->WritesQueuedBefore(overdue_writes.since);
     meter_.RecordCounters(snapshot.cache.counters, Clock::now());
@@ -411,10 +427,12 @@ absl::Status Driver::OpenNamespace(const Worker& worker, NamespaceRecord& record
                                    std::optional<uint64_t> expected) {
   const Lock lock(mutex_);
   if (!worker.attached) return UnknownWorker();
+  if (!worker.is_internal)
+    KVTIER_RETURN_IF_ERROR(bindings_->Check(worker.peer, record.tenant.value_or("")));
   if (expected)
     KVTIER_RETURN_IF_ERROR(
         Within("it is unknown whether the model was invalidated", ledger_->unread()));
-  record.generation = ledger_->GenerationOf(record.model);
+  record.generation = ledger_->GenerationOf(record);
   // A lower generation comes from a ledger that was lost, which says nothing against the worker.
   if (expected && *expected < InvalidationsIn(record.generation)) {
     return Error(Code::kFailedPrecondition,
@@ -429,15 +447,31 @@ void Driver::RaiseGeneration(std::string_view model, uint64_t step) {
   ChangeGenerations([&] { ledger_->Raise(model, step); });
 }
 
-void Driver::MergeGenerations(const Generations& other) {
+void Driver::ClearTenant(std::string_view tenant, std::string_view model) {
+  ChangeGenerations([&] { ledger_->ClearTenant(tenant, model); });
+}
+
+bool Driver::MergeGenerations(const Generations& other) {
+  Generations merged = ledger_->Copy();
+  if (!merged.Merge(other)) return false;
   ChangeGenerations([&] { ledger_->Merge(other); });
+  Sweep sweep{Chore::kRemoveOutdated};
+  RunInSteps([&](Cache& cache) { return cache.Continue(sweep); });
+  return true;
 }
 
 void Driver::ChangeGenerations(absl::FunctionRef<void()> change) {
   Run([&](Cache& cache) {
+    const uint64_t tenant_clears = ledger_->TenantClears();
     change();
-    cache.Outdate([&](std::string_view model) { return ledger_->GenerationOf(model); });
+    Outdate(cache);
+    // A tenant's bytes cannot be erased while it holds leases on them.
+    if (ledger_->TenantClears() != tenant_clears) cache.EndOutdatedLeases();
   });
+}
+
+void Driver::Outdate(Cache& cache) const {
+  cache.Outdate([&](const NamespaceRecord& record) { return ledger_->GenerationOf(record); });
 }
 
 }  // namespace kvtier::daemon

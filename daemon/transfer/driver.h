@@ -37,9 +37,21 @@ class Driver {
   // No Transfer may be left. Waits for the I/O in flight, and starts no more.
   ~Driver();
 
-  absl::StatusOr<std::shared_ptr<Worker>> Attach(std::string name);
+  absl::StatusOr<std::shared_ptr<Worker>> Attach(std::string name, std::optional<Peer> peer,
+                                                 bool is_internal = false);
   void Detach(Worker& worker);
   absl::StatusOr<std::shared_ptr<Worker>> FindWorker(std::string_view token) const;
+  std::vector<std::shared_ptr<Worker>> Workers() const;
+
+  // Closes the namespaces that their workers may no longer use. In driver_access.cc, as the checks
+  // are.
+  void SetBindings(Bindings bindings);
+  std::shared_ptr<const Bindings> bindings() const;
+  // These pass at once while no tenant is bound, and for a token or lease that does not exist.
+  // A token is a secret, but it must not lend its worker's rights to another user.
+  absl::Status CheckCaller(std::string_view token,
+                           absl::FunctionRef<std::optional<Peer>()> caller) const;
+  absl::Status CheckLease(const Worker& worker, LeaseId lease) const;
 
   // Fills in the record's generation, unless the model has been invalidated beyond `expected`.
   absl::Status OpenNamespace(const Worker& worker, NamespaceRecord& record,
@@ -47,7 +59,9 @@ class Driver {
   // Each of these changes the ledger and the core in one step. Ledger::Save then makes that
   // durable.
   void RaiseGeneration(std::string_view model, uint64_t step);
-  void MergeGenerations(const Generations& other);
+  void ClearTenant(std::string_view tenant, std::string_view model);
+  // Also removes what that outdates. Returns whether anything has changed.
+  bool MergeGenerations(const Generations& other);
   // Passes an open store's index to the core, which then attaches the store.
   absl::Status Recover(StoreRunner& store);
 
@@ -73,7 +87,7 @@ class Driver {
   // `give_up` is asked several times a second.
   absl::Status Flush(absl::FunctionRef<bool()> give_up, bool queued_only = false);
   // Brings the core and the store's files to the store's present share.
-  absl::Status Resize(StoreRunner& store, bool give_back, absl::FunctionRef<bool()> give_up);
+  absl::Status Resize(StoreRunner& store, Reclaim reclaim, absl::FunctionRef<bool()> give_up);
   // Refuses new workers and transfers, and waits for the running ones.
   void Quiesce(Time deadline);
 
@@ -93,6 +107,7 @@ class Driver {
   // By id. Without an SSD tier there are none, and the shares are null.
   const std::vector<std::unique_ptr<StoreRunner>>& stores() const { return stores_; }
   SsdShares* shares() const { return shares_.get(); }
+  bool keeps_notes() const { return keeps_notes_; }
   const std::string& boot_id() const { return boot_id_; }
 
  private:
@@ -103,6 +118,7 @@ class Driver {
   CacheConfig SizesFor() const;
   void LogStoreConditions() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void ChangeGenerations(absl::FunctionRef<void()> change);
+  void Outdate(Cache& cache) const;
   bool AllowMoreSegments() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void KeepTime(const std::stop_token& stop);
   void Tick() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -128,6 +144,7 @@ class Driver {
   const std::unique_ptr<Arena> arena_;
   std::atomic<size_t> max_segments_;
   const size_t most_recovered_;
+  const bool keeps_notes_;
   const std::unique_ptr<Ledger> ledger_;
   Meter meter_;
   Recorder recorder_;
@@ -142,6 +159,8 @@ class Driver {
   // A detached worker stays until its transfers have ended.
   absl::flat_hash_map<std::string, std::shared_ptr<Worker>> workers_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_map<TransferId, Transfer*> transfers_ ABSL_GUARDED_BY(mutex_);
+  std::shared_ptr<const Bindings> bindings_ ABSL_GUARDED_BY(mutex_);
+  std::atomic<bool> has_bindings_ = false;
   uint64_t logged_drops_ ABSL_GUARDED_BY(mutex_) = 0;
   Time next_drop_warning_ ABSL_GUARDED_BY(mutex_);
   uint64_t last_id_ ABSL_GUARDED_BY(mutex_) = 0;

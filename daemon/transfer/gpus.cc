@@ -166,6 +166,8 @@ void Gpus::Copy(const std::vector<Placement>& placements, CopySegments order, La
                 const std::atomic<bool>& abandoned, Done done) {
   GpuPort& port = *placements.front().region->port;
   const bool loading = order.direction == Direction::kToWorker;
+  Charge charge{order.flow};
+  for (const CopyItem& item : order.items) charge.size += item.size;
   gpu::CopyJob job{layers.count,
                    [&placements, order = std::move(order), pool = port.pool.address,
                     stages = layers.count](size_t stage, gpu::CopyList& list) {
@@ -173,6 +175,7 @@ void Gpus::Copy(const std::vector<Placement>& placements, CopySegments order, La
                    },
                    std::move(layers.queued), std::move(layers.completed)};
   job.abandoned = &abandoned;
+  job.charge = charge;
   Submit(port, loading ? *port.loads : *port.publishes, std::move(job),
          loading ? Phase::kImport : Phase::kExport, std::move(done));
 }

@@ -86,8 +86,9 @@ void CopyOnHost(ThreadPool& pool, const Arena& arena, const std::vector<Placemen
       new Batch{arena, placements, std::move(order), std::move(done)});
   for (const CopyItem& item : batch->order.items) batch->size += item.size;
   batch->slices_left = slices.size();
+  const Charge charge{batch->order.flow, batch->size / slices.size()};
   for (Slice& slice : slices)
-    pool.Post([batch, slice = std::move(slice)] { RunSlice(*batch, slice); }, priority);
+    pool.Post([batch, slice = std::move(slice)] { RunSlice(*batch, slice); }, priority, charge);
 }
 
 }  // namespace kvtier::daemon

@@ -163,7 +163,8 @@ absl::Status SsdShares::Apply(bool give_back, GiveUp give_up) {
       const bool serves = known.condition != SsdCondition::kOutOfService;
       // One that is not open is resized when it opens.
       if (!known.attached) continue;
-      const absl::Status resized = driver_.Resize(*store, give_back, give_up);
+      const absl::Status resized =
+          driver_.Resize(*store, give_back ? Reclaim::kAll : Reclaim::kExcess, give_up);
       if (serves) status.Update(resized);
       any_serves = any_serves || serves;
     }

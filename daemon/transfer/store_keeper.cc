@@ -150,8 +150,23 @@ absl::Status StoreKeeper::Watch(const std::stop_token& stop) {
     driver_.Run([&](Cache& cache) { cache.SetReserve(store_.id(), room); });
     KVTIER_RETURN_IF_ERROR(store_.files().CheckIntact());
     driver_.shares()->Tend(GiveUpAfter(kLongestWait, stop));
+    EraseClearedTenants(stop);
   } while (SleepUnlessStopped(stop, kWatchPeriod));
   return absl::OkStatus();
+}
+
+void StoreKeeper::EraseClearedTenants(const std::stop_token& stop) {
+  const uint64_t clears = driver_.ledger().TenantClears();
+  if (store_.files().erased() == clears || Clock::now() < next_erasure_) return;
+  bool must_wait = false;
+  driver_.Run([&](Cache& cache) { must_wait = cache.HoldsOutdated(store_.id()); });
+  if (must_wait) return;
+  absl::Status status =
+      driver_.Resize(store_, Reclaim::kErase, [&] { return stop.stop_requested(); });
+  if (status.ok()) status = store_.files().NoteErased(clears);
+  if (stop.stop_requested()) return;
+  store_.NoteErasure(status);
+  if (!status.ok()) next_erasure_ = Clock::now() + kLongestWait;
 }
 
 void StoreKeeper::Close(const std::stop_token& stop) {

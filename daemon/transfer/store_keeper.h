@@ -11,6 +11,9 @@ namespace kvtier::daemon {
 // intact is closed and opened anew, as after a crash: what its index had committed comes back, and
 // what RAM holds is written again. In between, the store is out of service.
 //
+// After a tenant's clear, this thread erases what the tenant left in the files. That also covers a
+// clear that a crash interrupted, or that was made while the store was away.
+//
 // Thread-safe.
 class StoreKeeper {
  public:
@@ -31,6 +34,7 @@ class StoreKeeper {
   absl::Status Attach(const std::stop_token& stop);
   // Returns OK only for a stop.
   absl::Status Watch(const std::stop_token& stop);
+  void EraseClearedTenants(const std::stop_token& stop);
   void Close(const std::stop_token& stop);
   void Reach(Stage stage);
   bool Await(Stage stage, Time deadline);
@@ -39,6 +43,7 @@ class StoreKeeper {
   StoreRunner& store_;
   const SsdConfig config_;
   const Time started_ = Clock::now();
+  Time next_erasure_;
   Mutex mutex_;
   Condition changed_;
   Stage stage_ ABSL_GUARDED_BY(mutex_) = Stage::kFirstTry;

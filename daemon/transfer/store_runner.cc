@@ -48,7 +48,7 @@ void StoreRunner::Execute(StoreJob job) {
                         },
                         [&](MoveExtents& order) { files_.Move(std::move(order.moves), resized); },
                         [&](ResizeStore& order) {
-                          files_.Resize(std::move(order.holes), order.solid_below, order.compact,
+                          files_.Resize(std::move(order.holes), order.solid_below, order.reclaim,
                                         resized);
                         },
                         [&](ReadSegment& order) { Execute(std::move(order)); },
@@ -60,7 +60,7 @@ void StoreRunner::Execute(ReadSegment order) {
   const Meter::Ticket ticket =
       meter_.Begin({{Tier::kSsd, Tier::kRam, order.cause, 1, Padded(order.identity.size),
                      Clock::now() - order.waited}});
-  files_.Read({std::move(order.identity), std::move(order.ram), std::move(order.ssd)},
+  files_.Read({std::move(order.identity), std::move(order.ram), std::move(order.ssd), order.flow},
               order.checksum,
               [this, ticket, segment = order.segment,
                waited = order.waited](const SegmentIoResult& result) {
@@ -76,7 +76,7 @@ void StoreRunner::Execute(WriteSegment order) {
   const Bytes size = Padded(order.identity.size);
   const Meter::Ticket ticket =
       meter_.Begin({{Tier::kRam, Tier::kSsd, order.cause, 1, size, order.queued}});
-  files_.Write({std::move(order.identity), std::move(order.ram), std::move(order.ssd)},
+  files_.Write({std::move(order.identity), std::move(order.ram), std::move(order.ssd), order.flow},
                [this, ticket, size, segment = order.segment,
                 waited = Clock::now() - order.queued](const SegmentIoResult& result) {
                  LogFault("an SSD write failed", result.status);
@@ -96,6 +96,17 @@ void StoreRunner::RecordMaintenance(TierOp op, bool succeeded, Duration time,
       .succeeded = succeeded, .device = time - std::min(time, usage.cpu), .host = usage.cpu};
   if (op == TierOp::kWrite) completion.phases.Add(Phase::kCommit, time);
   meter_.Record(movement, completion, now);
+}
+
+void StoreRunner::NoteErasure(const absl::Status& status) {
+  LogFault("a cleared tenant's bytes could not be erased", status);
+  const Lock lock(mutex_);
+  latest_erasure_ = status;
+}
+
+absl::Status StoreRunner::latest_erasure() const {
+  const Lock lock(mutex_);
+  return latest_erasure_;
 }
 
 void StoreRunner::LogFault(std::string_view what, const absl::Status& status) {

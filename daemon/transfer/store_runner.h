@@ -36,6 +36,10 @@ class StoreRunner {
   const std::string& name() const { return name_; }
   SsdStore& files() { return files_; }
 
+  // The result of the latest try to erase cleared tenants' remains.
+  void NoteErasure(const absl::Status& status);
+  absl::Status latest_erasure() const;
+
  private:
   void Execute(ReadSegment order);
   void Execute(WriteSegment order);
@@ -46,6 +50,8 @@ class StoreRunner {
   Meter& meter_;
   const Report report_;
   FaultLog faults_;
+  mutable Mutex mutex_;
+  absl::Status latest_erasure_ ABSL_GUARDED_BY(mutex_);
   SsdStore files_;
 };
 

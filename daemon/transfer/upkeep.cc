@@ -47,23 +47,72 @@ absl::StatusOr<Upkeep::Removal> Upkeep::Prune(Sweep sweep, GiveUp give_up) {
   return Remove(std::move(sweep), DiskUsage(), give_up);
 }
 
-absl::StatusOr<Upkeep::Removal> Upkeep::RaiseGeneration(const std::string& model, uint64_t step,
-                                                        GiveUp give_up) {
-  driver_.RaiseGeneration(model, step);
+absl::Status Upkeep::SaveGenerations(GiveUp give_up) {
   absl::Status saved = driver_.ledger().Save(give_up);
   // The ledger alone makes it hold, so a store that is out of service is left alone.
-  const std::vector<StoreRunner*> serving = ServingStores();
-  const Bytes before = DiskUsage();
-  for (StoreRunner* store : serving) {
-    if (model.empty()) store->files().RemoveDamagedIndex();
+  for (StoreRunner* store : ServingStores()) {
     if (const absl::Status copied = store->files().SaveGenerations(driver_.ledger().Copy());
         !copied.ok())
       Log(Level::kWarning, "{}", Message(copied));
   }
+  return saved;
+}
+
+absl::StatusOr<Upkeep::Removal> Upkeep::RaiseGeneration(const std::string& model, uint64_t step,
+                                                        GiveUp give_up) {
+  driver_.RaiseGeneration(model, step);
+  return RemoveOutdated({model}, give_up);
+}
+
+absl::StatusOr<Upkeep::Removal> Upkeep::ClearTenant(const std::string& tenant,
+                                                    const std::string& model, GiveUp give_up) {
+  for (const auto& store : driver_.stores()) store->NoteErasure(absl::OkStatus());
+  driver_.ClearTenant(tenant, model);
+  return RemoveOutdated({model, tenant}, give_up);
+}
+
+absl::Status Upkeep::Adopt(const Generations& other, GiveUp give_up) {
+  return driver_.MergeGenerations(other) ? SaveGenerations(give_up) : absl::OkStatus();
+}
+
+absl::Status Upkeep::AwaitErasure(GiveUp give_up) const {
+  constexpr std::chrono::milliseconds kPollPeriod{10};
+  const uint64_t clears = driver_.ledger().TenantClears();
+  absl::Status first_fault;
+  for (const auto& store : driver_.stores()) {
+    absl::Status fault;
+    for (; fault.ok() && store->files().erased() < clears;
+         std::this_thread::sleep_for(kPollPeriod)) {
+      const StoreStatus status = driver_.CacheNow().stores[store->id()];
+      fault =
+          status.condition == SsdCondition::kOutOfService ? status.reason : store->latest_erasure();
+      if (fault.ok() && give_up()) fault = absl::DeadlineExceededError("it is still at it");
+    }
+    first_fault.Update(Within(fmt::format("nothing of the tenant is served now, but {} has not "
+                                          "erased its bytes yet, and will when it can",
+                                          store->name()),
+                              fault));
+  }
+  return first_fault;
+}
+
+absl::StatusOr<Upkeep::Removal> Upkeep::RemoveOutdated(const Scope& scope, GiveUp give_up) {
+  absl::Status saved = SaveGenerations(give_up);
+  const std::vector<StoreRunner*> serving = ServingStores();
+  const Bytes before = DiskUsage();
+  for (StoreRunner* store : serving) {
+    if (scope.model.empty()) store->files().RemoveDamagedIndex();
+  }
   const Lock lock(mutex_);
-  const Sweep sweep{Chore::kRemoveOutdated, model};
+  const Sweep sweep{Chore::kRemoveOutdated, scope};
   absl::StatusOr<Removal> removal =
-      serving.empty() ? Removal{Complete(sweep)} : Remove(sweep, before, give_up);
+      serving.empty() || scope.tenant ? Removal{Complete(sweep)} : Remove(sweep, before, give_up);
+  if (scope.tenant) {
+    removal->sweep.spared_bytes = {};  // They have gone since, with the transfers that had them.
+    const absl::Status erased = AwaitErasure(give_up);
+    removal->disk_freed = FreedSince(before);
+    if (!erased.ok()) removal = erased;
+  }
   if (!saved.ok()) saved = driver_.ledger().Save(give_up);  // A full disk may have room now.
   KVTIER_RETURN_IF_ERROR(
       Within("nothing older is served now, but a restart could bring it back", saved));
@@ -94,6 +143,25 @@ Sweep Upkeep::Unpin(Sweep sweep) {
   const Lock lock(mutex_);
   sweep.chore = Chore::kUnpin;
   return Complete(std::move(sweep));
+}
+
+absl::Status Upkeep::CheckQuotas(const QuotaChanges& changes, std::optional<Bytes> ssd) {
+  Quotas quotas;
+  driver_.Run([&](Cache& cache) { quotas = cache.quotas(); });
+  return daemon::CheckQuotas(
+      WithChanges(std::move(quotas), changes), driver_.arena().size(),
+      ssd.value_or(driver_.shares() == nullptr ? Bytes(0) : driver_.shares()->total()));
+}
+
+absl::Status Upkeep::ChangeQuota(const std::string& tenant,
+                                 absl::FunctionRef<void(Quota&)> change) {
+  const Lock lock(changing_quota_);
+  Quota quota;
+  driver_.Run([&](Cache& cache) { quota = cache.quotas()[tenant]; });
+  change(quota);
+  KVTIER_RETURN_IF_ERROR(CheckQuotas({{tenant, quota}}));
+  driver_.Run([&](Cache& cache) { cache.SetQuota(tenant, quota); });
+  return absl::OkStatus();
 }
 
 absl::Status Upkeep::AdoptLimits(std::optional<Bytes> ssd, std::optional<Bytes> min_free) {

@@ -23,6 +23,12 @@ class Upkeep {
   // `step` is kOneInvalidation or kOneClear. No lookup finds anything older from the start of the
   // call, and on success, not after a restart either.
   absl::StatusOr<Removal> RaiseGeneration(const std::string& model, uint64_t step, GiveUp give_up);
+  // Like a clear, and succeeds only once no store's files have anything of the tenant's.
+  absl::StatusOr<Removal> ClearTenant(const std::string& tenant, const std::string& model,
+                                      GiveUp give_up);
+  // Takes over invalidations and clears that were made elsewhere. The disk follows in the
+  // background.
+  absl::Status Adopt(const Generations& other, GiveUp give_up);
   // Pins all that the sweep names or, past the limit, nothing.
   absl::StatusOr<Sweep> Pin(Sweep sweep);
   Sweep Unpin(Sweep sweep);
@@ -30,11 +36,18 @@ class Upkeep {
                                     GiveUp give_up);
   // The same, but the stores shrink in the background. An error means that nothing has changed.
   absl::Status BeginLimits(std::optional<Bytes> ssd, std::optional<Bytes> min_free);
+  // `ssd` is the SSD's budget, if that is about to change too.
+  absl::Status CheckQuotas(const QuotaChanges& changes, std::optional<Bytes> ssd = std::nullopt);
+  // Lets `change` edit the tenant's quota, and makes the tenant a configured one.
+  absl::Status ChangeQuota(const std::string& tenant, absl::FunctionRef<void(Quota&)> change);
   // As du counts it, of the stores that are in service.
   Bytes DiskUsage() const;
 
  private:
   absl::Status AdoptLimits(std::optional<Bytes> ssd, std::optional<Bytes> min_free);
+  absl::Status SaveGenerations(GiveUp give_up);
+  absl::StatusOr<Removal> RemoveOutdated(const Scope& scope, GiveUp give_up);
+  absl::Status AwaitErasure(GiveUp give_up) const;
   Sweep Complete(Sweep sweep);
   absl::StatusOr<Removal> Remove(Sweep sweep, Bytes disk_before, GiveUp give_up);
   std::vector<StoreRunner*> ServingStores() const;
@@ -42,6 +55,7 @@ class Upkeep {
 
   Driver& driver_;
   Mutex mutex_;
+  Mutex changing_quota_;
 };
 
 }  // namespace kvtier::daemon

@@ -7,6 +7,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "absl/status/status.h"
+#include "daemon/bindings.h"
 #include "daemon/cache/types.h"
 #include "daemon/transfer/regions.h"
 
@@ -66,6 +67,8 @@ struct Worker {
   const WorkerId id;
   const std::string token;
   const std::string name;
+  const std::optional<Peer> peer;  // No value if the kernel did not say.
+  const bool is_internal = false;  // A part of the daemon, which may use every tenant.
   Regions regions;
   WorkerStreams streams;
   // These are guarded by the driver's lock.

@@ -1,6 +1,7 @@
 #include "storage/ssd/index.h"
 
 #include <fcntl.h>
+#include <unistd.h>
 
 #include "absl/container/flat_hash_set.h"
 #include "base/errors.h"
@@ -35,7 +36,7 @@ constexpr const char* kSettings = R"sql(
   PRAGMA temp_store = MEMORY;
 )sql";
 
-// Each leads from the format of its position to the next. Neither rewrites a row.
+// Each leads from the format of its position to the next. None rewrites a row.
 constexpr std::array<const char*, kFormatVersion> kUpgrades = {R"sql(
   CREATE TABLE namespaces (id INTEGER PRIMARY KEY, record BLOB);
   CREATE TABLE segments (id INTEGER PRIMARY KEY, namespace INTEGER, key BLOB, parent BLOB,
@@ -47,7 +48,12 @@ constexpr std::array<const char*, kFormatVersion> kUpgrades = {R"sql(
   ALTER TABLE segments ADD COLUMN reuse INTEGER;
   ALTER TABLE segments ADD COLUMN note BLOB;
   CREATE TABLE learned (id INTEGER PRIMARY KEY, state BLOB);
+)sql",
+                                                               R"sql(
+  ALTER TABLE namespaces ADD COLUMN fields BLOB;
 )sql"};
+
+std::string Sealed(const std::string& blob) { return blob.empty() ? "" : WithChecksum(blob); }
 
 // These blobs are optional, and one that is damaged counts as missing.
 std::optional<std::string> Unsealed(std::string_view blob) {
@@ -69,6 +75,8 @@ uint64_t MostFrames(const IndexChange& change, std::optional<SegmentRow>& last_u
       return 0;
     last_update = update->row;
   }
+  if (const auto* update = std::get_if<SetNote>(&change))
+    return kFramesForAnyChange + Bytes(update->note.size()) / kPageSize;
   const auto* learned = std::get_if<SetLearned>(&change);
   return kFramesForAnyChange +
          (learned == nullptr ? 0 : Bytes(learned->learned.size()) / kPageSize);
@@ -129,13 +137,14 @@ absl::Status SsdIndex::SetUp() {
   database_.ReportLogLength(&frames_);
 
   for (const auto& [statement, sql] : {
-           std::pair{&insert_namespace_, "REPLACE INTO namespaces VALUES (?, ?, ?)"},
+           std::pair{&insert_namespace_, "REPLACE INTO namespaces VALUES (?, ?, ?, ?)"},
            {&erase_namespace_, "DELETE FROM namespaces WHERE id = ?"},
            {&insert_segment_, "REPLACE INTO segments VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"},
            {&erase_segment_, "DELETE FROM segments WHERE id = ?"},
            {&set_slot_, "UPDATE segments SET slot = ? WHERE id = ?"},
            {&set_parent_, "UPDATE segments SET parent = ? WHERE id = ?"},
            {&set_extents_, "UPDATE segments SET extents = ? WHERE id = ?"},
+           {&set_note_, "UPDATE segments SET note = ? WHERE id = ?"},
            {&set_usage_, "UPDATE segments SET last_use = ?, reuse = ? WHERE id = ?"},
            {&set_learned_, "REPLACE INTO learned VALUES (1, ?)"},
        }) {
@@ -171,6 +180,16 @@ absl::Status SsdIndex::Resize(const SsdBudget& budget, bool compact) {
   return database_.Execute(fmt::format("PRAGMA max_page_count = {}", page_limit));
 }
 
+absl::Status SsdIndex::CopyTo(const std::filesystem::path& path) {
+  KVTIER_RETURN_IF_ERROR(Checkpoint("TRUNCATE"));
+  const UniqueFd file(open(path.c_str(), O_RDWR | O_CREAT | O_TRUNC | O_CLOEXEC, 0600));
+  if (!file.valid()) return SystemError(errno, "cannot create {}", path.string());
+  KVTIER_ASSIGN_OR_RETURN(Statement copy, database_.Prepare("VACUUM INTO CAST(? AS TEXT)"));
+  KVTIER_RETURN_IF_ERROR(copy.Run(std::filesystem::absolute(path).string()));
+  return fsync(file.get()) == 0 ? absl::OkStatus()
+                                : SystemError(errno, "cannot sync {}", path.string());
+}
+
 absl::Status SsdIndex::Recover(const RecordFilters& filters) {
   std::vector<SegmentRow> segments;
   std::vector<IndexChange> namespaces;
@@ -199,6 +218,7 @@ absl::Status SsdIndex::Scan(const RecordFilters& filters,
     std::optional<NamespaceRecord> record = DecodeNamespace(row, spaces.Blob(1));
     if (!record) continue;
     record->tenant = Unsealed(spaces.Blob(2));
+    record->fields = Unsealed(spaces.Blob(3)).value_or("");
     filters.offer_namespace(*record);
   }
   KVTIER_RETURN_IF_ERROR(more.status());
@@ -258,15 +278,15 @@ absl::Status SsdIndex::Apply(const IndexChange& change) {
       Overloaded{
           [&](const NamespaceRecord& record) {
             return insert_namespace_.Run(integer(record.row), EncodeNamespace(record),
-                                         record.tenant ? WithChecksum(*record.tenant) : "");
+                                         record.tenant ? WithChecksum(*record.tenant) : "",
+                                         Sealed(record.fields));
           },
           [&](const SegmentRecord& record) {
             return insert_segment_.Run(integer(record.row), integer(record.space), record.key,
                                        record.parent, SlotColumn(record.slot, record.pinned),
                                        integer(record.size.count()), integer(record.checksum),
                                        EncodeExtents(record.extents), record.usage.last_use.count(),
-                                       integer(record.usage.reuse),
-                                       record.note.empty() ? "" : WithChecksum(record.note));
+                                       integer(record.usage.reuse), Sealed(record.note));
           },
           [&](const SetParent& link) { return set_parent_.Run(link.parent, integer(link.row)); },
           [&](const SetPin& pin) {
@@ -275,6 +295,7 @@ absl::Status SsdIndex::Apply(const IndexChange& change) {
           [&](const SetExtents& move) {
             return set_extents_.Run(EncodeExtents(move.extents), integer(move.row));
           },
+          [&](const SetNote& note) { return set_note_.Run(Sealed(note.note), integer(note.row)); },
           [&](const SetUsage& use) {
             return set_usage_.Run(use.usage.last_use.count(), integer(use.usage.reuse),
                                   integer(use.row));

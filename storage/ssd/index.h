@@ -38,6 +38,10 @@ class SsdIndex {
   // as the rows allow.
   absl::Status Resize(const SsdBudget& budget, bool compact);
 
+  // Writes the live rows into a new, durable database. Unlike the index itself, the copy has no
+  // remains of erased rows in the unused parts of its pages.
+  absl::Status CopyTo(const std::filesystem::path& path);
+
  private:
   SsdIndex(Database database, const SsdBudget& budget);
   absl::Status SetUp();
@@ -58,6 +62,7 @@ class SsdIndex {
   Statement set_parent_;
   Statement set_slot_;
   Statement set_extents_;
+  Statement set_note_;
   Statement set_usage_;
   Statement set_learned_;
 };

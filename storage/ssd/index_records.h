@@ -32,6 +32,7 @@ struct NamespaceRecord {
   std::string model;
   Shape shape;
   std::optional<std::string> tenant;  // Unknown for format 1, until a worker opens the namespace.
+  std::string fields;                 // See SummarizeFields. Likewise empty for formats 1 and 2.
 
   bool operator==(const NamespaceRecord&) const = default;
 };
@@ -68,6 +69,11 @@ struct SetExtents {
   ExtentList extents;
 };
 
+struct SetNote {
+  SegmentRow row;
+  std::string note;
+};
+
 struct SetUsage {
   SegmentRow row;
   Usage usage;
@@ -82,7 +88,7 @@ inline constexpr Bytes kLeastIndexForLearned = KiB(1900);
 
 // A record is inserted or replaced; a bare row is erased.
 using IndexChange = std::variant<NamespaceRecord, SegmentRecord, SetParent, SetPin, SetExtents,
-                                 SetUsage, SetLearned, NamespaceRow, SegmentRow>;
+                                 SetNote, SetUsage, SetLearned, NamespaceRow, SegmentRow>;
 
 // Bytes of the data file that are copied as they are. Both lists have the same size.
 struct SsdMove {
@@ -104,6 +110,8 @@ inline constexpr size_t kWorstFill = 3;
 // index whose charges are within its budget stays under its page limit.
 Bytes IndexCost(const NamespaceRecord& record);
 Bytes IndexCost(size_t key_bytes, size_t extent_count);
+// What a note adds to its segment's row.
+Bytes NoteCost(size_t note_bytes);
 
 // What a segment's checksum covers besides its bytes, so that another segment's bytes never pass.
 struct SegmentIdentity {

@@ -83,7 +83,8 @@ std::optional<NamespaceRecord> DecodeNamespace(NamespaceRow row, std::string_vie
 bool IsWellFormed(const SegmentRecord& record) {
   return IsPlausible(record.row) && !record.key.empty() && record.key.size() <= kMaxKeyBytes &&
          (record.parent.empty() || record.parent.size() == record.key.size()) &&
-         record.size > Bytes(0) && record.size <= kMaxSegmentBytes && !record.extents.empty() &&
+         record.note.size() <= kMaxNoteBytes && record.size > Bytes(0) &&
+         record.size <= kMaxSegmentBytes && !record.extents.empty() &&
          TotalSize(record.extents) <= Padded(record.size);
 }
 

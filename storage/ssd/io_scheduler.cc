@@ -8,6 +8,9 @@ namespace {
 
 // Not zero, so that a steady stream of reads cannot starve the write-behind.
 constexpr size_t kWriteDepthBesideReads = 2;
+// The busiest tenant gets this part of the depth, for so long after another tenant's read.
+constexpr size_t kDepthDivisorWhenShared = 8;
+constexpr std::chrono::seconds kTimeShared{30};
 // EAGAIN says nothing against the disk, unless even blocking calls keep giving it.
 constexpr int kMostRefusals = 8;
 
@@ -22,10 +25,14 @@ absl::Status FailureOf(IoOp op, int64_t result) {
 
 }  // namespace
 
-void IoScheduler::Enqueue(IoOp op, std::span<const IoPiece> pieces, Done done) {
-  const auto transfer = std::make_shared<Transfer>(Transfer{pieces.size(), std::move(done)});
+void IoScheduler::Enqueue(IoOp op, std::span<const IoPiece> pieces, Done done, Flow flow) {
+  const auto transfer = std::make_shared<Transfer>(Transfer{pieces.size(), std::move(done), flow});
   const Lock lock(mutex_);
-  for (const IoPiece& piece : pieces) lanes_[Index(op)].waiting.push_back({piece, transfer});
+  for (const IoPiece& piece : pieces)
+    lanes_[Index(op)].waiting.Push({piece, transfer}, {flow, Bytes(piece.memory.size())});
+  if (op != IoOp::kRead) return;
+  if (readers_[0].flow != flow.id) readers_[1] = readers_[0];
+  readers_[0] = {flow.id, Clock::now()};
 }
 
 void IoScheduler::SetDepth(const QueueDepth& depth) {
@@ -36,12 +43,20 @@ void IoScheduler::SetDepth(const QueueDepth& depth) {
 void IoScheduler::Dispatch() {
   const Lock lock(mutex_);
   for (const IoOp op : {IoOp::kRead, IoOp::kWrite}) {
-    const Lane& lane = lanes_[Index(op)];
-    const bool gives_way = op == IoOp::kWrite && lanes_[Index(IoOp::kRead)].in_flight > 0;
-    while (!lane.waiting.empty() && lane.bytes_in_flight < depth_.bytes &&
-           lane.in_flight < (gives_way ? kWriteDepthBesideReads : depth_.calls))
-      backend_.Start(TakeCall(op));
+    while (!lanes_[Index(op)].waiting.empty() && HasRoom(op)) backend_.Start(TakeCall(op));
   }
+}
+
+bool IoScheduler::HasRoom(IoOp op) const {
+  const Lane& lane = lanes_[Index(op)];
+  const Reader& other = readers_[readers_[0].flow == lane.waiting.front_flow() ? 1 : 0];
+  const bool holds_back = (op == IoOp::kWrite || lane.waiting.FrontIsBusiest()) &&
+                          other.last_read + kTimeShared > Clock::now();
+  const size_t divisor = holds_back ? kDepthDivisorWhenShared : 1;
+  const bool gives_way = op == IoOp::kWrite && lanes_[Index(IoOp::kRead)].in_flight > 0;
+  return lane.bytes_in_flight * divisor < depth_.bytes &&
+         (gives_way ? lane.in_flight < kWriteDepthBesideReads
+                    : lane.in_flight * divisor < depth_.calls);
 }
 
 SsdActivity IoScheduler::activity() const {
@@ -56,8 +71,8 @@ IoCall IoScheduler::TakeCall(IoOp op) {
   IoCall call{op, lane.waiting.front().piece.fd, lane.waiting.front().piece.offset};
   std::vector<Queued> merged;
   const Time now = Clock::now();
-  for (Bytes size; !lane.waiting.empty(); lane.waiting.pop_front()) {
-    Queued& next = lane.waiting.front();
+  for (Bytes size; !lane.waiting.empty();) {
+    const Queued& next = lane.waiting.front();
     const bool follows = next.piece.fd == call.fd && next.piece.offset == call.offset + size;
     size += Bytes(next.piece.memory.size());
     if (!follows || size > kMaxIoSize) break;
@@ -65,7 +80,7 @@ IoCall IoScheduler::TakeCall(IoOp op) {
     call.memory.push_back({next.piece.memory.data(), next.piece.memory.size()});
     lane.bytes_in_flight += Bytes(next.piece.memory.size());
     call.must_block = call.must_block || next.refusals > 0;
-    merged.push_back(std::move(next));
+    merged.push_back(lane.waiting.Pop());
   }
   call.done = [this, op, merged = std::move(merged)](int64_t result) mutable {
     Complete(op, std::move(merged), result);
@@ -85,7 +100,7 @@ void IoScheduler::Complete(IoOp op, std::vector<Queued> merged, int64_t result) 
     Lane& lane = lanes_[Index(op)];
     --lane.in_flight;
     if (idle()) activity_.busy += Clock::now() - busy_since_;
-    ptrdiff_t requeued = 0;
+    std::vector<Queued> unfinished;
     for (Queued& queued : merged) {
       IoPiece& piece = queued.piece;
       lane.bytes_in_flight -= Bytes(piece.memory.size());
@@ -94,12 +109,14 @@ void IoScheduler::Complete(IoOp op, std::vector<Queued> merged, int64_t result) 
       const bool try_again = result == -EAGAIN && ++queued.refusals < kMostRefusals;
       if (try_again || (failure.ok() && covered < piece.memory.size())) {
         piece = {piece.fd, piece.offset + Bytes(covered), piece.memory.subspan(covered)};
-        lane.waiting.insert(lane.waiting.begin() + requeued++, std::move(queued));
+        unfinished.push_back(std::move(queued));
         continue;
       }
       queued.transfer->result.status.Update(failure);
       if (--queued.transfer->pieces_left == 0) finished.push_back(std::move(queued.transfer));
     }
+    for (; !unfinished.empty(); unfinished.pop_back())
+      lane.waiting.PutBack(unfinished.back(), unfinished.back().transfer->flow);
   }
   Dispatch();
   for (std::shared_ptr<Transfer>& transfer : finished) {

@@ -1,11 +1,11 @@
 #pragma once
 
 #include <array>
-#include <deque>
 #include <memory>
 #include <span>
 #include <vector>
 
+#include "base/fair_queue.h"
 #include "base/mutex.h"
 #include "storage/ssd/io_backend.h"
 #include "storage/ssd/queue_depth.h"
@@ -32,6 +32,9 @@ struct IoResult {
 // Keeps the device's queue full but short. Pieces that follow each other in a file become one
 // call, short and refused transfers are continued, and writes all but stop while any read waits.
 //
+// Tenants take turns; see FairQueue. A call that is at the device cannot be overtaken, so while
+// another tenant reads now and then, the busiest tenant keeps only a small part of the queue full.
+//
 // Thread-safe. Must outlive its transfers.
 class IoScheduler {
  public:
@@ -41,7 +44,7 @@ class IoScheduler {
 
   void SetDepth(const QueueDepth& depth);
   // Nothing starts before Dispatch, so that the transfers of one batch can merge.
-  void Enqueue(IoOp op, std::span<const IoPiece> pieces, Done done);
+  void Enqueue(IoOp op, std::span<const IoPiece> pieces, Done done, Flow flow = {});
   void Dispatch();
 
   // Fills in the reads, the writes and the busy time.
@@ -51,6 +54,7 @@ class IoScheduler {
   struct Transfer {
     size_t pieces_left;
     Done done;
+    Flow flow;
     IoResult result;
   };
   struct Queued {
@@ -59,14 +63,20 @@ class IoScheduler {
     int refusals = 0;  // With EAGAIN.
   };
   struct Lane {
-    std::deque<Queued> waiting;
+    FairQueue<Queued> waiting;
     size_t in_flight = 0;
     Bytes bytes_in_flight;
+  };
+
+  struct Reader {
+    uint16_t flow = 0;
+    Time last_read = Time::min();
   };
 
   bool idle() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     return lanes_[0].in_flight + lanes_[1].in_flight == 0;
   }
+  bool HasRoom(IoOp op) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   IoCall TakeCall(IoOp op) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Complete(IoOp op, std::vector<Queued> merged, int64_t result);
 
@@ -75,7 +85,8 @@ class IoScheduler {
   QueueDepth depth_ ABSL_GUARDED_BY(mutex_);
   SsdActivity activity_ ABSL_GUARDED_BY(mutex_);
   Time busy_since_ ABSL_GUARDED_BY(mutex_);
-  std::array<Lane, 2> lanes_ ABSL_GUARDED_BY(mutex_);  // By IoOp.
+  std::array<Lane, 2> lanes_ ABSL_GUARDED_BY(mutex_);      // By IoOp.
+  std::array<Reader, 2> readers_ ABSL_GUARDED_BY(mutex_);  // The latest flow, and the one before.
 };
 
 }  // namespace kvtier

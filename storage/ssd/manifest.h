@@ -10,7 +10,7 @@
 
 namespace kvtier {
 
-inline constexpr uint32_t kFormatVersion = 2;
+inline constexpr uint32_t kFormatVersion = 3;
 inline constexpr size_t kStoreIdBytes = 16;
 // Two copies of a manifest with this many models fit in what the budget keeps for each directory.
 inline constexpr size_t kMostModelsInManifest = 600;

@@ -98,12 +98,17 @@ std::array<fs::path, 2> SsdStore::IndexPaths() const {
 }
 
 absl::Status SsdStore::OpenIndex() {
+  ResumeErasure();
+  auto index = SsdIndex::OpenOrSetAside(IndexPaths()[0], budget(), warning_);
+  KVTIER_RETURN_IF_ERROR(Within(open_directory_->path.string(), index.status()));
+  return Adopt(*std::move(index));
+}
+
+absl::Status SsdStore::Adopt(std::unique_ptr<SsdIndex> index) {
   const auto [path, log] = IndexPaths();
-  auto index = SsdIndex::OpenOrSetAside(path, budget(), warning_);
-  KVTIER_RETURN_IF_ERROR(Within(path.parent_path().string(), index.status()));
   KVTIER_ASSIGN_OR_RETURN(index_states_[0], FileState::Of(path));
   KVTIER_ASSIGN_OR_RETURN(index_states_[1], FileState::Of(log));
-  index_ = *std::move(index);
+  index_ = std::move(index);
   loss_ = absl::OkStatus();
   return absl::OkStatus();
 }

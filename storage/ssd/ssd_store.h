@@ -11,6 +11,7 @@
 #include "storage/ssd/committer.h"
 #include "storage/ssd/data_file.h"
 #include "storage/ssd/directory.h"
+#include "storage/ssd/reclaim.h"
 #include "storage/ssd/ssd_config.h"
 
 namespace kvtier {
@@ -23,6 +24,7 @@ struct SegmentIo {
   SegmentIdentity identity;
   ExtentList in_memory;
   ExtentList on_disk;
+  Flow flow;
 };
 
 struct SegmentIoResult {
@@ -86,7 +88,7 @@ class SsdStore {
   void Probe(Answer answer);
   void Move(std::vector<SsdMove> moves, Answer answer);
   // Also applies the latest SetShare to the index.
-  void Resize(ExtentList holes, Bytes solid_below, bool compact, Answer answer);
+  void Resize(ExtentList holes, Bytes solid_below, Reclaim reclaim, Answer answer);
 
   // These block, but leave the disk alone while the store is closed.
   // Fails if `share` is larger than before and the disk has no room for it.
@@ -94,12 +96,16 @@ class SsdStore {
   absl::Status CheckReserve() const;
   // Copies the most recently raised generations into the manifest.
   absl::Status SaveGenerations(const Generations& generations);
+  // Records that the store holds nothing of the tenants that were cleared up to that value of
+  // Generations::TenantClears.
+  absl::Status NoteErased(uint64_t tenant_clears);
   void RemoveDamagedIndex();
   Bytes DiskUsage() const;
 
   // These never wait for the disk.
   void SetShare(Bytes share, Bytes tier);
   void SetMinFree(Bytes min_free);
+  uint64_t erased() const { return erased_; }  // See NoteErased.
   const std::string& directory() const { return directory_; }
   SsdBudget budget() const;
   Bytes min_free() const;
@@ -109,6 +115,7 @@ class SsdStore {
  private:
   absl::Status CheckSameDisk() const;
   absl::Status OpenIndex() ABSL_EXCLUSIVE_LOCKS_REQUIRED(index_mutex_);
+  absl::Status Adopt(std::unique_ptr<SsdIndex> index) ABSL_EXCLUSIVE_LOCKS_REQUIRED(index_mutex_);
   absl::Status Commit(std::span<const IndexChange> changes);
   // Runs `change` unless the index's files have been tampered with, and notes their new sizes.
   absl::Status WithIndex(absl::FunctionRef<absl::Status(SsdIndex&)> change);
@@ -122,6 +129,11 @@ class SsdStore {
   struct RunningWrite;
   void StartWrite(SegmentIo io, Time ordered, Done done);
   void Enqueue(const std::shared_ptr<RunningWrite>& write);
+  // In ssd_erasure.cc.
+  void ResumeErasure();
+  absl::Status EraseRemains(const ExtentList& holes);
+  absl::Status Overwrite(const ExtentList& holes);
+  absl::Status ReplaceIndex();
   // In ssd_upkeep.cc. `memory` is aligned, and as large as `on_disk`.
   absl::Status TransferAndWait(IoOp op, const ExtentList& on_disk, std::byte* memory);
 
@@ -152,6 +164,7 @@ class SsdStore {
   absl::Status loss_ ABSL_GUARDED_BY(index_mutex_);
   bool index_outlived_data_ ABSL_GUARDED_BY(index_mutex_) = false;
   std::atomic<uint64_t> unallocated_in_flight_ = 0;
+  std::atomic<uint64_t> erased_ = 0;
   std::atomic<uint64_t> commits_ = 0;
   std::atomic<uint64_t> committing_ = 0;
   std::atomic<Time> committing_since_{};

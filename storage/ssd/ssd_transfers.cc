@@ -1,4 +1,6 @@
 // The part of SsdStore that moves segments: checksum, codec and I/O.
+#include <cstring>
+
 #include "storage/ssd/checksum.h"
 #include "storage/ssd/codec.h"
 #include "storage/ssd/ssd_store.h"
@@ -10,11 +12,11 @@ using Pause = absl::FunctionRef<void()>;
 
 // Times a pass over a segment's memory. It gives way to more urgent work as it goes, so a warm hit
 // never waits for a whole segment.
-void Pass(ThreadPool& cpu, ThreadPool::Priority priority, Phase phase, Timings& timings,
+void Pass(ThreadPool& cpu, ThreadPool::Priority priority, Flow flow, Phase phase, Timings& timings,
           absl::FunctionRef<void(Pause)> work) {
   const Time start = Clock::now();
   Duration away{};
-  work([&] { away += cpu.GiveWay(priority); });
+  work([&] { away += cpu.GiveWay(priority, flow); });
   timings.Add(phase, Clock::now() - start - away);
 }
 
@@ -34,6 +36,7 @@ void SsdStore::Read(SegmentIo io, uint64_t checksum, Done done) {
   const std::vector<IoPiece> pieces = data_->Pieces(
       io.on_disk, memory_, PartOf(io.in_memory, TotalSize(io.in_memory) - stored, stored));
   ThreadPool& cpu = cpu_.Near(io.in_memory);
+  const Charge charge{io.flow, io.identity.size};
   auto finish = [this, io = std::move(io), checksum, stored, ordered = Clock::now(),
                  done = std::move(done)](const IoResult& read) mutable {
     SegmentIoResult result{read.status, checksum, stored};
@@ -43,10 +46,12 @@ void SsdStore::Read(SegmentIo io, uint64_t checksum, Done done) {
     done(result);
   };
   scheduler_.Enqueue(
-      IoOp::kRead, pieces, [&cpu, finish = std::move(finish)](IoResult read) mutable {
+      IoOp::kRead, pieces,
+      [&cpu, charge, finish = std::move(finish)](IoResult read) mutable {
         cpu.Post([finish = std::move(finish), read = std::move(read)]() mutable { finish(read); },
-                 ThreadPool::Priority::kVerify);
-      });
+                 ThreadPool::Priority::kVerify, charge);
+      },
+      charge.flow);
 }
 
 // The checksum is of the decoded bytes, so it covers the codec too.
@@ -55,11 +60,11 @@ absl::Status SsdStore::DecodeAndVerify(const SegmentIo& io, uint64_t checksum, T
   ThreadPool& cpu = cpu_.Near(io.in_memory);
   absl::Status status;
   if (const Bytes stored = TotalSize(io.on_disk); stored < TotalSize(io.in_memory)) {
-    Pass(cpu, kPriority, Phase::kDecode, timings,
+    Pass(cpu, kPriority, io.flow, Phase::kDecode, timings,
          [&](Pause pause) { status = Decode(memory_, io.in_memory, stored, pause); });
     if (!status.ok()) return status;
   }
-  Pass(cpu, kPriority, Phase::kVerify, timings, [&](Pause pause) {
+  Pass(cpu, kPriority, io.flow, Phase::kVerify, timings, [&](Pause pause) {
     if (SegmentChecksum(manifest().store_id, io.identity, memory_, io.in_memory, pause) != checksum)
       status = absl::DataLossError("its checksum does not match");
   });
@@ -68,6 +73,9 @@ absl::Status SsdStore::DecodeAndVerify(const SegmentIo& io, uint64_t checksum, T
 
 void SsdStore::Write(SegmentIo io, Done done) {
   const Time ordered = Clock::now();
+  // The rest of the last page still holds whichever tenant's segment lay there before.
+  const Bytes padding = TotalSize(io.in_memory) - io.identity.size;
+  std::memset(memory_ + (io.in_memory.back().end() - padding).count(), 0, padding.count());
   if (data_->AreAllocated(io.on_disk)) return StartWrite(std::move(io), ordered, std::move(done));
   grower_.Post([this, io = std::move(io), ordered, done = std::move(done)]() mutable {
     if (absl::Status room = data_->Reserve(io.on_disk, Bytes(unallocated_in_flight_)); !room.ok())
@@ -115,33 +123,35 @@ void SsdStore::StartWrite(SegmentIo io, Time ordered, Done done) {
   if (config_.codec == SsdCodec::kNone) Enqueue(write);
   auto task = [this, &cpu, write] {
     const ExtentList& in_memory = write->io.in_memory;
-    Pass(cpu, kPriority, Phase::kVerify, write->result.timings, [&](Pause pause) {
+    Pass(cpu, kPriority, write->io.flow, Phase::kVerify, write->result.timings, [&](Pause pause) {
       write->result.checksum =
           SegmentChecksum(manifest().store_id, write->io.identity, memory_, in_memory, pause);
     });
     if (config_.codec == SsdCodec::kZstd) {
-      Pass(cpu, kPriority, Phase::kEncode, write->result.timings,
+      Pass(cpu, kPriority, write->io.flow, Phase::kEncode, write->result.timings,
            [&](Pause pause) { write->encoded = Encode(memory_, in_memory, pause); });
       Enqueue(write);
       Dispatch();
     }
     write->EndHalf();
   };
-  cpu.Post(std::move(task), kPriority);
+  cpu.Post(std::move(task), kPriority, {write->io.flow, write->io.identity.size});
 }
 
 void SsdStore::Enqueue(const std::shared_ptr<RunningWrite>& write) {
   const SegmentIo& io = write->io;
   const Bytes stored = write->encoded ? write->encoded->size : TotalSize(io.on_disk);
   write->result.stored = stored;
-  scheduler_.Enqueue(IoOp::kWrite,
-                     write->encoded ? data_->Pieces(PartOf(io.on_disk, {}, stored),
-                                                    write->encoded->data.get(), {{{}, stored}})
-                                    : data_->Pieces(io.on_disk, memory_, io.in_memory),
-                     [write](IoResult written) {
-                       write->written = std::move(written);
-                       write->EndHalf();
-                     });
+  scheduler_.Enqueue(
+      IoOp::kWrite,
+      write->encoded ? data_->Pieces(PartOf(io.on_disk, {}, stored), write->encoded->data.get(),
+                                     {{{}, stored}})
+                     : data_->Pieces(io.on_disk, memory_, io.in_memory),
+      [write](IoResult written) {
+        write->written = std::move(written);
+        write->EndHalf();
+      },
+      io.flow);
 }
 
 }  // namespace kvtier

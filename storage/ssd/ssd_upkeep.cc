@@ -64,11 +64,13 @@ void SsdStore::Move(std::vector<SsdMove> moves, Answer answer) {
   });
 }
 
-void SsdStore::Resize(ExtentList holes, Bytes solid_below, bool compact, Answer answer) {
+void SsdStore::Resize(ExtentList holes, Bytes solid_below, Reclaim reclaim, Answer answer) {
   grower_.Post([=, this, holes = std::move(holes), answer = std::move(answer)]() mutable {
     if (set_aside_.load() > budget().total / kShareForDamagedIndex) RemoveDamagedIndex();
-    absl::Status status = data_->Resize(std::move(holes), solid_below);
-    status.Update(WithIndex([&](SsdIndex& index) { return index.Resize(budget(), compact); }));
+    absl::Status status = data_->Resize(holes, solid_below);
+    status.Update(WithIndex(
+        [&](SsdIndex& index) { return index.Resize(budget(), reclaim != Reclaim::kExcess); }));
+    if (status.ok() && reclaim == Reclaim::kErase) status = EraseRemains(holes);
     answer(status);
   });
 }

@@ -118,6 +118,13 @@ class Churn {
     rig_.Attach(kOther);
   }
 
+  // Makes the two workers the tenants "b" and "c", and keeps the operator's chores to "b".
+  void SplitIntoTenants() {
+    rig_.AttachAs(CoreRig::kWorker, "b");
+    rig_.AttachAs(kOther, "c");
+    scope_.tenant = "b";
+  }
+
   void Act() {
     const unsigned roll = random_() % 202;
     if (roll < 120) {
@@ -188,9 +195,15 @@ class Churn {
   void Publish() {
     const std::string chain = RandomChain(random_, 8);
     const uint32_t from = random_() % 4 == 0 ? Below(chain.size()) : 0;
-    started_.push_back(
-        Must(rig_.StartPublish(chain, {from, UINT32_MAX, Below(shape_.groups.size()),
-                                       Below(shape_.shards()), Below(from + 1), AnyWorker()})));
+    started_.push_back(Must(rig_.StartPublish(chain, {from,
+                                                      UINT32_MAX,
+                                                      Below(shape_.groups.size()),
+                                                      Below(shape_.shards()),
+                                                      Below(from + 1),
+                                                      AnyWorker(),
+                                                      {},
+                                                      false,
+                                                      config_.keeps_notes && Below(2) == 0})));
   }
 
   void Acquire() {
@@ -233,6 +246,7 @@ class Churn {
     Cache& cache = rig_.cache();
     const unsigned roll = Below(8);
     if (roll < 4 && config_.stores.empty()) return;
+    if (roll < 3 && scope_.tenant) return;  // A lowered budget may take from any tenant.
     if (roll < 3) {
       StoreSize smaller = config_.stores.front();
       smaller.data = RoundDown(smaller.data / (1 + roll), kPageSize);
@@ -260,6 +274,7 @@ class Churn {
   }
 
   void Complete(Sweep sweep) {
+    sweep.scope = scope_;
     sweep.down_to = rig_.cache().Status().capacity[Tier::kSsd] / 4;
     while (rig_.cache().Continue(sweep)) {
     }
@@ -293,6 +308,7 @@ class Churn {
   const CacheConfig config_;
   const Shape shape_;
   std::mt19937 random_;
+  Scope scope_;
   std::optional<StoreId> closed_;
   std::vector<Held> leases_;
   std::vector<TransferId> started_;
@@ -317,6 +333,7 @@ TEST_CASE("under churn and faults no page is wrong and nothing hangs or leaks") 
     if (seed % 7 == 0) store.index = KiB(8);
   }
   if (seed % 11 == 0) config.max_entries = 24;
+  config.keeps_notes = seed % 4 == 1 && seed % 11 != 0;
   config.copy_window = config.device_copy_window = kPageSize * 8;
   config.gpu = kPageSize * (seed / 2 % 3) * 5;
   config.gpu_pools = 2;
@@ -351,6 +368,107 @@ TEST_CASE("under churn and faults no page is wrong and nothing hangs or leaks") 
     CHECK(rig.cache().Status().used[Tier::kGpu] == Bytes(0));
   CHECK((outcome == Outcome::kStored ||
          (outcome == Outcome::kDeclined && config.policy.kind == PolicyKind::kBenefit)));
+}
+
+TEST_CASE(
+    "through other tenants' churn, faults and restarts, limits hold and a reserve loses nothing") {
+  constexpr WorkerId kQuiet{3};
+  const unsigned seed = GENERATE(range(0U, 96U));
+  CAPTURE(seed);
+  const uint64_t ram = std::array{24, 48}[seed % 2];
+  const uint64_t ssd = std::array{0, 48, 120}[seed / 2 % 3];
+  const size_t stores = seed / 6 % 2 == 0 ? 1 : 3;
+  CacheConfig config = CoreRig::Pages(ram, ssd / stores, stores);
+  config.policy = {.kind = seed / 12 % 2 == 0 ? PolicyKind::kLru : PolicyKind::kBenefit,
+                   .fixed_costs = true};
+  config.tenant_idle_time = std::chrono::seconds(1);  // So that only its reserves protect "a".
+  for (StoreSize& store : config.stores) {
+    if (seed % 5 == 0) store.headroom = store.data / 16;
+    if (seed % 7 == 0) store.index = KiB(8);
+  }
+  const TierQuota reserve{kPageSize * 6};
+  const Bytes limit = kPageSize * 9;
+  config.quotas = {
+      {"a", {.ram = reserve, .ssd = reserve}},
+      {"c", {.weight = 1 + seed % 3, .ram = {.limit = limit}, .ssd = {.limit = limit}}}};
+  CoreRig rig(config);
+  rig.pages_of = [](const std::string& key) {
+    return key[0] == 'z' ? 2 : 1 + std::hash<std::string>()(key) % 3;
+  };
+  rig.AttachAs(kQuiet, "a");
+  rig.Publish("zzz", {.worker = kQuiet});
+  rig.StartFlush();
+  rig.Settle();
+  const size_t indexed = rig.Indexed().size();
+  REQUIRE(indexed == (ssd == 0 ? 0 : 3));
+
+  Churn churn(rig, config, {.tokens_per_segment = Tokens(1)}, seed);
+  churn.SplitIntoTenants();
+  bool has_restarted = false;
+  for (int step = 0; step < 1500; ++step) {
+    churn.Act();
+    has_restarted = has_restarted || rig.cache().OpenedBy(kQuiet).empty();
+    const TenantStatus limited = rig.TenantNamed("c");
+    if (limited.ram > limit || limited.ssd > limit) FAIL("a limit is passed in step " << step);
+    if (!has_restarted && rig.TenantNamed("a").ram < reserve.reserve)
+      FAIL("RAM is lost in step " << step);
+  }
+  churn.WindDown();
+
+  rig.Attach(kQuiet);
+  if (ssd > 0 || !has_restarted) CHECK(rig.LengthFor(kQuiet, "zzz") == 3);
+  const CacheStatus status = rig.cache().Status();
+  Bytes in_ram;
+  Bytes on_ssd;
+  for (const TenantStatus& tenant : rig.cache().ListTenants()) {
+    in_ram += tenant.ram;
+    on_ssd += tenant.ssd;
+  }
+  CHECK(in_ram == status.used[Tier::kRam]);
+  CHECK(on_ssd == status.used[Tier::kSsd]);
+  CHECK(status.leases + status.loads + status.holds == 0);
+}
+
+TEST_CASE("a watcher that applies every step knows what Probe knows") {
+  constexpr WorkerId kWatcher{3};
+  const unsigned seed = GENERATE(range(0U, 48U));
+  CAPTURE(seed);
+  CacheConfig config = CoreRig::Pages(16, std::array{0, 16, 64}[seed % 3], 1 + seed / 3 % 2);
+  config.keeps_notes = true;
+  config.most_unread_changes = seed % 4 == 0 ? 3 : 1000;
+  const Shape shape{Tokens(1), {{}}, 1 + seed / 6 % 2};
+  CoreRig rig(config, shape);
+  Churn churn(rig, config, shape, seed);
+  WatchId watch{};
+  std::map<std::string, WatchedPosition> known;
+  std::mt19937 random(seed);
+  for (int step = 0; step < 1000; ++step) {
+    churn.Act();
+    Cache& cache = rig.cache();
+    if (cache.OpenedBy(kWatcher).empty()) {
+      rig.Attach(kWatcher);
+      watch = Must(cache.BeginWatch(kWatcher, {}));
+    }
+    if (step % 10 != 0) continue;
+    for (bool more = true; more;) {
+      const WatchStep next = Must(cache.NextOfWatch(kWatcher, {}, watch));
+      if (next.reset != Reset::kNone) known.clear();
+      for (const WatchedPosition& position : next.positions) {
+        known[position.key.substr(0, position.key.find('.'))] = position;
+        if (position.note && *position.note != "note of " + position.key) FAIL("a wrong note");
+      }
+      more = !next.positions.empty() || next.reset != Reset::kNone;
+    }
+    const std::string chain = RandomChain(random, 8);
+    Hit expected;
+    size_t in_ram = 0;
+    for (; expected.length < chain.size() && known[chain.substr(0, expected.length + 1)].stored;
+         ++expected.length)
+      in_ram += known[chain.substr(0, expected.length + 1)].in_ram ? 1 : 0;
+    const Hit hit = rig.Probe(chain);
+    REQUIRE(hit.length == expected.length);
+    REQUIRE(hit.PositionsIn(Tier::kRam) == in_ram);
+  }
 }
 
 }  // namespace

@@ -29,7 +29,8 @@ TEST_CASE_METHOD(LongJobRig, "a dead worker's leases end in steps") {
 }
 
 TEST_CASE_METHOD(LongJobRig, "a store shrinks in steps without waiting for the disk between them") {
-  cache().StartResize(TransferId{1 << 20}, 0, Pages(0, kSegments - 200).stores[0], false);
+  cache().StartResize(TransferId{1 << 20}, 0, Pages(0, kSegments - 200).stores[0],
+                      Reclaim::kExcess);
   size_t steps = 0;
   do {
     const uint64_t before = StatusOf().segments;

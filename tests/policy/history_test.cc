@@ -204,10 +204,13 @@ TEST_CASE("any mix of calls keeps the history bounded and its forecasts finite")
   }
 }
 
-TEST_CASE("the ranking finds the lowest score that a scan of all members finds") {
+TEST_CASE("the ranking finds each tenant's lowest score, as a scan of all members does") {
   std::mt19937 random(GENERATE(1U, 2U, 3U));
   std::map<SegmentId, Ranking::Member> members;
   std::array<float, 100> scores{};
+  const auto tenant_of = [](Ranking::Member member) {
+    return static_cast<TenantId>(member.queue % 3);
+  };
   Ranking ranking([&](SegmentId id) { return scores[members.at(id).queue]; });
   for (uint32_t step = 0; step < 3000; ++step) {
     const auto id = static_cast<SegmentId>(random() % 300);
@@ -215,16 +218,19 @@ TEST_CASE("the ranking finds the lowest score that a scan of all members finds")
       ranking.Erase(members[id]);
       members.erase(id);
     } else {
-      ranking.Insert(members[id] = {random() % scores.size(), static_cast<uint32_t>(random()), id});
+      members[id] = {random() % scores.size(), static_cast<uint32_t>(random()), id};
+      ranking.Insert(members[id], tenant_of(members[id]));
     }
     const size_t changed = random() % scores.size();
     scores[changed] = static_cast<float>(random() % 20);
     ranking.Invalidate(changed, changed + 1);
     if (random() % 50 != 0 || members.empty()) continue;
+    const TenantId tenant = tenant_of(members.begin()->second);
     const auto lowest = std::ranges::min_element(members, {}, [&](const auto& entry) {
-      return std::pair(scores[entry.second.queue], entry.second);
+      return std::tuple(tenant_of(entry.second) != tenant, scores[entry.second.queue],
+                        entry.second);
     });
-    REQUIRE(ranking.Lowest().value().id == lowest->first);
+    REQUIRE(ranking.Lowest(tenant).value().id == lowest->first);
   }
 }
 

@@ -55,5 +55,21 @@ TEST_CASE("the latest generations are those that were raised last") {
     CHECK(latest.Of(std::to_string(i)) == (i > 7 ? generations.Of(std::to_string(i)) : 0));
 }
 
+TEST_CASE("a tenant's clear changes only that tenant's generations, whatever the clocks say") {
+  Generations ahead;
+  ahead.Raise("m", kOneClear, At(50));
+  Generations behind;
+  behind.ClearTenant("a", "", At(10));
+  behind.ClearTenant("b", "n", At(10));
+  Generations merged = Generations::Decode(ahead.Encode()).value();
+  REQUIRE(merged.Merge(Generations::Decode(behind.Latest(2).Encode()).value()));
+  CHECK(merged.Of("m", "a") != ahead.Of("m", "a"));
+  CHECK(merged.Of("n", "b") != ahead.Of("n", "b"));
+  CHECK(merged.Of("m", "b") == ahead.Of("m", "b"));
+  CHECK(merged.Of("m", std::nullopt) != ahead.Of("m", std::nullopt));
+  CHECK(InvalidationsIn(merged.Of("m", "a")) == 0);
+  CHECK(merged.TenantClears() > ahead.TenantClears());
+}
+
 }  // namespace
 }  // namespace kvtier

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sched.h>
+
 #include <catch2/catch.hpp>
 #include <functional>
 #include <ostream>
@@ -46,6 +48,13 @@ class IsError : public Catch::MatcherBase<absl::Status> {
   Code code_;
   std::vector<std::string> words_;
 };
+
+// The CPUs that this thread may run on.
+inline size_t UsableCpus() {
+  cpu_set_t cpus{};
+  sched_getaffinity(0, sizeof cpus, &cpus);
+  return CPU_COUNT(&cpus);
+}
 
 // For what another process or thread does in its own time. The limit only ends a failing test.
 inline bool Eventually(const std::function<bool()>& condition) {

@@ -1,6 +1,7 @@
 #include "tests/support/core_rig.h"
 
 #include "base/overloaded.h"
+#include "base/sha256.h"
 #include "tests/support/checks.h"
 
 namespace kvtier::daemon {
@@ -133,8 +134,26 @@ void CoreRig::CloseStore(StoreId store) {
 }
 
 void CoreRig::Attach(WorkerId worker, std::optional<std::string> tenant) {
-  Must(cache_->OpenNamespace(worker,
-                             {.model = "model", .shape = shape_, .tenant = std::move(tenant)}));
+  if (tenants_.contains(worker)) tenant = tenants_[worker];
+  Must(cache_->OpenNamespace(
+      worker,
+      {.digest = SpaceOf(worker), .model = "model", .shape = shape_, .tenant = std::move(tenant)}));
+}
+
+void CoreRig::AttachAs(WorkerId worker, const std::string& tenant) {
+  cache_->DetachWorker(worker);
+  tenants_[worker] = tenant;
+  Attach(worker);
+}
+
+Digest CoreRig::SpaceOf(WorkerId worker) const {
+  return tenants_.contains(worker) ? Sha256(tenants_.at(worker)) : Digest{};
+}
+
+TenantStatus CoreRig::TenantNamed(const std::string& name) const {
+  const std::vector<TenantStatus> all = cache_->ListTenants();
+  const auto found = std::ranges::find(all, name, &TenantStatus::name);
+  return found == all.end() ? TenantStatus() : *found;
 }
 
 void CoreRig::Crash() {
@@ -192,14 +211,20 @@ absl::StatusOr<TransferId> CoreRig::StartPublish(const std::string& chain, Part 
   std::vector<SegmentRef> segments = (calls_[id] = CallFor(chain, part)).segments;
   for (SegmentRef& segment : segments) segment.position -= part.chain_from;
   const KeyChain keys = KeysOf(chain, part.chain_from);
+  std::deque<std::string> texts;
+  std::vector<PlacedNote> notes;
+  for (uint32_t position = 0; part.with_notes && position < keys.size(); ++position)
+    notes.push_back(
+        {position, texts.emplace_back("note of " + std::string(KeySpan(keys)[position]))});
   KVTIER_RETURN_IF_ERROR(cache_->StartPublish({id,
                                                part.worker,
-                                               {{}, keys},
+                                               {SpaceOf(part.worker), keys},
                                                part.shard,
                                                segments,
                                                now_ + std::chrono::minutes(1),
                                                "placements",
-                                               {.numa_node = part.site.numa_node}}));
+                                               {.numa_node = part.site.numa_node},
+                                               notes}));
   Collect();
   return id;
 }
@@ -230,7 +255,7 @@ TransferId CoreRig::StartFlush() {
 
 TransferId CoreRig::StartResize(const StoreSize& size, bool give_back, StoreId store) {
   const TransferId id{++last_id_};
-  cache_->StartResize(id, store, size, give_back);
+  cache_->StartResize(id, store, size, give_back ? Reclaim::kAll : Reclaim::kExcess);
   Collect();
   return id;
 }
@@ -239,7 +264,7 @@ Acquired CoreRig::Acquire(const std::string& chain, uint32_t have, std::string_v
                           WorkerId worker, const LoaderPools& pools) {
   const KeyChain keys = KeysOf(chain);
   Acquired acquired = Must(cache_->Acquire({worker,
-                                            {{}, keys},
+                                            {SpaceOf(worker), keys},
                                             have,
                                             request_id,
                                             std::chrono::seconds(30),
@@ -251,7 +276,11 @@ Acquired CoreRig::Acquire(const std::string& chain, uint32_t have, std::string_v
 }
 
 Hit CoreRig::Probe(const std::string& chain, uint32_t have, const LoaderPools& pools) {
-  return Must(cache_->Probe(kWorker, {{}, KeysOf(chain)}, have, pools));
+  return Must(cache_->Probe(kWorker, {SpaceOf(kWorker), KeysOf(chain)}, have, pools));
+}
+
+uint32_t CoreRig::LengthFor(WorkerId worker, const std::string& chain) {
+  return Must(cache_->Probe(worker, {SpaceOf(worker), KeysOf(chain)}, 0)).length;
 }
 
 void CoreRig::Collect() {
@@ -446,6 +475,7 @@ void CoreRig::Commit(StoreId store) {
             [&](const SetParent& link) { disk.segments.at(link.row).parent = link.parent; },
             [&](const SetPin& pin) { disk.segments.at(pin.row).pinned = pin.pinned; },
             [&](const SetExtents& move) { disk.segments.at(move.row).extents = move.extents; },
+            [&](const SetNote& note) { disk.segments.at(note.row).note = note.note; },
             [&](const SetUsage& use) { disk.segments.at(use.row).usage = use.usage; },
             [&](const SetLearned& state) { disk.learned = state.learned; },
             [&](NamespaceRow row) {
@@ -459,7 +489,8 @@ void CoreRig::Commit(StoreId store) {
   Bytes cost;
   for (const auto& [row, record] : disk.namespaces) cost += IndexCost(record);
   for (const auto& [row, record] : disk.segments)
-    cost += IndexCost(record.key.size(), record.extents.size());
+    cost += IndexCost(record.key.size(), record.extents.size()) +
+            (record.note.empty() ? Bytes(0) : NoteCost(record.note.size()));
   // A segment that is moved can be split, which its row is charged for afterwards.
   Expect(cost <= config_.stores[store].index || !can_punch, "the index is over its budget");
   disk.committed += std::exchange(disk.uncommitted, {}).size();

@@ -31,6 +31,10 @@ class CoreRig {
   Cache& cache() { return *cache_; }
   StoreStatus StatusOf(StoreId store = 0) const { return cache_->Status().stores.at(store); }
   void Attach(WorkerId worker, std::optional<std::string> tenant = std::nullopt);
+  // Gives the worker a namespace of that tenant's own, now and in every later Attach.
+  void AttachAs(WorkerId worker, const std::string& tenant);
+  TenantStatus TenantNamed(const std::string& name) const;
+  Digest SpaceOf(WorkerId worker) const;
   // Loses RAM, running transfers and uncommitted index changes, and recovers.
   void Crash();
   // A crash, after which the store is empty.
@@ -51,6 +55,7 @@ class CoreRig {
     WorkerId worker = kWorker;
     Site site;
     bool in_one_batch = false;
+    bool with_notes = false;  // Each position's is "note of " and its key.
   };
   absl::StatusOr<TransferId> StartPublish(const std::string& chain, Part part);
   absl::StatusOr<TransferId> StartLoad(const std::string& chain, LeaseId lease, Part part);
@@ -61,6 +66,7 @@ class CoreRig {
   Acquired Acquire(const std::string& chain, uint32_t have = 0, std::string_view request_id = "",
                    WorkerId worker = kWorker, const LoaderPools& pools = {});
   Hit Probe(const std::string& chain, uint32_t have = 0, const LoaderPools& pools = {});
+  uint32_t LengthFor(WorkerId worker, const std::string& chain);
 
   // Completes one waiting transfer, confirmation or commit; false if there is none.
   bool Step(size_t choice = 0);
@@ -152,6 +158,7 @@ class CoreRig {
   Time now_;
   Time next_failing_commit_;
   uint64_t last_id_ = 0;
+  std::map<WorkerId, std::string> tenants_;
 
   std::vector<Page> ram_;
   std::vector<int> ram_users_;          // Readers, or -1 for a writer.

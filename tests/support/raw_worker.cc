@@ -12,14 +12,14 @@
 
 namespace kvtier {
 
-RawWorker::RawWorker(const std::string& runtime_dir)
+RawWorker::RawWorker(const std::string& runtime_dir, const std::string& tenant)
     : runtime_dir_(runtime_dir),
       channel_(Must(client::Channel::Connect(SocketPath(runtime_dir, kCacheSocket)))),
       attachment_(Open("Attach")) {
   REQUIRE(attachment_->Write(v1::AttachRequest()));
   REQUIRE(attachment_->Read(attached));
   v1::OpenNamespaceRequest request;
-  ToProto(TestWorker::Spec(), request);
+  ToProto(TestWorker::Spec(tenant), request);
   v1::OpenNamespaceReply reply;
   Must(Call("OpenNamespace", request, reply));
   namespace_id = reply.namespace_id();

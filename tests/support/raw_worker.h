@@ -12,10 +12,10 @@
 namespace kvtier {
 
 // Speaks the protocol directly, so that tests can send what the client library never would. It has
-// TestWorker's namespace open.
+// TestWorker's namespace open, for `tenant`.
 class RawWorker {
  public:
-  explicit RawWorker(const std::string& runtime_dir);
+  explicit RawWorker(const std::string& runtime_dir, const std::string& tenant = "");
 
   // Sets the worker token, unless the request has one.
   template <typename Request>

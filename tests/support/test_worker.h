@@ -16,9 +16,9 @@ KeyChain ChainNamed(uint32_t name, size_t length);
 class TestWorker {
  public:
   TestWorker(const std::string& runtime_dir, Bytes segment_size, uint32_t blocks,
-             const NamespaceSpec& spec = Spec());
-  static NamespaceSpec Spec() {
-    return {.model = "test", .shape = {.tokens_per_segment = Tokens(16)}};
+             const NamespaceSpec& spec = Spec(""));
+  static NamespaceSpec Spec(const std::string& tenant = "") {
+    return {.model = "test", .tenant = tenant, .shape = {.tokens_per_segment = Tokens(16)}};
   }
 
   PublishResult Publish(KeySpan keys, Path path = Path::kRegion,

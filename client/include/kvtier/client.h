@@ -69,6 +69,8 @@ struct LookupOptions {
   // counts as a hit in the GPU tier only if it is on that GPU. By default, the GPU of this worker's
   // own regions is used.
   std::vector<std::string> devices;
+  // For Acquire: the prompt's tokens after its last key, so that hit rates are of the whole prompt.
+  Tokens tail;
 };
 
 struct TransferOptions {

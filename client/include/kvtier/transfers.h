@@ -36,6 +36,8 @@ class Lease {
   bool is_hit() const { return token_.length > token_.have; }
   // Why the hit is shorter than what is stored, if it is.
   Decline declined() const { return declined_; }
+  // Why the position after what is stored is missing.
+  const Miss& miss() const { return miss_; }
   // Why the daemon could not be asked. A plain miss is OK.
   const absl::Status& status() const { return status_; }
   const Timings& timings() const { return timings_; }
@@ -50,6 +52,7 @@ class Lease {
 
   Hit hit_;
   Decline declined_ = Decline::kNone;
+  Miss miss_;
   absl::Status status_;
   Timings timings_;
   LeaseToken token_;

@@ -39,9 +39,9 @@ RecordFilters StoreAttachment::BeginRecovery(Bytes addresses, bool can_punch) {
           [this](std::string_view learned) { inventory_.policy().Relearn(learned); }};
 }
 
-void StoreAttachment::Outdate(absl::FunctionRef<uint64_t(std::string_view)> generation_of) {
+void StoreAttachment::Outdate(GenerationOf generation_of) {
   absl::erase_if(records_, [&](const auto& entry) {
-    return entry.second.generation != generation_of(entry.second.model);
+    return entry.second.generation != generation_of(entry.second);
   });
 }
 
@@ -61,11 +61,20 @@ bool StoreAttachment::Recover(const SegmentRecord& record) {
   // Another store took the segment while this one was away, and takes its pin now.
   if (record.pinned && segment != nullptr && segment->store() && !segment->pinned())
     tier_.SetPinned(*segment, true);
-  if (!usable || !store_.space.Recover(record, space, found->second)) return false;
+  Note note;
+  if (!record.note.empty() && config.keeps_notes && record.slot == space.first_needed_slot()) {
+    if (node != nullptr) note = space.NoteOf(*node);
+    if (note == nullptr) note = std::make_shared<std::string>(record.note);
+  }
+  if (!usable || !store_.space.Recover(record, space, note, found->second)) return false;
 
   if (segment == nullptr) segment = &AddSegment(space, record);
   const bool in_ram = segment->in_ram();
-  const SsdCopy copy{record.extents, record.checksum, record.row, store_.id, 0, !in_ram};
+  const SsdCopy copy{record.extents, record.checksum, record.row, store_.id, 0,
+                     !in_ram,        note != nullptr};
+  if (note != nullptr && space.NoteOf(segment->node()) == nullptr)
+    inventory_.SetNote(segment->node(), note);
+  if (note == nullptr && !record.note.empty()) store_.space.Update(SetNote{record.row});
   inventory_.Move(*segment, in_ram ? Residency(RamAndSsd{segment->ram(), copy}) : SsdOnly{copy});
   if (record.pinned && (config.keeps_recovered_pins ||
                         inventory_.pinned_bytes() + Padded(record.size) <= tier_.PinLimit()))
@@ -89,6 +98,7 @@ Segment& StoreAttachment::AddSegment(Namespace& space, const SegmentRecord& reco
   const UnixTime now = tier_.context_.unix_time();
   const Usage usage{std::clamp(record.usage.last_use, UnixTime(), now), record.usage.reuse};
   inventory_.NoteUse(segment, usage.last_use == UnixTime() ? now : usage.last_use);
+  tier_.context_.tenants.NoteActive(space.tenant(), segment.last_use(), now);
   inventory_.policy().Recover(FactsOf(segment), record.parent, usage, now);
   return segment;
 }
@@ -100,7 +110,7 @@ void StoreAttachment::EndRecovery() {
 
 void StoreAttachment::Attach() {
   store_.health.Attach();
-  store_.space.NoteTenants();
+  store_.space.CompleteRows();
   for (size_t id = 0; id < inventory_.id_count(); ++id) {
     Segment* segment = inventory_.Find(id);
     if (segment != nullptr && segment->is<RamOnly>() && !segment->node().space->outdated)

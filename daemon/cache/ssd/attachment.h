@@ -23,7 +23,7 @@ class StoreAttachment {
 
   // The filters take the index's records, and stay valid until EndRecovery.
   RecordFilters BeginRecovery(Bytes addresses, bool can_punch);
-  void Outdate(absl::FunctionRef<uint64_t(std::string_view model)> generation_of);
+  void Outdate(GenerationOf generation_of);
   void EndRecovery();
   // Puts the store in service, and offers the tier what only RAM holds.
   void Attach();

@@ -21,7 +21,7 @@ int Readiness(const Store& store, Bytes size) {
 
 }  // namespace
 
-Store& Placement::Choose(const Segment& segment) {
+Store& StoreChooser::Choose(const Segment& segment) {
   if (stores_.size() == 1) return stores_.front();
   const Bytes size = Padded(segment.size());
   Store* store = StoreOfBranch(segment);
@@ -35,7 +35,7 @@ Store& Placement::Choose(const Segment& segment) {
 
 // The store of the nearest position, from the segment's own up to a common prefix, that has one
 // which takes writes.
-Store* Placement::StoreOfBranch(const Segment& segment) const {
+Store* StoreChooser::StoreOfBranch(const Segment& segment) const {
   for (const Node* node = &segment.node();; node = node->parent) {
     for (const Segment* other : node->slots) {
       const std::optional<StoreId> id = other == nullptr ? std::nullopt : other->store();
@@ -47,7 +47,7 @@ Store* Placement::StoreOfBranch(const Segment& segment) const {
   }
 }
 
-Store& Placement::LeastLoaded(Bytes size) {
+Store& StoreChooser::LeastLoaded(Bytes size) {
   Store& best = *std::ranges::min_element(stores_, {}, [&](const Store& store) {
     return std::pair(-Readiness(store, size), placed_[store.id]);
   });
@@ -56,7 +56,7 @@ Store& Placement::LeastLoaded(Bytes size) {
   return best;
 }
 
-Store* Placement::Overflow(const Store& full, const WriteQueue::Entry& entry) {
+Store* StoreChooser::Overflow(const Store& full, const WriteQueue::Entry& entry) {
   for (size_t step = 1; step < stores_.size() && entry.stores_tried < stores_.size(); ++step) {
     Store& next = stores_[(full.id + step) % stores_.size()];
     if (!next.writes.paused()) return &next;

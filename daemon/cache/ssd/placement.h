@@ -13,9 +13,9 @@ namespace kvtier::daemon {
 // shards and groups of a position stay together. Prompts are spread instead: a new prompt goes to
 // the store that has been given the fewest bytes. So does each further branch of a prefix that has
 // two already, since that prefix is a system prompt or a document, and its branches are unrelated.
-class Placement {
+class StoreChooser {
  public:
-  explicit Placement(Stores& stores) : stores_(stores), placed_(stores.size()) {}
+  explicit StoreChooser(Stores& stores) : stores_(stores), placed_(stores.size()) {}
 
   // Prefers the stores that take writes now. Some store must be attached.
   Store& Choose(const Segment& segment);

@@ -13,10 +13,10 @@ constexpr std::chrono::seconds kRetryTime{1};
 
 }  // namespace
 
-void StoreSizer::Start(TransferId id, const StoreSize& size, bool give_back) {
+void StoreSizer::Start(TransferId id, const StoreSize& size, Reclaim reclaim) {
   space_.SetSize(size);
   next_.push_back(id);
-  give_back_ = give_back_ || give_back;
+  reclaim_ = std::max(reclaim_, reclaim);
 }
 
 void StoreSizer::Pump(absl::FunctionRef<bool()> evict) {
@@ -32,6 +32,8 @@ void StoreSizer::Pump(absl::FunctionRef<bool()> evict) {
   if (!health_.serves())
     return Finish(
         Error(Code::kUnavailable, "the SSD is out of service: {}", Message(health_.reason())));
+  // A write that fails or is compressed leaves some of its place as it was, and frees that.
+  if (reclaim_ == Reclaim::kErase && evicted_in_round_ == 0 && space_.has_running_writes()) return;
   if (is_evicting() || space_.committed() >= last_eviction_) {
     size_t evicted = 0;
     while (evicted < kEvictionsInAStep && space_.IsOverfull() && evict()) ++evicted;
@@ -57,8 +59,8 @@ void StoreSizer::Punch() {
   step_ = Step::kPunching;
   health_.Begin(StoreHealth::Op::kWrite);
   ResizeStore order{.holes = space_.RetireExcess(), .solid_below = space_.solid_below()};
-  order.compact = std::exchange(give_back_, give_back_ && !next_.empty());
-  if (order.compact) borrowed_ = space_.BorrowFreeSpace();
+  order.reclaim = std::exchange(reclaim_, next_.empty() ? Reclaim::kExcess : reclaim_);
+  if (order.reclaim != Reclaim::kExcess) borrowed_ = space_.BorrowFreeSpace();
   order.holes.insert(order.holes.end(), borrowed_.begin(), borrowed_.end());
   context_.Tell(store_, std::move(order));
 }

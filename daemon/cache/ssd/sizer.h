@@ -17,9 +17,8 @@ class StoreSizer {
   StoreSizer(CoreContext& context, StoreId store, StoreSpace& space, StoreHealth& health)
       : context_(context), store_(store), space_(space), health_(health) {}
 
-  // Works towards `size`, and ends `id` with FlushFinished. With `give_back`, all other free space
-  // is punched too, though it stays usable.
-  void Start(TransferId id, const StoreSize& size, bool give_back);
+  // Works towards `size`, and ends `id` with FlushFinished.
+  void Start(TransferId id, const StoreSize& size, Reclaim reclaim);
   // `evict` frees one segment's space in this store, or returns false.
   void Pump(absl::FunctionRef<bool()> evict);
   // Whether Pump can go on without waiting for the disk.
@@ -42,7 +41,7 @@ class StoreSizer {
   Step step_ = Step::kIdle;
   std::vector<TransferId> next_;  // Requests that came while a resize was under way.
   std::vector<TransferId> waiting_;
-  bool give_back_ = false;
+  Reclaim reclaim_ = Reclaim::kExcess;
   uint64_t last_eviction_ = 0;  // The change, or move, whose commit it waits for.
   size_t evicted_in_round_ = 0;
   size_t next_to_move_ = 0;

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/errors.h"
+#include "daemon/cache/victims.h"
 
 namespace kvtier::daemon {
 namespace {
@@ -18,8 +19,15 @@ std::pair<Extent, Extent> SplitAt(Extent extent, Bytes address) {
   return {{extent.offset, at - extent.offset}, {at, extent.end() - at}};
 }
 
-Bytes RowCost(const Segment& segment, const ExtentList& extents) {
-  return IndexCost(segment.node().key_size, extents.size());
+// A position's note lies in the row of one of its segments.
+Note NoteFor(const Segment& segment) {
+  const Namespace& space = *segment.node().space;
+  return segment.slot() == space.first_needed_slot() ? space.NoteOf(segment.node()) : nullptr;
+}
+
+Bytes RowCost(const Segment& segment, const SsdCopy& copy) {
+  return IndexCost(segment.node().key_size, copy.extents.size()) +
+         (copy.has_note ? NoteCost(NoteFor(segment)->size()) : Bytes(0));
 }
 
 }  // namespace
@@ -33,26 +41,31 @@ StoreSpace::StoreSpace(CoreContext& context, Inventory& inventory, StoreId store
 
 std::optional<SsdCopy> StoreSpace::Allocate(const Segment& segment) {
   if (allocator_.free() < Padded(segment.size()) + excess()) return std::nullopt;
-  ExtentList extents = *allocator_.Allocate(segment.size());
+  SsdCopy copy{.extents = *allocator_.Allocate(segment.size()),
+               .store = store_,
+               .has_note = NoteFor(segment) != nullptr};
 
   const Namespace& space = *segment.node().space;
   const Bytes of_namespace = namespaces_.contains(&space) ? Bytes(0) : IndexCost(space.record);
-  if (index_used_ + RowCost(segment, extents) + of_namespace > size_.index) {
-    allocator_.Free(extents);
+  if (index_used_ + RowCost(segment, copy) + of_namespace > size_.index) {
+    allocator_.Free(copy.extents);
     return std::nullopt;
   }
-  index_used_ += RowCost(segment, extents);
+  index_used_ += RowCost(segment, copy);
   context_.counters.tiers[Tier::kSsd].allocated += Padded(segment.size());
   if (ListedNamespace& listed = namespaces_[&space]; listed.segments++ == 0) {
     listed.row = NamespaceRow{++last_row_};
     WriteRow(space, listed);
   }
-  return SsdCopy{.extents = std::move(extents), .row = SegmentRow{++last_row_}, .store = store_};
+  ++running_writes_;
+  copy.row = SegmentRow{++last_row_};
+  return copy;
 }
 
-void StoreSpace::Deallocate(const Segment& segment, const ExtentList& extents) {
-  index_used_ -= RowCost(segment, extents);
-  allocator_.Free(extents);
+void StoreSpace::Deallocate(const Segment& segment, const SsdCopy& copy) {
+  --running_writes_;
+  index_used_ -= RowCost(segment, copy);
+  allocator_.Free(copy.extents);
   LeaveNamespace(*segment.node().space);
 }
 
@@ -61,18 +74,31 @@ void StoreSpace::WriteRow(const Namespace& space, ListedNamespace& listed) {
   record.row = listed.row;
   index_used_ -= std::exchange(listed.cost, IndexCost(record));
   index_used_ += listed.cost;
-  listed.has_tenant = record.tenant.has_value();
   Update(std::move(record));
 }
 
-void StoreSpace::NoteTenant(const Namespace& space) {
+void StoreSpace::SaveNote(Segment& segment) {
+  const Note note = NoteFor(segment);
+  if (note == nullptr || segment.ssd().has_note ||
+      index_used_ + NoteCost(note->size()) > size_.index)
+    return;
+  index_used_ += NoteCost(note->size());
+  Update(SetNote{segment.ssd().row, *note});
+  Inventory::MarkNoteSaved(segment);
+}
+
+void StoreSpace::CompleteRow(const Namespace& space) {
   const auto found = namespaces_.find(&space);
-  if (found != namespaces_.end() && !found->second.has_tenant && space.record.tenant)
+  if (found != namespaces_.end() && found->second.cost < IndexCost(space.record))
     WriteRow(space, found->second);
 }
 
-void StoreSpace::NoteTenants() {
-  for (const auto& [space, listed] : namespaces_) NoteTenant(*space);
+void StoreSpace::CompleteRows() {
+  for (const auto& [space, listed] : namespaces_) CompleteRow(*space);
+}
+
+bool StoreSpace::HoldsOutdated() const {
+  return std::ranges::any_of(namespaces_, [](const auto& entry) { return entry.first->outdated; });
 }
 
 void StoreSpace::LeaveNamespace(const Namespace& space) {
@@ -83,26 +109,28 @@ void StoreSpace::LeaveNamespace(const Namespace& space) {
 }
 
 void StoreSpace::List(Segment& segment, SsdCopy copy, Bytes unused) {
+  --running_writes_;
   if (unused > Bytes(0)) {
     const Bytes kept = TotalSize(copy.extents) - unused;
-    index_used_ -= RowCost(segment, copy.extents);
+    index_used_ -= RowCost(segment, copy);
     allocator_.Free(PartOf(copy.extents, kept, unused));
     copy.extents = PartOf(copy.extents, {}, kept);
-    index_used_ += RowCost(segment, copy.extents);
+    index_used_ += RowCost(segment, copy);
   }
   const Node& node = segment.node();
-  Update(
-      SegmentRecord{.row = copy.row,
-                    .space = namespaces_.at(node.space).row,
-                    .key = std::string(node.key()),
-                    .parent = std::string(node.parent == nullptr ? "" : node.parent->key()),
-                    .slot = static_cast<uint32_t>(segment.slot()),
-                    .size = segment.size(),
-                    .checksum = copy.checksum,
-                    .extents = copy.extents,
-                    .pinned = segment.pinned(),
-                    .usage = {segment.last_use(), inventory_.policy().ReuseOf(FactsOf(segment))}});
+  Update(SegmentRecord{.row = copy.row,
+                       .space = namespaces_.at(node.space).row,
+                       .key = std::string(node.key()),
+                       .parent = std::string(node.parent == nullptr ? "" : node.parent->key()),
+                       .slot = static_cast<uint32_t>(segment.slot()),
+                       .size = segment.size(),
+                       .checksum = copy.checksum,
+                       .extents = copy.extents,
+                       .pinned = segment.pinned(),
+                       .usage = {segment.last_use(), inventory_.policy().ReuseOf(FactsOf(segment))},
+                       .note = copy.has_note ? *NoteFor(segment) : ""});
   inventory_.Move(segment, RamAndSsd{segment.ram(), std::move(copy)});
+  SaveNote(segment);  // It may have come during the write.
 }
 
 void StoreSpace::Drop(Segment& segment, Tally why) {
@@ -110,7 +138,7 @@ void StoreSpace::Drop(Segment& segment, Tally why) {
   context_.counters.Count(Tier::kSsd, why);
   if (why == Tally::kEvictedByOperator)
     context_.counters.removed_from_ssd += TotalSize(copy.extents);
-  Erase(SegmentRow{copy.row}, copy.extents, RowCost(segment, copy.extents));
+  Erase(SegmentRow{copy.row}, copy.extents, RowCost(segment, copy));
   RemoveCopy(segment, WriteVerdict::kDeclined);
 }
 
@@ -129,15 +157,18 @@ void StoreSpace::Evict(Segment& victim, Tally why) {
   Drop(victim, why);
 }
 
-bool StoreSpace::EvictOne(Tally why) {
-  Segment* victim = inventory_.Victim(Pool::kSsd, store_);
+bool StoreSpace::EvictOne(const Need& need, Tally why) {
+  Segment* victim = Victims(context_.tenants, inventory_, Pool::kSsd, store_).For(need).segment;
   if (victim != nullptr) Evict(*victim, why);
   return victim != nullptr;
 }
 
+bool StoreSpace::WillHaveData(Bytes data) const {
+  return allocator_.free() + borrowed_bytes_ + erasing_data_ >= data + excess();
+}
+
 bool StoreSpace::WillHave(Bytes data, Bytes index) const {
-  return allocator_.free() + borrowed_bytes_ + erasing_data_ >= data + excess() &&
-         index_used_ - erasing_index_ + index <= size_.index;
+  return WillHaveData(data) && index_used_ - erasing_index_ + index <= size_.index;
 }
 
 // The same share of the index as the headroom is of the data.
@@ -145,15 +176,18 @@ Bytes StoreSpace::IndexHeadroom() const {
   return size_.headroom == Bytes(0) ? Bytes(0) : size_.index / (size_.data / size_.headroom);
 }
 
-void StoreSpace::EvictFor(Bytes data, Bytes index, Tally why) {
-  while (!WillHave(data, index) && EvictOne(why)) {
+void StoreSpace::EvictFor(Tenant& tenant, Bytes data, Bytes index, Tally why) {
+  while (!WillHave(data, index) &&
+         EvictOne(WillHaveData(data) ? Need{tenant, Resource::kSegments, 1}
+                                     : Need{tenant, Resource::kSsd, data.count()},
+                  why)) {
   }
 }
 
-void StoreSpace::EvictAhead() {
+void StoreSpace::EvictAhead(Tenant& writer) {
   const Bytes headroom = size_.headroom;
   if (!WillHave(headroom, IndexHeadroom()))
-    EvictFor(headroom * 2, IndexHeadroom() * 2, Tally::kEvictedAhead);
+    EvictFor(writer, headroom * 2, IndexHeadroom() * 2, Tally::kEvictedAhead);
 }
 
 bool StoreSpace::HasRoomFor(Bytes data, uint64_t rows) const {
@@ -276,7 +310,7 @@ void StoreSpace::EndMoves(bool copied) {
 // The row keeps its id, and its old place is reused only once the new row is committed.
 void StoreSpace::Relocate(Segment& segment, const SsdMove& move) {
   SsdCopy copy = segment.ssd();
-  index_used_ -= RowCost(segment, copy.extents);
+  index_used_ -= RowCost(segment, copy);
   const auto* from = move.from.begin();
   ExtentCursor to(move.to);
   for (Extent extent : std::exchange(copy.extents, {})) {
@@ -286,7 +320,7 @@ void StoreSpace::Relocate(Segment& segment, const SsdMove& move) {
     if (extent.size > Bytes(0)) copy.extents.push_back(extent);
     to.Consume(tail, [&](Extent piece) { copy.extents.push_back(piece); });
   }
-  index_used_ += RowCost(segment, copy.extents);
+  index_used_ += RowCost(segment, copy);
   Erase(SetExtents{copy.row, copy.extents}, move.from, Bytes(0));
   inventory_.Move(segment,
                   segment.in_ram() ? Residency(RamAndSsd{segment.ram(), copy}) : SsdOnly{copy});
@@ -306,19 +340,20 @@ void StoreSpace::BeginRecovery(Bytes addresses, bool can_punch) {
   orders_changes_ = true;
 }
 
-bool StoreSpace::Recover(const SegmentRecord& record, const Namespace& space,
+bool StoreSpace::Recover(const SegmentRecord& record, const Namespace& space, const Note& note,
                          const NamespaceRecord& listed_as) {
   const auto found = namespaces_.find(&space);
   if ((found != namespaces_.end() && found->second.row != listed_as.row) ||
       !allocator_.Reserve(record.extents))
     return false;
   if (ListedNamespace& listed = namespaces_[&space]; listed.segments++ == 0) {
-    listed = {listed_as.row, IndexCost(listed_as), listed_as.tenant.has_value(), 1};
+    listed = {listed_as.row, IndexCost(listed_as), 1};
     index_used_ += listed.cost;
     // Requests go on during the scan, and may have dropped the row with its only segment so far.
     if (changes_ > 0) WriteRow(space, listed);
   }
-  index_used_ += IndexCost(record.key.size(), record.extents.size());
+  index_used_ += IndexCost(record.key.size(), record.extents.size()) +
+                 (note == nullptr ? Bytes(0) : NoteCost(note->size()));
   last_row_ =
       std::max({last_row_, static_cast<int64_t>(record.row), static_cast<int64_t>(record.space)});
   return true;

@@ -21,24 +21,28 @@ class StoreSpace {
   // Finds room for a segment and its row, if there is room without evicting.
   std::optional<SsdCopy> Allocate(const Segment& segment);
   // Takes that room back when the segment is not written after all.
-  void Deallocate(const Segment& segment, const ExtentList& extents);
+  void Deallocate(const Segment& segment, const SsdCopy& copy);
   // Adds the row of a segment that has been written. The last `unused` bytes of `copy` go back.
   void List(Segment& segment, SsdCopy copy, Bytes unused);
   // Orders an update that leaves what the rows cost as it is.
   void Update(IndexChange change);
-  // Adds the tenant to the namespace's row, if the row was written before the tenant was known.
-  void NoteTenant(const Namespace& space);
-  void NoteTenants();
+  // Adds the position's note to the row of a segment on this store, if the row lacks it and the
+  // index has room.
+  void SaveNote(Segment& segment);
+  // Writes the namespace's row again, if it was written before its tenant or fields were known.
+  void CompleteRow(const Namespace& space);
+  void CompleteRows();
+  bool HoldsOutdated() const;
 
   // Removes a segment's copy from this store.
   void Drop(Segment& segment, Tally why);
   // Drops the policy's victim, and logs the decision.
   void Evict(Segment& victim, Tally why);
-  bool EvictOne(Tally why);
-  // Evicts, as far as possible, until this much is free once all erasures are committed.
-  void EvictFor(Bytes data, Bytes index, Tally why);
+  bool EvictOne(const Need& need, Tally why);
+  // Evicts, as far as the tenant may, until this much is free once all erasures are committed.
+  void EvictFor(Tenant& tenant, Bytes data, Bytes index, Tally why);
   // Restores the headroom, in batches.
-  void EvictAhead();
+  void EvictAhead(Tenant& writer);
   // Whether this much more fits and still leaves the headroom well alone.
   bool HasRoomFor(Bytes data, uint64_t rows) const;
 
@@ -74,8 +78,9 @@ class StoreSpace {
   // For StoreAttachment. The data file reaches up to `addresses`.
   void BeginRecovery(Bytes addresses, bool can_punch);
   // Takes the space of a row that the index holds. Fails if the row overlaps another, or if the
-  // namespace is already listed under another row than `listed_as`.
-  [[nodiscard]] bool Recover(const SegmentRecord& record, const Namespace& space,
+  // namespace is already listed under another row than `listed_as`. `note` is what the row
+  // is charged for.
+  [[nodiscard]] bool Recover(const SegmentRecord& record, const Namespace& space, const Note& note,
                              const NamespaceRecord& listed_as);
   // Orders no more changes until BeginRecovery.
   void StopChanges() { orders_changes_ = false; }
@@ -85,6 +90,7 @@ class StoreSpace {
   void Reset();
 
   const StoreSize& size() const { return size_; }
+  bool has_running_writes() const { return running_writes_ > 0; }
   bool awaits_erasure() const { return !erasures_.empty(); }
   uint64_t changes() const { return changes_; }
   uint64_t committed() const { return committed_; }
@@ -114,7 +120,6 @@ class StoreSpace {
   struct ListedNamespace {
     NamespaceRow row{};
     Bytes cost;
-    bool has_tenant = false;
     uint64_t segments = 0;
   };
 
@@ -124,6 +129,7 @@ class StoreSpace {
   void Relocate(Segment& segment, const SsdMove& move);
   void Erase(IndexChange change, ExtentList extents, Bytes index_cost);
   Bytes IndexHeadroom() const;
+  bool WillHaveData(Bytes data) const;
   bool WillHave(Bytes data, Bytes index) const;
 
   CoreContext& context_;
@@ -143,6 +149,7 @@ class StoreSpace {
   std::deque<Erasure> erasures_;
   Bytes erasing_data_;
   Bytes erasing_index_;
+  size_t running_writes_ = 0;
   int64_t last_row_ = 0;
   uint64_t changes_ = 0;
   uint64_t last_addition_ = 0;

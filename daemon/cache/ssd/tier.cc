@@ -29,9 +29,15 @@ void SsdTier::Offer(Segment& segment, Occasion occasion, std::optional<Bytes> en
     Drop(segment, Tally::kEvictedDeviceError);
   if (!segment.is<RamOnly>() || !any_attached()) return;
   const SegmentFacts facts = FactsOf(segment);
-  const Judgement judgement =
-      segment.pinned() ? Judgement{true, Reason::kAlways}
-                       : inventory_.policy().AdmitToSsd(facts.id, occasion, HasRoomFor(facts.size));
+  // Room that the tenant has lent out costs it nothing.
+  Tenant& tenant = TenantOf(segment);
+  const bool is_free =
+      !tenant.WouldPassLimit(Resource::kSsd, facts.size.count()) &&
+      (HasRoomFor(facts.size) || (context_.tenants.HasRival(tenant) &&
+                                  context_.tenants.IsWithinShare(tenant, Resource::kSsd)));
+  const Judgement judgement = segment.pinned()
+                                  ? Judgement{true, Reason::kAlways}
+                                  : inventory_.policy().AdmitToSsd(facts.id, occasion, is_free);
   context_.Log(judgement.yes ? Action::kAdmit : Action::kRefuse, Tier::kSsd, facts, judgement);
   const bool leaving = occasion == Occasion::kLeaving;
   if (judgement.yes) return Queue(segment, leaving, enough);
@@ -53,7 +59,9 @@ void SsdTier::Queue(Segment& segment, bool demoting, std::optional<Bytes> enough
        ++next) {
     queued += Padded((*next)->size());
     placement_.Choose(**next).writes.Add(
-        {*next, WriteTicket{++last_ticket_}, context_.now, demoting});
+        {*next, WriteTicket{++last_ticket_},
+         context_.tenants.NextWriteTurn(TenantOf(**next), Padded((*next)->size())), context_.now,
+         demoting});
   }
 }
 
@@ -93,8 +101,7 @@ void SsdTier::Dequeue(Segment& segment, Tally why) {
   StoreOf(segment).writes.Remove(segment, why, WriteVerdict::kNone);
 }
 
-bool SsdTier::EvictOne(Tally why, std::optional<StoreId> store) {
-  Segment* victim = inventory_.Victim(Pool::kSsd, store);
+bool SsdTier::Evict(Segment* victim, Tally why) {
   if (victim != nullptr) StoreOf(*victim).space.Evict(*victim, why);
   return victim != nullptr;
 }
@@ -107,8 +114,13 @@ void SsdTier::NoteParent(const Node& node) {
   }
 }
 
-void SsdTier::NoteTenant(const Namespace& space) {
-  for (Store& store : stores_) store.space.NoteTenant(space);
+void SsdTier::SaveNote(const Node& node) {
+  Segment* segment = node.at(node.space->first_needed_slot());
+  if (segment != nullptr && segment->on_ssd()) StoreOf(*segment).space.SaveNote(*segment);
+}
+
+void SsdTier::CompleteRows(const Namespace& space) {
+  for (Store& store : stores_) store.space.CompleteRow(space);
 }
 
 Bytes SsdTier::PinLimit() const { return (exists() ? capacity() : context_.config.ram) / 2; }
@@ -160,8 +172,9 @@ void SsdTier::StartFlush(TransferId flush, bool queued_only) {
   flushes_.Start(flush, WriteTicket{last_ticket_});
 }
 
-void SsdTier::StartResize(TransferId resize, StoreId store, const StoreSize& size, bool give_back) {
-  stores_[store].sizer.Start(resize, size, give_back);
+void SsdTier::StartResize(TransferId resize, StoreId store, const StoreSize& size,
+                          Reclaim reclaim) {
+  stores_[store].sizer.Start(resize, size, reclaim);
 }
 
 void SsdTier::SetReserve(StoreId store, const absl::Status& status) {
@@ -189,17 +202,21 @@ void SsdTier::PumpWrites() {
   bool again = takes_writes();
   // Ahead of need, so that a publish or a restore seldom waits for a demotion.
   if (again) EndProbation(context_.config.ram / 8 * 7);
+  const auto evict_own = [this](const Tenant& tenant) {
+    return Evict(victims().Of(tenant), Tally::kEvictedTenantLimit);
+  };
   while (std::exchange(again, false)) {
     for (Store& store : stores_) {
       while (const auto entry = store.writes.paused() ? store.writes.TakeOldest() : std::nullopt) {
         placement_.Choose(*entry->segment).writes.Add(*entry);
         again = true;
       }
-      store.writes.Pump([&](const WriteQueue::Entry& entry) {
+      const auto find_other_queue = [&](const WriteQueue::Entry& entry) {
         Store* other = placement_.Overflow(store, entry);
         again = again || other != nullptr;
         return other == nullptr ? nullptr : &other->writes;
-      });
+      };
+      store.writes.Pump({find_other_queue, evict_own});
     }
   }
   flushes_.Pump();

@@ -4,6 +4,7 @@
 #include "daemon/cache/ssd/placement.h"
 #include "daemon/cache/ssd/usage_saver.h"
 #include "daemon/cache/status.h"
+#include "daemon/cache/victims.h"
 
 namespace kvtier::daemon {
 
@@ -33,13 +34,20 @@ class SsdTier {
 
   // Removes the segment's SSD copy.
   void Drop(Segment& segment, Tally why) { StoreOf(segment).space.Drop(segment, why); }
-  // Evicts the policy's victim on `store`, or on any store; false if there is none.
-  bool EvictOne(Tally why, std::optional<StoreId> store = std::nullopt);
+  // On `store`, or on any store.
+  Victims victims(std::optional<StoreId> store = std::nullopt) const {
+    return {context_.tenants, inventory_, Pool::kSsd, store};
+  }
+  // Does nothing, and returns false, for a null `victim`.
+  bool Evict(Segment* victim, Tally why);
   // A segment can be stored before its parent is known. Call this once `node` has got its parent,
   // to record that in the stores' indexes.
   void NoteParent(const Node& node);
-  // Records the namespace's tenant in the indexes that lack it, as those from format 1 do.
-  void NoteTenant(const Namespace& space);
+  // Likewise once it has got its note.
+  void SaveNote(const Node& node);
+  // Records the namespace's tenant and fields in the indexes that lack them, as older formats do.
+  void CompleteRows(const Namespace& space);
+  bool HoldsOutdated(StoreId store) const { return stores_[store].space.HoldsOutdated(); }
 
   // Half of the slowest tier, so that the cache can still work.
   Bytes PinLimit() const;
@@ -58,7 +66,7 @@ class SsdTier {
   bool EndSomeProbation();
   // Unless `queued_only`, it first offers the segments on probation, and saves the last uses.
   void StartFlush(TransferId flush, bool queued_only);
-  void StartResize(TransferId resize, StoreId store, const StoreSize& size, bool give_back);
+  void StartResize(TransferId resize, StoreId store, const StoreSize& size, Reclaim reclaim);
   void SetReserve(StoreId store, const absl::Status& status);
 
   void Tick(Duration passed);
@@ -103,7 +111,7 @@ class SsdTier {
   CoreContext& context_;
   Inventory& inventory_;
   Stores stores_;
-  Placement placement_{stores_};
+  StoreChooser placement_{stores_};
   Flushes flushes_{context_, stores_};
   UsageSaver usage_{context_, inventory_, stores_};
   uint64_t last_ticket_ = 0;

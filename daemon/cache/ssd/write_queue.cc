@@ -18,12 +18,14 @@ Segment* UnwrittenAncestorOf(const Segment& segment) {
 
 void WriteQueue::Add(const Entry& entry) {
   queued_.emplace(entry.ticket, entry);
+  by_turn_.emplace(entry.turn, entry.ticket);
   queued_bytes_ += Padded(entry.segment->size());
   inventory_.Move(*entry.segment, Queued{entry.segment->ram(), entry.ticket, store_});
 }
 
 WriteQueue::Entry WriteQueue::Take(WriteTicket ticket) {
   const Entry entry = queued_.extract(ticket).mapped();
+  by_turn_.erase({entry.turn, ticket});
   queued_bytes_ -= Padded(entry.segment->size());
   return entry;
 }
@@ -42,16 +44,19 @@ void WriteQueue::MarkDemoting(const Segment& segment) {
   queued_.at(segment.as<Queued>().ticket).demoting = true;
 }
 
-void WriteQueue::Pump(absl::FunctionRef<WriteQueue*(const Entry&)> find_other_queue) {
-  const size_t writing = writing_.size();
-  while (!paused() && !space_.resizing() && !queued_.empty() && started_in_step_ < kStartsInAStep &&
-         StartOldest(find_other_queue)) {
+void WriteQueue::Pump(const Others& others) {
+  Tenant* last_to_start = nullptr;
+  while (!paused() && !space_.resizing() && !queued_.empty() && started_in_step_ < kStartsInAStep) {
+    Tenant& tenant = TenantOf(*first().segment);
+    const size_t writing = writing_.size();
+    if (!StartFirst(others)) break;
+    if (writing_.size() > writing) last_to_start = &tenant;
   }
-  if (writing_.size() > writing) space_.EvictAhead();
+  if (last_to_start != nullptr) space_.EvictAhead(*last_to_start);
 }
 
-bool WriteQueue::StartOldest(absl::FunctionRef<WriteQueue*(const Entry&)> find_other_queue) {
-  Entry entry = queued_.begin()->second;
+bool WriteQueue::StartFirst(const Others& others) {
+  Entry entry = first();
   Segment& segment = *entry.segment;
   const auto skip = [&](Tally why) {
     Remove(segment, why, WriteVerdict::kDeclined);
@@ -60,24 +65,35 @@ bool WriteQueue::StartOldest(absl::FunctionRef<WriteQueue*(const Entry&)> find_o
   const Bytes size = Padded(segment.size());
   if (!writing_.empty() && writing_bytes_ + size > context_.config.write_window) return false;
   if (UnwrittenAncestorOf(segment) != nullptr) return skip(Tally::kRefusedAncestorMissing);
+  const Tenant& tenant = TenantOf(segment);
+  while (!segment.pinned() && tenant.WouldPassLimit(Resource::kSsd, size.count())) {
+    if (size > tenant.quota.ssd.limit) return skip(Tally::kRefusedTenantLimit);
+    if (others.evict_own(tenant)) continue;
+    const bool own_writes_run = std::ranges::any_of(writing_, [&](const auto& running) {
+      return &TenantOf(*running.second.segment) == &tenant;
+    });
+    return !own_writes_run && skip(Tally::kRefusedTenantLimit);
+  }
 
   const bool too_large = size > space_.size().data;
   const std::optional<SsdCopy> place = too_large ? std::nullopt : space_.Allocate(segment);
   if (!place) {
     if (!too_large && MakeRoom(segment)) return false;
     ++entry.stores_tried;
-    WriteQueue* other = find_other_queue(entry);
+    WriteQueue* other = others.find_queue(entry);
     if (other == nullptr) return skip(too_large ? Tally::kRefusedTooLarge : Tally::kRefusedNoRoom);
     Take(entry.ticket);
     other->Add(entry);
     return true;
   }
   if (!inventory_.policy().SpendOnWrite(size) && !segment.pinned()) {
-    space_.Deallocate(segment, place->extents);
+    space_.Deallocate(segment, *place);
     return skip(Tally::kRefusedByPolicy);
   }
 
   entry.row = place->row;
+  entry.with_note = place->has_note;
+  context_.tenants.NoteWriteStarted(entry.turn);
   Take(entry.ticket);
   writing_.emplace(entry.ticket, entry);
   writing_bytes_ += size;
@@ -85,9 +101,10 @@ bool WriteQueue::StartOldest(absl::FunctionRef<WriteQueue*(const Entry&)> find_o
   health_.Begin(StoreHealth::Op::kWrite);
   inventory_.Lock(segment);
   inventory_.Move(segment, Writing{segment.ram(), place->extents, entry.ticket, store_});
-  context_.Tell(store_,
-                WriteSegment{segment.id(), entry.demoting ? Cause::kDemotion : Cause::kWriteBehind,
-                             IdentityOf(segment), segment.ram(), place->extents, entry.since});
+  context_.Tell(
+      store_,
+      WriteSegment{segment.id(), entry.demoting ? Cause::kDemotion : Cause::kWriteBehind,
+                   IdentityOf(segment), segment.ram(), place->extents, entry.since, tenant.flow()});
   return true;
 }
 
@@ -98,9 +115,12 @@ bool WriteQueue::MakeRoom(const Segment& segment) {
   const Bytes batch = std::max(
       size, std::min({queued_bytes_, context_.config.write_window, space_.size().data / 8}));
   const uint64_t rows = std::min<uint64_t>(batch / size, queued_.size());
-  space_.EvictFor(batch, IndexCost(segment.node().key_size, 1) * rows, Tally::kEvictedCapacity);
-  // A row of many extents costs more than was made room for.
-  if (!space_.awaits_erasure()) space_.EvictOne(Tally::kEvictedCapacity);
+  Tenant& tenant = TenantOf(segment);
+  space_.EvictFor(tenant, batch, IndexCost(segment.node().key_size, 1) * rows,
+                  Tally::kEvictedCapacity);
+  // A row with many extents or a note costs more than was made room for.
+  if (!space_.awaits_erasure())
+    space_.EvictOne({tenant, Resource::kSegments, 1}, Tally::kEvictedCapacity);
   if (space_.awaits_erasure()) space_.HurryCommit();
   return space_.awaits_erasure() || !writing_.empty();
 }
@@ -111,13 +131,18 @@ void WriteQueue::Complete(const WriteDone& done) {
   Entry entry = writing_.extract(write.ticket).mapped();
   writing_bytes_ -= Padded(segment.size());
   health_.End(StoreHealth::Op::kWrite, done.status);
+  SsdCopy copy{.extents = write.destination,
+               .checksum = done.checksum,
+               .row = entry.row,
+               .store = store_,
+               .has_note = entry.with_note};
   if (done.status.ok()) {
     if (!paused()) last_error_ = absl::OkStatus();
     context_.counters.Count(
         Tier::kSsd, entry.demoting ? Tally::kAdmittedDemotion : Tally::kAdmittedWriteBehind);
-    space_.List(segment, SsdCopy{write.destination, done.checksum, entry.row, store_}, done.unused);
+    space_.List(segment, std::move(copy), done.unused);
   } else {
-    space_.Deallocate(segment, write.destination);
+    space_.Deallocate(segment, copy);
     entry.since = context_.now;
     Add(entry);
     Fail(done.status);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "absl/container/btree_map.h"
+#include "absl/container/btree_set.h"
 #include "absl/functional/function_ref.h"
 #include "daemon/cache/ssd/health.h"
 #include "daemon/cache/ssd/space.h"
@@ -11,18 +12,28 @@ namespace kvtier::daemon {
 // it is not queued either.
 Segment* UnwrittenAncestorOf(const Segment& segment);
 
-// Writes segments from RAM to one store, oldest ticket first. Only a window of bytes is in flight,
-// and locked in RAM; the other segments wait in RAM unlocked. A failed write goes back into the
-// queue, which then pauses for a second.
+// Writes segments from RAM to one store, each tenant's oldest first. Only a window of bytes is in
+// flight, and locked in RAM; the other segments wait in RAM unlocked. A failed write goes back into
+// the queue, which then pauses for a second.
 class WriteQueue {
  public:
   struct Entry {
     Segment* segment = nullptr;
     WriteTicket ticket{};
+    uint64_t turn = 0;  // See Tenants::NextWriteTurn.
     Time since;
     bool demoting = false;     // RAM needs the segment's room, or soon will.
     uint8_t stores_tried = 0;  // That had no room for the segment.
     SegmentRow row{};          // Once the write has started.
+    bool with_note = false;    // Likewise: the row has room for the position's note.
+  };
+
+  // What a write may need of the other stores.
+  struct Others {
+    // May name a queue that takes over a segment for which this store can make no room.
+    absl::FunctionRef<WriteQueue*(const Entry&)> find_queue;
+    // Evicts one of the tenant's segments from any store, or returns false.
+    absl::FunctionRef<bool(const Tenant&)> evict_own;
   };
 
   WriteQueue(CoreContext& context, Inventory& inventory, StoreId store, StoreSpace& space,
@@ -37,9 +48,8 @@ class WriteQueue {
   void Remove(Segment& segment, Tally why, WriteVerdict verdict);
   void MarkDemoting(const Segment& segment);
 
-  // Starts the writes that can start. When no room can be made for a segment, `find_other_queue`
-  // may name a queue that takes it over. Otherwise the segment is skipped until its next use.
-  void Pump(absl::FunctionRef<WriteQueue*(const Entry&)> find_other_queue);
+  // Starts the writes that can start. A segment that finds no room is skipped until its next use.
+  void Pump(const Others& others);
   // Pump starts kStartsInAStep writes at most from one such call to the next.
   void BeginStep() { started_in_step_ = 0; }
   void Complete(const WriteDone& done);
@@ -65,8 +75,9 @@ class WriteQueue {
 
  private:
   Entry Take(WriteTicket ticket);
-  // Returns false when the oldest entry has to wait.
-  bool StartOldest(absl::FunctionRef<WriteQueue*(const Entry&)> find_other_queue);
+  const Entry& first() const { return queued_.at(by_turn_.begin()->second); }
+  // Returns false when the first entry has to wait.
+  bool StartFirst(const Others& others);
   bool MakeRoom(const Segment& segment);
   void Fail(const absl::Status& status);
 
@@ -76,6 +87,7 @@ class WriteQueue {
   StoreSpace& space_;
   StoreHealth& health_;
   absl::btree_map<WriteTicket, Entry> queued_;
+  absl::btree_set<std::pair<uint64_t, WriteTicket>> by_turn_;  // Of the same entries.
   absl::btree_map<WriteTicket, Entry> writing_;
   size_t started_in_step_ = 0;
   Bytes queued_bytes_;

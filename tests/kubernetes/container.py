@@ -133,6 +133,7 @@ class Container:
         return output
 
     def exec(self, *command):
+        """With the container's namespaces, user and variables, but not its filter or limits."""
         return run("nsenter", f"--target={self.pid}", "--all", "--root", *self._as_user, *command)
 
     def get(self, path, port):

@@ -39,8 +39,10 @@ def checked_settings(node, objects, **options):
 class Engine:
     """The example's pod, with engine.py in the place of vLLM."""
 
-    def __init__(self, node, values="", **options):
-        self.container = node.start(pod_of(render(values)["Deployment"]), **options)
+    def __init__(self, node, values="", groups=(), **options):
+        pod = pod_of(render(values)["Deployment"])
+        pod["securityContext"]["supplementalGroups"] += groups
+        self.container = node.start(pod, **options)
         self.error = ""
         self.counts = collections.Counter()
 

@@ -7,7 +7,7 @@ import tomllib
 import yaml
 from chart import CHART, EVERY_VALUE, Refused, helm, render, run
 from cloudcoil.models.prometheus_operator.v1 import PodMonitor
-from pods import checked_settings, pod_of
+from pods import checked_settings, pod_of, start_daemon
 
 ODD_NAMES = ["a.b", 'say "hi"', "x]\n[y", "007", "no", "$$(HOME)", "{{ 1 }}", "<é😀>\\", "\t\u2028"]
 
@@ -88,6 +88,31 @@ def test_odd_tenant_names_stay_text():
     tenants = {name: {"weight": 2, "users": [1000000, "kvtier"]} for name in ODD_NAMES}
     found = settings_of(render(yaml.safe_dump({"config": {"tenants": tenants}})))["tenants"]
     assert json.dumps(found, sort_keys=True) == json.dumps(tenants, sort_keys=True)  # 2 is not 2.0.
+
+
+def test_the_daemon_reads_every_key_of_a_tenant(node):
+    sizes = {
+        "ram_reserve": "8MiB",
+        "ram_limit": "32MiB",
+        "ssd_reserve": "64MiB",
+        "ssd_limit": "1GiB",
+    }
+    tenants = {name: {"weight": 2} for name in ODD_NAMES if name.isprintable()}
+    tenants["all"] = {"weight": 3, "users": [1000000], "groups": [2000000], **sizes}
+    daemon = start_daemon(node, yaml.safe_dump({"config": {"tenants": tenants}}))
+    found = {
+        one["name"]: one for one in json.loads(daemon.exec("kvtier", "ls", "--json"))["tenants"]
+    }
+    assert set(found) == set(tenants)
+    assert (found["all"]["weight"], found["all"]["bound"]) == (3, True)
+    assert found["all"]["ram"] == {"reserve_bytes": 8 << 20, "limit_bytes": 32 << 20}
+    assert found["all"]["ssd"] == {"reserve_bytes": 64 << 20, "limit_bytes": 1 << 30}
+
+
+def test_a_secret_becomes_the_daemons_environment(node):
+    objects = render("credentialsSecret: store")
+    secrets = {"store": {"KVTIER_POLICY": "benefit"}}
+    assert checked_settings(node, objects, secrets=secrets)["policy"] == "benefit"
 
 
 def test_odd_paths_reach_the_init_container_and_the_daemon_unchanged(node):

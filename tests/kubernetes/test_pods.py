@@ -65,6 +65,17 @@ def test_an_engine_needs_the_group_and_cannot_reach_the_admin_socket(node):
         member.container.exec("python3", "-c", connect)
 
 
+@pytest.mark.parametrize("member", ["users: [2000]", "groups: [3000]"])
+def test_a_tenant_is_bound_to_the_ids_of_a_pod(node, member):
+    start_daemon(node, "config: {tenants: {a: {" + member + "}}}")
+    values = "vllm: {user: %d, connector: {tenant: a}}"
+    outsider = Engine(node, values % 2001)
+    insider = Engine(node, values % 2000, groups=[3000]).await_daemon()
+    assert insider.serve(PROMPTS)["published"] == ALL
+    eventually(lambda: outsider.serve([0])["refused"] and "bound" in outsider.error)
+    assert outsider.counts["restored"] == 0
+
+
 def test_an_odd_tenant_name_reaches_the_engine_unchanged(node):
     tenant = 'it\'s "$$(HOME)" $(USER)'
     engine = Engine(node, yaml.safe_dump({"vllm": {"connector": {"tenant": tenant}}}))

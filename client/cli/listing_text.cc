@@ -20,7 +20,7 @@ constexpr std::array<std::string_view, 12> kOptionalColumns = {
 
 std::string TimeSpan(double seconds) {
   if (seconds < 100) return fmt::format("{:.{}f} s", seconds, seconds < 10 ? 1 : 0);
-  if (seconds < 100 * 60) return fmt::format("{:.0f} min", seconds / 60);
+  if (seconds < 100 * 60) return fmt::format("{:.1f} min", seconds / 60);
   if (seconds < 100 * 3600) return fmt::format("{:.1f} h", seconds / 3600);
   return fmt::format("{:.0f} days", seconds / 86400);
 }

@@ -73,3 +73,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Transfers on {{ $labels.instance }} wait for the SSD to free RAM; raise --ram or use a faster disk."
+
+      - alert: KvtierNamespacesDiffer
+        expr: >-
+          sum by (instance, job, tenant, model) (rate(kvtier_tenant_misses_total{reason="other_namespace"}[30m]))
+          / sum by (instance, job, tenant, model) (rate(kvtier_tenant_requests_total[30m])) > 0.2
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: 'Engines of model {{ $labels.model | printf "%q" }} and tenant {{ $labels.tenant | printf "%q" }} on {{ $labels.instance }} cannot share their KV; kvtier ls names the setting that differs.'

@@ -1,4 +1,5 @@
 // The metrics, rules and dashboard against a real Prometheus.
+#include <map>
 #include <nlohmann/json.hpp>
 #include <set>
 #include <sstream>
@@ -31,7 +32,7 @@ std::set<std::string> MetricsNamedIn(const std::string& text) {
   return names;
 }
 
-// On the test device, so that the GPU's metrics exist too.
+// On the test device and with a tenant, so that their metrics exist too.
 struct FullDaemon {
   FullDaemon() {
     setenv("LD_LIBRARY_PATH", bench::ProgramPath("../test-device").c_str(), 1);
@@ -40,10 +41,18 @@ struct FullDaemon {
     daemon.emplace(std::vector<std::string>{"--ram", "1MiB", "--ssd", "8MiB", "--gpu", "1MiB",
                                             "--metrics", "127.0.0.1:0"});
     unsetenv("LD_LIBRARY_PATH");
+    REQUIRE(RunProgram({"kvtier", "limits", "--runtime-dir", daemon->runtime_dir(), "--tenant", "a",
+                        "--ram-reserve", "64KiB", "--ram-limit", "512KiB", "--ssd-reserve", "64KiB",
+                        "--ssd-limit", "4MiB"})
+                .code == 0);
+    worker.emplace(daemon->runtime_dir(), KiB(4), 2, spec);
   }
 
   const bench::TempDir device_dir = Must(bench::TempDir::Create());
   std::optional<TestDaemon> daemon;
+  // The name must be escaped, and Prometheus 2 does not match its newline with ".*".
+  NamespaceSpec spec{.model = "two \"lines\"\n\\", .tenant = "a", .shape = {Tokens(16)}};
+  std::optional<TestWorker> worker;
 };
 
 TEST_CASE_METHOD(FullDaemon, "the manual lists exactly the metrics and reasons that exist") {
@@ -51,11 +60,12 @@ TEST_CASE_METHOD(FullDaemon, "the manual lists exactly the metrics and reasons t
   const std::vector<std::string> families = metrics.Families();
   const std::string manual = ReadFile(KVTIER_SOURCE_DIR "/docs/operating/metrics.md");
   CHECK(MetricsNamedIn(manual) == std::set(families.begin(), families.end()));
+  const std::string pages = manual + ReadFile(KVTIER_SOURCE_DIR "/docs/operating/usage.md");
   for (const char* label : {"reason=\"", "event=\"", "phase=\"", "cause=\"", "criterion=\""}) {
     for (size_t at = 0; (at = metrics.text.find(label, at)) != std::string::npos;) {
       at += std::strlen(label);
       const std::string value = metrics.text.substr(at, metrics.text.find('"', at) - at);
-      if (manual.find("`" + value + "`") == std::string::npos) FAIL("the manual lacks " << value);
+      if (pages.find("`" + value + "`") == std::string::npos) FAIL("the manual lacks " << value);
     }
   }
   CHECK(metrics.Sum("gpu_utilization_ratio") == Approx(0.42));
@@ -69,6 +79,36 @@ TEST_CASE_METHOD(FullDaemon, "promtool accepts the metrics and the rules") {
     CAPTURE(ran.out, ran.err);
     CHECK(ran.code == 0);
   }
+}
+
+TEST_CASE("misses because of another namespace raise an alert once they are common") {
+  const auto series = [](const char* name, const char* model, const char* values) {
+    return json{{"series", fmt::format("kvtier_tenant_{}tenant='a', model='{}', instance='node'}}",
+                                       name, model)},
+                {"values", values}};
+  };
+  const char* misses = "misses_total{reason='other_namespace', ";
+  const json alert = {
+      {"exp_labels",
+       {{"severity", "warning"}, {"tenant", "a"}, {"model", "often"}, {"instance", "node"}}},
+      {"exp_annotations",
+       {{"summary",
+         R"(Engines of model "often" and tenant "a" on node cannot share their KV; kvtier ls names the setting that differs.)"}}}};
+  const json test = {
+      {"interval", "1m"},
+      {"input_series",
+       {series("requests_total{", "often", "0+10x60"), series(misses, "often", "0+3x60"),
+        series("requests_total{", "seldom", "0+10x60"), series(misses, "seldom", "0+1x60")}},
+      {"alert_rule_test",
+       {{{"eval_time", "45m"},
+         {"alertname", "KvtierNamespacesDiffer"},
+         {"exp_alerts", json::array({alert})}}}}};
+  const bench::TempDir dir = Must(bench::TempDir::Create());
+  WriteFile(dir / "test.yml",
+            json{{"rule_files", {kRules}}, {"tests", json::array({test})}}.dump());
+  const Ran ran = RunProgram(WithPrometheus({"promtool", "test", "rules", dir / "test.yml"}));
+  CAPTURE(ran.out, ran.err);
+  CHECK(ran.code == 0);
 }
 
 TEST_CASE_METHOD(
@@ -101,10 +141,15 @@ TEST_CASE_METHOD(
   };
 
   REQUIRE(Eventually([&] { return has_series("kvtier_requests_total"); }));
-  TestWorker worker(daemon->runtime_dir(), KiB(4), 2);
-  worker.Restore(ChainNamed(1, 2));
-  worker.Publish(ChainNamed(1, 2));
-  REQUIRE(Eventually([&] { return has_series("kvtier_unique_bytes == 8192"); }));
+  spec.key_dtype = "fp8";
+  TestWorker drifted(daemon->runtime_dir(), KiB(4), 2, spec);
+  worker->Restore(ChainNamed(1, 2));
+  worker->Publish(ChainNamed(1, 2));
+  drifted.Restore(ChainNamed(1, 2));
+  worker->Restore(ChainNamed(1, 2));
+  REQUIRE(Eventually([&] {
+    return has_series("kvtier_unique_bytes == 8192 and kvtier_restored_tokens_total > 0");
+  }));
 
   std::vector<std::string> queries;
   const json rules = ask("rules")["groups"].at(0)["rules"];
@@ -114,10 +159,13 @@ TEST_CASE_METHOD(
   }
   const json dashboard = json::parse(ReadFile(KVTIER_SOURCE_DIR "/deploy/grafana-dashboard.json"));
   queries.push_back(dashboard["templating"].dump());
+  std::map<std::string, std::string> variables = {{"$__rate_interval", "1m"}};
+  for (const json& variable : dashboard["templating"]["list"])
+    variables["$" + variable["name"].get<std::string>()] = variable.value("allValue", "");
   for (const json& panel : dashboard["panels"]) {
-    for (const json& target : panel["targets"]) {
-      const std::string& query = queries.emplace_back(absl::StrReplaceAll(
-          target["expr"].get<std::string>(), {{"$instance", ".*"}, {"$__rate_interval", "1m"}}));
+    for (const json& target : panel.value("targets", json::array())) {
+      const std::string& query =
+          queries.emplace_back(absl::StrReplaceAll(target["expr"].get<std::string>(), variables));
       CAPTURE(query);
       CHECK(has_series(query));
     }

@@ -37,11 +37,13 @@ class FairQueue {
   size_t front_rank() const { return flows_.at(front_flow()).FirstRank(); }
   Item& front() { return flows_.at(front_flow()).items[front_rank()].front().item; }
   // Whether no flow has been served much more than the next item's.
-  bool FrontIsBusiest() const { return turns_.begin()->first + 1 >= most_served_ / kQuantum; }
+  bool FrontIsBusiest() const {
+    return turns_.begin()->first + 2 * flows_.at(front_flow()).quantum >= most_served_;
+  }
   // Whether the next item would go before an item of `flow`, if that one had a higher rank.
   bool FrontGoesBefore(Flow flow) const {
     const auto found = flows_.find(flow.id);
-    return found == flows_.end() || turns_.begin()->first <= found->second.served / kQuantum;
+    return found == flows_.end() || turns_.begin()->first <= found->second.turn();
   }
 
   Item Pop() {
@@ -52,9 +54,9 @@ class FairQueue {
     items.pop_front();
     --size_;
     most_served_ = std::max(most_served_, state.served += entry.cost);
-    if (--state.size == 0 || state.served / kQuantum != turn) {
+    if (--state.size == 0 || state.turn() != turn) {
       turns_.erase(turns_.begin());
-      if (state.size > 0) turns_.emplace(state.served / kQuantum, id);
+      if (state.size > 0) turns_.emplace(state.turn(), id);
     }
     return std::move(entry.item);
   }
@@ -76,7 +78,10 @@ class FairQueue {
              items.begin();
     }
 
+    uint64_t turn() const { return served - served % quantum; }
+
     std::array<std::deque<Entry>, kRanks> items;
+    uint64_t quantum = 1;
     size_t size = 0;
     uint64_t served = 0;
   };
@@ -89,9 +94,10 @@ class FairQueue {
     State& state = flows_[flow.id];
     ++size_;
     if (state.size++ > 0) return state;
+    state.quantum = kQuantum / flow.weight;
     const uint64_t credit = kCredit.count() / flow.weight;
     state.served = std::max(state.served, most_served_ - std::min(most_served_, credit));
-    turns_.emplace(state.served / kQuantum, flow.id);
+    turns_.emplace(state.turn(), flow.id);
     return state;
   }
 

@@ -12,6 +12,9 @@ struct Flow {
   uint16_t weight = 1;
 };
 
+// The daemon's own work, such as a test of a disk.
+inline constexpr Flow kUpkeepFlow{UINT16_MAX};
+
 // What a piece of queued work counts against its flow.
 struct Charge {
   Flow flow;

@@ -8,7 +8,8 @@ namespace {
 // Only the daemon gives these codes, and only for a load that it never started.
 bool WasRefused(const absl::Status& status) {
   return absl::IsInvalidArgument(status) || absl::IsOutOfRange(status) ||
-         absl::IsNotFound(status) || absl::IsUnauthenticated(status);
+         absl::IsNotFound(status) || absl::IsUnauthenticated(status) ||
+         absl::IsPermissionDenied(status);
 }
 
 }  // namespace

@@ -28,7 +28,9 @@ absl::StatusOr<Id> IdNamed(const std::string& name, std::string_view kind,
   Entry entry{};
   Entry* found = nullptr;
   std::vector<char> buffer(MiB(1).count());  // A group's entry lists all of its members.
-  look_up(name.c_str(), &entry, buffer.data(), buffer.size(), &found);
+  if (const int error = look_up(name.c_str(), &entry, buffer.data(), buffer.size(), &found);
+      error != 0 && error != ENOENT)
+    return SystemError(error, "cannot look up the {} {}", kind, Quoted(name));
   if (found == nullptr)
     return Invalid("there is no {} {}; create it, or give its number", kind, Quoted(name));
   return entry.*id;

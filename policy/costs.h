@@ -31,6 +31,8 @@ class TierSpeed {
   // The time until the running and the expected work is done. It grows while the tier is stalled.
   double QueueSeconds(Time now) const;
 
+  Bytes queued() const { return running_.bytes + expected.bytes; }
+
   bool is_guess() const { return !fixed_ && weight_ == 0; }
   // Whether a transfer started now would refresh an estimate that has gone stale.
   bool WantsSample(Time now) const;

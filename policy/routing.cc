@@ -28,8 +28,9 @@ Route CheapestRoute(const Costs& costs, Time now, SpaceId space, uint32_t offset
   // A prefill waits too, so only the wait beyond the engine's own counts against a restore. Copies
   // from memory queue only in a burst of requests, whose prefills would queue for longer.
   PerTier<double> queues;
-  queues[Tier::kSsd] =
-      std::max(costs.speeds[Tier::kSsd].QueueSeconds(now) - engine.prefill_queue, 0.0);
+  queues[Tier::kSsd] = std::max(
+      costs.speeds[Tier::kSsd].QueueSeconds(now) * engine.share_of_queue - engine.prefill_queue,
+      0.0);
 
   Route route{.length = have};
   Price best;

@@ -21,8 +21,9 @@ struct RouteOption {
 };
 
 struct EngineState {
-  uint32_t have = 0;         // The chain's positions that the engine already has.
-  double prefill_queue = 0;  // The seconds of prefill that its earlier requests still need.
+  uint32_t have = 0;          // The chain's positions that the engine already has.
+  double prefill_queue = 0;   // The seconds of prefill that its earlier requests still need.
+  double share_of_queue = 1;  // The part of the SSD's queue that its reads would wait for.
 };
 
 struct Route {

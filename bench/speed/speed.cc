@@ -25,15 +25,16 @@ absl::StatusOr<SpeedReport> MeasureSpeed(const SpeedOptions& options) {
   const bool transfers = std::ranges::any_of(
       kTransferRatios, [&](std::string_view name) { return options.Wants(name); });
   if (!transfers && !options.Wants(kProbe) && !options.Wants(kManyWorkers) &&
-      options.only != "gpu") {
-    return Invalid("--only {} is not one of host, gpu, {}, {}, {}", Quoted(options.only), kProbe,
-                   kManyWorkers, fmt::join(kTransferRatios, ", "));
+      options.only != "gpu" && options.only != kBesideFlood) {
+    return Invalid("--only {} is not one of host, gpu, {}, {}, {}, {}", Quoted(options.only),
+                   kProbe, kManyWorkers, kBesideFlood, fmt::join(kTransferRatios, ", "));
   }
   KVTIER_ASSIGN_OR_RETURN(const TempDir dir, TempDir::Create(options.dir));
   SpeedReport report{options.prefix, options.pairs};
   if (transfers) KVTIER_RETURN_IF_ERROR(MeasureHostSpeed(dir, options, report));
   if (options.Wants(kManyWorkers)) KVTIER_RETURN_IF_ERROR(MeasureManyWorkers(dir, options, report));
   if (options.Wants(kProbe)) KVTIER_RETURN_IF_ERROR(MeasureProbeSpeed(dir, options, report));
+  if (options.only == kBesideFlood) KVTIER_RETURN_IF_ERROR(MeasureFlood(dir, options, report));
   if (!options.only.empty() && options.only != "gpu") return report;
   if (const absl::Status found = gpu::Device::All().status(); !found.ok() && options.only.empty()) {
     report.not_measured = fmt::format("the GPU ratios: {}", Message(found));

@@ -18,6 +18,7 @@ inline constexpr std::string_view kSsdPersist = "ssd_persist_vs_direct_write";
 inline constexpr std::string_view kProbe = "probe_vs_empty_rpc";
 inline constexpr std::string_view kWarmUnderWrites = "warm_p99_under_writes_vs_control";
 inline constexpr std::string_view kManyWorkers = "many_workers_vs_one";
+inline constexpr std::string_view kBesideFlood = "p99_beside_flood_vs_alone";  // Only when named.
 inline constexpr std::string_view kTelemetry = "telemetry_share_of_restore";
 
 inline constexpr Bytes kLargestSpeedSegment = MiB(32);
@@ -60,6 +61,7 @@ absl::Status MeasureProbeSpeed(const TempDir& parent, const SpeedOptions& option
                                SpeedReport& report);
 absl::Status MeasureManyWorkers(const TempDir& parent, const SpeedOptions& options,
                                 SpeedReport& report);
+absl::Status MeasureFlood(const TempDir& parent, const SpeedOptions& options, SpeedReport& report);
 absl::Status MeasureGpuSpeed(const TempDir& dir, const SpeedOptions& options, SpeedReport& report);
 
 // The baseline for the SSD tier: O_DIRECT through io_uring from the start of a file, in calls of

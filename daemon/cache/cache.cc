@@ -75,7 +75,7 @@ struct Cache::Parts {
   }
 
   // A look passes every lease and hold, so a worker gets at most one in each short period.
-  void EndIdleClaimsFor(WorkerId starved) {
+  void EndIdleClaimsFor(WorkerId starved, const absl::btree_set<TenantId>& owing) {
     const Time now = context.now;
     if (now >= next_look_at_claims) {
       next_look_at_claims = now + kIdleClaimTime / 8;
@@ -86,11 +86,20 @@ struct Cache::Parts {
     std::vector<IdleClaim> claims;
     leases.ListIdle(starved, now - kIdleClaimTime, claims);
     holds.ListIdle(starved, now - kIdleClaimTime, claims);
-    for (const IdleClaim& claim : ClaimsToEnd(std::move(claims), ram.capacity())) {
-      ++context.counters.revoked_claims;
-      std::visit(Overloaded{[&](LeaseId lease) { Expire(lease); },
-                            [&](TransferId hold) { holds.Cancel(hold); }},
-                 claim.id);
+    std::map<TenantId, std::vector<IdleClaim>> by_tenant;
+    for (const IdleClaim& claim : claims) {
+      if (owing.contains(claim.tenant->id)) by_tenant[claim.tenant->id].push_back(claim);
+    }
+    for (auto& [id, own] : by_tenant) {
+      const Tenant& tenant = *own.front().tenant;
+      const bool has_all = !tenant.quota.ram.limit && !context.tenants.HasRival(tenant);
+      for (const IdleClaim& claim : ClaimsToEnd(
+               std::move(own), has_all ? ram.capacity() : Bytes(tenant.used[Resource::kRam]))) {
+        ++context.counters.revoked_claims;
+        std::visit(Overloaded{[&](LeaseId lease) { Expire(lease); },
+                              [&](TransferId hold) { holds.Cancel(hold); }},
+                   claim.id);
+      }
     }
   }
 
@@ -189,7 +198,8 @@ std::vector<Order> Cache::TakeOrders() {
   // Each can unblock another: a skipped write frees a victim, and a finished hold its chain.
   for (bool moved = true; moved;) {
     const size_t ordered = orders.size();
-    for (const WorkerId starved : parts_->ram.TakeStarved()) parts_->EndIdleClaimsFor(starved);
+    for (const auto& [starved, owing] : parts_->ram.TakeStarved())
+      parts_->EndIdleClaimsFor(starved, owing);
     parts_->loads.Retry();
     parts_->holds.Retry();
     const Bytes unwritten = ssd.unwritten();
@@ -327,7 +337,7 @@ std::vector<TenantStatus> Cache::ListTenants() const {
   std::vector<TenantStatus> list;
   for (const auto& [name, tenant] : parts_->context.tenants.all()) {
     if (tenant.configured || !tenant.spaces.empty())
-      list.push_back({name, tenant.configured, tenant.active, tenant.quota,
+      list.push_back({tenant.ShortName(), tenant.configured, tenant.active, tenant.quota,
                       Bytes(tenant.used[Resource::kRam]), Bytes(tenant.used[Resource::kSsd])});
   }
   return list;

@@ -68,6 +68,7 @@ absl::Status Holds::Begin(const PublishCall& call, Namespace& space) {
   for (size_t i = 0; i < chain.size(); ++i) {
     if (chain[i] != nullptr) continue;
     if (added_nodes_ + added >= context_.config.max_entries / 2) {
+      NoteRefused(space, keys[i]);
       chain.resize(i);
     } else {
       chain[i] = &inventory_.AddNode(space, keys[i]);
@@ -156,8 +157,7 @@ Holds::Staging Holds::StageNext(Hold& hold, CopySegments& batch) {
     hold.outcomes[item.request_index] = refill ? Outcome::kDuplicate : outcome;
     if (outcome == Outcome::kNoRoom || outcome == Outcome::kDeclined) {
       hold.refusal = outcome;
-      context_.departures.Note(node.space->record.digest, node.key(), MissReason::kNotAdmitted,
-                               context_.now);
+      NoteRefused(*node.space, node.key());
     }
     ++hold.next;
     return Staging::kDone;
@@ -207,10 +207,21 @@ Holds::Staging Holds::StageNext(Hold& hold, CopySegments& batch) {
 bool Holds::MakeRoomForEntry(const Hold& hold) {
   const size_t ahead = std::min<size_t>(
       hold.added_nodes, hold.items.back().ref.position - hold.items[hold.next].ref.position);
-  const Need need{hold.tenant(), Resource::kSegments, 1};
-  while (inventory_.entries(ahead) >= context_.config.max_entries) {
-    if (!ssd_.Evict(ssd_.victims().For(need).segment, Tally::kEvictedEntryLimit) &&
-        !ram_.Evict(ram_.victims().For(need).segment, Tally::kEvictedEntryLimit))
+  const Need need{hold.tenant(), Resource::kEntries, 1};
+  // Notes can pass the cap by far, which later segments then work off.
+  constexpr size_t kMostEvictions = 128;
+  for (size_t evicted = 0;
+       evicted < kMostEvictions && inventory_.entries(ahead) >= context_.config.max_entries;
+       ++evicted) {
+    Segment* on_ssd = ssd_.victims().For(need).segment;
+    const auto is_own = [&](const Segment* victim) {
+      return victim == nullptr || &TenantOf(*victim) == &need.tenant;
+    };
+    Segment* in_ram = is_own(on_ssd) ? ram_.victims().For(need).segment : nullptr;
+    // Taking another tenant's spare RAM copy would free no entry.
+    const bool from_ram = on_ssd == nullptr || (!is_own(in_ram) && !in_ram->on_ssd());
+    if (!(from_ram ? ram_.Evict(in_ram, Tally::kEvictedEntryLimit)
+                   : ssd_.Evict(on_ssd, Tally::kEvictedEntryLimit)))
       return false;
   }
   return true;
@@ -259,7 +270,7 @@ void Holds::Refill(Hold& hold) {
   }
 }
 
-// Notes may pass the cap on entries by an eighth, until the next segment makes room.
+// Notes may pass the cap on entries by an eighth, until later segments make room.
 void Holds::AddNotes(Hold& hold) {
   const size_t most_entries = context_.config.max_entries + context_.config.max_entries / 8;
   std::erase_if(hold.notes, [&](const std::pair<uint32_t, Note>& note) {
@@ -302,12 +313,22 @@ void Holds::Finish(Hold& hold) {
   if (hold.staged > Bytes(0)) ram_.EndWork(hold.tenant());
   if (hold.step == Step::kStaging) AddNotes(hold);
   if (hold.step == Step::kStaging && hold.confirmed == 0) UseChain(hold);  // All were duplicates.
+  // A lookup asks only why the first missing position is missing.
+  const auto abandoned = std::ranges::find(
+      hold.items, Outcome::kAbandoned,
+      [&](const TransferItem& item) { return hold.outcomes[item.request_index]; });
+  if (abandoned != hold.items.end())
+    NoteRefused(hold.space(), hold.chain[abandoned->ref.position]->key());
   inventory_.RemoveDependant(*hold.chain.back());
   added_nodes_ -= hold.added_nodes;
   const TransferId id = hold.id;
   Answer(id, std::move(hold.outcomes));
   by_deadline_.erase({hold.deadline, id});
   holds_.erase(id);
+}
+
+void Holds::NoteRefused(const Namespace& space, std::string_view key) {
+  context_.departures.Note(space.record.digest, key, MissReason::kNotAdmitted, context_.now);
 }
 
 void Holds::Answer(TransferId id, std::vector<Outcome> outcomes) {
@@ -362,7 +383,7 @@ void Holds::ListIdle(WorkerId except, Time before, std::vector<IdleClaim>& claim
         if (segment != nullptr && !segment->on_ssd()) ram += TotalSize(segment->ram());
       }
     }
-    claims.push_back({hold.last_active, id, ram, hold.staged > Bytes(0)});
+    claims.push_back({&hold.tenant(), hold.last_active, id, ram, hold.staged > Bytes(0)});
   }
 }
 

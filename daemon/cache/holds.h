@@ -87,6 +87,7 @@ class Holds {
   void AddNotes(Hold& hold);
   void UseChain(const Hold& hold);
   void Finish(Hold& hold);
+  void NoteRefused(const Namespace& space, std::string_view key);
   void Answer(TransferId id, std::vector<Outcome> outcomes);
 
   CoreContext& context_;

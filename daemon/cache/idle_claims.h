@@ -2,12 +2,16 @@
 // keeps its claims until they expire. So when a transfer finds nothing to evict, other workers'
 // idle claims are ended, oldest first, until they keep half of RAM at most. An idle publish that
 // has staged segments always ends, because the starved transfer would otherwise wait for it.
+//
+// Among several tenants, only the claims of the tenants that owe the room are ended, until they
+// keep half of what their tenant holds.
 #pragma once
 
 #include <algorithm>
 #include <variant>
 #include <vector>
 
+#include "daemon/cache/tenants.h"
 #include "daemon/cache/types.h"
 
 namespace kvtier::daemon {
@@ -15,6 +19,7 @@ namespace kvtier::daemon {
 inline constexpr std::chrono::seconds kIdleClaimTime{2};
 
 struct IdleClaim {
+  const Tenant* tenant = nullptr;
   Time since;
   std::variant<LeaseId, TransferId> id;
   Bytes ram;

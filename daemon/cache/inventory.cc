@@ -51,7 +51,10 @@ void Inventory::SetTenant(Namespace& space, const std::string& name) {
     ram += TotalSize(segment->ram());
   }
   context_.tenants.Subtract(space.tenant(), Resource::kRam, ram.count());
+  const auto entries = static_cast<int64_t>(space.tree_entries);
+  ChargeTree(space, -entries);
   space.SetTenant(name);
+  ChargeTree(space, entries);
   context_.tenants.Add(space.tenant(), Resource::kRam, ram.count());
   for (Segment* segment : segments) {
     Count(*segment, true);
@@ -59,7 +62,13 @@ void Inventory::SetTenant(Namespace& space, const std::string& name) {
   }
 }
 
+void Inventory::ChargeTree(Namespace& space, int64_t entries) {
+  space.tree_entries += entries;
+  context_.tenants.Add(space.tenant(), Resource::kEntries, entries);
+}
+
 void Inventory::SetNote(const Node& node, Note note) {
+  ChargeTree(*node.space, static_cast<int64_t>(EntriesFor(note)));
   note_entries_ += EntriesFor(note);
   node.space->SetNote(node, std::move(note));
   observers_.on_position_change(node);
@@ -67,6 +76,7 @@ void Inventory::SetNote(const Node& node, Note note) {
 
 Node& Inventory::AddNode(Namespace& space, std::string_view key) {
   ++nodes_;
+  ChargeTree(space, 1);
   return space.Insert(key);
 }
 
@@ -96,7 +106,9 @@ void Inventory::RemoveDependant(Node& node) {
 void Inventory::Prune(Node* node) {
   while (node != nullptr && node->segments == 0 && node->dependants == 0) {
     Node* parent = node->parent;
-    if (note_entries_ > 0) note_entries_ -= EntriesFor(node->space->NoteOf(*node));
+    const size_t of_note = note_entries_ > 0 ? EntriesFor(node->space->NoteOf(*node)) : 0;
+    note_entries_ -= of_note;
+    ChargeTree(*node->space, -static_cast<int64_t>(1 + of_note));
     node->space->Erase(*node);
     --nodes_;
     if (parent != nullptr && --parent->dependants == 0) UpdatePools(*parent);
@@ -167,7 +179,7 @@ void Inventory::Count(const Segment& segment, bool add) {
   const Bytes on_ssd = SizeOnSsd(segment);
   Tenant& tenant = TenantOf(segment);
   const auto charge = add ? &Tenants::Add : &Tenants::Subtract;
-  (context_.tenants.*charge)(tenant, Resource::kSegments, 1);
+  (context_.tenants.*charge)(tenant, Resource::kEntries, 1);
   (context_.tenants.*charge)(tenant, Resource::kSsd, on_ssd.count());
   count(segment.is<Queued, Writing>(), tenant.unwritten, padded);
   segment.node().space->Count([&](Series& totals) {

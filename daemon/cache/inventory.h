@@ -106,6 +106,7 @@ class Inventory {
   void UpdatePools(Node& node);
   void ChangeSsdBranches(Node* node, bool added);
   void Prune(Node* node);
+  void ChargeTree(Namespace& space, int64_t entries);
 
   Policy& policy_;
   CoreContext& context_;

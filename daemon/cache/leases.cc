@@ -47,6 +47,16 @@ void CountLookup(CacheCounters& counters, Namespace& space, const AcquireCall& c
   }
 }
 
+// Tenants take turns at the SSD, so a tenant waits for its own reads, and for as many of the
+// others'.
+double ShareOfSsdQueue(CoreContext& context, const Tenant& tenant) {
+  const Bytes all = context.costs.speeds[Tier::kSsd].queued();
+  if (all == Bytes(0) || !context.tenants.HasRival(tenant)) return 1;
+  return std::min(2 * static_cast<double>((tenant.reading + tenant.expected_reads).count()) /
+                      static_cast<double>(all.count()),
+                  1.0);
+}
+
 // A lease whose unwritten tail filled RAM would leave no room to read its head from the SSD.
 void LeaveRoomToRead(const Namespace& space, const std::vector<Node*>& chain, uint32_t have,
                      Bytes ram, std::vector<RouteOption>& options) {
@@ -156,7 +166,11 @@ absl::StatusOr<Leases::Grant> Leases::Acquire(const AcquireCall& call, Namespace
       std::min(context_.config.ram, space.tenant().quota.ram.limit.value_or(context_.config.ram)),
       options);
   const uint32_t longest = options.empty() ? call.have : options.back().length;
-  if (longest < keys.size()) grant.answer.miss = ExplainMiss(context_, space, keys[longest], reach);
+  Miss& miss = grant.answer.miss;
+  if (longest < keys.size()) miss = ExplainMiss(context_, space, keys[longest], reach);
+  // Without full attention, a prompt is stored only at its end.
+  if (miss.reason == MissReason::kNeverSeen && !context_.costs.facts(space.id()).has_full_attention)
+    miss = ExplainMiss(context_, space, keys[keys.size() - 1], reach);
   uint32_t length = call.have;
   grant.answer.declined = Route(call, space, options, repeated, length);
   grant.answer.repeated = repeated;
@@ -200,7 +214,8 @@ Decline Leases::Route(const AcquireCall& call, const Namespace& space,
   if (options.empty()) return Decline::kNone;
   const kvtier::Route route = inventory_.policy().ChooseRoute(
       {space.id(), call.chain.keys},
-      {call.have, Seconds(std::max(workers_[call.worker].prefills_end - context_.now, Duration()))},
+      {call.have, Seconds(std::max(workers_[call.worker].prefills_end - context_.now, Duration())),
+       ShareOfSsdQueue(context_, space.tenant())},
       options, context_.now);
   length = route.length;
   const auto chosen = std::ranges::find(options, length, &RouteOption::length);
@@ -331,8 +346,8 @@ void Leases::ListIdle(WorkerId except, Time before, std::vector<IdleClaim>& clai
       if (segment->in_ram() && !can_go_back) ram += Padded(segment->size()) / segment->leases();
     }
     // The positions before `have` cannot leave either.
-    claims.push_back(
-        {lease.last_active, id, ram / (lease.hit.length - lease.have) * lease.hit.length});
+    claims.push_back({&lease.space.tenant(), lease.last_active, id,
+                      ram / (lease.hit.length - lease.have) * lease.hit.length});
   }
 }
 

@@ -271,6 +271,8 @@ void Loads::ExpectRead(TransferItem& item, bool expected) {
   Inventory::SetReadExpected(*item.segment, expected);
   Work& total = context_.costs.speeds[Tier::kSsd].expected;
   expected ? total += {1, item.ref.size} : total -= {1, item.ref.size};
+  Bytes& of_tenant = TenantOf(*item.segment).expected_reads;
+  expected ? of_tenant += item.ref.size : of_tenant -= item.ref.size;
 }
 
 void Loads::TimeBatch(const Load& load, size_t from, size_t to, bool begin) {

@@ -24,6 +24,14 @@ absl::Status CheckKeys(KeySpan keys) {
   return absl::OkStatus();
 }
 
+// A tenant with a reserve could fill the table too, so the reserve covers only so many namespaces.
+bool IsReserved(const Namespace& space) {
+  constexpr size_t kMostReserved = 64;
+  const Tenant& tenant = space.tenant();
+  return tenant.quota.ram.reserve + tenant.quota.ssd.reserve > Bytes(0) &&
+         tenant.spaces.size() <= kMostReserved;
+}
+
 }  // namespace
 
 absl::Status Invalidated() {
@@ -69,12 +77,10 @@ void Namespaces::MakeRoom(absl::FunctionRef<void(const Namespace&)> evict) {
   Sweep();
   std::vector<Namespace*> unused;
   for (const auto& [digest, space] : spaces_) {
-    if (space->openers == 0) unused.push_back(space.get());
+    if (space->openers == 0 && !IsReserved(*space)) unused.push_back(space.get());
   }
   std::ranges::sort(unused, {}, [](const Namespace* space) {
-    const Tenant& tenant = space->tenant();
-    return std::tuple(tenant.quota.ram.reserve + tenant.quota.ssd.reserve > Bytes(0),
-                      -std::ssize(tenant.spaces), space->closed_at);
+    return std::pair(-std::ssize(space->tenant().spaces), space->closed_at);
   });
   for (Namespace* space : unused) {
     if (spaces_.size() <= kWanted) return;
@@ -162,7 +168,7 @@ std::vector<const Namespace*> Namespaces::OpenedBy(WorkerId worker) const {
 std::vector<NamespaceStatus> Namespaces::Status() const {
   std::vector<NamespaceStatus> all;
   for (const auto& [digest, space] : spaces_) {
-    all.push_back({digest, space->tenant().name, space->record.model, space->shape(),
+    all.push_back({digest, space->tenant().ShortName(), space->record.model, space->shape(),
                    space->totals().used, space->totals().traffic, std::nullopt,
                    space->differing_fields, space->openers});
     if (space->last_use) all.back().since_last_use = context_.unix_time() - *space->last_use;

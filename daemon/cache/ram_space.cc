@@ -31,8 +31,9 @@ std::variant<ExtentList, RamSpace::Lack> RamSpace::Claim(Tenant& tenant, Bytes s
   const Need need{tenant, Resource::kRam, Padded(size).count()};
   if (Padded(size) > tenant.quota.ram.limit.value_or(Padded(size))) return Lack::kForGood;
   if (attempts.numa_node) MakeRoomOn(*attempts.numa_node, need, purpose);
+  const uint64_t ceiling = tenant.CeilingOf(need.resource);
   while (true) {
-    const bool at_limit = tenant.WouldPassLimit(need.resource, need.amount);
+    const bool at_limit = tenant.used[need.resource] + need.amount > ceiling;
     if (auto extents = at_limit ? std::nullopt : allocator_.Allocate(size, attempts.numa_node)) {
       context_.tenants.Add(tenant, need.resource, need.amount);
       CacheCounters& counters = context_.counters;
@@ -43,7 +44,7 @@ std::variant<ExtentList, RamSpace::Lack> RamSpace::Claim(Tenant& tenant, Bytes s
     }
     const Victims::Choice choice = VictimFor(need, purpose, attempts);
     Segment* victim = choice.segment;
-    if (victim == nullptr) return LackFor(tenant, choice.passed_over, purpose, attempts);
+    if (victim == nullptr) return LackFor(need, choice, purpose, attempts);
     if (purpose == Purpose::kPublish && PublishShouldWait(tenant, choice, attempts))
       return Lack::kForNow;
 
@@ -79,7 +80,7 @@ bool RamSpace::PublishShouldWait(const Tenant& tenant, const Victims::Choice& ch
                                  Attempts& attempts) {
   if (&TenantOf(*choice.segment) != &tenant) return false;
   // The tenant that owes the room may be able to give it as soon as its transfers end.
-  if (choice.passed_over && expects_completion()) {
+  if (choice.worth_a_wait && expects_completion()) {
     attempts.waiting_for_lender_since = attempts.waiting_for_lender_since.value_or(context_.now);
     if (context_.now - *attempts.waiting_for_lender_since < kIdleClaimTime) return true;
   }
@@ -96,7 +97,7 @@ void RamSpace::MakeRoomOn(NumaIndex node, const Need& need, Purpose purpose) {
   for (int evicted = 0; evicted < kMostEvictions && allocator_.free_on(node) < size &&
                         allocator_.free() < size + Slack();
        ++evicted) {
-    const auto [victim, passed_over] = victims().For(need);
+    const auto [victim, passed_over, worth_a_wait] = victims().For(need);
     if (victim == nullptr || passed_over || !(victim->on_ssd() || may_lose)) return;
     Evict(victim, victim->on_ssd() ? Tally::kDemotedCapacity : Tally::kEvictedCapacity);
   }
@@ -104,7 +105,19 @@ void RamSpace::MakeRoomOn(NumaIndex node, const Need& need, Purpose purpose) {
 
 Victims::Choice RamSpace::VictimFor(const Need& need, Purpose purpose, Attempts& attempts) {
   const Victims::Choice choice = victims().For(need);
-  if (choice.segment != nullptr) return choice;
+  const bool is_urgent = purpose == Purpose::kLoad || purpose == Purpose::kPublish;
+  const auto leased = [&]() -> Segment* {
+    Segment* victim = is_urgent ? victims(Pool::kLeasedRam).For(need).segment : nullptr;
+    return victim != nullptr && ssd_.Serves(*victim) ? victim : nullptr;
+  };
+  if (choice.segment != nullptr) {
+    if (!choice.passed_over || &TenantOf(*choice.segment) != &need.tenant) return choice;
+    // A borrower must not keep the room just by leasing all of it.
+    if (Segment* lent = leased(); lent != nullptr && &TenantOf(*lent) != &need.tenant)
+      return {lent};
+    if (is_urgent) NoteStarved(attempts.worker, need, true);
+    return choice;
+  }
   if (!std::exchange(attempts.queued_unwritten_ancestors, true)) {
     ssd_.QueueUnwrittenAncestors();
   } else if (Segment* refused = inventory_.Victim(Pool::kUnwrittenAncestors);
@@ -115,22 +128,32 @@ Victims::Choice RamSpace::VictimFor(const Need& need, Purpose purpose, Attempts&
     return {
         refused};  // No store can take it. A gap in one prompt is better than RAM lost for good.
   }
-  if (purpose != Purpose::kLoad && (purpose != Purpose::kPublish || ssd_.working())) return choice;
-  Segment* leased = victims(Pool::kLeasedRam).For(need).segment;
-  return leased != nullptr && ssd_.Serves(*leased) ? Victims::Choice{leased} : choice;
+  Segment* last_resort = purpose == Purpose::kPublish && ssd_.working() ? nullptr : leased();
+  return last_resort != nullptr ? Victims::Choice{last_resort} : choice;
 }
 
-RamSpace::Lack RamSpace::LackFor(const Tenant& tenant, bool passed_over, Purpose purpose,
+void RamSpace::NoteStarved(WorkerId worker, const Need& need, bool passed_over) {
+  absl::btree_set<TenantId>& owing = starved_[worker];
+  owing.insert(need.tenant.id);
+  const auto add = [&](const Tenant& lender) {
+    owing.insert(lender.id);
+    return false;
+  };
+  if (passed_over) context_.tenants.OfferActive(need, add);
+}
+
+RamSpace::Lack RamSpace::LackFor(const Need& need, const Victims::Choice& choice, Purpose purpose,
                                  Attempts& attempts) {
+  const Tenant& tenant = need.tenant;
   if (purpose == Purpose::kReadAhead || purpose == Purpose::kSample) return Lack::kForNow;
   const bool is_news = !std::exchange(attempts.asked_for_idle_claims, true);
-  starved_.insert(attempts.worker);
+  NoteStarved(attempts.worker, need, choice.passed_over);
   has_news_ = has_news_ || is_news;
   const bool views_will_close = purpose == Purpose::kLoad && open_views_ > 0 &&
                                 context_.now - last_view_opened_ <= kIdleClaimTime;
   // Other tenants' transfers never stop on a busy machine, and free nothing that this one may take.
   const bool own_work = tenant.running > 0 || (tenant.unwritten > Bytes(0) && ssd_.working());
-  return is_news || views_will_close || ((passed_over || own_work) && expects_completion())
+  return is_news || views_will_close || ((choice.worth_a_wait || own_work) && expects_completion())
              ? Lack::kForNow
              : Lack::kForGood;
 }

@@ -3,6 +3,7 @@
 #include <optional>
 #include <utility>
 
+#include "absl/container/btree_map.h"
 #include "absl/container/btree_set.h"
 #include "daemon/cache/ssd/tier.h"
 #include "daemon/cache/victims.h"
@@ -65,8 +66,10 @@ class RamSpace {
   // Does nothing, and returns false, for a null `victim`.
   bool Evict(Segment* victim, Tally why);
 
-  // The workers whose transfers have found nothing to evict since the last call; see idle_claims.h.
-  absl::btree_set<WorkerId> TakeStarved() {
+  // The workers whose transfers have lacked room since the last call, each with the tenants that
+  // owe it room, its own among them; see idle_claims.h.
+  using Starved = absl::btree_map<WorkerId, absl::btree_set<TenantId>>;
+  Starved TakeStarved() {
     has_news_ = false;
     return std::exchange(starved_, {});
   }
@@ -103,7 +106,9 @@ class RamSpace {
   void MakeRoomOn(NumaIndex node, const Need& need, Purpose purpose);
   Victims::Choice VictimFor(const Need& need, Purpose purpose, Attempts& attempts);
   bool PublishShouldWait(const Tenant& tenant, const Victims::Choice& choice, Attempts& attempts);
-  Lack LackFor(const Tenant& tenant, bool passed_over, Purpose purpose, Attempts& attempts);
+  Lack LackFor(const Need& need, const Victims::Choice& choice, Purpose purpose,
+               Attempts& attempts);
+  void NoteStarved(WorkerId worker, const Need& need, bool passed_over);
   void Free(Tenant& tenant, const ExtentList& extents);
 
   CoreContext& context_;
@@ -113,7 +118,7 @@ class RamSpace {
   size_t running_ = 0;
   size_t open_views_ = 0;
   Time last_view_opened_;
-  absl::btree_set<WorkerId> starved_;
+  Starved starved_;
   bool has_news_ = false;
 };
 

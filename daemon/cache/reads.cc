@@ -95,7 +95,8 @@ std::optional<RamSpace::Lack> Reads::Start(Segment& segment, RamSpace::Purpose p
   const Cause cause = purpose == RamSpace::Purpose::kLoad ? Cause::kRequest : Cause::kReadAhead;
   context_.costs.speeds[Tier::kSsd].Begin({1, segment.size()}, context_.now);
   ssd_.BeginRead({segment.id(), cause, IdentityOf(segment), segment.ram(), copy.extents,
-                  copy.checksum, attempts.TakeWait(context_.now), tenant.flow()},
+                  copy.checksum, attempts.TakeWait(context_.now),
+                  purpose == RamSpace::Purpose::kSample ? kUpkeepFlow : tenant.flow()},
                  copy.store);
   return std::nullopt;
 }

@@ -38,7 +38,7 @@ class Reads {
 
  private:
   struct Read {
-    Tenant* tenant = nullptr;  // The segment's when the read began.
+    Tenant* tenant = nullptr;  // A namespace can learn its tenant while a sample is read.
     std::vector<TransferId> waiters;
     std::weak_ptr<Lease> ahead_for;
     bool is_ahead = false;

@@ -142,40 +142,57 @@ bool Sweeper::EvictDown(Sweep& sweep) {
 }
 
 bool Sweeper::ShrinkSsd(std::optional<StoreId> store, const Tenant* tenant) {
-  for (size_t unseen = inventory_.id_count();
-       !ssd_.Evict(VictimOf(ssd_.victims(store), tenant), Tally::kEvictedByOperator);) {
-    std::vector<Segment*> tip;
-    for (; tip.empty() && unseen > 0; --unseen) {
-      const Segment* next = inventory_.Find(next_tip_++ % inventory_.id_count());
-      if (next != nullptr && !IsOn(next, store) &&
-          (tenant == nullptr || &TenantOf(*next) == tenant))
-        tip = TipBelow(next->node(), store);
-    }
-    if (tip.empty()) return false;
-    unseen = inventory_.id_count();
-    Sweep uncounted;
-    for (Segment* segment : tip) Remove(*segment, uncounted);
+  while (!ssd_.Evict(VictimOf(ssd_.victims(store), tenant), Tally::kEvictedByOperator)) {
+    if (size_t unseen = inventory_.id_count(); !RemoveTip(store, tenant, unseen)) return false;
   }
   return true;
 }
 
-void Sweeper::TrimToLimits() {
-  if (!trimming_ && context_.now < next_trim_) return;
-  next_trim_ = context_.now + kRetryTime;
-  size_t evicted = 0;
-  for (const Tenant* tenant : context_.tenants.configured()) {
-    while (evicted < kChangesInAStep && TrimOne(*tenant)) ++evicted;
+bool Sweeper::RemoveTip(std::optional<StoreId> store, const Tenant* tenant, size_t& unseen) {
+  std::vector<Segment*> tip;
+  for (; tip.empty() && unseen > 0; --unseen) {
+    const Segment* next = inventory_.Find(next_tip_++ % inventory_.id_count());
+    if (next != nullptr && !IsOn(next, store) && (tenant == nullptr || &TenantOf(*next) == tenant))
+      tip = TipBelow(next->node(), store);
   }
-  trimming_ = evicted == kChangesInAStep;
+  Sweep uncounted;
+  for (Segment* segment : tip) Remove(*segment, uncounted);
+  return !tip.empty();
 }
 
-bool Sweeper::TrimOne(const Tenant& tenant) {
+void Sweeper::TrimToLimits() {
+  if (context_.now < next_trim_) return;
+  if (unseen_for_limits_ == 0 && context_.now >= next_search_)
+    unseen_for_limits_ = inventory_.id_count();
+  Trim most = Trim::kStuck;
+  size_t steps = 0;
+  for (const Tenant* tenant : context_.tenants.configured()) {
+    Trim last = Trim::kMore;
+    while (steps < kChangesInAStep && (last = TrimOne(*tenant)) == Trim::kMore) ++steps;
+    most = std::max(most, last);
+  }
+  trimming_ = most == Trim::kMore;
+  if (most == Trim::kStuck) next_trim_ = context_.now + kRetryTime;
+}
+
+Sweeper::Trim Sweeper::TrimOne(const Tenant& tenant) {
   constexpr Tally kWhy = Tally::kEvictedTenantLimit;
-  if (tenant.WouldPassLimit(Resource::kSsd, 0) && ssd_.Evict(ssd_.victims().Of(tenant), kWhy))
-    return true;
+  constexpr std::chrono::seconds kPauseBetweenSearches{10};
+  if (tenant.WouldPassLimit(Resource::kSsd, 0)) {
+    if (ssd_.Evict(ssd_.victims().Of(tenant), kWhy)) return Trim::kMore;
+    if (size_t unseen = std::min(unseen_for_limits_, kVisitsInAStep / kChangesInAStep);
+        unseen > 0) {
+      unseen_for_limits_ -= unseen;
+      if (RemoveTip(std::nullopt, &tenant, unseen)) unseen_for_limits_ = inventory_.id_count();
+      next_search_ = context_.now + kPauseBetweenSearches;
+      return Trim::kMore;
+    }
+  }
   Segment* victim = tenant.WouldPassLimit(Resource::kRam, 0) ? ram_.victims().Of(tenant) : nullptr;
-  if (victim == nullptr || (!victim->on_ssd() && ssd_.Demote(*victim))) return false;
-  return ram_.Evict(victim, victim->on_ssd() ? Tally::kDemotedCapacity : kWhy);
+  if (victim == nullptr) return Trim::kStuck;
+  if (!victim->on_ssd() && ssd_.Demote(*victim)) return Trim::kAwaitsWrite;
+  ram_.Evict(victim, victim->on_ssd() ? Tally::kDemotedCapacity : kWhy);
+  return Trim::kMore;
 }
 
 void Sweeper::Evict(const Namespace& space) {

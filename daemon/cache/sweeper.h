@@ -34,7 +34,11 @@ class Sweeper {
  private:
   void Visit(Segment& segment, Sweep& sweep);
   void Remove(Segment& segment, Sweep& sweep, Tally why = Tally::kEvictedByOperator);
-  bool TrimOne(const Tenant& tenant);
+  enum class Trim : uint8_t { kStuck, kAwaitsWrite, kMore };
+  Trim TrimOne(const Tenant& tenant);
+  // Looks at up to `unseen` segments for a tip that keeps a copy on the SSD from leaving, and
+  // removes it.
+  bool RemoveTip(std::optional<StoreId> store, const Tenant* tenant, size_t& unseen);
   bool EvictDown(Sweep& sweep);
   void VisitChains(Sweep& sweep);
 
@@ -47,6 +51,8 @@ class Sweeper {
   Time next_retry_;
   Time next_trim_;
   bool trimming_ = false;
+  Time next_search_;  // For tips, on behalf of limits.
+  size_t unseen_for_limits_ = 0;
   size_t next_tip_ = 0;  // Where ShrinkSsd goes on looking.
 };
 

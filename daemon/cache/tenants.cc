@@ -1,5 +1,7 @@
 #include "daemon/cache/tenants.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <cmath>
 #include <utility>
@@ -7,10 +9,10 @@
 namespace kvtier::daemon {
 namespace {
 
-constexpr std::array kResources = {Resource::kRam, Resource::kSsd, Resource::kSegments};
+constexpr std::array kResources = {Resource::kRam, Resource::kSsd, Resource::kEntries};
 
 TierQuota QuotaFor(const Quota& quota, Resource resource) {
-  if (resource == Resource::kSegments) return {};
+  if (resource == Resource::kEntries) return {};
   return resource == Resource::kRam ? quota.ram : quota.ssd;
 }
 
@@ -30,6 +32,19 @@ uint64_t Tenant::ReserveOf(Resource resource) const {
 bool Tenant::WouldPassLimit(Resource resource, uint64_t more) const {
   const std::optional<Bytes> limit = QuotaFor(quota, resource).limit;
   return limit && used[resource] + more > limit->count();
+}
+
+uint64_t Tenant::CeilingOf(Resource resource) const {
+  return std::max(QuotaFor(quota, resource).limit.value_or(Bytes(UINT64_MAX)).count(),
+                  used[resource]);
+}
+
+std::string Tenant::ShortName() const {
+  constexpr size_t kLongest = 1024;
+  if (name.size() <= kLongest) return name;
+  size_t end = kLongest;
+  while (end > 0 && (name[end] & 0xC0) == 0x80) --end;  // Not within a UTF-8 character.
+  return fmt::format("{}... ({})", name.substr(0, end), Index(id));
 }
 
 Tenants::Tenants(const Quotas& quotas, Duration idle_time) : idle_time_(idle_time) {
@@ -151,7 +166,7 @@ void Tenants::OfferActive(const Need& need, Take take) {
   const Sum& active = OrderOf(need.resource).of_active;
   const Place& own_place = slots_[Index(own.id)].place[need.resource];
   const double mean =
-      static_cast<double>(active.excess) /
+      static_cast<double>(active.excess + need.unused) /
       static_cast<double>(active.weight + (own_place.active ? 0 : own.quota.weight));
   const double wanted = LoadOf(own, need.resource, need.amount);
   // A tenant can always have its reserve, and one segment, however many tenants there are.
@@ -168,8 +183,8 @@ bool Tenants::IsWithinShare(const Tenant& tenant, Resource resource) {
 }
 
 bool Tenants::HasRival(const Tenant& tenant) {
-  const Sum& active = OrderOf(Resource::kSegments).of_active;
-  const Place& own = slots_[Index(tenant.id)].place[Resource::kSegments];
+  const Sum& active = OrderOf(Resource::kEntries).of_active;
+  const Place& own = slots_[Index(tenant.id)].place[Resource::kEntries];
   return active.weight > (own.active ? own.weight : 0);
 }
 

@@ -17,8 +17,9 @@ namespace kvtier::daemon {
 class Namespace;
 
 // What tenants compete for. Bytes are counted for the first two. Many small segments run out of
-// index rows or of metadata first, so segments are counted too.
-enum class Resource : uint8_t { kRam, kSsd, kSegments };
+// index rows or of metadata first, so entries are counted too: segments, the tree's nodes and
+// notes.
+enum class Resource : uint8_t { kRam, kSsd, kEntries };
 
 template <typename Value>
 using PerResource = EnumArray<Resource, 3, Value>;
@@ -28,6 +29,13 @@ struct Tenant {
   Flow flow() const { return {static_cast<uint16_t>(id), static_cast<uint16_t>(quota.weight)}; }
   uint64_t ReserveOf(Resource resource) const;
   bool WouldPassLimit(Resource resource, uint64_t more) const;
+  // The most that a new segment may bring its use to. While a lowered limit is being worked off,
+  // the tenant only trades old segments for new ones, so that no one call evicts the whole
+  // difference.
+  uint64_t CeilingOf(Resource resource) const;
+  bool has_transfers() const { return running > 0 || unwritten > Bytes(0); }
+  // Lists cut an absurd name short, since they are made under the lock and repeat it.
+  std::string ShortName() const;
 
   TenantId id{};
   std::string name;
@@ -40,7 +48,8 @@ struct Tenant {
   std::vector<Namespace*> spaces;  // Oldest first.
   Bytes unwritten;                 // Queued for the SSD, or being written.
   Bytes reading;
-  size_t running = 0;  // Its transfers that occupy RAM and will end by themselves.
+  Bytes expected_reads;  // That its running loads have not started yet.
+  size_t running = 0;    // Its transfers that occupy RAM and will end by themselves.
   uint64_t write_turn = 0;
 };
 
@@ -49,6 +58,7 @@ struct Need {
   Tenant& tenant;
   Resource resource;
   uint64_t amount = 0;
+  uint64_t unused = 0;  // What is free or being freed already, and counts towards everyone's share.
 };
 
 // Knows what each tenant uses, and decides whose segments make room for whom.

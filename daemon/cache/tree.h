@@ -88,6 +88,7 @@ class Namespace {
   NamespaceRecord record;
   std::optional<UnixTime> last_use;
   std::vector<std::string> differing_fields;  // Of the latest miss that another namespace had.
+  uint64_t tree_entries = 0;                  // What its tenant is charged for its nodes and notes.
   uint32_t openers = 0;
   uint64_t closed_at = 0;    // Orders the namespaces by when a worker last had them open.
   bool outdated = false;     // Its generation has been raised, so no lookup reaches it.

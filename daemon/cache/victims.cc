@@ -36,8 +36,10 @@ Victims::Choice Victims::For(const Need& need) const {
   Choice choice;
   tenants_.OfferActive(need, [&](const Tenant& other) {
     choice.segment = BeyondReserve(other);
-    choice.passed_over = choice.passed_over || choice.segment == nullptr;
-    return choice.segment != nullptr;
+    if (choice.segment != nullptr) return true;
+    choice.passed_over = true;
+    choice.worth_a_wait = choice.worth_a_wait || other.has_transfers();
+    return false;
   });
   choice.segment =
       IdleOr(choice.segment != nullptr ? choice.segment : Of(need.tenant), need.resource);

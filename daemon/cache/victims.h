@@ -12,6 +12,7 @@ class Victims {
     Segment* segment = nullptr;
     // A tenant that should have given way has nothing that can leave at the moment.
     bool passed_over = false;
+    bool worth_a_wait = false;  // That tenant has transfers, whose end may change this.
   };
 
   // `store` narrows Pool::kSsd to one store.

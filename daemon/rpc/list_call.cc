@@ -1,10 +1,13 @@
 // List: who uses the cache.
 #include <set>
 
+#include "base/limits.h"
 #include "daemon/rpc/admin_calls.h"
 
 namespace kvtier::daemon {
 namespace {
+
+constexpr size_t kMostNamesOfAWorker = 16;
 
 void DescribeQuota(const TierQuota& quota, v1::TierQuota& out) {
   out.set_reserve_bytes(quota.reserve.count());
@@ -42,8 +45,10 @@ void DescribeWorker(Driver& driver, const Worker& worker, v1::WorkerRow& out) {
   for (const auto& [device, path, reason] : worker.regions.Paths()) devices.insert(device);
   driver.Run([&](Cache& cache) {
     for (const NamespaceRecord* record : cache.OpenedBy(worker.id)) {
-      tenants.insert(record->tenant.value_or(""));
-      models.insert(record->model);
+      if (tenants.size() < kMostNamesOfAWorker &&
+          record->tenant.value_or("").size() <= kMaxNameBytes)
+        tenants.insert(record->tenant.value_or(""));
+      if (models.size() < kMostNamesOfAWorker) models.insert(record->model);
     }
   });
   out.mutable_devices()->Assign(devices.begin(), devices.end());

@@ -52,15 +52,19 @@ bool Send(const WatchStep& step, Writer<v1::WatchReply> write) {
 }
 
 // Gives a whole snapshot, or some changes.
-absl::StatusOr<WatchStep> NextToSend(Driver& driver, const Worker& worker, const Digest& space,
+absl::StatusOr<WatchStep> NextToSend(const Call& call, const Worker& worker, const Digest& space,
                                      WatchId watch) {
   WatchStep gathered;
   std::deque<WatchedPosition> positions;  // Grows under the lock, so it must not reallocate.
   absl::Status status;
-  driver.RunInSteps([&](Cache& cache) {
+  call.driver.RunInSteps([&](Cache& cache) {
     absl::StatusOr<WatchStep> step = cache.NextOfWatch(worker.id, space, watch);
-    status = step.status();
-    if (!step.ok()) return false;
+    // Changes that overflow faster than a snapshot is taken would otherwise keep this going.
+    const bool restarts =
+        step.ok() && step->reset != Reset::kNone && gathered.reset != Reset::kNone;
+    status = restarts && call.is_cancelled() ? absl::CancelledError("the call was cancelled")
+                                             : step.status();
+    if (!status.ok()) return false;
     if (step->reset != Reset::kNone) {
       gathered.reset = step->reset;
       positions.clear();
@@ -88,7 +92,7 @@ absl::Status ServeWatch(const Call& call, const v1::WatchRequest& request,
   }));
   const absl::Cleanup end = [&] { call.driver.Run([&](Cache& cache) { cache.EndWatch(watch); }); };
   while (!call.is_cancelled()) {
-    KVTIER_ASSIGN_OR_RETURN(const WatchStep step, NextToSend(call.driver, *worker, space, watch));
+    KVTIER_ASSIGN_OR_RETURN(const WatchStep step, NextToSend(call, *worker, space, watch));
     if (step.positions.empty() && !step.ends_snapshot) {
       std::this_thread::sleep_for(kWatchPollPeriod);
     } else if (!Send(step, write)) {

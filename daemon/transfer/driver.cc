@@ -361,6 +361,7 @@ void Driver::StopWaitingForFlush(const Transfer& flush) {
 }
 
 void Driver::Quiesce(Time deadline) {
+  for (const auto& store : stores_) store->files().AbandonErasure();
   const Lock lock(mutex_);
   quiescing_ = true;
   while (!transfers_.empty() && Clock::now() < deadline) progress_.wait_until(mutex_, deadline);

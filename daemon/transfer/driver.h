@@ -43,8 +43,8 @@ class Driver {
   absl::StatusOr<std::shared_ptr<Worker>> FindWorker(std::string_view token) const;
   std::vector<std::shared_ptr<Worker>> Workers() const;
 
-  // Closes the namespaces that their workers may no longer use. In driver_access.cc, as the checks
-  // are.
+  // Detaches the workers that have a namespace open which they may no longer use. In
+  // driver_access.cc, as the checks are.
   void SetBindings(Bindings bindings);
   std::shared_ptr<const Bindings> bindings() const;
   // These pass at once while no tenant is bound, and for a token or lease that does not exist.

@@ -16,6 +16,8 @@ void Driver::SetBindings(Bindings bindings) {
         forbidden.push_back(record->digest);
     }
     for (const Digest& space : forbidden) cache_->CloseNamespace(worker->id, space);
+    // Its client then attaches anew, learns why, and finds out by itself when access is back.
+    if (!forbidden.empty()) worker->streams.InterruptAll();
   }
 }
 

@@ -157,16 +157,26 @@ absl::Status StoreKeeper::Watch(const std::stop_token& stop) {
 
 void StoreKeeper::EraseClearedTenants(const std::stop_token& stop) {
   const uint64_t clears = driver_.ledger().TenantClears();
-  if (store_.files().erased() == clears || Clock::now() < next_erasure_) return;
+  // A new clear forgets the latest failure, and so gets a try at once.
+  if (store_.files().erased() == clears ||
+      (Clock::now() < next_erasure_ && !store_.latest_erasure().ok()))
+    return;
   bool must_wait = false;
-  driver_.Run([&](Cache& cache) { must_wait = cache.HoldsOutdated(store_.id()); });
+  driver_.Run([&](Cache& cache) {
+    must_wait = cache.HoldsOutdated(store_.id());
+    if (must_wait) cache.EndOutdatedLeases();
+  });
   if (must_wait) return;
   absl::Status status =
       driver_.Resize(store_, Reclaim::kErase, [&] { return stop.stop_requested(); });
   if (status.ok()) status = store_.files().NoteErased(clears);
   if (stop.stop_requested()) return;
   store_.NoteErasure(status);
-  if (!status.ok()) next_erasure_ = Clock::now() + kLongestWait;
+  // Each try stops the store's writes.
+  erasure_pause_ =
+      status.ok() ? Duration()
+                  : std::clamp<Duration>(erasure_pause_ * 2, kLongestWait, std::chrono::hours(1));
+  next_erasure_ = Clock::now() + erasure_pause_;
 }
 
 void StoreKeeper::Close(const std::stop_token& stop) {

@@ -44,6 +44,7 @@ class StoreKeeper {
   const SsdConfig config_;
   const Time started_ = Clock::now();
   Time next_erasure_;
+  Duration erasure_pause_{};
   Mutex mutex_;
   Condition changed_;
   Stage stage_ ABSL_GUARDED_BY(mutex_) = Stage::kFirstTry;

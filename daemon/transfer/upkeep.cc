@@ -103,10 +103,14 @@ absl::StatusOr<Upkeep::Removal> Upkeep::RemoveOutdated(const Scope& scope, GiveU
   for (StoreRunner* store : serving) {
     if (scope.model.empty()) store->files().RemoveDamagedIndex();
   }
-  const Lock lock(mutex_);
-  const Sweep sweep{Chore::kRemoveOutdated, scope};
-  absl::StatusOr<Removal> removal =
-      serving.empty() || scope.tenant ? Removal{Complete(sweep)} : Remove(sweep, before, give_up);
+  absl::StatusOr<Removal> removal;
+  {
+    const Lock lock(mutex_);
+    const Sweep sweep{Chore::kRemoveOutdated, scope};
+    removal =
+        serving.empty() || scope.tenant ? Removal{Complete(sweep)} : Remove(sweep, before, give_up);
+  }
+  // Without the lock, since the erasure also waits for the sweeps of later clears.
   if (scope.tenant) {
     removal->sweep.spared_bytes = {};  // They have gone since, with the transfers that had them.
     const absl::Status erased = AwaitErasure(give_up);

@@ -30,7 +30,7 @@ void IoScheduler::Enqueue(IoOp op, std::span<const IoPiece> pieces, Done done, F
   const Lock lock(mutex_);
   for (const IoPiece& piece : pieces)
     lanes_[Index(op)].waiting.Push({piece, transfer}, {flow, Bytes(piece.memory.size())});
-  if (op != IoOp::kRead) return;
+  if (op != IoOp::kRead || flow.id == kUpkeepFlow.id) return;
   if (readers_[0].flow != flow.id) readers_[1] = readers_[0];
   readers_[0] = {flow.id, Clock::now()};
 }

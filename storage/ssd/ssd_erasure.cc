@@ -50,9 +50,11 @@ absl::Status SsdStore::Overwrite(const ExtentList& holes) {
   const Bytes step(zeros->bytes.size());
   for (const Extent& hole : holes) {
     const Bytes end = std::min(hole.end(), data_->size());
-    for (Bytes at = hole.offset; at < end; at += step)
+    for (Bytes at = hole.offset; at < end; at += step) {
+      if (abandons_erasure_) return absl::CancelledError("the daemon is stopping");
       KVTIER_RETURN_IF_ERROR(
           TransferAndWait(IoOp::kWrite, {{at, std::min(step, end - at)}}, zeros->bytes.data()));
+    }
   }
   return absl::OkStatus();
 }

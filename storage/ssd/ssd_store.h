@@ -104,6 +104,8 @@ class SsdStore {
 
   // These never wait for the disk.
   void SetShare(Bytes share, Bytes tier);
+  // Makes erasures fail soon, for a daemon that is stopping. The next start takes them up again.
+  void AbandonErasure() { abandons_erasure_ = true; }
   void SetMinFree(Bytes min_free);
   uint64_t erased() const { return erased_; }  // See NoteErased.
   const std::string& directory() const { return directory_; }
@@ -164,6 +166,7 @@ class SsdStore {
   absl::Status loss_ ABSL_GUARDED_BY(index_mutex_);
   bool index_outlived_data_ ABSL_GUARDED_BY(index_mutex_) = false;
   std::atomic<uint64_t> unallocated_in_flight_ = 0;
+  std::atomic<bool> abandons_erasure_ = false;
   std::atomic<uint64_t> erased_ = 0;
   std::atomic<uint64_t> commits_ = 0;
   std::atomic<uint64_t> committing_ = 0;

@@ -27,10 +27,12 @@ absl::Status SsdStore::CheckReserve() const {
 absl::Status SsdStore::TransferAndWait(IoOp op, const ExtentList& on_disk, std::byte* memory) {
   std::promise<absl::Status> promise;
   std::future<absl::Status> done = promise.get_future();
-  scheduler_.Enqueue(op, data_->Pieces(on_disk, memory, {{Bytes(0), TotalSize(on_disk)}}),
-                     [promise = std::move(promise)](const IoResult& result) mutable {
-                       promise.set_value(result.status);
-                     });
+  scheduler_.Enqueue(
+      op, data_->Pieces(on_disk, memory, {{Bytes(0), TotalSize(on_disk)}}),
+      [promise = std::move(promise)](const IoResult& result) mutable {
+        promise.set_value(result.status);
+      },
+      kUpkeepFlow);
   scheduler_.Dispatch();
   return done.get();
 }

@@ -381,6 +381,7 @@ TEST_CASE(
   CacheConfig config = CoreRig::Pages(ram, ssd / stores, stores);
   config.policy = {.kind = seed / 12 % 2 == 0 ? PolicyKind::kLru : PolicyKind::kBenefit,
                    .fixed_costs = true};
+  config.gpu_pools = 2;
   config.tenant_idle_time = std::chrono::seconds(1);  // So that only its reserves protect "a".
   for (StoreSize& store : config.stores) {
     if (seed % 5 == 0) store.headroom = store.data / 16;
@@ -406,15 +407,23 @@ TEST_CASE(
   churn.SplitIntoTenants();
   bool has_restarted = false;
   for (int step = 0; step < 1500; ++step) {
+    const Bytes before = rig.TenantNamed("c").ssd;
+    const size_t recoveries = rig.recoveries;
     churn.Act();
     has_restarted = has_restarted || rig.cache().OpenedBy(kQuiet).empty();
     const TenantStatus limited = rig.TenantNamed("c");
-    if (limited.ram > limit || limited.ssd > limit) FAIL("a limit is passed in step " << step);
+    // One of several stores can bring back rows for which the others have been given the room
+    // since.
+    const bool brought_back = stores > 1 && rig.recoveries > recoveries;
+    if (limited.ram > limit || (limited.ssd > std::max(limit, before) && !brought_back))
+      FAIL("a limit is passed in step " << step);
     if (!has_restarted && rig.TenantNamed("a").ram < reserve.reserve)
       FAIL("RAM is lost in step " << step);
   }
   churn.WindDown();
 
+  rig.Wait(std::chrono::seconds(11));
+  CHECK(rig.TenantNamed("c").ssd <= limit);
   rig.Attach(kQuiet);
   if (ssd > 0 || !has_restarted) CHECK(rig.LengthFor(kQuiet, "zzz") == 3);
   const CacheStatus status = rig.cache().Status();
@@ -434,6 +443,7 @@ TEST_CASE("a watcher that applies every step knows what Probe knows") {
   const unsigned seed = GENERATE(range(0U, 48U));
   CAPTURE(seed);
   CacheConfig config = CoreRig::Pages(16, std::array{0, 16, 64}[seed % 3], 1 + seed / 3 % 2);
+  config.gpu_pools = 2;
   config.keeps_notes = true;
   config.most_unread_changes = seed % 4 == 0 ? 3 : 1000;
   const Shape shape{Tokens(1), {{}}, 1 + seed / 6 % 2};

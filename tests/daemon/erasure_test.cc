@@ -1,5 +1,6 @@
 // A tenant's clear, judged by searching the SSD's files.
 #include <filesystem>
+#include <future>
 
 #include "tests/support/checks.h"
 #include "tests/support/test_daemon.h"
@@ -63,6 +64,26 @@ TEST_CASE(
     CHECK(later.Restore(ChainNamed(name, 8)).valid_length == 8);
   TestWorker reborn(daemon.config.runtime_dir, KiB(32), 8, TestWorker::Spec(kDoomed));
   CHECK(reborn.Restore(chains[0]).valid_length == 8);
+}
+
+TEST_CASE("clears of several tenants at once all finish") {
+  EmbeddedDaemon daemon(MiB(2), MiB(6));
+  daemon.Restart();
+  std::vector<std::future<absl::Status>> clears;
+  const std::array<std::string, 3> tenants = {"a", "b", "c"};
+  for (const std::string& tenant : tenants)
+    Must(TestWorker(daemon.config.runtime_dir, KiB(32), 8, TestWorker::Spec(tenant))
+             .Publish(ChainNamed(1, 8))
+             .status);
+  const Admin admin = daemon.admin();
+  Must(admin.Flush());
+  for (const std::string& tenant : tenants) {
+    const uint64_t before = TierIn(daemon.Status(), Tier::kSsd).segments();
+    clears.push_back(
+        std::async(std::launch::async, [&] { return admin.Clear("", tenant).status(); }));
+    REQUIRE(Eventually([&] { return TierIn(daemon.Status(), Tier::kSsd).segments() < before; }));
+  }
+  for (std::future<absl::Status>& clear : clears) Must(clear.get());
 }
 
 TEST_CASE("a store that was away during a tenant's clear erases the tenant when it is back") {

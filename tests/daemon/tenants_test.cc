@@ -166,6 +166,59 @@ TEST_CASE("a flood of small segments that fills the index or the entries takes n
   CHECK(teams.Kept(kTeamA, 1, 8) == 8);
 }
 
+TEST_CASE("a long prompt of large segments takes none of another tenant's many small ones") {
+  Teams teams(Shared(32, 100));
+  teams.pages_of = [](const std::string& key) { return key[0] == '9' ? 8 : 1; };
+  teams.Serve(kTeamA, 0, 9);
+  teams.Serve(kTeamB, 9, 1, 30);
+  CHECK(teams.Kept(kTeamA, 9) == 36);
+}
+
+TEST_CASE("a borrower cannot keep RAM by leasing it, or by holding idle leases") {
+  Teams teams(Shared(32, GENERATE(0, 200)));
+  teams.Serve(kTeamB, 0, 7);
+  for (size_t number = 0; number < 7; ++number)
+    teams.Acquire(Teams::Prompt(number, 4), 0, "", kTeamB);
+  teams.Wait(std::chrono::seconds(3));
+  teams.Serve(kTeamA, 0, 12);
+  CHECK(teams.RamOf("a") == 16);
+}
+
+TEST_CASE("a tenant that is starved at its own limit ends no other tenant's idle publish") {
+  CacheConfig config = Shared(64, 0);
+  config.quotas["b"].ram.limit = kPageSize * 2;
+  Teams teams(config);
+  teams.Publish("ab", {.worker = kTeamB});
+  teams.confirm = false;
+  const TransferId slow = Must(teams.StartPublish("ab", {.worker = kTeamA}));
+  teams.Settle();
+  teams.Wait(std::chrono::seconds(3));
+  teams.Publish("abc", {.worker = kTeamB});
+  CHECK_FALSE(teams.IsFinished(slow));
+}
+
+TEST_CASE("a tenant over a lowered limit trades segments one for one") {
+  Teams teams(Shared(256, 0));
+  teams.Serve(kTeamB, 0, 50);
+  teams.cache().SetQuota("b", Quota{.ram = {.limit = kPageSize * 8}});
+  const std::string key = "k";
+  Must(teams.cache().StartPublish({TransferId{1 << 20},
+                                   kTeamB,
+                                   {teams.SpaceOf(kTeamB), {key, 1}},
+                                   0,
+                                   {{0, 0, kPageSize}},
+                                   Time::max()}));
+  CHECK(teams.RamOf("b") == 200);
+}
+
+TEST_CASE("a lowered SSD limit is met although the prompts end in RAM") {
+  Teams teams(Shared(4, 128));
+  teams.Serve(kTeamB, 0, 1, 30);
+  teams.cache().SetQuota("b", Quota{.ssd = {.limit = kPageSize * 8}});
+  teams.Wait(std::chrono::seconds(1));
+  CHECK(teams.SsdOf("b") == 8);
+}
+
 TEST_CASE("a tenant's write does not wait behind another's backlog") {
   CacheConfig config = Shared(64, 256);
   config.write_window = kPageSize;

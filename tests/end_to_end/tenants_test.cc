@@ -106,24 +106,32 @@ uint64_t LeaseOf(const RawWorker& worker, KeySpan keys) {
   return reply.lease();
 }
 
-TEST_CASE("a binding that is added by a reload cuts a worker off from another tenant at once") {
+TEST_CASE(
+    "a binding that is added by a reload cuts a worker off from another tenant, until it is "
+    "lifted") {
   const SharedNode node("");
   const KeyChain keys = ChainNamed(1, 4);
   Must(node.Worker("theirs")->Publish(keys).status);
-  const RawWorker worker(node.daemon->runtime_dir(), "theirs");
-  const uint64_t lease = LeaseOf(worker, keys);
+  const auto earlier = node.Worker("theirs");
+  REQUIRE(earlier->Restore(keys).valid_length == 4);
 
   const bool is_bound = GENERATE(true, false);
   node.Reload(is_bound ? fmt::format("[tenants.ours]\ngroups = [{}]", getegid())
                        : fmt::format("[tenants.theirs]\nusers = [{}]", geteuid() + 1));
-  CheckReachesNothing(worker, worker.attached.worker_token(), worker.ChainOf(keys), lease,
-                      Code::kNotFound);
+  CHECK(earlier->Restore(keys).valid_length == 0);
+  CHECK(Eventually([&] {
+    return absl::IsPermissionDenied(earlier->client.Probe(earlier->space, keys).status);
+  }));
+  const RawWorker worker(node.daemon->runtime_dir(), "ours");
   CHECK_THAT(OpenAs(worker, "theirs"),
              IsError(Code::kPermissionDenied, is_bound ? "\"ours\"" : "other users"));
   CHECK(OpenAs(worker, "").ok() == !is_bound);
   const auto own = node.Worker("ours");
   Must(own->Publish(keys).status);
   CHECK(own->Restore(keys).valid_length == 4);
+
+  node.Reload("");
+  CHECK(Eventually([&] { return earlier->Restore(keys).valid_length == 4; }));
 }
 
 TEST_CASE("a bound user reaches nothing of another's tenant, even with that one's tokens") {

@@ -103,6 +103,7 @@ void CoreRig::Boot() {
 
 void CoreRig::OpenStore(StoreId store, const std::function<void()>& after_row) {
   Disk& disk = disks_[store];
+  ++recoveries;
   disk.users.assign(disk.pages.size(), 0);
   disk.uncommitted.clear();
   disk.committed = 0;

@@ -109,6 +109,7 @@ class CoreRig {
   size_t writes_to_fail = 0;
   size_t commits_to_fail = 0;
   size_t copies_to_fail = 0;
+  size_t recoveries = 0;
   size_t probes = 0;
   size_t batches = 0;
   size_t reads = 0;

@@ -19,10 +19,14 @@ bool StoreAttachment::Forget() {
     Segment* segment = inventory_.Find(next_to_forget_);
     if (segment == nullptr || segment->store() != store_.id) continue;
     const bool in_ram = segment->in_ram();
+    const Digest space = segment->node().space->record.digest;
+    const std::string key(segment->node().key());
     // With nowhere to write the segment, a pin would keep it in RAM. Its row brings the pin back.
     if (!tier_.any_attached()) inventory_.SetPinned(*segment, false);
     segment->on_ssd() ? store_.space.Forget(*segment)
                       : tier_.Dequeue(*segment, Tally::kRefusedNoRoom);
+    if (!in_ram)
+      tier_.context_.departures.Note(space, key, MissReason::kUnavailable, tier_.context_.now);
     if (in_ram && !segment->node().space->outdated) tier_.Offer(*segment, Occasion::kUse);
   }
   if (next_to_forget_ < inventory_.id_count()) return true;

@@ -40,12 +40,14 @@ void StoreHealth::End(Op op, const absl::Status& status) {
   }
 }
 
-void StoreHealth::Tick(Duration passed, bool awaits_commit) {
+void StoreHealth::Tick(Duration passed, bool awaits_commit, bool erasing) {
   bool busy = false;
   for (const Op op : {Op::kRead, Op::kWrite, Op::kCommit}) {
     Lane& lane = lanes_[op];
     const bool waits = op == Op::kCommit ? awaits_commit : lane.running > 0;
-    lane.stalled = waits ? lane.stalled + std::min<Duration>(passed, kLongestTick) : Duration();
+    lane.stalled = waits && (op == Op::kRead || !erasing)
+                       ? lane.stalled + std::min<Duration>(passed, kLongestTick)
+                       : Duration();
     busy = busy || waits;
     if (lane.stalled < context_.config.ssd_timeout || !serves()) continue;
     TakeOut(op, Error(Code::kUnavailable, "no {} has finished for {:g} s", Name(op),

@@ -19,7 +19,9 @@ class StoreHealth {
   // Commits have no Begin: the core does not know how the changes are grouped.
   void Begin(Op op);
   void End(Op op, const absl::Status& status);
-  void Tick(Duration passed, bool awaits_commit);
+  // An erasure may take minutes on a healthy disk, and holds up commits. Only reads can time out
+  // then.
+  void Tick(Duration passed, bool awaits_commit, bool erasing);
   void ProbeDone(const absl::Status& status);
   // Not OK while the file system has no more free than the operator's reserve.
   void SetReserve(absl::Status status) { reserve_ = std::move(status); }

@@ -60,6 +60,7 @@ void StoreSizer::Punch() {
   health_.Begin(StoreHealth::Op::kWrite);
   ResizeStore order{.holes = space_.RetireExcess(), .solid_below = space_.solid_below()};
   order.reclaim = std::exchange(reclaim_, next_.empty() ? Reclaim::kExcess : reclaim_);
+  erasing_ = order.reclaim == Reclaim::kErase;
   if (order.reclaim != Reclaim::kExcess) borrowed_ = space_.BorrowFreeSpace();
   order.holes.insert(order.holes.end(), borrowed_.begin(), borrowed_.end());
   context_.Tell(store_, std::move(order));
@@ -75,6 +76,7 @@ void StoreSizer::Done(const absl::Status& status) {
     step_ = Step::kEvicting;
     return;
   }
+  erasing_ = false;
   space_.Return(std::exchange(borrowed_, {}));
   commit_error_.Update(status);
   Finish(std::exchange(commit_error_, absl::OkStatus()));

@@ -23,6 +23,7 @@ class StoreSizer {
   void Pump(absl::FunctionRef<bool()> evict);
   // Whether Pump can go on without waiting for the disk.
   bool is_evicting() const { return step_ == Step::kEvicting && evicted_in_round_ > 0; }
+  bool is_erasing() const { return erasing_; }
   void Done(const absl::Status& status);
   // Punches what is free already, which on a full disk may be what lets the commit through.
   void CommitFailed(const absl::Status& status);
@@ -42,6 +43,7 @@ class StoreSizer {
   std::vector<TransferId> next_;  // Requests that came while a resize was under way.
   std::vector<TransferId> waiting_;
   Reclaim reclaim_ = Reclaim::kExcess;
+  bool erasing_ = false;
   uint64_t last_eviction_ = 0;  // The change, or move, whose commit it waits for.
   size_t evicted_in_round_ = 0;
   size_t next_to_move_ = 0;

@@ -176,18 +176,33 @@ Bytes StoreSpace::IndexHeadroom() const {
   return size_.headroom == Bytes(0) ? Bytes(0) : size_.index / (size_.data / size_.headroom);
 }
 
-void StoreSpace::EvictFor(Tenant& tenant, Bytes data, Bytes index, Tally why) {
-  while (!WillHave(data, index) &&
-         EvictOne(WillHaveData(data) ? Need{tenant, Resource::kSegments, 1}
-                                     : Need{tenant, Resource::kSsd, data.count()},
-                  why)) {
+void StoreSpace::EvictFor(Tenant& tenant, Bytes at_once, Bytes data, Bytes index, Tally why) {
+  const Victims victims(context_.tenants, inventory_, Pool::kSsd, store_);
+  // Other tenants' writes would fill what the tenant frees beyond its need, so it frees little.
+  const uint64_t own = tenant.used[Resource::kSsd];
+  const uint64_t own_kept = context_.tenants.HasRival(tenant)
+                                ? std::max(own / 8 * 7, tenant.ReserveOf(Resource::kSsd))
+                                : 0;
+  while (!WillHave(data, index)) {
+    const auto [victim, passed_over, worth_a_wait] = victims.For(
+        WillHaveData(data) ? Need{tenant, Resource::kEntries, 1}
+                           : Need{tenant, Resource::kSsd, std::max(at_once, kPageSize).count(),
+                                  (allocator_.free() + erasing_data_).count()});
+    if (victim == nullptr) return;
+    const bool has_enough =
+        WillHave(at_once, at_once == Bytes(0) ? Bytes(0) : IndexCost(kMaxKeyBytes, 1));
+    if (&TenantOf(*victim) == &tenant && has_enough &&
+        (passed_over ||
+         tenant.used[Resource::kSsd] < own_kept + TotalSize(victim->ssd().extents).count()))
+      return;
+    Evict(*victim, why);
   }
 }
 
 void StoreSpace::EvictAhead(Tenant& writer) {
   const Bytes headroom = size_.headroom;
   if (!WillHave(headroom, IndexHeadroom()))
-    EvictFor(writer, headroom * 2, IndexHeadroom() * 2, Tally::kEvictedAhead);
+    EvictFor(writer, Bytes(0), headroom * 2, IndexHeadroom() * 2, Tally::kEvictedAhead);
 }
 
 bool StoreSpace::HasRoomFor(Bytes data, uint64_t rows) const {

@@ -39,8 +39,10 @@ class StoreSpace {
   // Drops the policy's victim, and logs the decision.
   void Evict(Segment& victim, Tally why);
   bool EvictOne(const Need& need, Tally why);
-  // Evicts, as far as the tenant may, until this much is free once all erasures are committed.
-  void EvictFor(Tenant& tenant, Bytes data, Bytes index, Tally why);
+  // Evicts, as far as the tenant may, until `data` and `index` are free once all erasures are
+  // committed. Of that, the tenant needs `at_once` now, and the rest only saves commits.
+  void EvictFor(Tenant& tenant, Bytes at_once, Bytes data, Bytes index, Tally why);
+  bool WillHaveData(Bytes data) const;
   // Restores the headroom, in batches.
   void EvictAhead(Tenant& writer);
   // Whether this much more fits and still leaves the headroom well alone.
@@ -129,7 +131,6 @@ class StoreSpace {
   void Relocate(Segment& segment, const SsdMove& move);
   void Erase(IndexChange change, ExtentList extents, Bytes index_cost);
   Bytes IndexHeadroom() const;
-  bool WillHaveData(Bytes data) const;
   bool WillHave(Bytes data, Bytes index) const;
 
   CoreContext& context_;

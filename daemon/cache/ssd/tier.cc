@@ -70,10 +70,11 @@ bool SsdTier::Demote(Segment& segment) {
   const auto is_undecided = [&] {
     return segment.is<RamOnly>() && segment.as<RamOnly>().verdict != WriteVerdict::kDeclined;
   };
-  // Only so much is queued at a time. Whichever prompts it belongs to, it can leave RAM once
-  // written.
+  // Only so much of a tenant's is queued at a time. Whichever of its prompts that belongs to, it
+  // can leave RAM once written.
   const Bytes window = context_.config.ram / 4;
-  if (is_undecided()) Offer(segment, Occasion::kLeaving, window - std::min(unwritten(), window));
+  if (is_undecided())
+    Offer(segment, Occasion::kLeaving, window - std::min(TenantOf(segment).unwritten, window));
   if (segment.is<Queued>()) StoreOf(segment).writes.MarkDemoting(segment);
   return segment.is<Queued>() || is_undecided();
 }
@@ -183,7 +184,8 @@ void SsdTier::SetReserve(StoreId store, const absl::Status& status) {
 
 void SsdTier::Tick(Duration passed) {
   for (Store& store : stores_)
-    store.health.Tick(passed, store.space.committed() < store.space.changes());
+    store.health.Tick(passed, store.space.committed() < store.space.changes(),
+                      store.sizer.is_erasing());
 }
 
 void SsdTier::PumpResizes(absl::FunctionRef<bool(StoreId)> evict) {

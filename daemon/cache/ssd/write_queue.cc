@@ -62,11 +62,14 @@ bool WriteQueue::StartFirst(const Others& others) {
     Remove(segment, why, WriteVerdict::kDeclined);
     return true;
   };
+  // Its tenant may have been erased from this store already.
+  if (segment.node().space->outdated) return skip(Tally::kRefusedRemoved);
   const Bytes size = Padded(segment.size());
   if (!writing_.empty() && writing_bytes_ + size > context_.config.write_window) return false;
   if (UnwrittenAncestorOf(segment) != nullptr) return skip(Tally::kRefusedAncestorMissing);
   const Tenant& tenant = TenantOf(segment);
-  while (!segment.pinned() && tenant.WouldPassLimit(Resource::kSsd, size.count())) {
+  const uint64_t ceiling = tenant.CeilingOf(Resource::kSsd);
+  while (!segment.pinned() && tenant.used[Resource::kSsd] + size.count() > ceiling) {
     if (size > tenant.quota.ssd.limit) return skip(Tally::kRefusedTenantLimit);
     if (others.evict_own(tenant)) continue;
     const bool own_writes_run = std::ranges::any_of(writing_, [&](const auto& running) {
@@ -116,11 +119,11 @@ bool WriteQueue::MakeRoom(const Segment& segment) {
       size, std::min({queued_bytes_, context_.config.write_window, space_.size().data / 8}));
   const uint64_t rows = std::min<uint64_t>(batch / size, queued_.size());
   Tenant& tenant = TenantOf(segment);
-  space_.EvictFor(tenant, batch, IndexCost(segment.node().key_size, 1) * rows,
+  space_.EvictFor(tenant, size, batch, IndexCost(segment.node().key_size, 1) * rows,
                   Tally::kEvictedCapacity);
   // A row with many extents or a note costs more than was made room for.
-  if (!space_.awaits_erasure())
-    space_.EvictOne({tenant, Resource::kSegments, 1}, Tally::kEvictedCapacity);
+  if (!space_.awaits_erasure() && space_.WillHaveData(size))
+    space_.EvictOne({tenant, Resource::kEntries, 1}, Tally::kEvictedCapacity);
   if (space_.awaits_erasure()) space_.HurryCommit();
   return space_.awaits_erasure() || !writing_.empty();
 }

@@ -43,7 +43,7 @@ TEST_CASE("a manifest with any damaged byte reads as missing") {
 TEST_CASE("a directory with a newer format or other files is refused untouched") {
   const auto dir = Must(bench::TempDir::Create());
   const auto [name, content, cause] = GENERATE(table<std::string, std::string, std::string>(
-      {{"kvtier.manifest", WithChecksum(std::string("KVTIER\r\n\3\0\0\0", 12)), "format 3"},
+      {{"kvtier.manifest", WithChecksum(std::string("KVTIER\r\n\4\0\0\0", 12)), "format 4"},
        {"thesis.tex", "text", "thesis.tex"}}));
   WriteFile(dir / name, content);
   CHECK_THAT(Directory::Open(dir.path()).status(),

@@ -18,6 +18,14 @@ constexpr std::array kLatencyCriteria = {
     LatencyCriterion{"ram_p95", Tier::kRam, std::nullopt, &Criteria::ram_p95},
     LatencyCriterion{"gpu_p95", Tier::kGpu, std::nullopt, &Criteria::gpu_p95}};
 
+Finding JudgeP95(const char* criterion, const LatencySketch& latencies, Duration limit) {
+  Finding finding{.criterion = criterion, .samples = latencies.samples(), .limit = Seconds(limit)};
+  if (finding.samples < kLeastSamples) return finding;
+  finding.value = latencies.QuantileSeconds(0.95);
+  finding.verdict = *finding.value < finding.limit ? Verdict::kPass : Verdict::kFail;
+  return finding;
+}
+
 Finding JudgeLatency(const LatencyCriterion& criterion, const Meter::Window& window, Duration limit,
                      Time now) {
   LatencySketch latencies;
@@ -34,12 +42,7 @@ Finding JudgeLatency(const LatencyCriterion& criterion, const Meter::Window& win
         latencies.Add(now - running.since, running.segments);
     }
   }
-  Finding finding{
-      .criterion = criterion.name, .samples = latencies.samples(), .limit = Seconds(limit)};
-  if (finding.samples < kLeastSamples) return finding;
-  finding.value = latencies.QuantileSeconds(0.95);
-  finding.verdict = *finding.value < finding.limit ? Verdict::kPass : Verdict::kFail;
-  return finding;
+  return JudgeP95(criterion.name, latencies, limit);
 }
 
 Finding JudgeHitRate(const LookupTotals& lookups, double limit) {
@@ -61,6 +64,12 @@ std::vector<Finding> Judge(const Meter::Window& window, const std::vector<Tier>&
   for (const LatencyCriterion& criterion : kLatencyCriteria) {
     if (std::count(tiers.begin(), tiers.end(), criterion.tier) > 0)
       findings.push_back(JudgeLatency(criterion, window, criteria.*criterion.limit, now));
+  }
+  if (criteria.has_remote) {
+    findings.push_back(
+        JudgeP95("remote_write_p95", window.remote[TierOp::kWrite], criteria.remote_write_p95));
+    findings.push_back(
+        JudgeP95("remote_read_p95", window.remote[TierOp::kRead], criteria.remote_read_p95));
   }
   findings.push_back(JudgeHitRate(window.lookups, criteria.hit_rate));
   return findings;

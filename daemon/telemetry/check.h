@@ -29,8 +29,8 @@ struct Finding {
   bool is_latency = true;
 };
 
-// One finding for every criterion of every tier in `tiers`. The list follows from the tiers alone,
-// never from the samples, so a criterion without samples cannot drop out of the verdict.
+// One finding for every criterion of every tier in `tiers`, and of the shared store. The list never
+// follows from the samples, so a criterion without samples cannot drop out of the verdict.
 std::vector<Finding> Judge(const Meter::Window& window, const std::vector<Tier>& tiers,
                            const Criteria& criteria, Time now);
 

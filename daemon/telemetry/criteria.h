@@ -14,6 +14,9 @@ struct Criteria {
   double hit_rate = 0;
   Duration good_ttft{};
   Duration good_tpot{};
+  bool has_remote = false;  // The next two apply only with a shared store.
+  Duration remote_read_p95{};
+  Duration remote_write_p95{};
 };
 
 }  // namespace kvtier::daemon

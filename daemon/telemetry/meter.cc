@@ -29,6 +29,7 @@ Meter::Sums& Meter::Sums::operator+=(const Sums& other) {
   for (const Tier tier : kTiers) {
     for (const TierOp op : kTierOps) latencies[tier][op] += other.latencies[tier][op];
   }
+  for (const TierOp op : kTierOps) remote[op] += other.remote[op];
   lookups += other.lookups;
   return *this;
 }
@@ -81,6 +82,20 @@ void Meter::RecordSide(Tier tier, TierOp op, const Movement& movement, const Com
   }
 }
 
+void Meter::RecordRemote(TierOp op, std::optional<Duration> latency, Bytes bytes) {
+  const Lock lock(mutex_);
+  Io& io = totals_.remote[op];
+  LatencySketch& recent = recent_.At(Clock::now()).remote[op];
+  if (latency) {
+    io.latency.Add(*latency);
+    io.bytes += bytes;
+    recent.Add(*latency);
+  } else {
+    ++io.errors;
+    recent.AddFailures(1);
+  }
+}
+
 void Meter::RecordPhase(Phase phase, Duration time) {
   const Lock lock(mutex_);
   totals_.phases[phase].Add(time);
@@ -128,6 +143,7 @@ Criteria Meter::criteria() const {
 void Meter::SetLimits(Criteria criteria) {
   const Lock lock(mutex_);
   criteria.window = criteria_.window;
+  criteria.has_remote = criteria_.has_remote;
   criteria_ = criteria;
 }
 
@@ -147,7 +163,7 @@ Meter::Totals Meter::Read() const {
 Meter::Window Meter::ReadWindow(Time now) const {
   const Lock lock(mutex_);
   Sums sums = recent_.Total(now);
-  Window window{std::move(sums.latencies), {}, sums.lookups};
+  Window window{std::move(sums.latencies), {}, sums.lookups, std::move(sums.remote)};
   for (const auto& [ticket, movements] : running_)
     window.running.insert(window.running.end(), movements.begin(), movements.end());
   return window;

@@ -39,7 +39,9 @@ inline constexpr std::array kTierOps = {TierOp::kRead, TierOp::kWrite};
 inline std::string_view Name(TierOp op) { return NameFrom(op, {"read", "write"}); }
 
 template <typename Value>
-using PerTierAndOp = PerTier<EnumArray<TierOp, kTierOps.size(), Value>>;
+using PerOp = EnumArray<TierOp, kTierOps.size(), Value>;
+template <typename Value>
+using PerTierAndOp = PerTier<PerOp<Value>>;
 
 // Segments that are transferred together. `from` or `to` is empty where it is a worker's memory.
 struct Movement {
@@ -96,6 +98,7 @@ class Meter {
     Bytes BytesOf(Tier tier, TierOp op) const;
 
     PerTierAndOp<EnumArray<Cause, kCauseCount, Io>> io;
+    PerOp<Io> remote;
     EnumArray<Phase, kPhaseCount, Histogram> phases;
     Bytes copied;
     Serving serving;
@@ -107,6 +110,7 @@ class Meter {
     PerTierAndOp<LatencySketch> finished;
     std::vector<Movement> running;
     LookupTotals lookups;
+    PerOp<LatencySketch> remote;
   };
 
   enum class Ticket : uint64_t {};
@@ -121,6 +125,9 @@ class Meter {
     End(Begin({movement}), completion, now);
   }
 
+  // One object that was fetched from the shared store or uploaded to it. Without a latency, it has
+  // failed. Such a transfer always ends soon, so it needs no Begin.
+  void RecordRemote(TierOp op, std::optional<Duration> latency, Bytes bytes);
   void RecordPhase(Phase phase, Duration time);
   // `counters` are the cache core's running totals. The meter records their growth.
   void RecordCounters(const CacheCounters& counters, Time now);
@@ -128,7 +135,7 @@ class Meter {
   void RecordReport(const RequestReport& report);
 
   Criteria criteria() const;
-  // Replaces the criteria, except for `window`, which is fixed at construction.
+  // Replaces the criteria, except for `window` and `has_remote`, which are fixed at construction.
   void SetLimits(Criteria criteria);
 
   Totals Read() const;
@@ -139,6 +146,7 @@ class Meter {
     Sums& operator+=(const Sums& other);
 
     PerTierAndOp<LatencySketch> latencies;
+    PerOp<LatencySketch> remote;
     LookupTotals lookups;
   };
 

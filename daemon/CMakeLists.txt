@@ -16,6 +16,11 @@ kvtier_library(kvtier_daemon
   SOURCES bindings.cc config.cc config_sources.cc config_tenants.cc
           daemon.cc ledger.cc log.cc machine.cc path_spelling.cc
           preflight.cc reload.cc runtime_home.cc settings.cc supervisor.cc
+          remote/aws_settings.cc remote/config.cc remote/curl_handle.cc remote/fetch_plan.cc
+          remote/fetcher.cc remote/generation_exchange.cc remote/link.cc remote/local_cache.cc
+          remote/object_format.cc remote/object_receiver.cc remote/object_store.cc remote/remote.cc
+          remote/s3_client.cc remote/s3_store.cc remote/uploader.cc remote/valkey_connection.cc
+          remote/valkey_store.cc
           rpc/admin_calls.cc rpc/calls.cc rpc/grpc_servers.cc rpc/listener.cc rpc/memory_server.cc
           rpc/publish_calls.cc rpc/region_calls.cc rpc/restore_calls.cc rpc/worker_calls.cc
           rpc/list_call.cc rpc/policy_calls.cc rpc/report_call.cc rpc/upkeep_calls.cc rpc/watch_call.cc
@@ -27,7 +32,8 @@ kvtier_library(kvtier_daemon
           transfer/ssd_shares.cc transfer/store_keeper.cc transfer/store_runner.cc transfer/worker.cc
   PUBLIC kvtier_meter kvtier_gpu kvtier_host_copy kvtier_storage
   PRIVATE ${GRPC_REFLECTION_LIBRARY} kvtier_services absl::strings absl::synchronization spdlog::spdlog
-          PkgConfig::prometheus civetweb::civetweb-cpp PkgConfig::systemd PkgConfig::toml)
+          PkgConfig::prometheus civetweb::civetweb-cpp PkgConfig::systemd PkgConfig::toml
+          PkgConfig::curl PkgConfig::hiredis)
 
 add_executable(kvtierd doctor.cc main.cc)
 target_link_libraries(kvtierd PRIVATE kvtier_daemon kvtier_command_line nlohmann_json::nlohmann_json)

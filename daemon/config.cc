@@ -13,6 +13,7 @@
 #include "daemon/ledger.h"
 #include "daemon/machine.h"
 #include "daemon/path_spelling.h"
+#include "daemon/remote/object_store.h"
 #include "daemon/waiting.h"
 #include "storage/extent.h"
 #include "storage/small_file.h"
@@ -114,6 +115,10 @@ void Reconcile(Config& config, Problems& problems) {
         "{}: the GPU tier has no room; set --gpu to a size like 2GiB, or leave out its other "
         "settings",
         config.given.at(config.gpu.pool > Bytes(0) ? "gpu" : culprit).source));
+  }
+  if (config.remote.address) {
+    problems.push_back(Within(config.given.at("remote").source,
+                              ObjectStore::Open(*config.remote.address, {}).status()));
   }
   CheckDirectories(config, problems);
 }

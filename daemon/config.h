@@ -12,6 +12,7 @@
 #include "daemon/bindings.h"
 #include "daemon/cache/quota.h"
 #include "daemon/log.h"
+#include "daemon/remote/config.h"
 #include "daemon/telemetry/criteria.h"
 #include "policy/types.h"
 #include "storage/numa.h"
@@ -51,6 +52,7 @@ struct Config {
   std::vector<NumaNode> numa_nodes = UsableNumaNodes();
   SsdConfig ssd;  // No SSD tier without directories.
   GpuConfig gpu;
+  RemoteConfig remote;
   PolicyConfig policy;
   std::string metrics;  // Empty for none.
   // Whether a taken metrics port stops the start. It does only if the operator chose the address.

@@ -9,6 +9,7 @@
 #include "daemon/ledger.h"
 #include "daemon/preflight.h"
 #include "daemon/reload.h"
+#include "daemon/remote/remote.h"
 #include "daemon/rpc/admin_calls.h"
 #include "daemon/rpc/grpc_servers.h"
 #include "daemon/rpc/memory_server.h"
@@ -23,6 +24,7 @@ namespace kvtier::daemon {
 namespace {
 
 constexpr std::chrono::seconds kTimeForRunningTransfers{5};
+constexpr std::chrono::seconds kTimeForUploads{5};
 // The start goes on without a store once opening it has stood still for this long.
 constexpr std::chrono::seconds kLongestWaitForSsd{10};
 
@@ -38,14 +40,22 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const Config& config) {
   KVTIER_ASSIGN_OR_RETURN(daemon->home_, RuntimeHome::Claim(config.runtime_dir));
   // Opening the tiers can shrink the stores, so whatever else may be refused comes first.
   KVTIER_RETURN_IF_ERROR(daemon->StartMetrics());
+  if (config.remote.address) {
+    KVTIER_ASSIGN_OR_RETURN(daemon->remote_, Remote::Open(config.remote));
+  }
   KVTIER_RETURN_IF_ERROR(Combined(SsdRefusals(config.ssd, /*mind_locks=*/true)));
   KVTIER_ASSIGN_OR_RETURN(daemon->driver_, Driver::Open(config));
   for (const std::string& warning : config.warnings) WriteLog(Level::kWarning, warning);
+  Remote* remote = daemon->facts_->remote = daemon->remote_.get();
+  if (remote != nullptr) KVTIER_RETURN_IF_ERROR(remote->Start(*daemon->driver_));
+  const auto may_open = [remote] {
+    return remote != nullptr ? remote->MayOpenSsd() : absl::OkStatus();
+  };
   if (SsdShares* shares = daemon->driver_->shares()) {
     shares->BeginOpening();  // So that the keepers leave the first shares to Settle.
     for (const auto& store : daemon->driver_->stores())
       daemon->store_keepers_.push_back(
-          std::make_unique<StoreKeeper>(*daemon->driver_, *store, config.ssd));
+          std::make_unique<StoreKeeper>(*daemon->driver_, *store, config.ssd, may_open));
     for (const auto& keeper : daemon->store_keepers_) keeper->AwaitFirstTry(kLongestWaitForSsd);
     const Time deadline = Clock::now() + kLongestWaitForSsd;
     shares->Settle([deadline] { return Clock::now() >= deadline; });
@@ -66,6 +76,7 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const Config& config) {
         [self] {
           Snapshot snapshot = self->driver_->TakeSnapshot();
           snapshot.reload = self->reloader_->latest();
+          if (self->remote_) snapshot.remote = self->remote_->Status();
           return snapshot;
         },
         [self] { return self->Health(); });
@@ -78,6 +89,7 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const Config& config) {
                                             FormatSize(daemon->driver_->shares()->total()),
                                             cache.counters.tiers[Tier::kSsd].segments);
   const size_t nodes = config.numa_nodes.size();
+  if (remote != nullptr) Log(Level::kInfo, "sharing through {}", config.remote.address->text);
   Log(Level::kInfo, "serving in {}: RAM {}{}, {}, policy {}", config.runtime_dir,
       FormatSize(config.ram), nodes > 1 ? fmt::format(" on {} NUMA nodes", nodes) : "", ssd,
       Name(config.policy.kind));
@@ -135,6 +147,8 @@ std::vector<std::string> Daemon::Troubles(const CacheStatus& cache) const {
   }
   if (const absl::Status saved = driver_->ledger().health(); !saved.ok())
     troubles.push_back(fmt::format("invalidations are not saved: {}", Message(saved)));
+  if (const absl::Status used = remote_ ? remote_->Status().bypassed : absl::OkStatus(); !used.ok())
+    troubles.push_back(fmt::format("the shared store is bypassed: {}", Message(used)));
   return troubles;
 }
 
@@ -172,6 +186,7 @@ absl::Status Daemon::Drain() {
   const Duration time = reloader_->drain_time();
   const Time deadline = Clock::now() + time;
   grpc_->ReportStopping();
+  if (remote_) remote_->Drain(Clock::now() + std::min<Duration>(time / 4, kTimeForUploads));
   driver_->Quiesce(Clock::now() + std::min<Duration>(time / 2, kTimeForRunningTransfers));
   StopServers();
   const std::vector<StoreStatus> stores = driver_->CacheNow().stores;

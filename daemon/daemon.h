@@ -13,6 +13,7 @@ class GrpcServers;
 class MemoryServer;
 class MetricsServer;
 class Reloader;
+class Remote;
 class RuntimeHome;
 class StoreKeeper;
 class Upkeep;
@@ -54,6 +55,7 @@ class Daemon {
   std::unique_ptr<RuntimeHome> home_;
   std::unique_ptr<DaemonFacts> facts_;
   std::unique_ptr<Driver> driver_;
+  std::unique_ptr<Remote> remote_;  // Null without a shared store.
   std::vector<std::unique_ptr<StoreKeeper>> store_keepers_;
   std::unique_ptr<Upkeep> upkeep_;
   std::unique_ptr<Reloader> reloader_;

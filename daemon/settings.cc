@@ -133,6 +133,32 @@ constexpr std::array kSettings = {
               return Store(config.gpu.copy,
                            ParseChoice(text, {"auto", "dma", "kernel", "staged", "host"}));
             }},
+    Setting{"remote", "URL", "off",
+            "A store to share with other nodes: s3://BUCKET/PREFIX, valkey://HOST, or off",
+            [](Text text, Config& config) {
+              if (text.empty() || text == "off") return absl::OkStatus();
+              config.criteria.has_remote = true;
+              return Store(config.remote.address, RemoteAddress::Parse(text));
+            }},
+    Setting{"remote-wait-ms", "N", "200", "The longest that a lookup waits for the shared store",
+            [](Text text, Config& config) {
+              return Store(config.remote.wait,
+                           ParseTime<std::chrono::milliseconds>(text, std::chrono::hours(1)));
+            }},
+    Setting{"remote-connections", "N", "8", "How many segments are fetched at once",
+            [](Text text, Config& config) {
+              return Store(config.remote.connections, ParseCount(text, 1, 128));
+            }},
+    Setting{"remote-upload-rate", "SIZE", "256MiB",
+            "What may be uploaded to the shared store in a second; nothing at 0",
+            [](Text text, Config& config) {
+              return Store(config.remote.upload_rate, ParseSize(text));
+            }},
+    Setting{"ssd-waits-for-remote", "on|off", "on",
+            "Keep the SSD closed after a start until the shared store has named its invalidations",
+            [](Text text, Config& config) {
+              return Store(config.remote.guards_ssd, ParseSwitch(text));
+            }},
     Setting{"policy", "NAME", "lru", "What to keep: lru or benefit",
             [](Text text, Config& config) {
               return Store(config.policy.kind,
@@ -198,6 +224,12 @@ constexpr std::array kSettings = {
             StoreLimit<&Criteria::ram_p95>, Setting::kLive},
     Setting{"check-gpu-ms", "N", "150", "Limit for the p95 of the GPU tier's reads and writes",
             StoreLimit<&Criteria::gpu_p95>, Setting::kLive},
+    Setting{"check-remote-write-ms", "N", "2000",
+            "Limit for the p95 of uploads to the shared store",
+            StoreLimit<&Criteria::remote_write_p95>, Setting::kLive},
+    Setting{"check-remote-read-ms", "N", "1000",
+            "Limit for the p95 of fetches from the shared store",
+            StoreLimit<&Criteria::remote_read_p95>, Setting::kLive},
     Setting{"check-hit-percent", "N", "30", "Share of requested tokens that hits must exceed",
             [](Text text, Config& config) -> absl::Status {
               KVTIER_ASSIGN_OR_RETURN(const uint64_t percent, ParseCount(text, 0, 99));

@@ -17,7 +17,7 @@ std::string Amount(const v1::Finding& finding, double value) {
 }  // namespace
 
 std::string CheckText(const v1::CheckReply& check) {
-  constexpr const char* kRow = "{:<15}{:<9}{:>10}{:>16}{:>10}\n";
+  constexpr const char* kRow = "{:<18}{:<9}{:>10}{:>16}{:>10}\n";
   std::string text = fmt::format(kRow, "criterion", "verdict", "measured", "needs", "samples");
   for (const v1::Finding& finding : check.findings()) {
     text += fmt::format(

@@ -75,6 +75,21 @@ std::string SsdLines(const v1::SsdStatus& ssd) {
   return text;
 }
 
+std::string RemoteLines(const v1::RemoteStatus& remote) {
+  std::string text = fmt::format(
+      "Shared store: {}; {} fetched, {} uploaded, {} uploads pending; answers in {:.2f} ms{}\n",
+      remote.address(), Size(remote.read_bytes()), Size(remote.written_bytes()),
+      remote.pending_uploads(), remote.latency_seconds() * 1e3,
+      remote.has_bytes_per_second()
+          ? fmt::format(" and sends {}/s", Size(static_cast<uint64_t>(remote.bytes_per_second())))
+          : "");
+  if (!remote.bypass_reason().empty())
+    return text + fmt::format("The shared store is bypassed: {}\n", remote.bypass_reason());
+  if (!remote.upload_error().empty())
+    text += fmt::format("Uploads to the shared store are failing: {}\n", remote.upload_error());
+  return text;
+}
+
 }  // namespace
 
 std::string ReloadTroubles(const v1::ReloadStatus& reload) {
@@ -109,6 +124,7 @@ std::string StatusText(const v1::StatusReply& status) {
                         Size(status.pinned_bytes()));
   text += status.has_ssd() ? SsdLines(status.ssd())
                            : "SSD: off; nothing survives a restart without --ssd-dir\n";
+  if (status.has_remote()) text += RemoteLines(status.remote());
   for (const v1::DeviceStatus& device : status.devices())
     text += DeviceLines(device, status.arena_pinned_bytes());
   for (const v1::GpuPath& path : status.gpu_paths()) {

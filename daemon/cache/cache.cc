@@ -280,6 +280,47 @@ bool Cache::Release(WorkerId worker, LeaseId lease) {
   return true;
 }
 
+absl::StatusOr<Survey> Cache::SurveyOf(WorkerId worker, const ChainRef& chain) const {
+  KVTIER_ASSIGN_OR_RETURN(const Namespace* space, parts_->spaces.Resolve(worker, chain));
+  const Shape& shape = space->shape();
+  Survey survey;
+  for (size_t slot = 0; slot < space->slot_count(); ++slot) {
+    const uint32_t group = space->GroupOf(slot);
+    const uint32_t copy = slot - space->FirstSlot(group);
+    survey.slots.push_back(
+        {group, shape.groups[group].replicated ? copy * shape.tensor_parallel : copy});
+  }
+  const Reach reach(*space, parts_->ssd.serving(), {});
+  for (const Node* node : space->Find(chain.keys)) {
+    for (size_t slot = 0; slot < space->slot_count(); ++slot) {
+      const Segment* segment = node == nullptr ? nullptr : node->at(slot);
+      survey.sizes.push_back(reach.Serves(segment) ? segment->size() : Bytes(0));
+    }
+  }
+  return survey;
+}
+
+PrefillCurve Cache::PrefillOf(WorkerId worker, const Digest& space) const {
+  const absl::StatusOr<Namespace*> found = parts_->spaces.Resolve(worker, {space});
+  const Costs& costs = parts_->context.costs;
+  return found.ok() ? costs.Prefill((*found)->id()) : costs.PrefillOfAll();
+}
+
+bool Cache::RenewsLease(const AcquireCall& call) const {
+  const absl::StatusOr<Namespace*> space = parts_->spaces.Resolve(call.worker, call.chain);
+  return space.ok() && parts_->leases.Renews(call, **space);
+}
+
+absl::StatusOr<std::string> Cache::Lend(WorkerId worker, const ChainRef& chain, uint32_t slot,
+                                        LeaseId id) {
+  KVTIER_ASSIGN_OR_RETURN(const Namespace* space, parts_->spaces.Resolve(worker, chain));
+  const Node* node = space->Find(chain.keys[0]);
+  Segment* segment = node == nullptr ? nullptr : node->at(slot);
+  KVTIER_RETURN_IF_ERROR(parts_->leases.Lend(worker, *space, segment, id));
+  const Note note = space->NoteOf(*node);
+  return note ? *note : std::string();
+}
+
 void Cache::ReadAhead(LeaseId lease, uint32_t position) {
   if (const auto live = parts_->leases.Find(lease)) parts_->reads.ReadAhead(live, position);
 }

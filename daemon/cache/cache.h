@@ -7,6 +7,7 @@
 #include "absl/status/statusor.h"
 #include "daemon/cache/orders.h"
 #include "daemon/cache/status.h"
+#include "daemon/cache/survey.h"
 #include "daemon/cache/sweep.h"
 #include "daemon/cache/watch.h"
 #include "kvtier/report.h"
@@ -57,6 +58,16 @@ class Cache {
   absl::StatusOr<Acquired> Acquire(const AcquireCall& call);
   // Returns whether the lease, and for another worker than its owner a view of it, was still there.
   bool Release(WorkerId worker, LeaseId lease);
+
+  // For the shared store. None of these counts as a request or a use.
+  absl::StatusOr<Survey> SurveyOf(WorkerId worker, const ChainRef& chain) const;
+  PrefillCurve PrefillOf(WorkerId worker, const Digest& space) const;
+  // Whether Acquire would only renew the lease that this request has.
+  bool RenewsLease(const AcquireCall& call) const;
+  // Leases one segment of the chain's only position, for a view that is not counted or metered.
+  // Gives the position's note.
+  absl::StatusOr<std::string> Lend(WorkerId worker, const ChainRef& chain, uint32_t slot,
+                                   LeaseId id);
 
   // Keeps the SSD reading a lease's segments, for a load that cannot start yet.
   void ReadAhead(LeaseId lease, uint32_t position);

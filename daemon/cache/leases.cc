@@ -72,6 +72,10 @@ void LeaveRoomToRead(const Namespace& space, const std::vector<Node*>& chain, ui
   }
 }
 
+size_t ArgumentsOf(const AcquireCall& call, const Namespace& space) {
+  return absl::HashOf(&space, call.chain.keys.packed, call.chain.keys.key_bytes, call.have);
+}
+
 }  // namespace
 
 Lease::Lease(Inventory& inventory, const Namespace& in, uint32_t from,
@@ -112,7 +116,7 @@ void Lease::CountRestore(const LoadFinished& result, CoreContext& context) {
 }
 
 void Lease::CountExpiry(CacheCounters& counters) {
-  if (!std::exchange(fell_short_, true))
+  if (!is_loan && !std::exchange(fell_short_, true))
     counters.lost_tokens += space.shape().tokens_per_segment * (hit.length - restored_length_);
 }
 
@@ -134,8 +138,7 @@ absl::StatusOr<Leases::Grant> Leases::Acquire(const AcquireCall& call, Namespace
   WorkerState& worker = workers_[call.worker];
   const bool named = !call.request_id.empty();
   const Fingerprint request = absl::HashOf(call.request_id);
-  const Fingerprint arguments =
-      named ? absl::HashOf(&space, keys.packed, keys.key_bytes, call.have) : 0;
+  const Fingerprint arguments = named ? ArgumentsOf(call, space) : 0;
 
   Grant grant;
   const auto earlier = named ? worker.requests.find(request) : worker.requests.end();
@@ -206,6 +209,27 @@ absl::StatusOr<Leases::Grant> Leases::Acquire(const AcquireCall& call, Namespace
   }
   if (named) Remember(worker, request, grant.answer.lease);
   return grant;
+}
+
+bool Leases::Renews(const AcquireCall& call, const Namespace& space) const {
+  const auto worker = workers_.find(call.worker);
+  if (call.request_id.empty() || worker == workers_.end()) return false;
+  const auto earlier = worker->second.requests.find(absl::HashOf(call.request_id));
+  if (earlier == worker->second.requests.end()) return false;
+  const auto live = entries_.find(earlier->second);
+  return live != entries_.end() && live->second.arguments == ArgumentsOf(call, space);
+}
+
+absl::Status Leases::Lend(WorkerId worker, const Namespace& space, Segment* segment, LeaseId id) {
+  Reach reach(space, ssd_.serving(), {});
+  if (!reach.Serves(segment)) return absl::NotFoundError("the segment is not stored");
+  auto lease = std::make_shared<Lease>(inventory_, space, 0, std::vector{PlacedSegment{0, segment}},
+                                       std::move(reach));
+  lease->is_loan = true;
+  workers_[worker].leases.insert(id);
+  Entry& entry = entries_[id] = {std::move(lease), worker};
+  SetExpiry(id, entry, kMaxHoldTime);
+  return absl::OkStatus();
 }
 
 // Sets `length`, and says why it is not the longest.

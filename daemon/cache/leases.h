@@ -39,6 +39,7 @@ class Lease {
   // Of reads ahead that finished before any load waited for them.
   Timings unclaimed_timings;
   Time last_active;
+  bool is_loan = false;  // It serves no request, so nothing counts it; see Cache::Lend.
   std::optional<NumaIndex> numa_node;  // Where to read ahead to.
   // The part of its read-ahead that has not been started yet.
   uint32_t ahead_from = 0;
@@ -64,6 +65,9 @@ class Leases {
   };
 
   absl::StatusOr<Grant> Acquire(const AcquireCall& call, Namespace& space);
+  bool Renews(const AcquireCall& call, const Namespace& space) const;
+  // Fails unless the segment, which may be null, can be served.
+  absl::Status Lend(WorkerId worker, const Namespace& space, Segment* segment, LeaseId id);
   std::shared_ptr<Lease> Find(LeaseId id) const;
   bool IsOwner(WorkerId worker, LeaseId id) const;
   void End(LeaseId id);

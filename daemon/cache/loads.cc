@@ -297,6 +297,7 @@ LoadFinished Loads::Conclude(const Load& load) {
   const LoadFinished result{
       complete ? reached : UsableLength(lease.space.shape(), lease.have, lease.hit.length, reached),
       shortfall, load.timings};
+  if (lease.is_loan) return result;
   lease.CountRestore(result, context_);
   for (size_t i = 0; i < end; ++i) context_.counters.delivered += load.items[i].ref.size;
   return result;
@@ -404,7 +405,7 @@ bool Loads::Cancel(TransferId id) {
     if (load.is_open && load.end > 0) {
       ViewClosed closed{load.items.front().tier, load.end, {}, load.opened, load.copied_by_driver};
       for (size_t i = 0; i < load.end; ++i) closed.size += load.items[i].ref.size;
-      context_.orders.emplace_back(closed);
+      if (!load.lease->is_loan) context_.orders.emplace_back(closed);
       if (!load.site.pool) ram_.ViewClosed();
     }
     CutShort(load, 0, Shortfall::kCancelled);

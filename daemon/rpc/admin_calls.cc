@@ -59,6 +59,27 @@ void DescribeSsd(const Snapshot& snapshot, const Driver& driver, v1::SsdStatus& 
   out.set_damaged_segments(cache.counters.tiers[Tier::kSsd].tallies[Tally::kEvictedDamaged]);
 }
 
+void DescribeRemote(const RemoteStatus& remote, const Meter::Totals& totals,
+                    v1::RemoteStatus& out) {
+  out.set_address(remote.address);
+  out.set_bypass_reason(OneLine(Message(remote.bypassed)));
+  out.set_upload_error(OneLine(Message(remote.uploads)));
+  out.set_latency_seconds(Seconds(remote.latency));
+  if (remote.bytes_per_second) out.set_bytes_per_second(*remote.bytes_per_second);
+  out.set_reads(totals.remote[TierOp::kRead].latency.count);
+  out.set_read_bytes(totals.remote[TierOp::kRead].bytes.count());
+  out.set_writes(totals.remote[TierOp::kWrite].latency.count);
+  out.set_written_bytes(totals.remote[TierOp::kWrite].bytes.count());
+  out.set_running_fetches(remote.running_fetches);
+  out.set_pending_uploads(remote.pending_uploads);
+  for (size_t index = 0; index < kRemoteEventCount; ++index) {
+    const auto event = static_cast<RemoteEvent>(index);
+    v1::RemoteEvent& added = *out.add_events();
+    added.set_name(std::string(Name(event)));
+    added.set_count(remote.events[event]);
+  }
+}
+
 }  // namespace
 
 absl::Status ServeStatus(Driver& driver, const DaemonFacts& facts, v1::StatusReply& reply) {
@@ -75,6 +96,8 @@ absl::Status ServeStatus(Driver& driver, const DaemonFacts& facts, v1::StatusRep
   reply.set_uptime_seconds(Seconds(Clock::now() - facts.started));
   for (const Tier tier : snapshot.tiers) DescribeTier(snapshot, tier, *reply.add_tiers());
   if (snapshot.ssd) DescribeSsd(snapshot, driver, *reply.mutable_ssd());
+  if (facts.remote != nullptr)
+    DescribeRemote(facts.remote->Status(), driver.meter().Read(), *reply.mutable_remote());
   reply.set_arena_touched_bytes(driver.arena().touched().count());
   reply.set_arena_pinned_bytes(snapshot.gpus.pinned.count());
   for (const GpuSnapshot::Device& device : snapshot.gpus.devices)

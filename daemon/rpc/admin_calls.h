@@ -14,6 +14,7 @@ struct DaemonFacts {
   Config config;
   Time started;
   std::string metrics_address;
+  Remote* remote = nullptr;  // Null without a shared store.
 };
 
 absl::Status ServeStatus(Driver& driver, const DaemonFacts& facts, v1::StatusReply& reply);

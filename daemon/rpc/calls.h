@@ -4,6 +4,7 @@
 
 #include <functional>
 
+#include "daemon/remote/remote.h"
 #include "daemon/transfer/driver.h"
 #include "kvtier/v1/cache.pb.h"
 
@@ -16,6 +17,7 @@ struct Call {
   // Breaks the stream, so that a blocked read or write returns.
   std::function<void()> interrupt;
   std::function<std::optional<Peer>()> peer;
+  Remote* remote = nullptr;  // Null without a shared store.
 };
 
 // Each returns false once the stream has ended or broken.
@@ -35,7 +37,8 @@ absl::Status Serve(Driver& driver, const v1::RegisterRequest& request, v1::Regis
 absl::Status Serve(Driver& driver, const v1::UnregisterRequest& request,
                    v1::UnregisterReply& reply);
 absl::Status Serve(Driver& driver, const v1::ProbeRequest& request, v1::ProbeReply& reply);
-absl::Status Serve(Driver& driver, const v1::AcquireRequest& request, v1::AcquireReply& reply);
+absl::Status ServeAcquire(const Call& rpc, const v1::AcquireRequest& request,
+                          v1::AcquireReply& reply);
 absl::Status Serve(Driver& driver, const v1::ReleaseRequest& request, v1::ReleaseReply& reply);
 absl::Status Serve(Driver& driver, const v1::CancelRequest& request, v1::CancelReply& reply);
 

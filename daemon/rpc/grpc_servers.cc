@@ -48,11 +48,15 @@ std::optional<Peer> PeerOf(const Context* context) {
                                                                               : std::nullopt;
 }
 
-Call CallOf(Driver& driver, Context* context) {
+Call CallOf(Driver& driver, Context* context, Remote* remote = nullptr) {
   const auto left = context->deadline() - std::chrono::system_clock::now();
   const Time deadline = left > std::chrono::hours(24) ? Time::max() : Clock::now() + left;
-  return {driver, deadline, [context] { return context->IsCancelled(); },
-          [context] { context->TryCancel(); }, [context] { return PeerOf(context); }};
+  return {driver,
+          deadline,
+          [context] { return context->IsCancelled(); },
+          [context] { context->TryCancel(); },
+          [context] { return PeerOf(context); },
+          remote};
 }
 
 auto ReaderOf(auto* stream) {
@@ -71,7 +75,8 @@ grpc::Status Finish(const absl::Status& status, auto* stream, const auto& last) 
 
 class CacheService final : public v1::Cache::Service {
  public:
-  CacheService(Driver& driver, bool arena_view) : driver_(driver), arena_view_(arena_view) {}
+  CacheService(Driver& driver, bool arena_view, Remote* remote)
+      : driver_(driver), arena_view_(arena_view), remote_(remote) {}
 
 #define KVTIER_UNARY(Name)                                                                      \
   grpc::Status Name(Context* context, const v1::Name##Request* request, v1::Name##Reply* reply) \
@@ -85,12 +90,16 @@ class CacheService final : public v1::Cache::Service {
   KVTIER_UNARY(Register)
   KVTIER_UNARY(Unregister)
   KVTIER_UNARY(Probe)
-  KVTIER_UNARY(Acquire)
   KVTIER_UNARY(Release)
   KVTIER_UNARY(Cancel)
   KVTIER_UNARY(CloseView)
   KVTIER_UNARY(Report)
 #undef KVTIER_UNARY
+
+  grpc::Status Acquire(Context* context, const v1::AcquireRequest* request,
+                       v1::AcquireReply* reply) override {
+    return ToGrpc(ServeAcquire(CallOf(driver_, context, remote_), *request, *reply));
+  }
 
   grpc::Status Attach(
       Context* context,
@@ -122,13 +131,14 @@ class CacheService final : public v1::Cache::Service {
       Context* context,
       grpc::ServerReaderWriter<v1::PublishReply, v1::PublishRequest>* stream) override {
     v1::PublishReply last;
-    return Finish(ServePublish(CallOf(driver_, context), ReaderOf(stream), WriterOf(stream), last),
-                  stream, last);
+    return Finish(
+        ServePublish(CallOf(driver_, context, remote_), ReaderOf(stream), WriterOf(stream), last),
+        stream, last);
   }
 
   grpc::Status Write(Context* context, grpc::ServerReader<v1::WriteRequest>* stream,
                      v1::PublishResult* reply) override {
-    return ToGrpc(ServeWrite(CallOf(driver_, context), ReaderOf(stream), *reply));
+    return ToGrpc(ServeWrite(CallOf(driver_, context, remote_), ReaderOf(stream), *reply));
   }
 
   grpc::Status Watch(Context* context, const v1::WatchRequest* request,
@@ -139,6 +149,7 @@ class CacheService final : public v1::Cache::Service {
  private:
   Driver& driver_;
   const bool arena_view_;
+  Remote* const remote_;
 };
 
 class AdminService final : public v1::Admin::Service {
@@ -188,10 +199,10 @@ class AdminService final : public v1::Admin::Service {
     return ToGrpc(ServeSetClock(driver_, facts_, *request));
   }
 
-#define KVTIER_UPKEEP(Name, Reply)                                                        \
-  grpc::Status Name(Context* context, const v1::Name##Request* request, v1::Reply* reply) \
-      override {                                                                          \
-    return ToGrpc(Serve(CallOf(driver_, context), upkeep_, *request, *reply));            \
+#define KVTIER_UPKEEP(Name, Reply)                                                            \
+  grpc::Status Name(Context* context, const v1::Name##Request* request, v1::Reply* reply)     \
+      override {                                                                              \
+    return ToGrpc(Serve(CallOf(driver_, context, facts_.remote), upkeep_, *request, *reply)); \
   }
   KVTIER_UPKEEP(Prune, Removal)
   KVTIER_UPKEEP(Clear, Removal)
@@ -211,7 +222,7 @@ class Servers final : public GrpcServers {
  public:
   Servers(Driver& driver, Upkeep& upkeep, Reloader& reloader, const DaemonFacts& facts)
       : driver_(driver),
-        cache_(driver, facts.config.arena_view),
+        cache_(driver, facts.config.arena_view, facts.remote),
         admin_(driver, upkeep, reloader, facts) {}
 
   ~Servers() override {

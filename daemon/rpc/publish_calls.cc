@@ -151,6 +151,7 @@ absl::Status ServePublish(const Call& call, Reader<v1::PublishRequest> read,
     KVTIER_ASSIGN_OR_RETURN(const Transfer::Message message, Await(call, transfer));
     if (const auto* finished = std::get_if<PublishFinished>(&std::get<Event>(message))) {
       Describe(call, *worker, *finished, transfer, *last.mutable_result());
+      if (call.remote != nullptr) call.remote->AfterPublish(*worker, chain);
       return Within("a GPU copy failed", transfer.device_error());
     }
     v1::PublishReply staged;
@@ -190,6 +191,7 @@ absl::Status ServeWrite(const Call& call, Reader<v1::WriteRequest> read, v1::Pub
       KVTIER_RETURN_IF_ERROR(copied);
     } else if (const auto* finished = std::get_if<PublishFinished>(&std::get<Event>(message))) {
       Describe(call, *worker, *finished, transfer, reply);
+      if (call.remote != nullptr) call.remote->AfterPublish(*worker, chain);
       return absl::OkStatus();
     } else {
       if (std::get<PublishStaged>(std::get<Event>(message)).is_last)

@@ -39,6 +39,15 @@ absl::Status Describe(const Call& call, std::string_view what,
   return absl::OkStatus();
 }
 
+// With a shared store, a raise is for every node.
+absl::Status RaiseEverywhere(const Call& call, const Scope& scope,
+                             absl::FunctionRef<absl::Status()> raise_here) {
+  if (call.remote == nullptr) return raise_here();
+  call.remote->BeforeRaise();
+  KVTIER_RETURN_IF_ERROR(raise_here());
+  return call.remote->AfterRaise(scope, call.is_cancelled);
+}
+
 absl::StatusOr<Sweep> SweepOf(const v1::PinRequest& request) {
   if (request.key().size() > kMaxKeyBytes)
     return Invalid("key has {} bytes; the limit is {}", request.key().size(), kMaxKeyBytes);
@@ -96,19 +105,23 @@ absl::Status Serve(const Call& call, Upkeep& upkeep, const v1::PruneRequest& req
 
 absl::Status Serve(const Call& call, Upkeep& upkeep, const v1::ClearRequest& request,
                    v1::Removal& reply) {
-  return Describe(call, "clear",
-                  request.has_tenant()
-                      ? upkeep.ClearTenant(request.tenant(), request.model(), call.is_cancelled)
-                      : upkeep.RaiseGeneration(request.model(), kOneClear, call.is_cancelled),
-                  reply);
+  return RaiseEverywhere(call, ScopeOf(request), [&] {
+    return Describe(call, "clear",
+                    request.has_tenant()
+                        ? upkeep.ClearTenant(request.tenant(), request.model(), call.is_cancelled)
+                        : upkeep.RaiseGeneration(request.model(), kOneClear, call.is_cancelled),
+                    reply);
+  });
 }
 
 absl::Status Serve(const Call& call, Upkeep& upkeep, const v1::InvalidateRequest& request,
                    v1::Removal& reply) {
   if (request.model().empty()) return Invalid("model is empty; name the one whose weights changed");
-  return Describe(call, "invalidation",
-                  upkeep.RaiseGeneration(request.model(), kOneInvalidation, call.is_cancelled),
-                  reply);
+  return RaiseEverywhere(call, {request.model()}, [&] {
+    return Describe(call, "invalidation",
+                    upkeep.RaiseGeneration(request.model(), kOneInvalidation, call.is_cancelled),
+                    reply);
+  });
 }
 
 absl::Status Serve(const Call& call, Upkeep& upkeep, const v1::PinRequest& request,

@@ -127,9 +127,11 @@ absl::Status Serve(Driver& driver, const v1::ProbeRequest& request, v1::ProbeRep
   return absl::OkStatus();
 }
 
-absl::Status Serve(Driver& driver, const v1::AcquireRequest& request, v1::AcquireReply& reply) {
+absl::Status ServeAcquire(const Call& rpc, const v1::AcquireRequest& request,
+                          v1::AcquireReply& reply) {
+  Driver& driver = rpc.driver;
   const Time start = Clock::now();
-  KVTIER_ASSIGN_OR_RETURN(const auto worker, driver.FindWorker(request.worker_token()));
+  KVTIER_ASSIGN_OR_RETURN(const auto worker, WorkerOf(rpc, request.worker_token()));
   KVTIER_ASSIGN_OR_RETURN(const ChainRef chain, ChainOf(request.chain()));
   KVTIER_RETURN_IF_ERROR(CheckLength("request_id", request.request_id()));
   const std::chrono::milliseconds asked(request.lease_milliseconds());
@@ -149,6 +151,7 @@ absl::Status Serve(Driver& driver, const v1::AcquireRequest& request, v1::Acquir
                          PoolsOf(driver.gpus(), *worker, request.devices()),
                          NumaNodeOf(driver, *worker, request.devices()),
                          tail};
+  if (rpc.remote != nullptr) rpc.remote->BeforeAcquire(*worker, call, rpc.deadline);
   KVTIER_RETURN_IF_ERROR(driver.RunFor(*worker, [&](Cache& cache) -> absl::Status {
     KVTIER_ASSIGN_OR_RETURN(const Acquired acquired, cache.Acquire(call));
     ToProto(acquired.hit, *reply.mutable_hit());

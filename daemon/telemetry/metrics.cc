@@ -128,6 +128,26 @@ void AddSsd(const Snapshot& snapshot, const SsdActivity& ssd, MetricList& list) 
              (snapshot.cache.SumOfStores(&StoreStatus::erasing) + index_slack).count());
 }
 
+void AddRemote(const RemoteStatus& remote, const Meter::Totals& totals, MetricList& list) {
+  list.Gauge("remote_in_use", "0 while the shared store is bypassed.",
+             remote.bypassed.ok() ? 1 : 0);
+  list.Gauge("remote_pending_uploads", "Prompts that wait, and segments that are being sent.",
+             remote.pending_uploads);
+  for (const TierOp op : kTierOps) {
+    const Meter::Io& io = totals.remote[op];
+    const Labels labels = {{"op", Name(op)}};
+    list.Latencies("remote_io_seconds", "One segment's fetch or upload.", io.latency, labels);
+    list.Counter("remote_io_bytes_total", "Bytes fetched and uploaded.", io.bytes.count(), labels);
+    list.Counter("remote_io_errors_total", "Fetches and uploads that failed.", io.errors, labels);
+  }
+  for (size_t index = 0; index < kRemoteEventCount; ++index) {
+    const auto event = static_cast<RemoteEvent>(index);
+    list.Counter("remote_events_total",
+                 "What became of lookups in the shared store, and of uploads.",
+                 remote.events[event], {{"event", Name(event)}});
+  }
+}
+
 void AddServing(const Meter::Serving& serving, const Criteria& criteria, MetricList& list) {
   list.Latencies("ttft_seconds", "Reported time to first token.", serving.ttft);
   list.Latencies("tpot_seconds", "Reported mean time per output token of a request.", serving.tpot);
@@ -215,6 +235,7 @@ std::vector<prometheus::MetricFamily> MetricsOf(const Snapshot& snapshot) {
     for (const TierOp op : kTierOps) AddTransfers(snapshot.totals, tier, op, list);
   }
   if (snapshot.ssd) AddSsd(snapshot, *snapshot.ssd, list);
+  if (snapshot.remote) AddRemote(*snapshot.remote, snapshot.totals, list);
   AddServing(snapshot.totals.serving, snapshot.criteria, list);
   AddState(snapshot, list);
   AddTenants(snapshot, list);

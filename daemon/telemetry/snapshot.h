@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "daemon/cache/cache.h"
+#include "daemon/remote/status.h"
 #include "daemon/telemetry/check.h"
 #include "daemon/telemetry/reloaded.h"
 #include "daemon/telemetry/timed_mutex.h"
@@ -48,7 +49,8 @@ struct Snapshot {
   std::optional<SsdActivity> ssd;
   std::vector<std::string> directories;  // By store.
   std::vector<Finding> findings;
-  Reloaded reload;  // The latest. Driver leaves it empty.
+  Reloaded reload;                     // The latest. Driver leaves it empty.
+  std::optional<RemoteStatus> remote;  // Driver leaves it empty, too.
   size_t workers = 0;
   size_t regions = 0;
 };

@@ -392,8 +392,8 @@ Snapshot Driver::TakeSnapshot() {
     snapshot.lock = mutex_.times();
     overdue_writes.segments = cache_->WritesQueuedBefore(overdue_writes.since);
     meter_.RecordCounters(snapshot.cache.counters, Clock::now());
-    snapshot.workers = workers_.size();
     for (const auto& [token, worker] : workers_) {
+      snapshot.workers += worker->is_internal ? 0 : 1;
       snapshot.regions += worker->regions.size();
       for (const auto& [device, name, reason] : worker->regions.Paths())
         snapshot.gpus.paths.push_back({worker->name, device, name, reason});

@@ -79,7 +79,7 @@ class Driver {
 
   // `busy` is the time that the copy took, or nullopt if it was not made.
   void FinishOwnCopy(Transfer& transfer, const Transfer::OwnCopy& copy,
-                     std::optional<Duration> busy);
+                     std::optional<Duration> busy, Phase phase = Phase::kExport);
 
   // Returns once that transfer of that worker no longer touches its memory, and never will.
   void Cancel(std::string_view token, uint64_t name);

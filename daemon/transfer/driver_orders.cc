@@ -141,9 +141,9 @@ void Driver::Execute(PromoteSegment order) {
 }
 
 void Driver::FinishOwnCopy(Transfer& transfer, const Transfer::OwnCopy& copy,
-                           std::optional<Duration> busy) {
+                           std::optional<Duration> busy, Phase phase) {
   Timings timings;
-  if (busy) timings.Add(Phase::kExport, *busy);
+  if (busy) timings.Add(phase, *busy);
   transfer.NoteCopy(absl::OkStatus(), timings);
   if (!busy) transfer.given_up_ = true;
   meter_.End(copy.ticket,

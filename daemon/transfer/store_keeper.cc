@@ -35,8 +35,9 @@ Duration CpuTimeOf(std::jthread& thread) {
 
 }  // namespace
 
-StoreKeeper::StoreKeeper(Driver& driver, StoreRunner& store, const SsdConfig& config)
-    : driver_(driver), store_(store), config_(config) {
+StoreKeeper::StoreKeeper(Driver& driver, StoreRunner& store, const SsdConfig& config,
+                         std::function<absl::Status()> may_open)
+    : driver_(driver), store_(store), config_(config), may_open_(std::move(may_open)) {
   driver.shares()->BeginOpening();
   thread_ = std::jthread([this](const std::stop_token& stop) { Run(stop); });
 }
@@ -122,6 +123,7 @@ absl::Status StoreKeeper::Attach(const std::stop_token& stop) {
   SsdStore& files = store_.files();
   Ledger& ledger = driver_.ledger();
   KVTIER_RETURN_IF_ERROR(ledger.unread());
+  KVTIER_RETURN_IF_ERROR(may_open_());
   KVTIER_RETURN_IF_ERROR(Convert(stop));
   const Time start = Clock::now();
   const ThreadUsage before = ThreadUsage::Now();

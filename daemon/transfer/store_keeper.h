@@ -17,7 +17,9 @@ namespace kvtier::daemon {
 // Thread-safe.
 class StoreKeeper {
  public:
-  StoreKeeper(Driver& driver, StoreRunner& store, const SsdConfig& config);
+  // The store stays closed while `may_open` fails.
+  StoreKeeper(Driver& driver, StoreRunner& store, const SsdConfig& config,
+              std::function<absl::Status()> may_open);
 
   // Returns once the first try to open the store has ended, or has stood still for `longest_wait`.
   // Converting a striped store counts as standing still, since that can take minutes.
@@ -42,6 +44,7 @@ class StoreKeeper {
   Driver& driver_;
   StoreRunner& store_;
   const SsdConfig config_;
+  const std::function<absl::Status()> may_open_;
   const Time started_ = Clock::now();
   Time next_erasure_;
   Duration erasure_pause_{};

@@ -71,10 +71,6 @@ absl::StatusOr<Upkeep::Removal> Upkeep::ClearTenant(const std::string& tenant,
   return RemoveOutdated({model, tenant}, give_up);
 }
 
-absl::Status Upkeep::Adopt(const Generations& other, GiveUp give_up) {
-  return driver_.MergeGenerations(other) ? SaveGenerations(give_up) : absl::OkStatus();
-}
-
 absl::Status Upkeep::AwaitErasure(GiveUp give_up) const {
   constexpr std::chrono::milliseconds kPollPeriod{10};
   const uint64_t clears = driver_.ledger().TenantClears();

@@ -26,9 +26,6 @@ class Upkeep {
   // Like a clear, and succeeds only once no store's files have anything of the tenant's.
   absl::StatusOr<Removal> ClearTenant(const std::string& tenant, const std::string& model,
                                       GiveUp give_up);
-  // Takes over invalidations and clears that were made elsewhere. The disk follows in the
-  // background.
-  absl::Status Adopt(const Generations& other, GiveUp give_up);
   // Pins all that the sweep names or, past the limit, nothing.
   absl::StatusOr<Sweep> Pin(Sweep sweep);
   Sweep Unpin(Sweep sweep);

@@ -1,6 +1,7 @@
 """Helpers that the suites share."""
 
 import os
+import pydoc_data.topics
 import time
 from pathlib import Path
 
@@ -15,6 +16,17 @@ SPEC = kvtier.NamespaceSpec(model="test", tokens_per_segment=16)
 
 def chain(length, name="prompt"):
     return kvtier.hash_tokens(range(length), 1, salt=name)
+
+
+def english(topic):
+    """Real text, from Python's own manual."""
+    return " ".join(pydoc_data.topics.topics[topic].split())
+
+
+def counted_tokens(daemon):
+    """The two sides of the daemon's hit rate."""
+    status = daemon.command("status")
+    return status["restored_tokens"], status["requested_tokens"]
 
 
 def noise(shape, seed=0):

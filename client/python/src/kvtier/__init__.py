@@ -17,8 +17,11 @@ from kvtier.results import (
     Decline,
     Hit,
     LoadResult,
+    Miss,
+    MissReason,
     Outcome,
     PublishResult,
+    Reset,
     Shortfall,
     Tier,
     TierRun,
@@ -26,6 +29,7 @@ from kvtier.results import (
 from kvtier.routes import GpuPath, Route
 from kvtier.segments import Segment
 from kvtier.views import View, ViewedSegment
+from kvtier.watch import Watch, WatchedPosition, WatchUpdate
 
 __all__ = [
     "TOKEN_HASH_SCHEME",
@@ -44,6 +48,8 @@ __all__ = [
     "LeaseToken",
     "LoadResult",
     "Media",
+    "Miss",
+    "MissReason",
     "Namespace",
     "NamespaceSpec",
     "Outcome",
@@ -55,6 +61,7 @@ __all__ = [
     "Range",
     "Region",
     "RequestReport",
+    "Reset",
     "Route",
     "Segment",
     "SharedMemory",
@@ -64,6 +71,9 @@ __all__ = [
     "TierRun",
     "View",
     "ViewedSegment",
+    "Watch",
+    "WatchUpdate",
+    "WatchedPosition",
     "gpu_uuid",
     "hash_tokens",
     "shared_array",

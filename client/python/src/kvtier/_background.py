@@ -1,5 +1,6 @@
 """Threads for work that must not block the caller, nor the interpreter's exit."""
 
+import collections
 import contextlib
 import functools
 import os
@@ -77,6 +78,28 @@ class Running(Future[Result]):
                 raise
 
         run_soon(run)
+
+
+class Backlog:
+    """Runs tasks in order, on one thread at a time. When it is full, it drops the oldest."""
+
+    def __init__(self, capacity: int) -> None:
+        self._tasks: collections.deque[Task] = collections.deque(maxlen=capacity)
+        self._working = threading.Lock()
+
+    def add(self, task: Task) -> None:
+        self._tasks.append(task)
+        if self._working.acquire(blocking=False):
+            defer(self._work)
+
+    def _work(self) -> None:
+        try:
+            while self._tasks:
+                _run(self._tasks.popleft())
+        finally:
+            self._working.release()
+        if self._tasks and self._working.acquire(blocking=False):  # One came just before that.
+            defer(self._work)
 
 
 def defer(task: Task) -> None:

@@ -1,9 +1,10 @@
 """One Load or Publish call. All raise CacheError."""
 
 import queue
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from kvtier._attachment import Attachment
 from kvtier._scope import Scope
 from kvtier._warnings import warn_rarely
 from kvtier.errors import CacheError, Code, no_result
@@ -45,6 +46,15 @@ class LoadCall:
         if not self.has_ended:
             self._replies.call.cancel()
             self._attachment.cancel_transfer(self._id)
+
+
+def notes_of(notes: Mapping[int, bytes] | None) -> list[pb.Note]:
+    return [pb.Note(position=position, data=data) for position, data in (notes or {}).items()]
+
+
+def kept_notes(attachment: Attachment, notes: Sequence[pb.Note]) -> Sequence[pb.Note]:
+    """A note usually holds a prompt's tokens, so it goes to no daemon that would not keep it."""
+    return notes if attachment.attached.limits.max_note_bytes else ()
 
 
 def publish(scope: Scope, begin: pb.PublishBegin) -> PublishResult:

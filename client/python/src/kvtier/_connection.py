@@ -48,6 +48,10 @@ class Connection:
         _background.start_dispatcher()
         self._attacher = _background.spawn(self._keep_attached)
 
+    @property
+    def is_closed(self) -> bool:
+        return self._closed
+
     def close(self) -> None:
         with self._changed:
             if self._closed:

@@ -1,5 +1,6 @@
 """The namespaces that one attachment has open."""
 
+import logging
 import threading
 import weakref
 from typing import NamedTuple
@@ -14,6 +15,9 @@ from kvtier.namespace import Namespace
 from kvtier.v1 import cache_pb2 as pb
 
 _NO_ANSWER = (Code.DEADLINE_EXCEEDED, Code.UNAVAILABLE, Code.CANCELLED)
+_DENIAL_SECONDS = 10  # An operator can change a tenant's binding while the daemon runs.
+
+_log = logging.getLogger("kvtier")
 
 
 class _Use:
@@ -27,6 +31,11 @@ class _Entry(NamedTuple):
     closed: threading.Event
 
 
+class _Denial(NamedTuple):
+    error: CacheError
+    until: Deadline
+
+
 class OpenNamespaces:
     """Opens a namespace at its first use, and closes it after its last. Thread-safe."""
 
@@ -35,21 +44,45 @@ class OpenNamespaces:
         self._lock = threading.Lock()
         self._uses: weakref.WeakKeyDictionary[Namespace, _Use] = weakref.WeakKeyDictionary()
         self._entries: dict[bytes, _Entry] = {}
+        self._denials: dict[str, _Denial] = {}
+        """The latest for each tenant."""
 
     def open(self, space: Namespace, deadline: Deadline, chain: pb.Chain | None = None) -> None:
         """Stamps `chain` with the generation, so that its call cannot outlive an invalidation."""
+        if (denial := self._denials.get(space.spec.tenant)) and denial.until.left:
+            space.error = denial.error
+            raise detached(denial.error)
         use = self._uses.get(space) or self._join(space, deadline)
         if use.generation != space.generation:
             try:
                 use.generation = space.generation = self._send_open(space, deadline)
-                space.error = None
             except CacheError as error:
+                if error.code == Code.PERMISSION_DENIED:
+                    raise self.note_denial(space, error) from None
                 if error.code not in _NO_ANSWER:
                     space.error = detached(error)
                     warn_rarely("kvtier gives misses for %r: %s", space.spec.model, error)
                 raise
+        space.error = None
         if chain is not None and space.generation is not None:
             chain.generation = space.generation
+
+    def note_denial(self, space: Namespace, error: CacheError) -> CacheError:
+        """Has the tenant's calls fail for a while without asking the daemon. Returns their error.
+
+        It warns once. The name of a tenant can be a secret, so the warning names the model.
+        """
+        space.error = logged = CacheError(error.code, error.message, is_logged=True)
+        with self._lock:
+            is_news = space.spec.tenant not in self._denials
+            self._denials[space.spec.tenant] = _Denial(logged, Deadline(_DENIAL_SECONDS))
+        if is_news:
+            _log.warning(
+                "kvtier caches nothing for %r, because this process may not use its tenant: %s",
+                space.spec.model,
+                error,
+            )
+        return detached(logged)
 
     def _join(self, space: Namespace, deadline: Deadline) -> _Use:
         digest = space.id

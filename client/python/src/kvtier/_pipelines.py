@@ -180,10 +180,14 @@ class LoadPipeline(_Pipeline[Segment]):
 
 class PublishPipeline(_Pipeline[Segment]):
     def run(
-        self, space: Namespace, chain: pb.Chain, shard: int, segments: Sequence[Segment], field: str
+        self, space: Namespace, whole: pb.PublishBegin, segments: Sequence[Segment], field: str
     ) -> PublishResult:
-        """Stops at the first segment that is not stored, since no lookup could get past it."""
-        check_sources(self._scope.attachment, space, chain, segments, field)
+        """Stops at the first segment that is not stored, since no lookup could get past it.
+
+        `whole` has the chain, the shard and the notes.
+        """
+        check_sources(self._scope.attachment, space, whole.chain, segments, field)
+        check_notes(self._scope.attachment, whole.notes)
         self._cut_into_batches(segments)
         self._mover.await_start()  # Before it takes an area that other publishes could use.
         # Two calls at a time keep the daemon copying. In a small RAM tier, the second could take
@@ -201,7 +205,9 @@ class PublishPipeline(_Pipeline[Segment]):
             elif may_send and self._copying:
                 batch, area = self._end_copy()
                 alone = not (sending or self._todo or self._copying)
-                begin = pb.PublishBegin(chain=chain, shard=shard)
+                positions = {segment.position for segment in batch.segments}
+                notes = [note for note in whole.notes if note.position in positions]
+                begin = pb.PublishBegin(chain=whole.chain, shard=whole.shard, notes=notes)
                 sending.append((batch, self._send(begin, batch, area, here=alone)))
             else:
                 batch, call = sending.popleft()
@@ -258,3 +264,14 @@ def check_sources(
         else:
             continue
         raise CacheError(Code.INVALID_ARGUMENT, f"{field}[{index}]: {problem}")
+
+
+def check_notes(attachment: Attachment, notes: Sequence[pb.Note]) -> None:
+    """As `check_sources`."""
+    most_bytes = attachment.attached.limits.max_note_bytes
+    for note in notes:
+        if not 0 < len(note.data) <= most_bytes:
+            raise CacheError(
+                Code.INVALID_ARGUMENT,
+                f"notes[{note.position}] has {len(note.data)} bytes; it needs 1 to {most_bytes}",
+            )

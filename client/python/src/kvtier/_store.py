@@ -7,7 +7,7 @@ import numpy as np
 
 from kvtier._areas import HostArea
 from kvtier._arrays import Bytes
-from kvtier._calls import published
+from kvtier._calls import kept_notes, published
 from kvtier._host_copies import HostCopies
 from kvtier._pipelines import BATCH_BYTES, Mover, PublishPipeline, check_sources
 from kvtier._session import SessionScope
@@ -21,12 +21,18 @@ _INLINE_CHUNK_BYTES = 1 << 20
 
 
 def store(
-    scope: SessionScope, space: Namespace, chain: pb.Chain, sources: Sequence[Payload], shard: int
+    scope: SessionScope,
+    space: Namespace,
+    chain: pb.Chain,
+    sources: Sequence[Payload],
+    shard: int,
+    notes: Sequence[pb.Note],
 ) -> PublishResult:
     scope.session.namespaces.open(space, scope.deadline, chain)
     pipeline = PublishPipeline(scope, Mover(scope.session.host_areas, BATCH_BYTES, _gather))
+    whole = pb.PublishBegin(chain=chain, shard=shard, notes=kept_notes(scope.session, notes))
     try:
-        return pipeline.run(space, chain, shard, sources, "sources")
+        return pipeline.run(space, whole, sources, "sources")
     finally:
         pipeline.drain()
 
@@ -38,13 +44,19 @@ def _gather(area: HostArea, sources: Sequence[Payload]) -> None:
 
 
 def write(
-    scope: SessionScope, space: Namespace, chain: pb.Chain, sources: Sequence[Payload], shard: int
+    scope: SessionScope,
+    space: Namespace,
+    chain: pb.Chain,
+    sources: Sequence[Payload],
+    shard: int,
+    notes: Sequence[pb.Note],
 ) -> PublishResult:
     session, deadline = scope.session, scope.deadline
     check_sources(session, space, chain, sources, "sources")
     session.namespaces.open(space, deadline, chain)
     ordered = sorted(sources, key=lambda source: source.position)
-    begin = pb.WriteBegin(worker_token=session.token, chain=chain, shard=shard)
+    notes = kept_notes(session, notes)
+    begin = pb.WriteBegin(worker_token=session.token, chain=chain, shard=shard, notes=notes)
     # Copied here, because gRPC's sending thread can outlast this call.
     flats = [np.empty(source.size, np.uint8) for source in ordered]
     with HostCopies() as copies:

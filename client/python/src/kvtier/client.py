@@ -12,12 +12,15 @@ import math
 import os
 import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from kvtier import _background, _restore, _store
 from kvtier._arrays import Array
+from kvtier._calls import notes_of
+from kvtier._channel import Reply
 from kvtier._connection import Connection
 from kvtier._deadline import Deadline
+from kvtier._digest import as_bytes
 from kvtier._region_memory import RegionMemory
 from kvtier._session import Session, SessionScope
 from kvtier._transfer import CudaStream
@@ -38,14 +41,17 @@ from kvtier.results import (
     failed_load,
     failed_publish,
     hit_of,
+    miss_of,
 )
 from kvtier.segments import Payload, Segment
 from kvtier.v1 import cache_pb2 as pb
 from kvtier.views import View
+from kvtier.watch import Watch
 
 LOOKUP_SECONDS = 2.0
 TRANSFER_SECONDS = 30.0
 
+_MOST_QUEUED_COUNTS = 1024  # They pile up behind a hung daemon.
 _REFUSALS = (
     Code.INVALID_ARGUMENT,
     Code.OUT_OF_RANGE,
@@ -77,6 +83,7 @@ class Client:
         named = runtime_dir or os.environ.get("KVTIER_RUNTIME_DIR")
         self._connection = Connection(os.path.abspath(named) if named else None, name)
         self._leases = LeaseTable(self._connection)
+        self._counts = _background.Backlog(_MOST_QUEUED_COUNTS)
         weakref.finalize(self, _background.defer, self._connection.close).atexit = False
 
     def __enter__(self) -> Client:
@@ -88,6 +95,12 @@ class Client:
     def close(self) -> None:
         """Ends every call and frees all that this worker holds. `blocks_free` still resolves."""
         self._connection.close()
+
+    @property
+    def max_note_bytes(self) -> int:
+        """The size of the largest note. Zero without a daemon that runs with --keep-notes."""
+        session = self._connection.attached()
+        return session.attached.limits.max_note_bytes if session else 0
 
     def check_daemon(self, timeout: float = LOOKUP_SECONDS) -> CacheError | None:
         """None if the daemon is there; otherwise why not."""
@@ -150,13 +163,9 @@ class Client:
         their pools count as the GPU tier. The default is the GPU of this client's own regions.
         """
         request = pb.ProbeRequest(chain=space.chain(keys), have=have, devices=_listed(devices))
-        deadline = Deadline(timeout)
         try:
-            return hit_of(
-                self._opened(space, deadline, request.chain).call(
-                    "Probe", request, pb.ProbeReply, deadline
-                )
-            )
+            _, reply = self._look_up("Probe", space, request, pb.ProbeReply, Deadline(timeout))
+            return hit_of(reply)
         except CacheError as error:
             return Hit(have, error=detached(error))
 
@@ -166,6 +175,7 @@ class Client:
         keys: Sequence[bytes],
         *,
         have: int = 0,
+        tail_tokens: int = 0,
         request_id: str | bytes = b"",
         lease_seconds: float = 30,
         devices: Sequence[str] = (),
@@ -175,11 +185,14 @@ class Client:
 
         The hit is shorter than what is stored if the policy expects computing to be faster. Calls
         with the same `request_id` count as one request: they share one lease, and renew it.
+        `tail_tokens` is the number of the prompt's tokens after the last key. The daemon's hit rate
+        counts them as missed.
         """
         request = pb.AcquireRequest(
             chain=space.chain(keys),
             have=have,
-            request_id=request_id.encode() if isinstance(request_id, str) else request_id,
+            tail_tokens=tail_tokens,
+            request_id=as_bytes(request_id),
             lease_milliseconds=math.ceil(lease_seconds * 1000),
             devices=_listed(devices),
         )
@@ -187,15 +200,31 @@ class Client:
         if request_id:
             self._leases.await_releases(deadline)
         try:
-            session = self._opened(space, deadline, request.chain)
-            reply = session.call("Acquire", request, pb.AcquireReply, deadline)
+            session, reply = self._look_up("Acquire", space, request, pb.AcquireReply, deadline)
         except CacheError as error:
             return Lease(
                 LeaseToken(0, have, have), Hit(have, error=detached(error)), self._connection
             )
         token = LeaseToken(reply.lease, have, reply.hit.length)
         ownership = self._leases.own(session, token.id) if token.id else None
-        return Lease(token, hit_of(reply), self._connection, ownership, Decline(reply.declined))
+        declined, miss = Decline(reply.declined), miss_of(reply.miss)
+        return Lease(token, hit_of(reply), self._connection, ownership, declined, miss)
+
+    def count_miss(self, space: Namespace, tokens: int, *, request_id: str | bytes = b"") -> None:
+        """Has the daemon's hit rate count a request that computes `tokens` without a lookup.
+
+        That is how a prompt goes that is shorter than a segment. The call returns at once, and the
+        count is lost if the daemon is away or the client is closed first.
+        """
+        request = pb.AcquireRequest(
+            chain=space.chain([]), tail_tokens=tokens, request_id=as_bytes(request_id)
+        )
+        if tokens:
+            self._counts.add(
+                lambda: self._look_up(
+                    "Acquire", space, request, pb.AcquireReply, Deadline(LOOKUP_SECONDS)
+                )
+            )
 
     def join(self, token: Sequence[int]) -> Lease:
         """Lets this worker load by another worker's lease. Only that worker can release it."""
@@ -233,14 +262,20 @@ class Client:
         shard: int = 0,
         timeout: float = TRANSFER_SECONDS,
         stream: CudaStream | None = None,
+        notes: Mapping[int, bytes] | None = None,
     ) -> PendingPublish:
         """Has the daemon store segments straight from registered regions.
 
         Pass as many of the prompt's keys as are known, even those of segments that are not being
         published: they link the new segments to their prefix.
+
+        `notes` has, by position, bytes that the daemon keeps with the published segments and gives
+        to `watch`. They are not sent to a daemon whose `max_note_bytes` is zero.
         """
         chain, deadline = space.chain(keys), Deadline(timeout)
-        return PendingPublish(self._connection, space, chain, placements, shard, deadline, stream)
+        return PendingPublish(
+            self._connection, space, chain, placements, shard, deadline, stream, notes_of(notes)
+        )
 
     def restore(
         self,
@@ -277,6 +312,7 @@ class Client:
         shard: int = 0,
         timeout: float = TRANSFER_SECONDS,
         inline: bool = False,
+        notes: Mapping[int, bytes] | None = None,
     ) -> PublishResult:
         """Publishes segments from any arrays, by the way that `restore` takes, in reverse."""
         chain, deadline = space.chain(keys), Deadline(timeout)
@@ -285,7 +321,7 @@ class Client:
             return PublishResult(())
         try:
             transfer = _store.write if inline else _store.store
-            return transfer(self._scope(deadline), space, chain, payloads, shard)
+            return transfer(self._scope(deadline), space, chain, payloads, shard, notes_of(notes))
         except CacheError as error:
             return failed_publish(len(payloads), error)
 
@@ -314,6 +350,10 @@ class Client:
         )
         return View(lease, request, lambda: self._scope(Deadline(timeout)))
 
+    def watch(self, space: Namespace) -> Watch:
+        """Iterate over the result to follow which positions are stored, across restarts."""
+        return Watch(self._connection, space)
+
     def report(self, report: RequestReport, timeout: float = LOOKUP_SECONDS) -> CacheError | None:
         """Feeds the daemon's metrics and its policy. Returns why it could not."""
         fields = dict(vars(report))
@@ -326,6 +366,22 @@ class Client:
         except CacheError as error:
             return detached(error)
         return None
+
+    def _look_up(
+        self,
+        method: str,
+        space: Namespace,
+        request: pb.ProbeRequest | pb.AcquireRequest,
+        reply_type: type[Reply],
+        deadline: Deadline,
+    ) -> tuple[Session, Reply]:
+        session = self._opened(space, deadline, request.chain)
+        try:
+            return session, session.call(method, request, reply_type, deadline)
+        except CacheError as error:
+            if error.code == Code.PERMISSION_DENIED:  # The tenant was bound after the open.
+                raise session.namespaces.note_denial(space, error) from None
+            raise
 
     def _opened(
         self, space: Namespace, deadline: Deadline, chain: pb.Chain | None = None

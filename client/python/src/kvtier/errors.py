@@ -11,10 +11,12 @@ class CacheError(Exception):
     Lookups and transfers never raise it: they carry it as the `error` of a miss or a short result.
     """
 
-    def __init__(self, code: Code, message: str) -> None:
+    def __init__(self, code: Code, message: str, is_logged: bool = False) -> None:
         super().__init__(code, message)
         self.code = code
         self.message = message
+        self.is_logged = is_logged
+        """The client has warned of it, so its caller need not."""
 
     def __str__(self) -> str:
         return self.message
@@ -22,7 +24,7 @@ class CacheError(Exception):
 
 def detached(error: CacheError) -> CacheError:
     """A copy to keep in a result. A traceback would keep leases and tensors alive with it."""
-    return CacheError(error.code, error.message)
+    return CacheError(error.code, error.message, error.is_logged)
 
 
 def no_result() -> CacheError:

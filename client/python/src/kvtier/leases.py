@@ -11,7 +11,7 @@ from kvtier._connection import Connection
 from kvtier._deadline import Deadline
 from kvtier._session import Session
 from kvtier.errors import CacheError, Code, detached
-from kvtier.results import Decline, Hit
+from kvtier.results import NO_MISS, Decline, Hit, Miss
 
 
 class LeaseToken(NamedTuple):
@@ -81,11 +81,14 @@ class Lease:
         connection: Connection,
         ownership: Ownership | None = None,
         declined: Decline = Decline.NONE,
+        miss: Miss = NO_MISS,
     ) -> None:
         self.token = token
         self.hit = hit
         self.declined = declined
         """Why the hit is shorter than what is stored."""
+        self.miss = miss
+        """Why what is stored is shorter than the prompt."""
         self._connection = connection
         self._ownership = ownership
 

@@ -43,6 +43,7 @@ class PendingPublish(Running[PublishResult]):
         shard: int,
         deadline: Deadline,
         stream: CudaStream | None = None,
+        notes: Sequence[pb.Note] = (),
     ) -> None:
         super().__init__()
         self._abandoner = Canceller()
@@ -56,7 +57,7 @@ class PendingPublish(Running[PublishResult]):
         except CacheError as error:
             self.set_result(failed_publish(len(placements), error))
             return
-        self.start(lambda: self._run(connection, space, regions, begin, deadline, fence))
+        self.start(lambda: self._run(connection, space, regions, begin, notes, deadline, fence))
 
     def __enter__(self) -> PendingPublish:
         return self
@@ -79,6 +80,7 @@ class PendingPublish(Running[PublishResult]):
         space: Namespace,
         regions: list[Region],
         begin: pb.PublishBegin,
+        notes: Sequence[pb.Note],
         deadline: Deadline,
         fence: Fence | None,
     ) -> None:
@@ -86,12 +88,13 @@ class PendingPublish(Running[PublishResult]):
         try:
             scope = SessionScope(connection.current(deadline), deadline, self._abandoner)
             scope.session.namespaces.open(space, deadline, begin.chain)
+            begin.notes.extend(_calls.kept_notes(scope.session, notes))
             staging = register_all(scope, regions)
             if staging and fence:
                 segments = staged_segments(begin.placements, regions, gathered)
                 pipeline = PublishPipeline(scope, staging.gather(scope, fence.event))
                 with staging.device.current():
-                    result = pipeline.run(space, begin.chain, begin.shard, segments, "placements")
+                    result = pipeline.run(space, begin, segments, "placements")
             else:
                 if fence:
                     fence.pass_on(begin.after, scope)

@@ -38,6 +38,34 @@ class Decline(_Open):
     QUEUE_TOO_LONG = 2
 
 
+class MissReason(_Open):
+    """Why the position after a hit could not be served; cache.proto explains each."""
+
+    UNKNOWN = -1
+    NONE = 0
+    NEVER_SEEN = 1
+    EVICTED = 2
+    NOT_ADMITTED = 3
+    INVALIDATED = 4
+    INCOMPLETE = 5
+    OTHER_NAMESPACE = 6
+    UNAVAILABLE = 7
+
+
+class Reset(_Open):
+    """Why a watcher must forget the positions that it knows."""
+
+    LOST = -2
+    """The daemon has gone, or refuses the watch."""
+    UNKNOWN = -1
+    NONE = 0
+    START = 1
+    OVERFLOW = 2
+    """The watcher read so slowly that changes were dropped."""
+    MASS_CHANGE = 3
+    """The namespace was cleared, or a disk left or entered service."""
+
+
 class Shortfall(_Open):
     """Why a restore ended early."""
 
@@ -87,6 +115,19 @@ class Hit:
         return sum(run.positions for run in self.tiers if run.tier == tier)
 
 
+class Miss(NamedTuple):
+    """Why a lookup found no more. The reason is NONE if all is stored, or the lookup failed."""
+
+    reason: MissReason = MissReason.NONE
+    seconds_ago: float | None = None
+    """When the position was evicted, not admitted or invalidated."""
+    differing_fields: tuple[str, ...] = ()
+    """How the other namespace differs, as in "key_dtype" or "extras.torch"."""
+
+
+NO_MISS = Miss()
+
+
 @dataclass(frozen=True)
 class LoadResult:
     valid_length: int
@@ -126,6 +167,11 @@ def add_timings(first: Timings, second: Timings) -> Timings:
 def hit_of(reply: pb.ProbeReply | pb.AcquireReply) -> Hit:
     tiers = tuple(TierRun(Tier(run.tier), run.positions) for run in reply.hit.tiers)
     return Hit(reply.hit.length, tiers, timings=timings_of(reply.timings))
+
+
+def miss_of(message: pb.Miss) -> Miss:
+    seconds_ago = message.seconds_ago if message.HasField("seconds_ago") else None
+    return Miss(MissReason(message.reason), seconds_ago, tuple(message.differing_fields))
 
 
 def load_result_of(message: pb.LoadResult) -> LoadResult:

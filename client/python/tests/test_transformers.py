@@ -348,7 +348,7 @@ def test_the_requests_timings_reach_the_daemons_metrics(start_daemon):
         model = tiny()
         usages = [run(adapter(model, client), model, length)[2] for length in (20, 36)]
     status = daemon.command("status")
-    assert status["suffix_prefill_tokens"] == 32
+    assert status["suffix_prefill_tokens"] == 20 + 36 - 16
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     lines = direct.open(f"http://{status['metrics_address']}/metrics").read().decode().splitlines()
     metrics = dict(line.rsplit(" ", 1) for line in lines if not line.startswith("#"))

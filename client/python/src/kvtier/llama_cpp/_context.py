@@ -111,6 +111,7 @@ class CachedContext:
         """Moves `llm.n_tokens`. It moves back if llama.cpp refuses a segment that replaces KV."""
         step, start = self._step, llm.n_tokens
         if passes.resume_at(len(prompt) // step * step) <= start:
+            self.link.count_miss(len(prompt) - start)
             return
         if not (lease := self.link.acquire(self._keys(prompt), start // step, usage)):
             return

@@ -57,6 +57,11 @@ class Link:
         self._waiting: deque[threading.Thread] = deque()
         self._open(Usage())
 
+    def count_miss(self, tokens: int) -> None:
+        """For tokens that are computed without a lookup. It does not wait for the daemon."""
+        if space := self._space:
+            self._client.count_miss(space, tokens)
+
     def acquire(self, keys: list[bytes], have: int, usage: Usage) -> Lease | None:
         if not (space := self._open(usage)):
             return None
@@ -64,9 +69,12 @@ class Link:
             space,
             keys,
             have=have,
+            tail_tokens=usage.prompt_tokens - len(keys) * self.spec.tokens_per_segment,
             lease_seconds=2 * self._settings.transfer_timeout,
             timeout=self._settings.lookup_timeout,
         )
+        usage.miss = lease.miss
+        self._faults.note_miss(lease.miss)
         if lease.error:
             self._give_up("lookup", lease.error, usage)
         if lease.declined != Decline.NONE:

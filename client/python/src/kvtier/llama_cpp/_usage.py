@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from kvtier.results import Tier
+from kvtier.results import NO_MISS, Miss, Tier
 
 
 class Uncacheable(Exception):
@@ -29,3 +29,5 @@ class Usage:
     export_seconds: float = 0
     """What publishing cost the caller's thread, after the last token."""
     ttft_seconds: float | None = None
+    miss: Miss = NO_MISS
+    """Why the daemon had no more of the prompt."""

@@ -23,6 +23,7 @@ from kvtier.sglang.host_pages import HostPages
 from kvtier.sglang.identity import describe_model, describe_pool
 from kvtier.sglang.page_copier import PageCopier
 from kvtier.sglang.pool_store import PoolStore
+from kvtier.sglang.prompt_lengths import prompt_lengths
 from kvtier.sglang.server_watch import server_watch
 from kvtier.sglang.startup import check_host_pool, log, read_settings
 
@@ -45,6 +46,7 @@ class KvtierStorage(HiCacheStorage):  # type: ignore[misc, unused-ignore]
         self._stores: Stores = {}
         self._versions: dict[str, Stores] = {}
         self._watch = server_watch()
+        prompt_lengths().count_miss = self._count_miss
         if self._watch.has_missed_requests and not self._settings.weights:
             log.warning(
                 "kvtier: the weights may have been updated before the backend was attached, so "
@@ -79,15 +81,15 @@ class KvtierStorage(HiCacheStorage):  # type: ignore[misc, unused-ignore]
         self._watch.stop_sharing()
 
     def close(self) -> None:
+        if prompt_lengths().count_miss == self._count_miss:
+            prompt_lengths().count_miss = None
         self._client.close()
 
     def exists(self, key: str) -> bool:
         return self._or_miss("lookup", False, lambda stores: stores[_KV].probe([key]) == 1)
 
     def batch_exists(self, keys: list[str], extra_info: ExtraInfo = None) -> int:
-        return self._or_miss(
-            "lookup", 0, lambda stores: stores[_KV].look_up(keys, _parent(extra_info))
-        )
+        return self._or_miss("lookup", 0, lambda stores: _look_up(stores, keys, extra_info))
 
     def batch_get_v1(
         self, keys: list[str], host_indices: torch.Tensor, extra_info: ExtraInfo = None
@@ -129,6 +131,12 @@ class KvtierStorage(HiCacheStorage):  # type: ignore[misc, unused-ignore]
         return None
 
     get = batch_get = set = batch_set = _copying_interface
+
+    def _count_miss(self, tokens: int) -> None:
+        if self._watch.version is not None:
+            self._or_miss(
+                "lookup", None, lambda stores: self._client.count_miss(stores[_KV].space, tokens)
+            )
 
     def _get(self, pool: str, keys: list[str], indices: Any) -> list[bool]:
         if not keys:
@@ -173,10 +181,14 @@ class KvtierStorage(HiCacheStorage):  # type: ignore[misc, unused-ignore]
         return stores
 
 
+def _look_up(stores: Stores, keys: list[str], extra_info: ExtraInfo) -> int:
+    return stores[_KV].look_up(keys, _parent(extra_info), prompt_lengths().tail_tokens())
+
+
 def _look_up_in_all(
     stores: Stores, keys: list[str], transfers: list[PoolTransfer], extra_info: ExtraInfo
 ) -> PoolTransferResult:
-    length = stores[_KV].look_up(keys, _parent(extra_info))
+    length = _look_up(stores, keys, extra_info)
     # Block groups are an optional second form of the KV, which SGLang can do without.
     names = [str(t.name) for t in transfers if t.hit_policy != PoolHitPolicy.BLOCK_GROUPS]
     hits = {_KV: length}

@@ -49,7 +49,7 @@ class PoolStore:
     def needs_every_page(self) -> bool:
         return self.space.spec.groups[0].rule == HitRule.EVERY_SEGMENT
 
-    def look_up(self, keys: Sequence[str], parent: Sequence[str]) -> int:
+    def look_up(self, keys: Sequence[str], parent: Sequence[str], tail_tokens: int) -> int:
         """As `probe`, but the daemon counts the request, a miss too, and may decline the hit.
 
         SGLang never says when it drops a hit, so the lease ends at once.
@@ -59,10 +59,12 @@ class PoolStore:
             self.space,
             _chain(parent, keys),
             have=len(parent),
+            tail_tokens=tail_tokens,
             request_id=request_id,
             timeout=self._settings.lookup_timeout,
         ) as lease:
             length = lease.length - len(parent)
+        self._faults.note_miss(lease.miss)
         if lease.error:
             self._faults.note("lookup", lease.error)
         if length:

@@ -3,8 +3,10 @@
 import logging
 import threading
 import time
+from collections.abc import Iterable
 from typing import Any
 
+from kvtier._engines.faults import FaultLog
 from kvtier.client import Client
 from kvtier.errors import CacheError
 from kvtier.namespace import Namespace
@@ -37,6 +39,9 @@ class Binding:
         self._client = client or Client()
         self._lock = threading.Lock()
         self._space: Namespace | None = None
+        self._uncached_space: Namespace | None = None
+        """For `count_misses`, while no request has the namespace open."""
+        self._faults = FaultLog(_log)
         self._route: tuple[object, Route] | None = None
 
     @property
@@ -49,7 +54,7 @@ class Binding:
             self._route_for(self.identifier.current().kv)
 
     def close(self) -> None:
-        self._space = self._route = None
+        self._space = self._uncached_space = self._route = None
         if self._owns_client:
             self._client.close()
 
@@ -65,12 +70,25 @@ class Binding:
         with self._lock:
             identity = self.identifier.current(read_weights=read_weights)
             usage.check_seconds += read_weights * (time.perf_counter() - started)
-            request = Request(self._client, self._route_for(identity.kv), identity, usage)
+            request = Request(
+                self._client, self._route_for(identity.kv), identity, usage, self._faults
+            )
         if obstacle:
             request.give_up(obstacle)
         else:
             request.open(self._space)
         return request
+
+    def count_misses(self, lengths: Iterable[int]) -> None:
+        """For prompts too short for a request. It looks neither at the model nor at the daemon."""
+        space = self._space or self._uncached_space
+        if (spec := self.identifier.last_spec) is None:
+            return
+        if space is None or space.spec is not spec or space.error:
+            self._space, space = None, Namespace(spec)
+            self._uncached_space = space
+        for tokens in lengths:
+            self._client.count_miss(space, tokens)
 
     def confirm(self, request: Request) -> bool:
         """Reads the weights, and tells whether the model is the one that the request began with."""
@@ -81,7 +99,7 @@ class Binding:
         return same
 
     def end(self, request: Request) -> None:
-        self._space = request.space
+        self._space, self._uncached_space = request.space, None
 
     def _route_for(self, kv: ModelKv) -> Route:
         """The same one until the model moves or its segments change."""

@@ -57,6 +57,12 @@ class Identifier:
     def model(self) -> Any:
         return self._model()
 
+    @property
+    def last_spec(self) -> NamespaceSpec | None:
+        """What `current` last found, which may be outdated."""
+        found = self._last and self._last[1]
+        return found[0] if isinstance(found, tuple) else None
+
     @refusing_on_failure
     def foreign_code(self) -> str | None:
         found = find_foreign_code(self.model) if self._digest else None

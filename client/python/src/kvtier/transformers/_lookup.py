@@ -27,19 +27,25 @@ def least_hit(call: Call, step: int, on_cpu: bool) -> int:
 class _Offer(NamedTuple):
     row: Row
     keys: list[bytes]
+    request_id: bytes
     source: Span | Lease | None
     tokens: int
 
 
 class Lookup(contextlib.ExitStack):
-    """Holds its leases until its `with` block ends."""
+    """Holds its leases until its `with` block ends. The daemon counts a row once by `call_id`."""
 
-    def __init__(self, request: Request, call: Call, kept: Kept | None, least: int) -> None:
+    def __init__(
+        self, request: Request, call: Call, call_id: bytes, kept: Kept | None, least: int
+    ) -> None:
         super().__init__()
         self._request = request
         self._call = call
         self._least = least
-        self._offers = [self._offer(row, kept) for row in call.rows]
+        self._offers = [
+            self._offer(row, b"%b %d" % (call_id, number), kept)
+            for number, row in enumerate(call.rows)
+        ]
         self._column = min(call.width - 1, *(each.row.start + each.tokens for each in self._offers))
 
     @property
@@ -63,7 +69,7 @@ class Lookup(contextlib.ExitStack):
         cut = [span.until(count) if span and count else None for span, count in pairs]
         return stack([span for span in cut for _ in range(self._call.copies)], column)
 
-    def _offer(self, row: Row, kept: Kept | None) -> _Offer:
+    def _offer(self, row: Row, request_id: bytes, kept: Kept | None) -> _Offer:
         request, step = self._request, self._request.kv.step
         keys = hash_tokens(row.tokens, step)
         shared = kept.shared_tokens(row.tokens) if kept else 0
@@ -71,12 +77,13 @@ class Lookup(contextlib.ExitStack):
         if kept and shared >= self._least and request.kv.covers(kept.span, usable):
             stored = request.stored(keys) * step
             if shared >= stored and request.space:  # The lookup may have met an invalidation.
-                return _Offer(row, keys, kept.span, usable)
-        lease = self._acquire(keys)
-        return _Offer(row, keys, lease, lease.length * step if lease else 0)
+                request.count_miss(len(row.tokens) - usable, request_id)
+                return _Offer(row, keys, request_id, kept.span, usable)
+        lease = self._acquire(row, keys, request_id)
+        return _Offer(row, keys, request_id, lease, lease.length * step if lease else 0)
 
-    def _acquire(self, keys: list[bytes]) -> Lease | None:
-        lease = self._request.acquire(keys)
+    def _acquire(self, row: Row, keys: list[bytes], request_id: bytes) -> Lease | None:
+        lease = self._request.acquire(keys, len(row.tokens), request_id)
         return lease and self.enter_context(lease)
 
     def _fetch(self, offer: _Offer, tokens: int) -> Span | None:
@@ -87,5 +94,5 @@ class Lookup(contextlib.ExitStack):
         length = -(-tokens // self._request.kv.step)
         # A lease has only the window at its own end.
         if length < lease.length and self._request.kv.leaves_out_head(lease.length):
-            lease = self._acquire(offer.keys[:length])
+            lease = self._acquire(offer.row, offer.keys[:length], offer.request_id)
         return self._request.restore(lease, min(length, lease.length)) if lease else None

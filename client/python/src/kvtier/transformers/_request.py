@@ -5,12 +5,13 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
+from kvtier._engines.faults import FaultLog
 from kvtier.client import LOOKUP_SECONDS, Client
 from kvtier.errors import CacheError
 from kvtier.leases import Lease
 from kvtier.namespace import Namespace
 from kvtier.report import RequestReport
-from kvtier.results import GAPS, Decline, Outcome, Tier
+from kvtier.results import GAPS, NO_MISS, Decline, Miss, MissReason, Outcome, Tier
 from kvtier.transformers._identity import Identity
 from kvtier.transformers._routes import Route
 from kvtier.transformers._span import Span
@@ -35,18 +36,25 @@ class Usage:
     ttft_seconds: float | None = None
     check_seconds: float = 0
     """Spent on making sure that the weights have not changed."""
+    miss: Miss = NO_MISS
+    """Why the daemon had no more of the prompt. In a batch, of the first prompt that missed."""
 
 
 class Request:
     """After one fault it leaves the daemon alone, so that a hung daemon costs one timeout."""
 
-    def __init__(self, client: Client, route: Route, identity: Identity, usage: Usage) -> None:
+    def __init__(
+        self, client: Client, route: Route, identity: Identity, usage: Usage, faults: FaultLog
+    ) -> None:
         self.space: Namespace | None = None
         """None after a fault. The next request opens it anew, which an invalidation requires."""
         self.spec, self.kv, self.switches = identity
         self.usage = usage
         self.last_key = b""
+        self.logged_reasons: list[str] = []
+        """Those that the client has warned of."""
         self._client = client
+        self._faults = faults
         self._route = route
         self._publishing = True
 
@@ -75,11 +83,21 @@ class Request:
             self.give_up(hit.error)
         return hit.length
 
-    def acquire(self, keys: list[bytes]) -> Lease | None:
-        """None for a miss. The caller ends the lease."""
+    def count_miss(self, tokens: int, request_id: bytes = b"") -> None:
+        """For tokens that are computed without a lookup. It does not wait for the daemon."""
+        if self.space:
+            self._client.count_miss(self.space, tokens, request_id=request_id)
+
+    def acquire(self, keys: list[bytes], tokens: int, request_id: bytes = b"") -> Lease | None:
+        """`tokens` is the prompt's whole length. None for a miss. The caller ends the lease."""
         if not self.space or not keys:
+            self.count_miss(tokens, request_id)
             return None
-        lease = self._client.acquire(self.space, keys)
+        tail = tokens - len(keys) * self.kv.step
+        lease = self._client.acquire(self.space, keys, tail_tokens=tail, request_id=request_id)
+        self._faults.note_miss(lease.miss)
+        if self.usage.miss.reason == MissReason.NONE:
+            self.usage.miss = lease.miss
         if lease.error:
             self.give_up(lease.error)
         if lease.declined != Decline.NONE:
@@ -150,6 +168,8 @@ class Request:
 
     def give_up(self, reason: CacheError | str) -> None:
         self.usage.reasons.append(str(reason))
+        if isinstance(reason, CacheError) and reason.is_logged:
+            self.logged_reasons.append(str(reason))
         self.space = None
 
     def _report(self, **fields: Any) -> None:

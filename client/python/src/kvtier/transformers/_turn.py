@@ -5,6 +5,7 @@ step, so a call assumes the weights that were last seen, and confirms that only 
 before it uses KV, and after it has computed KV that is to be published or kept.
 """
 
+import secrets
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -55,6 +56,7 @@ class Turn:
         self._started = time.perf_counter()
         self._binding = binding
         self._call = call
+        self._id = secrets.token_bytes(8)
         self._log = TokenLog()
         self._confirmed = binding.identifier.weights_look_changed()
         self._request = binding.begin(usage, read_weights=self._confirmed)
@@ -70,6 +72,7 @@ class Turn:
         self._restored = 0
         if self._cache.get_seq_length():
             earlier: Span | None = self._vouch(kept)
+            self._request.count_miss(call.width - self._cache.get_seq_length())
         elif earlier := self._restore(kept):
             self._request.kv.adopt(earlier, self._cache)
             self._restored = earlier.end
@@ -81,6 +84,10 @@ class Turn:
             beams=call.copies if call.beams else 1,
             switches=self._request.switches,
         )
+
+    @property
+    def logged_reasons(self) -> list[str]:
+        return self._request.logged_reasons
 
     def generate(self, plain: Callable[..., Any]) -> Any:
         call, kv, started = self._call, self._request.kv, time.perf_counter()
@@ -133,7 +140,7 @@ class Turn:
         if self._call.right_padded and any(layer.window for layer in request.kv.layers.values()):
             return None
         least = least_hit(self._call, request.kv.step, self._binding.model.device.type == "cpu")
-        with Lookup(request, self._call, kept, least) as lookup:
+        with Lookup(request, self._call, self._id, kept, least) as lookup:
             if not lookup.is_hit:
                 return None
             unchanged = self._confirmed or self._binding.confirm(request)

@@ -136,7 +136,7 @@ class Attachment:
         output = turn.generate(plain) if turn else plain(*args, **kwargs)
         if turn and (kept := turn.finish(self._keep_last)) and self._binding:
             self._kept[None] = kept
-        if usage.reasons:
+        if usage.reasons and not (turn and usage.reasons[0] in turn.logged_reasons):
             self._warn(usage.reasons[0])
         self.usage = usage
         return output
@@ -161,6 +161,7 @@ class Attachment:
             usage.prompt_tokens = call.prompt_tokens
             on_cpu = model.device.type == "cpu"
             if not may_gain(call, binding.identifier.step, kept, on_cpu):
+                binding.count_misses(len(row.tokens) for row in call.rows)
                 return None
             check_generation(model, plain, call.padded)
             if not (obstacle := binding.obstacle()):

@@ -138,7 +138,7 @@ class PrefixCache:
 
     def _restore(self, request: Request, keys: list[bytes], cache: DynamicCache) -> int:
         """Returns how many segments the cache then stands for."""
-        if not (lease := request.acquire(keys)):
+        if not (lease := request.acquire(keys, request.usage.prompt_tokens)):
             return 0
         with lease:
             span = request.restore(lease, lease.length)

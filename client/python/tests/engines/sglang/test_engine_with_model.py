@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from hicache_rig import manual_flags
 from stored_segments import await_segments, damage_every_segment
-from support import ROOT
+from support import ROOT, counted_tokens, eventually
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = list(range(100, 500))
@@ -85,6 +85,8 @@ def test_logprobs_are_identical_to_a_run_without_kvtier(daemon):
         await_segments(daemon, 6)
         assert complete(PROMPT) == (expected, 400 - 384)
         assert complete(FORKED) == (forked, 350 - 320)
+        # The first is the single token with which run_engine waits for the start.
+        eventually(lambda: counted_tokens(daemon) == (384 + 320, 1 + 400 + 400 + 350))
 
         updated, evaluated = complete(PROMPT, update_first=True)
         assert (updated != expected, evaluated) == (True, 400)

@@ -5,12 +5,14 @@ lets API callers send media as raw embeddings, which it otherwise allows only wi
 --enable-mm-embeds, and it keeps memory for media even in text-only mode. kvtier needs neither.
 """
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
 from kvtier._engines.hooks import wrap
 
 _STEP = "_resolve_mm_embedding_inputs"
+_CONNECTOR = "KvtierConnector"
 
 
 def register() -> None:
@@ -18,11 +20,20 @@ def register() -> None:
 
     if hasattr(VllmConfig, _STEP):  # Any release of vLLM can be installed beside kvtier.
         wrap(VllmConfig, _STEP, _as_without_kvtier)
+        register_name()
+
+
+def register_name() -> None:
+    """Under MultiConnector, vLLM's front end finds a connector's statistics only by its name."""
+    from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+
+    with contextlib.suppress(ValueError):  # It is registered already.
+        KVConnectorFactory.register_connector(_CONNECTOR, "kvtier.vllm", _CONNECTOR)
 
 
 def _as_without_kvtier(resolve: Callable[[Any], None], config: Any) -> None:
     transfer = config.kv_transfer_config
-    if transfer and _loaders(vars(transfer)) == {"KvtierConnector"}:
+    if transfer and _loaders(vars(transfer)) == {_CONNECTOR}:
         config.kv_transfer_config = None
     try:
         resolve(config)

@@ -34,6 +34,8 @@ class Adapters:
         self._old_by_number: dict[int, _Files] = {}
         self._numbers_of_new = range(0)
         self._objection = ""
+        self.changes = 0
+        """Rises when `digest_at` may have a new answer."""
 
     def note_use(self, lora: LoRARequest | None) -> None:
         """Must come before vLLM can load the adapter."""
@@ -45,29 +47,32 @@ class Adapters:
         is_reused = earlier is not files if earlier else number in others
         if is_reused:
             for each in filter(None, (files, earlier)):
-                each.objection = f"the adapter number {number} may have stood for another path"
+                self._object(each, f"the adapter number {number} may have stood for another path")
         if files is None:
             ends = (number, others[0], others[-1]) if others else (number,)
             self._numbers_of_new = range(min(ends), max(ends) + 1)
             return
         self._old_by_number[number] = files
         if type(lora) is not LoRARequest:
-            files.objection = f"a {type(lora).__name__} may bring weights of its own"
+            self._object(files, f"a {type(lora).__name__} may bring weights of its own")
 
     def distrust_all(self) -> None:
+        self.changes += not self._objection
         self._objection = "a call to the workers may have changed it"
+
+    def digest_at(self, path: str) -> bytes | None:
+        """As `identify`, but it logs nothing, and does not look for changed files again."""
+        files = self._old.get(path)
+        if files and not files.digest and not (files.objection or self._objection):
+            self._check(files)
+        return files.digest if files and not (files.objection or self._objection) else None
 
     def identify(self, lora: LoRARequest | None) -> bytes | None:
         """Empty for the base model, and None for an adapter that must not use the cache."""
         if lora is None:
             return b""
         if files := self._old.get(lora.lora_path):
-            try:
-                files.digest = files.digest or digest_files(files.path)
-                if files.path.stat().st_ino != files.inode or self._is_new(files.path):
-                    files.objection = "its files have changed since the engine started"
-            except OSError as error:
-                files.objection = str(error)
+            self._check(files)
             if not (objection := files.objection or self._objection):
                 return files.digest
         else:
@@ -77,11 +82,24 @@ class Adapters:
         )
         return None
 
+    def _check(self, files: _Files) -> None:
+        try:
+            files.digest = files.digest or digest_files(files.path)
+            if files.path.stat().st_ino != files.inode or self._is_new(files.path):
+                self._object(files, "its files have changed since the engine started")
+        except OSError as error:
+            self._object(files, str(error))
+
+    def _object(self, files: _Files, objection: str) -> None:
+        is_news, files.objection = not files.objection, objection
+        self.changes += is_news
+
     def _find_old(self, name: str) -> _Files | None:
         try:
             path = locate(name)
             if not self._is_new(path):
                 self._old[name] = _Files(path, path.stat().st_ino)
+                self.changes += 1
         except (OSError, RuntimeError, ValueError):
             return None
         return self._old.get(name)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from vllm.config import KVTransferConfig, VllmConfig
 from vllm.config.kv_transfer import KVCacheAccess
+from vllm.distributed.kv_events import KVCacheEvent
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorHandshakeMetadata,
@@ -23,12 +24,16 @@ from vllm.v1.request import Request
 
 from kvtier import Tier
 from kvtier._engines.hooks import calling
+from kvtier._engines.vllm_plugin import register_name
 from kvtier.vllm.geometry import Geometry
 from kvtier.vllm.messages import EndedJobs, RankCache, StepJobs
 from kvtier.vllm.paged_cache import PagedCache, SharedAllocation, device_access
 from kvtier.vllm.scheduler import SchedulerSide
 from kvtier.vllm.startup import VllmSettings, refuse_unsupported, warn_of_spoiled_hits
+from kvtier.vllm.stats import KvtierPromMetrics, KvtierStats, Recorder, stats_of
 from kvtier.vllm.worker import WorkerSide
+
+register_name()  # VLLM_PLUGINS may leave the plugin out.
 
 
 class KvtierConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc, unused-ignore]
@@ -43,6 +48,7 @@ class KvtierConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc, un
         self._settings = VllmSettings(**given)
         refuse_unsupported(vllm_config)
         self._geometry = Geometry(kv_cache_config, self._settings.tokens_per_segment)
+        self._stats = Recorder()
         self._scheduler_side: SchedulerSide | None = None
         self._worker_side: WorkerSide | None = None
         if role == KVConnectorRole.SCHEDULER:
@@ -59,6 +65,23 @@ class KvtierConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc, un
     @classmethod
     def only_restores_canonical_kv(cls, kv_transfer_config: KVTransferConfig) -> bool:
         return True
+
+    @classmethod
+    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> KvtierStats:
+        return stats_of(data)
+
+    @classmethod
+    def build_prom_metrics(
+        cls,
+        vllm_config: VllmConfig,
+        metric_types: dict[Any, Any],
+        labelnames: list[str],
+        per_engine_labelvalues: dict[int, list[object]],
+    ) -> KvtierPromMetrics:
+        return KvtierPromMetrics(vllm_config, metric_types, labelnames, per_engine_labelvalues)
+
+    def get_kv_connector_stats(self) -> KvtierStats | None:
+        return self._stats.take()
 
     @property
     def requires_kv_delivery(self) -> bool:
@@ -95,7 +118,9 @@ class KvtierConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc, un
                 )
             ranks[stage * config.parallel_config.tensor_parallel_size + tensor_rank] = rank
         role = self._kv_transfer_config.kv_role
-        self._scheduler_side = SchedulerSide(core, self._settings, self._geometry, ranks, role)
+        self._scheduler_side = SchedulerSide(
+            core, self._settings, self._geometry, ranks, role, self._stats
+        )
 
     def on_new_request(self, request: Request) -> None:
         self._scheduler.note_arrival(request)
@@ -140,7 +165,10 @@ class KvtierConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc, un
         return bool(self._scheduler.reserved.saves())
 
     def has_pending_push_work(self) -> bool:
-        return bool(self._scheduler.reserved)
+        return self._scheduler.wants_a_step()
+
+    def take_events(self) -> list[KVCacheEvent]:
+        return self._scheduler.take_events()
 
     def reset_cache(self) -> bool:
         self._scheduler.reset()
@@ -153,7 +181,7 @@ class KvtierConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc, un
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         cache = PagedCache(self._vllm_config, self._kv_cache_config, kv_caches)
-        self._worker_side = WorkerSide(self._settings, cache, self._geometry)
+        self._worker_side = WorkerSide(self._settings, cache, self._geometry, self._stats)
 
     def unregister_kv_caches(self) -> None:
         self._worker.unregister()

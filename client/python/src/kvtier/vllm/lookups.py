@@ -10,10 +10,11 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kvtier import Client, Lease, Namespace
+from kvtier import Client, Decline, Lease, MissReason, Namespace
 from kvtier._engines.faults import FaultLog
 from kvtier.vllm.keys import RequestKeys
 from kvtier.vllm.startup import VllmSettings
+from kvtier.vllm.stats import Recorder
 
 _THREADS = 4
 _WAIT_SECONDS_PER_STEP = 0.005
@@ -28,6 +29,8 @@ class Question(NamedTuple):
     keys: RequestKeys
     length: int
     have: int
+    tokens: int
+    """The whole length of the request, or 0 if it must not load."""
 
 
 class Answer(NamedTuple):
@@ -61,13 +64,19 @@ class Lookups:
     """For the scheduler's thread."""
 
     def __init__(
-        self, client: Client, settings: VllmSettings, gpus: Sequence[str], faults: FaultLog
+        self,
+        client: Client,
+        settings: VllmSettings,
+        gpus: Sequence[str],
+        faults: FaultLog,
+        stats: Recorder,
     ) -> None:
         """`gpus` has each shard's, since a GPU tier is of use only to the rank on that GPU."""
         self._client = client
         self._settings = settings
         self._gpus = gpus
         self._faults = faults
+        self._stats = stats
         self._wait_left = _WAIT_SECONDS_PER_STEP
         self._silent_since: float | None = None
         """When a wait first ran out, if no lookup has ended since."""
@@ -135,26 +144,46 @@ class Lookups:
         lookup.running.release()
 
     def _ask(
-        self, space: Namespace, request_id: bytes, source: RequestKeys, length: int, have: int
+        self,
+        space: Namespace,
+        request_id: bytes,
+        source: RequestKeys,
+        length: int,
+        have: int,
+        tokens: int,
     ) -> Answer | None:
         source.read_inputs()
         keys, timeout = source.first(length), self._settings.lookup_timeout
         have = min(have, len(keys))
+        tail_tokens = tokens - len(keys) * space.spec.tokens_per_segment
         if not keys:
+            self._client.count_miss(space, tail_tokens, request_id=request_id)
             return Answer(None, 0)
-        source.last_looked_up = keys[-1]
+        source.last_looked_up, began = keys[-1], time.monotonic()
         lease = self._client.acquire(
             space,
             keys,
             have=have,
+            tail_tokens=tail_tokens,
             request_id=request_id,
             lease_seconds=2 * _RENEW_AFTER_SECONDS + self._settings.transfer_timeout,
             devices=self._gpus,
             timeout=timeout,
         )
+        self._stats.add("seconds", "lookup", time.monotonic() - began)
+        self._stats.add("lookups", _result_of(lease))
+        self._faults.note_miss(lease.miss)
         if lease.error:
             self._faults.note("lookup", lease.error)
             return None
         # vLLM's own cache can hold a head that the daemon has lost or never had.
         head = self._client.probe(space, keys[:have], timeout=timeout).length if have else 0
         return Answer(lease, lease.length if head == have else head)
+
+
+def _result_of(lease: Lease) -> str:
+    if lease.error:
+        return "error"
+    if lease.declined != Decline.NONE:
+        return "declined"
+    return "hit" if lease.miss.reason == MissReason.NONE else lease.miss.reason.name

@@ -46,6 +46,8 @@ class SaveJob:
     id: int
     keys: list[bytes]
     segments: list[SegmentBlocks]
+    notes: dict[int, bytes]
+    """By position."""
 
 
 @dataclass

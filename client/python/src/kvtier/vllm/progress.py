@@ -19,6 +19,8 @@ class Progress:
     is_answered: bool = False
     """Until vLLM has had an answer, the request has no KV and this record can be made anew."""
     bypasses_cache: bool = False
+    is_counted: bool = False
+    """In the daemon's hit rate, if it is too short for a lookup."""
     lookup: Lookup | None = None
     """Until the request loads or runs."""
     lease: Lease | None = None

@@ -9,13 +9,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from vllm.distributed.kv_events import BlockStored, KVCacheEvent
 from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiConnector
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.request import Request
 
-from kvtier import Client, Hint, Namespace, Tier
+from kvtier import Client, Code, Hint, Namespace, Tier
 from kvtier._engines.faults import FaultLog
 from kvtier._engines.hooks import wrapped
 from kvtier.vllm.engine_watch import EngineWatch
@@ -27,10 +28,13 @@ from kvtier.vllm.lookups import Lookups, Question
 from kvtier.vllm.media import Media
 from kvtier.vllm.messages import LoadJob, RankCache, SaveJob, StepJobs
 from kvtier.vllm.next_step import NextStep
+from kvtier.vllm.notes import NoteFormat
 from kvtier.vllm.plans import UNWANTED, plan_attention_save, plan_load, plan_snapshot_save
 from kvtier.vllm.progress import Progress
 from kvtier.vllm.reserved_blocks import ReservedBlocks
+from kvtier.vllm.router_events import RouterEvents
 from kvtier.vllm.startup import VllmSettings, log, refuse_failing_loads
+from kvtier.vllm.stats import Recorder
 from kvtier.vllm.timings import Timings
 from kvtier.vllm.worker import end_saves_in_rank
 
@@ -43,6 +47,7 @@ class SchedulerSide:
         geometry: Geometry,
         ranks: Mapping[int, RankCache],
         role: str | None,
+        stats: Recorder,
     ) -> None:
         config = core.vllm_config
         scheduler: Any = core.scheduler
@@ -53,6 +58,7 @@ class SchedulerSide:
         self._loads, self._saves = role != "kv_producer", role != "kv_consumer"
         self._shards = {rank.worker: shard for shard, rank in ranks.items()}
         self._faults = FaultLog(log)
+        self._stats = stats
         self._cleanup = contextlib.ExitStack()
         self._client = self._cleanup.enter_context(Client(settings.runtime_dir))
         self._base_space = self._space = self._client.open(spec)
@@ -62,10 +68,19 @@ class SchedulerSide:
         pool = self._manager.block_pool
         self._media = Media(config, pool.num_gpu_blocks, self._watch.encoder_cache, self._faults)
         gpus = [ranks[shard].gpu for shard in sorted(ranks)]
-        self._lookups = Lookups(self._client, settings, gpus, self._faults)
+        self._lookups = Lookups(self._client, settings, gpus, self._faults, stats)
         self._timings = Timings(self._client)
         for part in (self._watch, self._lookups, self._timings):
             self._cleanup.callback(part.close)
+        self._keeps_tokens = settings.keep_tokens
+        self._notes = NoteFormat(geometry, pool, self._watch.adapters)
+        self._routers: RouterEvents | None = None
+        if scheduler.enable_kv_cache_events and self._loads:
+            self._routers = RouterEvents(
+                core, self._client, self._notes, self._watch.adapters, self._faults
+            )
+            self._cleanup.callback(self._routers.close)
+            self._routers.follow(self._space)
         self.reserved = ReservedBlocks(pool, len(ranks))
         self._requests: dict[str, Progress] = {}
         self._daemon_ids = itertools.count()
@@ -110,6 +125,8 @@ class SchedulerSide:
         state.has_tried_load, state.has_yielded = True, False
         tables = self._manager.get_blocks(request.request_id).blocks
         state.loaded_tokens = external_tokens
+        for tier, tokens in self.tokens_by_tier(request, external_tokens).items():
+            self._stats.add("hit_tokens", tier.name, tokens)
         end_tokens = state.local_tokens + external_tokens
         segments = plan_load(self._geometry, tables, state.local_tokens, end_tokens, lease.length)
         # The daemon loads whole segments, so what is unwanted of them goes into a spare block.
@@ -134,6 +151,17 @@ class SchedulerSide:
             left = external_tokens - tokens.total()
             tokens[tier] += min(left, positions * self._geometry.tokens_per_segment)
         return +tokens
+
+    def take_events(self) -> list[KVCacheEvent]:
+        events = self._routers.take() if self._routers else []
+        for event in events:
+            self._stats.add(
+                "router_events", "stored" if isinstance(event, BlockStored) else "removed"
+            )
+        return events
+
+    def wants_a_step(self) -> bool:
+        return bool(self.reserved or (self._routers and self._routers.want_a_step()))
 
     def take_jobs(self, step: SchedulerOutput) -> StepJobs:
         self._timings.note_first_tokens()
@@ -217,17 +245,25 @@ class SchedulerSide:
     def _question(self, state: Progress) -> Question | None:
         """None if a lookup would have nothing to do."""
         request, size = state.request, self._geometry.tokens_per_segment
-        loads = self._loads and not request.skip_reading_external_kv
+        loads = self._may_load(request)
         # One token is left to compute, for its logits.
         length = min((request.num_tokens - 1) // size, self._hashed(request)) if loads else 0
         if not (length or request.lora_request or request.mm_features):
             return None
         have = min(state.local_tokens // size, length)
-        return Question(self._space, state.daemon_id, state.keys, length, have)
+        local_tail = max(0, state.local_tokens - length * size)
+        tokens = request.num_tokens - local_tail if loads else 0
+        return Question(self._space, state.daemon_id, state.keys, length, have, tokens)
+
+    def _may_load(self, request: Request) -> bool:
+        return self._loads and not request.skip_reading_external_kv
 
     def _hit(self, state: Progress) -> int | None:
         if (question := self._question(state)) is None:
-            state.saved = 0
+            if self._may_load(state.request) and not state.is_counted:
+                tokens = state.request.num_tokens - state.local_tokens
+                self._client.count_miss(self._space, tokens, request_id=state.daemon_id)
+            state.saved, state.is_counted = 0, True
             return 0
         lookup = state.lookup
         if lookup is None or lookup.is_outdated(question.have):
@@ -266,6 +302,8 @@ class SchedulerSide:
         if version := self._watch.weights.version:
             self._space = Namespace(replace(spec, weights=f"{spec.weights} updated {version}"))
         self._pickled_spec = pickle.dumps(self._space.spec)
+        if self._routers:
+            self._routers.follow(self._space)
         self._held.discard_all()
         self._requests = {key: state for key, state in self._requests.items() if state.is_answered}
         for state in self._requests.values():
@@ -325,8 +363,13 @@ class SchedulerSide:
         state.is_running, state.has_tried_load = True, False
         # What a failed load left out is saved again, which fills a hole.
         state.saved = min(state.saved, tokens // self._geometry.tokens_per_segment)
-        if not state.bypasses_cache:
-            self._timings.note_start(state.request)
+        if state.bypasses_cache:
+            return
+        self._timings.note_start(state.request)
+        if self._routers and state.saved:
+            noted = self._routers.learn_hit(state.request, state.keys.first(state.saved))
+            if self._keeps_tokens and self._client.max_note_bytes:
+                state.saved = noted  # Saving a segment again copies nothing, and adds its note.
 
     def _save(self, state: Progress, step: SchedulerOutput, length: int) -> None:
         """Saves the segments that this step's forward pass completes, which reaches `length`."""
@@ -337,7 +380,8 @@ class SchedulerSide:
         if length <= state.saved:
             return
         self._check_weights()
-        keys = [] if state.bypasses_cache else state.keys.first(length)
+        is_denied = self._space.error and self._space.error.code == Code.PERMISSION_DENIED
+        keys = [] if state.bypasses_cache or is_denied else state.keys.first(length)
         positions, state.saved = range(state.saved, len(keys)), length
         if not positions:
             return
@@ -351,4 +395,27 @@ class SchedulerSide:
             )
             segments += plan_snapshot_save(self._geometry, offers, in_prompt)
         if segments:
-            self._jobs.saves.append(SaveJob(self.reserved.reserve(segments), keys, segments))
+            notes = self._describe(request, keys, {position for position, _, _ in segments})
+            self._jobs.saves.append(SaveJob(self.reserved.reserve(segments), keys, segments, notes))
+
+    def _describe(
+        self, request: Request, keys: list[bytes], positions: set[int]
+    ) -> dict[int, bytes]:
+        """Has the routers' events know these segments. Returns the notes for the daemon."""
+        if not (self._routers or self._keeps_tokens):
+            return {}
+        notes = {at: note for at in positions if (note := self._notes.write(request, at))}
+        if self._routers:
+            for position, note in notes.items():
+                self._routers.learn(keys[position], note)
+        if not self._keeps_tokens:
+            return {}
+        most = self._client.max_note_bytes
+        if (largest := max(map(len, notes.values()), default=0)) > most:
+            self._faults.warn(
+                "tokens are not kept, in spite of keep_tokens",
+                f"a note has {largest} bytes and the limit is {most}; lower tokens_per_segment"
+                if most
+                else "start kvtierd with --keep-notes on",
+            )
+        return {position: note for position, note in notes.items() if len(note) <= most}

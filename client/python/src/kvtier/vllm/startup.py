@@ -15,12 +15,15 @@ log = init_logger("vllm.kvtier")  # vLLM shows only the loggers under its own.
 @dataclass(frozen=True, kw_only=True)
 class VllmSettings(Settings):
     tokens_per_segment: int | None = None
+    keep_tokens: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
         tokens = self.tokens_per_segment
         if tokens is not None and (type(tokens) is not int or tokens < 1):
             raise ValueError(f"kvtier's tokens_per_segment is {tokens!r}; pass a count above 0")
+        if type(self.keep_tokens) is not bool:
+            raise ValueError(f"kvtier's keep_tokens is {self.keep_tokens!r}; pass true or false")
 
 
 def refuse_failing_loads(engine_config: VllmConfig) -> None:

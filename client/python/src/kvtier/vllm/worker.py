@@ -6,6 +6,7 @@ During a step, nothing here waits for the daemon.
 import pickle
 import secrets
 import socket
+import time
 import weakref
 from collections import Counter
 from collections.abc import Iterable
@@ -28,6 +29,7 @@ from kvtier.vllm.geometry import Geometry
 from kvtier.vllm.messages import EndedJobs, LoadJob, RankCache, SegmentBlocks, StepJobs
 from kvtier.vllm.paged_cache import PagedCache
 from kvtier.vllm.startup import VllmSettings, log
+from kvtier.vllm.stats import Recorder
 
 _CLOSING_SECONDS = 2
 
@@ -42,7 +44,9 @@ def end_saves_in_rank(_worker: object, names: Iterable[str], next_job_id: int) -
 
 
 class WorkerSide:
-    def __init__(self, settings: VllmSettings, cache: PagedCache, geometry: Geometry) -> None:
+    def __init__(
+        self, settings: VllmSettings, cache: PagedCache, geometry: Geometry, stats: Recorder
+    ) -> None:
         # vLLM takes invalid blocks for one group only, and a window would lack what precedes them.
         rules = [each.group.rule for each in geometry.groups]
         self._resumes_anywhere = rules == [HitRule.EVERY_SEGMENT]
@@ -50,11 +54,14 @@ class WorkerSide:
         self._cache = cache
         self._client = Client(settings.runtime_dir)
         self._faults = FaultLog(log)
+        self._stats = stats
         self._space: Namespace | None = None
         self._pickled_spec = b""
         self._regions: list[Region] = []
         self._loads: list[tuple[LoadJob, PendingLoad]] = []
         self._saves: dict[int, PendingPublish] = {}
+        self._began: dict[int, float] = {}
+        """By the id of each of those jobs."""
         self._blocks_in_use: dict[int, Future[Any]] = {}
         self._invalid_blocks: set[int] = set()
         self._first_wanted_save = 0
@@ -90,6 +97,7 @@ class WorkerSide:
                 timeout=self._timeout,
             )
             self._loads.append((job, load))
+            self._began[job.id] = time.monotonic()
 
     def start_saves(self, jobs: StepJobs) -> None:
         """On a GPU, the daemon reads once the current stream has done the work queued so far."""
@@ -108,8 +116,14 @@ class WorkerSide:
                 continue
             own = ((at, group, blocks) for at, group, blocks in job.segments if is_own[group])
             self._saves[job.id] = self._client.publish(
-                self._space, job.keys, self._placements(own), shard=shard, timeout=self._timeout
+                self._space,
+                job.keys,
+                self._placements(own),
+                shard=shard,
+                timeout=self._timeout,
+                notes=job.notes,
             )
+            self._began[job.id] = time.monotonic()
 
     def take_results(self) -> KVConnectorTransferResults:
         results = KVConnectorTransferResults()
@@ -118,9 +132,12 @@ class WorkerSide:
             self._blocks_in_use[job.id] = load.blocks_free
             results.finished_recving.add(job.request_id)
             result = load.result()
+            self._stats.add("seconds", "load", time.monotonic() - self._began.pop(job.id))
             if result.complete and job.segments:
+                self._stats.add("loads", "complete")
                 continue
             reason = "no spare block" if result.complete else result.shortfall.name.lower()
+            self._stats.add("loads", "error" if result.error else reason.replace(" ", "_"))
             self._faults.note("load", result.error or reason)
             # vLLM recomputes invalid blocks in place. For a failed request it takes new blocks,
             # which a stalled daemon cannot write into.
@@ -140,8 +157,12 @@ class WorkerSide:
             del self._blocks_in_use[job_id]
         for job_id in [job_id for job_id, save in self._saves.items() if save.done()]:
             ended.append(job_id)
-            if error := self._saves.pop(job_id).result().error:
-                self._faults.note("save", error)
+            result = self._saves.pop(job_id).result()
+            self._stats.add("seconds", "save", time.monotonic() - self._began.pop(job_id))
+            for outcome, count in Counter(result.outcomes).items():
+                self._stats.add("saved_segments", outcome.name, count)
+            if result.error:
+                self._faults.note("save", result.error)
         return EndedJobs(Counter(ended)) if ended else None
 
     def end_saves(self, next_job_id: int = 0) -> None:
@@ -149,7 +170,9 @@ class WorkerSide:
         self._first_wanted_save = next_job_id
         wait(self._saves.values(), _CLOSING_SECONDS)
         while self._saves:
-            self._saves.popitem()[1].abandon()
+            job_id, save = self._saves.popitem()
+            save.abandon()
+            del self._began[job_id]
 
     def close(self) -> None:
         """Lets the last saves finish, so that a short-lived engine still leaves its KV behind."""

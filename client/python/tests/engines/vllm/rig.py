@@ -7,6 +7,7 @@ from unittest import mock
 
 from checking_model import Sequence
 from layers import BLOCK, full
+from msgspec import msgpack
 from ranks import Rank, SealedRanks
 from vllm import EngineArgs, SamplingParams
 from vllm.config import KVTransferConfig
@@ -77,6 +78,8 @@ class Engine:
         ):
             self.core = core.EngineCore(self.config, lambda _: executor(self), True)
         self.scheduler = self.core.scheduler
+        self.stats = []
+        """The connector's statistics, as vLLM's front end would get them."""
         self.sequences = {}
         self._ids = itertools.count()
 
@@ -89,8 +92,8 @@ class Engine:
         self.weights = name
         self.core.collective_rpc("reload_weights", args=(name,))
 
-    def submit(self, tokens, new_tokens=1, sampling=None, **fields):
-        request = RequestWithoutEncoder(
+    def request(self, tokens, new_tokens=1, sampling=None, **fields):
+        return RequestWithoutEncoder(
             str(next(self._ids)),
             list(tokens),
             SamplingParams(max_tokens=new_tokens, ignore_eos=True, **(sampling or {})),
@@ -98,12 +101,18 @@ class Engine:
             block_hasher=self.core.request_block_hasher,
             **fields,
         )
+
+    def submit(self, tokens, new_tokens=1, **options):
+        request = self.request(tokens, new_tokens, **options)
         self.sequences[request.request_id] = Sequence(request, self.weights)
         self.core.add_request(request)
         return request
 
     def step(self):
-        _, has_computed = self.core.step_fn()
+        outputs, has_computed = self.core.step_fn()
+        for stats in filter(None, (each.scheduler_stats for each in (outputs or {}).values())):
+            if stats.kv_connector_stats:
+                self.stats.append(msgpack.decode(msgpack.encode(stats.kv_connector_stats)))
         if not has_computed:
             time.sleep(0.001)
 

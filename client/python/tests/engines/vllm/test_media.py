@@ -16,12 +16,15 @@ COLD, UP_TO_MEDIA, HIT = 300, 300 - 64, 300 - 256
 CAT, DOG = torch.tensor([1, 2]), torch.tensor([2, 1])
 
 
-def run(engine, identifier, pixels, offset=70, field="pixel_values"):
+def image_of(identifier, pixels, offset=70, field="pixel_values"):
     data = MultiModalKwargsItem({field: MultiModalFieldElem(pixels, MultiModalBatchedField())})
-    image = MultiModalFeatureSpec(
+    return MultiModalFeatureSpec(
         None if pixels is None else data, "image", identifier, PlaceholderRange(offset, 10)
     )
-    return engine.run([7] * 300, mm_features=[image])
+
+
+def run(engine, *image, **options):
+    return engine.run([7] * 300, mm_features=[image_of(*image, **options)])
 
 
 def test_media_count_by_their_content_and_their_offset(start_engine):

@@ -12,9 +12,11 @@ from pathlib import Path
 
 import httpx
 import pytest
+import zmq
+from msgspec import msgpack
 from rig import prompt
 from stored_segments import await_segments, damage_every_segment
-from support import ROOT, eventually
+from support import ROOT, counted_tokens, eventually
 
 SMOLLM, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
 PROMPT = prompt(600)
@@ -30,10 +32,10 @@ FLAGS = """
 """.split()  # noqa: SIM905
 
 
-def manual_flag(daemon):
+def manual_flag(daemon, **settings):
     manual = (ROOT / "docs/using/vllm.md").read_text()
     config = json.loads(re.search(r"--kv-transfer-config '(.*?)'", manual, re.DOTALL)[1])
-    config["kv_connector_extra_config"] = {"runtime_dir": str(daemon.runtime_dir)}
+    config["kv_connector_extra_config"] = {"runtime_dir": str(daemon.runtime_dir), **settings}
     return "--kv-transfer-config", json.dumps(config)
 
 
@@ -44,7 +46,7 @@ def serve(model, *flags):
         socket, counts = f"{directory}/http.sock", Path(directory, "evaluated")
         env = {
             **os.environ,
-            "PYTHONPATH": str(Path(__file__).parent),
+            "PYTHONPATH": f"{Path(__file__).parent}:{os.environ.get('PYTHONPATH', '')}",
             "EVALUATED_TOKENS_FILE": str(counts),
             "VLLM_CPU_OMP_THREADS_BIND": "nobind",
             "VLLM_SERVER_DEV_MODE": "1",
@@ -70,6 +72,7 @@ def serve(model, *flags):
             evaluated = sum(map(int, counts.read_text().split()))
             return (choice["text"], choice["logprobs"]), evaluated - DECODED
 
+        complete.metrics = lambda: http.get("http://localhost/metrics").text
         try:
             eventually(is_ready, seconds=600)
             yield complete
@@ -94,6 +97,7 @@ def test_logits_are_identical_to_a_run_without_kvtier(daemon):
         await_segments(daemon, 2)
         assert complete(PROMPT) == (expected, 600 - 512)
         assert complete(FORKED) == (forked, 400 - 256)
+        assert counted_tokens(daemon) == (512 + 256, 600 + 600 + 400)
     eventually(lambda: daemon.command("status")["regions"] == 0, seconds=5)
 
     daemon.command("flush")
@@ -109,6 +113,30 @@ def test_logits_are_identical_to_a_run_without_kvtier(daemon):
         await_segments(daemon, 2, tier="ssd")
         assert complete(PROMPT) == (expected, 600)
         assert daemon.command("status")["requests"] > 0
+
+
+def test_an_idle_server_announces_what_another_has_stored(start_daemon, tmp_path):
+    daemon = start_daemon("--ram", "256MiB", "--keep-notes", "on")
+    flags = manual_flag(daemon, keep_tokens=True)
+    events = {"enable_kv_cache_events": True, "endpoint": f"ipc://{tmp_path}/events"}
+    with (
+        serve(SMOLLM, *flags, "--kv-events-config", json.dumps(events)) as idle,
+        zmq.Context() as context,
+        context.socket(zmq.SUB) as router,
+    ):
+        router.subscribe(b"")
+        router.connect(events["endpoint"])
+        with serve(SMOLLM, *flags) as complete:
+            complete(PROMPT)
+            await_segments(daemon, 2)
+        announced = []
+        while len(announced) < 512:
+            assert router.poll(20_000), "the idle server has not announced the prompt"
+            for event in msgpack.decode(router.recv_multipart()[2])[1]:
+                announced += event.get("token_ids", [])
+        assert announced == PROMPT[:512]
+        assert idle(PROMPT)[1] == 600 - 512
+        assert re.search(r'vllm:kvtier_hit_tokens_total{.*tier="ram".*} 512', idle.metrics())
 
 
 @pytest.mark.parametrize("split", ["--tensor-parallel-size", "--pipeline-parallel-size"])

@@ -82,3 +82,9 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: 'Engines of model {{ $labels.model | printf "%q" }} and tenant {{ $labels.tenant | printf "%q" }} on {{ $labels.instance }} cannot share their KV; kvtier ls names the setting that differs.'
+
+      - alert: KvtierSharedStoreBypassed
+        expr: avg_over_time(kvtier_remote_in_use[10m]) < 0.5
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} bypasses the shared store, so it recomputes what other nodes have; kvtier status says why."

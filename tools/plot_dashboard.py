@@ -1,7 +1,6 @@
 """Draws the dashboard's panels from a running Prometheus, for those who have no Grafana at hand.
 
-It uses each panel's queries, legends, unit and stacking, with every variable set to All. It fails
-if a panel has no data.
+It uses each panel's queries, legends, unit and stacking, with every variable set to All.
 """
 
 import argparse
@@ -67,6 +66,9 @@ def draw(axes: Any, panel: Any, prometheus: str, times: range) -> None:
     axes.set(xlim=(0, seconds[-1]), ylim=(0, style["max"] * scale if "max" in style else None))
     axes.xaxis.set_major_formatter("{x:g} s")
     axes.yaxis.set_major_formatter("{x:g}" + unit)
+    if not axes.has_data():
+        axes.text(0.5, 0.5, style.get("noValue", "No data"), ha="center", transform=axes.transAxes)
+        return
     axes.legend(loc="upper left", bbox_to_anchor=(-0.1, -0.14), ncols=2, frameon=False)
 
 
@@ -83,8 +85,6 @@ def plot(prometheus: str, seconds: int, picture: Path, row: str | None) -> None:
     for number, panel in enumerate(panels, 1):
         draw(figure.add_subplot(lines, 3, number), panel, prometheus, times)
     figure.savefig(picture, dpi=100)
-    if empty := [axes.get_title("left") for axes in figure.axes if not axes.has_data()]:
-        raise SystemExit(f"these panels have no data: {empty}")
 
 
 if __name__ == "__main__":

@@ -96,7 +96,7 @@ TEST_CASE_METHOD(ListingRig, "no name can break the table or pass for the defaul
       {"a\u202eb\u009b", R"("a\u202eb\x9b")", 14},
       {"e\u0301", R"("e\u0301")", 9},
       {"研究チーム", "\"研究チーム\"", 12},
-      {"x" + std::string(30000, '.') + "z",
+      {"x" + std::string(1022, '.') + "z",
        "\"x" + std::string(20, '.') + "\"...\"" + std::string(19, '.') + "z\"", 48},
   }));
   const TestWorker named = Join(name, "m");
@@ -112,6 +112,16 @@ TEST_CASE_METHOD(ListingRig, "no name can break the table or pass for the defaul
   CHECK(std::ranges::all_of(
       as_json, [](char byte) { return byte == '\n' || (byte >= ' ' && byte <= '~'); }));
   CHECK(json::parse(as_json)["tenants"][1]["name"] == name);
+}
+
+TEST_CASE_METHOD(ListingRig,
+                 "tenants whose huge names differ only at the end get a short row each") {
+  const TestWorker first = Join(std::string(60000, 'x') + "1", "m");
+  const TestWorker second = Join(std::string(60000, 'x') + "2", "m");
+  const std::vector<std::string> lines = Lines(Text({"ls"}));
+  REQUIRE(lines.size() == 11);
+  CHECK(lines[1] != lines[2]);
+  for (const std::string& line : lines) CHECK(line.size() < 140);
 }
 
 TEST_CASE_METHOD(ListingRig, "top counts each request in one frame and goes on through a restart") {

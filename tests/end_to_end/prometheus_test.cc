@@ -1,4 +1,6 @@
 // The metrics, rules and dashboard against a real Prometheus.
+#include <arpa/inet.h>
+
 #include <map>
 #include <nlohmann/json.hpp>
 #include <set>
@@ -32,14 +34,24 @@ std::set<std::string> MetricsNamedIn(const std::string& text) {
   return names;
 }
 
-// On the test device and with a tenant, so that their metrics exist too.
+// Holds a port on loopback without listening, so that it stands for a store that is down.
+std::string UrlOfDeadStore(const UniqueFd& socket) {
+  sockaddr_in address{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+  socklen_t size = sizeof address;
+  REQUIRE(bind(socket.get(), reinterpret_cast<sockaddr*>(&address), size) == 0);
+  REQUIRE(getsockname(socket.get(), reinterpret_cast<sockaddr*>(&address), &size) == 0);
+  return fmt::format("valkey://127.0.0.1:{}", ntohs(address.sin_port));
+}
+
+// On the test device, with a tenant and with a shared store, so that their metrics exist too.
 struct FullDaemon {
   FullDaemon() {
     setenv("LD_LIBRARY_PATH", bench::ProgramPath("../test-device").c_str(), 1);
     setenv("TEST_DEVICE_DIR", device_dir.path().c_str(), 1);
     setenv("CUDA_VISIBLE_DEVICES", "0", 1);
     daemon.emplace(std::vector<std::string>{"--ram", "1MiB", "--ssd", "8MiB", "--gpu", "1MiB",
-                                            "--metrics", "127.0.0.1:0"});
+                                            "--metrics", "127.0.0.1:0", "--remote",
+                                            UrlOfDeadStore(store)});
     unsetenv("LD_LIBRARY_PATH");
     REQUIRE(RunProgram({"kvtier", "limits", "--runtime-dir", daemon->runtime_dir(), "--tenant", "a",
                         "--ram-reserve", "64KiB", "--ram-limit", "512KiB", "--ssd-reserve", "64KiB",
@@ -49,6 +61,7 @@ struct FullDaemon {
   }
 
   const bench::TempDir device_dir = Must(bench::TempDir::Create());
+  const UniqueFd store{socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0)};
   std::optional<TestDaemon> daemon;
   // The name must be escaped, and Prometheus 2 does not match its newline with ".*".
   NamespaceSpec spec{.model = "two \"lines\"\n\\", .tenant = "a", .shape = {Tokens(16)}};
@@ -60,7 +73,8 @@ TEST_CASE_METHOD(FullDaemon, "the manual lists exactly the metrics and reasons t
   const std::vector<std::string> families = metrics.Families();
   const std::string manual = ReadFile(KVTIER_SOURCE_DIR "/docs/operating/metrics.md");
   CHECK(MetricsNamedIn(manual) == std::set(families.begin(), families.end()));
-  const std::string pages = manual + ReadFile(KVTIER_SOURCE_DIR "/docs/operating/usage.md");
+  const std::string pages = manual + ReadFile(KVTIER_SOURCE_DIR "/docs/operating/usage.md") +
+                            ReadFile(KVTIER_SOURCE_DIR "/docs/operating/remote.md");
   for (const char* label : {"reason=\"", "event=\"", "phase=\"", "cause=\"", "criterion=\""}) {
     for (size_t at = 0; (at = metrics.text.find(label, at)) != std::string::npos;) {
       at += std::strlen(label);

@@ -13,6 +13,7 @@ using Runner = std::function<int()>;
 
 Runner DefineReplay(Command command);
 Runner DefineSimulate(Command command);
+Runner DefineFleet(Command command);
 Runner DefineSpeed(Command command);
 Runner DefineGpu(Command command);
 Runner DefineGate(Command command);

@@ -12,6 +12,8 @@ int main(int argc, char** argv) {
       "Send a trace through a running daemon, comparing every restored byte");
   add("simulate", bench::DefineSimulate,
       "Compare policies and sizes on the daemon's core, with modelled devices");
+  add("fleet", bench::DefineFleet,
+      "Model many nodes on copies of a trace, with and without a router and a shared store");
   add("speed", bench::DefineSpeed, "Time restores and publishes against this machine's own limits");
   add("gpu", bench::DefineGpu,
       "Check and time every path to this machine's GPUs, and print one page");

@@ -52,7 +52,62 @@ class Timeline {
   std::optional<Duration> latest_;
 };
 
-absl::StatusOr<TraceRequest> ParseRequest(const std::string& line, Tokens block,
+// Gathers the fields that `kvtier record` adds to Mooncake's.
+class RecordedFields {
+ public:
+  explicit RecordedFields(std::optional<Tokens> block) : block_(block) {}
+
+  // Returns the line's model.
+  absl::StatusOr<uint32_t> Read(json& line) {
+    KVTIER_RETURN_IF_ERROR(ReadBlock(line));
+    KVTIER_ASSIGN_OR_RETURN(const double name, Number(line, "kvtier_namespace", 0, kLargestExact));
+    const uint32_t model = numbers_.try_emplace(name, numbers_.size()).first->second;
+    if (model >= kMaxNamespaces)
+      return Invalid("the trace has more than {} namespaces, which is the limit", kMaxNamespaces);
+    models_.resize(numbers_.size());
+    ModelCosts& costs = models_[model];
+    KVTIER_ASSIGN_OR_RETURN(const double bytes,
+                            Number(line, "bytes_per_token", 1, kMaxSegmentBytes.count()));
+    if (bytes > 0) costs.per_token = Bytes(std::llround(bytes));
+    for (const auto& [field, cost] : {std::pair{"prefill_us", &costs.prefill_per_token},
+                                      {"prefill_us_at_32k", &costs.prefill_at_32k}}) {
+      KVTIER_ASSIGN_OR_RETURN(const double us, Number(line, field, 0.001, 3.6e9));
+      if (us > 0) *cost = FromSeconds(us / 1e6);
+    }
+    return model;
+  }
+
+  Tokens block() const { return *block_; }
+  TraceFacts facts() const { return {block(), models_}; }
+
+ private:
+  // Zero for a field that the line lacks.
+  static absl::StatusOr<double> Number(json& line, const char* field, double least, double most) {
+    const json& value = line[field];
+    if (value.is_null()) return 0.0;
+    if (!value.is_number()) return Invalid("{} is a {}, not a number", field, value.type_name());
+    const auto number = value.get<double>();
+    if (number >= least && number <= most) return number;
+    return Invalid("{} is {}; it must be {} to {}", field, number, least, most);
+  }
+
+  absl::Status ReadBlock(json& line) {
+    KVTIER_ASSIGN_OR_RETURN(const double tokens,
+                            Number(line, "block_tokens", 1, kMaxTokensPerSegment.count()));
+    if (!block_) block_ = tokens == 0 ? kTraceBlock : Tokens(std::llround(tokens));
+    if (tokens == 0 || tokens == static_cast<double>(block_->count())) return absl::OkStatus();
+    return Invalid(
+        "block_tokens is {}, but --block-tokens or the first line makes it {}; a trace has one "
+        "block size",
+        tokens, block_->count());
+  }
+
+  std::optional<Tokens> block_;
+  std::map<double, uint32_t> numbers_;
+  std::vector<ModelCosts> models_;
+};
+
+absl::StatusOr<TraceRequest> ParseRequest(const std::string& line, RecordedFields& recorded,
                                           Timeline& timeline) {
   json object;
   try {
@@ -75,6 +130,8 @@ absl::StatusOr<TraceRequest> ParseRequest(const std::string& line, Tokens block,
   TraceRequest request{Tokens(*tokens)};
   KVTIER_ASSIGN_OR_RETURN(request.time, timeline.Place(object["timestamp"]));
   request.output = Tokens(WholeNumber(object["output_length"]).value_or(0));
+  KVTIER_ASSIGN_OR_RETURN(request.model, recorded.Read(object));
+  const Tokens block = recorded.block();
   const uint64_t whole_blocks = request.input / block;
   if (ids.size() != whole_blocks && ids.size() != RoundUp(request.input, block) / block) {
     return Invalid(
@@ -94,28 +151,31 @@ absl::StatusOr<TraceRequest> ParseRequest(const std::string& line, Tokens block,
 
 }  // namespace
 
-absl::StatusOr<Trace> ReadTrace(std::istream& in, const TraceOptions& options) {
+absl::StatusOr<Trace> ReadTrace(std::istream& in, const TraceOptions& options, TraceFacts* facts) {
   Trace trace;
+  RecordedFields recorded(options.block);
   Timeline timeline(options.time_unit);
   std::string line;
   for (size_t number = 1; trace.size() < options.most_requests && std::getline(in, line);
        ++number) {
     if (line.starts_with(kByteOrderMark)) line.erase(0, kByteOrderMark.size());
     if (line.find_first_not_of(" \t\r") == std::string::npos) continue;
-    absl::StatusOr<TraceRequest> request = ParseRequest(line, options.block, timeline);
+    absl::StatusOr<TraceRequest> request = ParseRequest(line, recorded, timeline);
     if (!request.ok()) return Within(fmt::format("line {}", number), request.status());
     trace.push_back(*std::move(request));
   }
   if (in.bad()) return SystemError(errno, "cannot read it");
   if (trace.empty()) return Invalid("it has no requests");
+  if (facts != nullptr) *facts = recorded.facts();
   return trace;
 }
 
-absl::StatusOr<Trace> ReadTraceFile(const std::string& path, const TraceOptions& options) {
+absl::StatusOr<Trace> ReadTraceFile(const std::string& path, const TraceOptions& options,
+                                    TraceFacts* facts) {
   std::ifstream file;
   if (path != "-") file.open(path);
   if (!file) return SystemError(errno, "cannot open {}", path);
-  absl::StatusOr<Trace> trace = ReadTrace(path == "-" ? std::cin : file, options);
+  absl::StatusOr<Trace> trace = ReadTrace(path == "-" ? std::cin : file, options, facts);
   if (!trace.ok()) return Within(path == "-" ? "standard input" : path, trace.status());
   return trace;
 }

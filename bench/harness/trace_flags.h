@@ -10,10 +10,10 @@ namespace kvtier::bench {
 // The arguments that name a trace and say how to read it.
 struct TraceFlags {
   void AddTo(Command& command, Command::Need need);
-  absl::StatusOr<Trace> Read() const;
+  absl::StatusOr<Trace> Read(TraceFacts& facts) const;
 
   std::string path;
-  uint64_t block_tokens = kTraceBlock.count();
+  uint64_t block_tokens = 0;  // Zero for the trace's own.
   std::string time_unit = "ms";
   uint64_t requests = 0;  // Zero for all.
 };

@@ -31,7 +31,7 @@ ReplayReport RunWorkers(const Trace& trace,
     for (size_t index = next++; index < trace.size(); index = next++) {
       ReplayReport one{.requests = 1, .input_tokens = trace[index].input};
       absl::Status status = give_clock ? admin.SetClock(trace[index].time) : absl::OkStatus();
-      status.Update(worker->Serve(KeysOf(trace[index]), trace[index].output, one));
+      status.Update(worker->Serve(trace[index], one));
       if (settle && status.ok()) status = admin.Settle();
       one.failed_requests = status.ok() ? 0 : 1;
       one.first_failure = Message(status);
@@ -57,8 +57,9 @@ ReplayReport RunWorkers(const Trace& trace,
 // Sends each request through a running daemon, unpaced: it restores its longest cached prefix,
 // compares every byte, and publishes the rest.
 absl::Status Replay(const TraceFlags& source, ReplayOptions options) {
-  KVTIER_ASSIGN_OR_RETURN(const Trace trace, source.Read());
-  options.block_tokens = source.block_tokens;
+  TraceFacts facts;
+  KVTIER_ASSIGN_OR_RETURN(const Trace trace, source.Read(facts));
+  options.block_tokens = facts.block.count();
   KVTIER_ASSIGN_OR_RETURN(const Admin admin, Admin::Connect(options.runtime_dir));
   KVTIER_ASSIGN_OR_RETURN(const v1::StatusReply before, admin.Status());
   const Bytes largest =

@@ -47,19 +47,22 @@ absl::StatusOr<std::unique_ptr<ReplayWorker>> ReplayWorker::Attach(const ReplayO
   return worker;
 }
 
-absl::Status ReplayWorker::Serve(KeySpan keys, Tokens output, ReplayReport& report) {
-  KVTIER_ASSIGN_OR_RETURN(const uint32_t restored, Restore(keys, report));
-  if (output > Tokens(0) && keys.size() > 0) {
+absl::Status ReplayWorker::Serve(const TraceRequest& request, ReplayReport& report) {
+  const KeyChain chain = KeysOf(request);
+  const KeySpan keys = chain;
+  const Tokens tail = TailOf(request, Tokens(options_.block_tokens));
+  KVTIER_ASSIGN_OR_RETURN(const uint32_t restored, Restore(keys, tail, report));
+  if (request.output > Tokens(0) && keys.size() > 0) {
     KVTIER_RETURN_IF_ERROR(client_.Report(
-        space_, {.output_tokens = output, .last_key = std::string(keys[keys.size() - 1])},
+        space_, {.output_tokens = request.output, .last_key = std::string(keys[keys.size() - 1])},
         kTimeout));
   }
   return Publish(keys, restored);
 }
 
-absl::StatusOr<uint32_t> ReplayWorker::Restore(KeySpan keys, ReplayReport& report) {
-  Lease lease =
-      client_.Acquire(space_, keys, {.lease_time = std::chrono::minutes(10), .timeout = kTimeout});
+absl::StatusOr<uint32_t> ReplayWorker::Restore(KeySpan keys, Tokens tail, ReplayReport& report) {
+  Lease lease = client_.Acquire(
+      space_, keys, {.lease_time = std::chrono::minutes(10), .timeout = kTimeout, .tail = tail});
   KVTIER_RETURN_IF_ERROR(lease.status());
   uint32_t restored = 0;
   for (LoadResult result; restored < lease.length() && result.shortfall == Shortfall::kNone;

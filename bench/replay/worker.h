@@ -15,14 +15,14 @@ class ReplayWorker {
   static absl::StatusOr<std::unique_ptr<ReplayWorker>> Attach(const ReplayOptions& options,
                                                               size_t longest_request);
 
-  absl::Status Serve(KeySpan keys, Tokens output, ReplayReport& report);
+  absl::Status Serve(const TraceRequest& request, ReplayReport& report);
 
  private:
   explicit ReplayWorker(const ReplayOptions& options)
       : options_(options), client_({.runtime_dir = options.runtime_dir}) {}
 
   // Returns the length that was restored.
-  absl::StatusOr<uint32_t> Restore(KeySpan keys, ReplayReport& report);
+  absl::StatusOr<uint32_t> Restore(KeySpan keys, Tokens tail, ReplayReport& report);
   absl::Status Publish(KeySpan keys, uint32_t from);
   // Places as many positions as the region has blocks for.
   std::vector<Placement> Place(uint32_t from, uint32_t to);

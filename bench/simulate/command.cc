@@ -1,11 +1,9 @@
 // `kvtier-bench simulate`: every combination of the workloads, sizes and policies that it is given.
-#include <filesystem>
 #include <fstream>
 
 #include "base/errors.h"
-#include "base/limits.h"
 #include "bench/commands.h"
-#include "bench/harness/trace_flags.h"
+#include "bench/simulate/model_flags.h"
 #include "bench/simulate/results.h"
 #include "bench/simulate/rivals.h"
 
@@ -19,8 +17,7 @@ struct SimulateFlags {
   std::vector<Bytes> rams = {GiB(16)};
   std::vector<Bytes> ssds = {GiB(128)};
   std::vector<std::string> policies = {"lru", "benefit"};
-  uint64_t bytes_per_token = KiB(128).count();
-  uint64_t prefill_us = 200;
+  ModelFlags model;
   uint64_t good_ttft_ms = 2000;
   SimulatedNode node;
   std::string plot;
@@ -42,18 +39,13 @@ absl::Status CheckFlags(const SimulateFlags& flags) {
 }
 
 absl::StatusOr<std::vector<Workload>> Workloads(const SimulateFlags& flags) {
-  const ModelCosts model{Bytes(flags.bytes_per_token), std::chrono::microseconds(flags.prefill_us)};
   std::vector<Workload> workloads;
   if (flags.generators.empty()) {
-    KVTIER_ASSIGN_OR_RETURN(Trace trace, flags.source.Read());
-    workloads.push_back({std::filesystem::path(flags.source.path).filename(),
-                         std::move(trace),
-                         Tokens(flags.source.block_tokens),
-                         {model}});
+    KVTIER_ASSIGN_OR_RETURN(workloads.emplace_back(), flags.model.Read(flags.source));
   }
   for (const std::string& name :
        std::ranges::count(flags.generators, "all") > 0 ? GeneratorNames() : flags.generators) {
-    Trace& trace = workloads.emplace_back(Generate(name, flags.seed, model)).trace;
+    Trace& trace = workloads.emplace_back(Generate(name, flags.seed, flags.model.Usual())).trace;
     if (flags.source.requests > 0 && flags.source.requests < trace.size())
       trace.resize(flags.source.requests);
   }
@@ -64,8 +56,10 @@ absl::Status Sweep(const SimulateFlags& flags) {
   KVTIER_ASSIGN_OR_RETURN(const std::vector<Workload> workloads, Workloads(flags));
   std::vector<SimulatedCell> cells;
   SimulatedNode node = flags.node;
-  node.policy.prefill_per_token = std::chrono::microseconds(flags.prefill_us);
   for (const Workload& workload : workloads) {
+    node.policy.prefill_per_token =
+        (flags.generators.empty() ? workload.models.front() : flags.model.Usual())
+            .prefill_per_token;
     for (const Bytes ram : flags.rams) {
       for (const Bytes ssd : flags.ssds) {
         for (const std::string& policy : flags.policies) {
@@ -76,7 +70,7 @@ absl::Status Sweep(const SimulateFlags& flags) {
           KVTIER_ASSIGN_OR_RETURN(
               SimulationResult result,
               IsRival(policy) ? SimulateRival(policy, workload, node) : Simulate(workload, node));
-          cells.push_back({workload.name, policy, node, std::move(result)});
+          cells.push_back({&workload, policy, node, std::move(result)});
         }
       }
     }
@@ -102,11 +96,7 @@ Runner DefineSimulate(Command command) {
   std::vector<std::string> policies = RivalNames();
   policies.insert(policies.begin(), flags->policies.begin(), flags->policies.end());
   command.List("--policy", flags->policies, policies, "Policies to run (default: lru and benefit)");
-  command.Option("--bytes-per-token", flags->bytes_per_token, 1, kMaxSegmentBytes.count(),
-                 "KV size of one token");
-  command.Option(
-      "--prefill-us", flags->prefill_us, 1, 3'600'000'000,
-      "Microseconds to prefill a prompt's first token; at 32K tokens one takes twice that");
+  flags->model.AddTo(command);
   command.Option("--ram-speed", flags->node.speeds.ram,
                  "Copied between RAM and a worker in a second");
   command.Option("--ssd-read-speed", flags->node.speeds.ssd_read, "Read from the SSD in a second");

@@ -111,8 +111,8 @@ std::string ToSvg(const std::vector<SimulatedCell>& cells) {
       cells, [&](const SimulatedCell& cell) { return cell.node.ssd == cells[0].node.ssd; });
   std::map<std::string, Lines> workloads;
   for (const auto& [workload, policy, node, result] : cells)
-    workloads[workload][{by_ram ? node.ssd : node.ram, policy}][by_ram ? node.ram : node.ssd] =
-        &result;
+    workloads[workload->name][{by_ram ? node.ssd : node.ram, policy}]
+             [by_ram ? node.ram : node.ssd] = &result;
 
   std::string body;
   double height = 0;

@@ -9,7 +9,7 @@
 namespace kvtier::bench {
 
 struct SimulatedCell {
-  std::string workload;
+  const Workload* workload;
   std::string policy;
   SimulatedNode node;
   SimulationResult result;

@@ -8,7 +8,7 @@
 #include "base/errors.h"
 #include "base/limits.h"
 #include "base/size_text.h"
-#include "policy/prefill_curve.h"
+#include "daemon/cache/sizing_facts.h"
 #include "storage/ssd/budget.h"
 
 namespace kvtier::bench {
@@ -62,7 +62,9 @@ class Simulation {
         settles_(config.given_policy_clock),
         cache_(config),
         tiers_(cache_, node.ideal_devices ? std::nullopt : std::optional(node.speeds),
-               [this](TransferId id, const daemon::Event& event) { Hear(id, event); }) {}
+               [this](TransferId id, const daemon::Event& event) { Hear(id, event); }),
+        sizes_{config.ram, config.stores.empty() ? Bytes() : config.stores.front().data},
+        estimator_(node.policy.kind, /*forgets=*/false) {}
 
   absl::StatusOr<SimulationResult> Run() {
     for (uint32_t model = 0; model < workload_.models.size(); ++model) {
@@ -80,6 +82,7 @@ class Simulation {
     result_.ssd_written = tiers_.ssd_written();
     result_.span_seconds = Seconds(workload_.trace.back().time);
     result_.last_decisions = cache_.decisions().entries();
+    result_.sizing = estimator_.Estimate(sizes_, {});
     return std::move(result_);
   }
 
@@ -92,7 +95,15 @@ class Simulation {
     daemon::Acquired acquired;
   };
 
-  static Digest SpaceOf(uint32_t model) { return {static_cast<unsigned char>(model)}; }
+  static Digest SpaceOf(uint32_t model) {
+    return {static_cast<unsigned char>(model), static_cast<unsigned char>(model >> 8)};
+  }
+
+  SampledPrompt SampleOf(const Running& running) const {
+    const uint32_t model = running.request->model;
+    const Bytes segment = workload_.models[model].per_token * workload_.block.count();
+    return SampledPrompt(model, running.keys, {workload_.block, RoundUp(segment, kPageSize)});
+  }
 
   std::vector<daemon::SegmentRef> Segments(const Running& running, uint32_t from, size_t to) const {
     const Bytes size = workload_.models[running.request->model].per_token * workload_.block.count();
@@ -115,14 +126,23 @@ class Simulation {
     Running running{&request, QuickKeysOf(request), tiers_.now(),
                     daemon::WorkerId{last_id_ % kWorkers}};
     const TransferId id{++last_id_};
+    const Tokens tail = TailOf(request, workload_.block);
     const auto acquired = cache_.Acquire({running.worker,
                                           {SpaceOf(request.model), running.keys},
                                           0,
                                           "",
                                           kMaxLeaseTime,
-                                          daemon::LeaseId{last_id_}});
+                                          daemon::LeaseId{last_id_},
+                                          {},
+                                          {},
+                                          tail});
     if (!acquired.ok()) return status_.Update(acquired.status());
     running.acquired = *acquired;
+    estimator_.Requested(SampleOf(running),
+                         {.tail = tail,
+                          .hit = acquired->hit,
+                          .published = daemon::PublishTotalsOf(cache_.counters())},
+                         sizes_, {});
     if (acquired->hit.length == 0) return Prefill(std::move(running), 0);
     status_.Update(cache_.StartLoad(
         {id, running.worker, acquired->lease, 0, Segments(running, 0, acquired->hit.length)}));
@@ -173,6 +193,7 @@ class Simulation {
                              Segments(running, from, running.keys.size()),
                              tiers_.now() + kMaxHoldTime});
     status_.Update(started);
+    estimator_.Published(SampleOf(running));
     publishing_ += started.ok() ? 1 : 0;
     Tick();
   }
@@ -191,6 +212,8 @@ class Simulation {
   const bool settles_;
   daemon::Cache cache_;
   ModelledTiers tiers_;
+  const TierSizes sizes_;
+  SizeEstimator estimator_;
 
   absl::flat_hash_map<TransferId, Running> loading_;
   size_t publishing_ = 0;
@@ -204,7 +227,7 @@ class Simulation {
 
 double SimulationResult::Count(const TraceRequest& request, const ModelCosts& model, Tokens have,
                                double restore) {
-  const PrefillCurve curve = PrefillCurve::Typical(Seconds(model.prefill_per_token));
+  const PrefillCurve curve = PrefillOf(model);
   const double prefill = curve.SecondsFor(have, request.input - have);
   ++requests;
   input_tokens += request.input;

@@ -3,6 +3,7 @@
 
 #include "bench/simulate/generators.h"
 #include "bench/simulate/modelled_tiers.h"
+#include "policy/sizing/size_estimator.h"
 
 namespace kvtier::bench {
 
@@ -35,6 +36,8 @@ struct SimulationResult {
   std::vector<double> hit_ttfts;
   double span_seconds = 0;
   std::deque<Decision> last_decisions;
+  // What the daemon's status would say of the whole run. A rival has none.
+  Sizing sizing;
 };
 
 // Each request restores what Acquire grants, prefills the rest, reports that time and publishes.

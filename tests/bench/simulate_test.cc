@@ -3,6 +3,7 @@
 #include <random>
 
 #include "bench/harness/statistics.h"
+#include "bench/simulate/fleet.h"
 #include "bench/simulate/rivals.h"
 #include "tests/support/checks.h"
 
@@ -100,6 +101,71 @@ TEST_CASE("each rival keeps to its capacity and keeps a favourite through a scan
   for (uint64_t id = 10; id < 310; ++id) scan.push_back({id});
   scan.push_back({1, 2, 3});
   CHECK(hit_blocks(scan) == 9);
+}
+
+double RateOf(Tokens hits, Tokens input) {
+  return static_cast<double>(hits.count()) / static_cast<double>(input.count());
+}
+
+TEST_CASE("the estimates at other sizes are within 3 points of simulations at those sizes") {
+  const auto [name, policy, ssd] =
+      GENERATE(table<std::string, PolicyKind, Bytes>({{"turns", PolicyKind::kLru, Bytes()},
+                                                      {"mixed", PolicyKind::kLru, GiB(128)},
+                                                      {"zipf", PolicyKind::kLru, GiB(128)},
+                                                      {"zipf", PolicyKind::kBenefit, GiB(128)}}));
+  CAPTURE(name, Name(policy));
+  const Workload workload = Traffic(name);
+  const Sizing sizing = Must(Simulate(workload, {GiB(16), ssd, {policy}, {}, true})).sizing;
+  REQUIRE(sizing.estimates.size() == 4);
+  CHECK(sizing.estimates.back().hit_rate > sizing.estimates.front().hit_rate + 0.15);
+  for (const auto& [scale, sizes, hit_rate, ram_hit_rate] : sizing.estimates) {
+    if (scale == 1) continue;
+    const SimulationResult at =
+        Must(Simulate(workload, {sizes.ram, sizes.ssd, {policy}, {}, true}));
+    CHECK(hit_rate == Approx(RateOf(at.hits.total(), at.input_tokens)).margin(0.03));
+    if (policy == PolicyKind::kLru)
+      CHECK(ram_hit_rate == Approx(RateOf(at.hits[Tier::kRam], at.input_tokens)).margin(0.03));
+  }
+}
+
+TEST_CASE("an SSD that cannot keep up is noticed") {
+  SimulatedNode node = NodeWith(PolicyKind::kLru);
+  CHECK_FALSE(Must(Simulate(Traffic("turns"), node)).sizing.loses_publishes());
+  node.speeds.ssd_write = MiB(50);
+  CHECK(Must(Simulate(Traffic("turns"), node)).sizing.loses_publishes());
+}
+
+TEST_CASE("a fleet of one node hits as the daemon's core does") {
+  const Workload workload = Traffic(GENERATE("turns", "mixed"));
+  const SimulationResult core = Must(Simulate(workload, {GiB(64), {}, {}, {}, true}));
+  const FleetResult fleet =
+      SimulateFleet(workload, PrefixRuns::Of(workload.trace), {.nodes = 1, .cache = GiB(64)});
+  CHECK(RateOf(fleet.local_hits, fleet.input) ==
+        Approx(RateOf(core.hits.total(), core.input_tokens)).margin(0.02));
+}
+
+TEST_CASE("a router or a store wins back the hits that spreading requests loses") {
+  const Workload workload = Traffic("turns");
+  const PrefixRuns runs = PrefixRuns::Of(workload.trace);
+  const Bytes ample = GiB(1 << 20);
+  const FleetResult alone = SimulateFleet(workload, runs, {.nodes = 1, .cache = ample});
+  const auto run = [&](Bytes store, bool routed) {
+    return SimulateFleet(workload, runs, {16, /*copies=*/2, ample, store, routed, /*gpus=*/8});
+  };
+  const Tokens all = alone.local_hits * 2;
+  CHECK(run({}, false).local_hits < all / 2);
+  CHECK(RateOf(run({}, true).local_hits, all) > 0.9);
+  const FleetResult shared = run(ample, false);
+  CHECK(shared.local_hits + shared.store_hits == all);
+  CHECK(shared.fetched == KiB(128) * shared.store_hits.count());
+  CHECK(shared.uploaded == MiB(64) * alone.changes * 2);
+}
+
+TEST_CASE("a router sends a popular prefix to more nodes when its node is busy") {
+  Workload busy = WorkloadOf(std::vector<std::vector<uint64_t>>(400, {1, 2}));
+  for (TraceRequest& request : busy.trace) request.input += Tokens(500);
+  const Fleet fleet{.nodes = 8, .cache = GiB(1), .routed = true};
+  CHECK(SimulateFleet(busy, PrefixRuns::Of(busy.trace), fleet).imbalance < 1.2);
 }
 
 TEST_CASE("equal inputs give equal decisions") {

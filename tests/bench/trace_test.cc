@@ -34,6 +34,28 @@ TEST_CASE("timestamps count from the first in their unit and never go back") {
              IsError(Code::kInvalidArgument, "line 5", "--time-unit"));
 }
 
+TEST_CASE("a recorded trace gives its block size and each namespace's latest costs") {
+  using std::chrono::microseconds;
+  const std::string text =
+      R"({"input_length": 20, "hash_ids": [0, 1], "block_tokens": 16, "kvtier_namespace": 7})"
+      "\n"
+      R"({"input_length": 16, "hash_ids": [2], "kvtier_namespace": 3, "bytes_per_token": 64.0})"
+      "\n"
+      R"({"input_length": 16, "hash_ids": [0], "kvtier_namespace": 7, "bytes_per_token": 1024,)"
+      R"( "prefill_us": 30, "prefill_us_at_32k": 90})";
+  std::istringstream in(text);
+  TraceFacts facts;
+  const Trace trace = Must(ReadTrace(in, {}, &facts));
+  CHECK(facts.block == Tokens(16));
+  CHECK(facts.models ==
+        std::vector<ModelCosts>{{KiB(1), microseconds(30), microseconds(90)}, {Bytes(64)}});
+  CHECK(TailOf(trace[0], facts.block) == Tokens(4));
+  CHECK(trace[1].model == 1);
+  CHECK(trace[2].model == 0);
+  CHECK_THAT(Read(text, {.block = Tokens(256)}).status(),
+             IsError(Code::kInvalidArgument, "line 1", "block_tokens is 16", "256"));
+}
+
 TEST_CASE("a bad trace is refused by line and cause") {
   const auto [line, cause] = GENERATE(table<std::string, std::string>({
       {R"({"input_length": 512,)", "invalid JSON"},
@@ -44,6 +66,8 @@ TEST_CASE("a bad trace is refused by line and cause") {
       {R"({"input_length": 512})", "hash_ids"},
       {R"({"input_length": 512, "hash_ids": ["a"]})", "hash_ids[0]"},
       {R"({"input_length": 64, "hash_ids": [1, 2, 3, 4]})", "--block-tokens"},
+      {R"({"input_length": 0, "hash_ids": [], "bytes_per_token": "2KiB"})", "bytes_per_token"},
+      {R"({"input_length": 0, "hash_ids": [], "prefill_us": -1})", "prefill_us is -1"},
   }));
   CHECK_THAT(Read("\n" + line).status(), IsError(Code::kInvalidArgument, "line 2", cause));
 }

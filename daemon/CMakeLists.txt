@@ -24,7 +24,7 @@ kvtier_library(kvtier_daemon
           rpc/admin_calls.cc rpc/calls.cc rpc/grpc_servers.cc rpc/listener.cc rpc/memory_server.cc
           rpc/publish_calls.cc rpc/region_calls.cc rpc/restore_calls.cc rpc/worker_calls.cc
           rpc/list_call.cc rpc/policy_calls.cc rpc/report_call.cc rpc/upkeep_calls.cc rpc/watch_call.cc
-          telemetry/metric_list.cc telemetry/metrics.cc
+          telemetry/live_sizing.cc telemetry/metric_list.cc telemetry/metrics.cc
           telemetry/metrics_server.cc telemetry/recorder.cc
           transfer/driver.cc transfer/driver_access.cc
           transfer/driver_orders.cc transfer/host_copies.cc transfer/regions.cc

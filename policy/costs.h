@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "policy/prefill_curve.h"
@@ -67,6 +68,10 @@ class Costs {
   // namespaces together, so that its prefixes do not look cheap, or the default if none has any.
   const PrefillCurve& Prefill(SpaceId space) const;
 
+  std::optional<PrefillCurve> ReportedPrefill(SpaceId space) const {
+    const PrefillFit& own = spaces_[Index(space)].fit;
+    return own.empty() ? std::nullopt : std::optional(own.curve());
+  }
   const PrefillCurve& PrefillOfAll() const { return pooled_.empty() ? default_ : pooled_.curve(); }
 
   PerTier<TierSpeed> speeds;

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <csignal>
 #include <cstdio>
 #include <thread>
@@ -28,6 +29,31 @@ void CancelWhenDue(const std::stop_token& done, Time deadline, client::Canceller
   canceller.Cancel();
 }
 
+// Mooncake's fields, and then ours. A cost that is not known yet is left out.
+std::string TraceLine(const v1::RecordedRequest& request, uint64_t block_tokens) {
+  // A daemon of an earlier release counts no tail.
+  const uint64_t input =
+      request.input_tokens() > 0 ? request.input_tokens() : block_tokens * request.ids_size();
+  std::string line = fmt::format(
+      R"({{"timestamp": {:.3f}, "input_length": {}, "output_length": 0, "hash_ids": [{}], )"
+      R"("block_tokens": {}, "kvtier_namespace": {})",
+      request.seconds() * 1e3, input, fmt::join(request.ids(), ", "), block_tokens,
+      request.namespace_number());
+  if (request.position_bytes() > 0) {
+    line += fmt::format(R"(, "bytes_per_token": {})",
+                        std::max<uint64_t>(request.position_bytes() / block_tokens, 1));
+  }
+  if (request.prefill_seconds() > 0) {
+    const auto microseconds = [](double seconds) {
+      return std::clamp(seconds * 1e6, 0.001, 3.6e9);
+    };
+    line += fmt::format(R"(, "prefill_us": {:.3f}, "prefill_us_at_32k": {:.3f})",
+                        microseconds(request.prefill_seconds()),
+                        microseconds(request.prefill_seconds_at_32k()));
+  }
+  return line + "}\n";
+}
+
 }  // namespace
 
 void BlockStopSignals() {
@@ -52,23 +78,25 @@ absl::Status Record(const Admin& admin, const RecordOptions& options) {
   fmt::print(stderr, "Recording; Ctrl-C stops.\n");
 
   uint64_t written = 0;
+  bool has_size = false;
+  bool has_prefill = false;
   const auto wants_more = [&] { return options.requests == 0 || written < options.requests; };
   while (wants_more() && stream->Read(reply)) {
     std::string lines;
     for (auto next = reply.requests().begin(); next != reply.requests().end() && wants_more();
          ++next, ++written) {
-      lines += fmt::format(
-          R"({{"timestamp": {:.3f}, "input_length": {}, "output_length": 0, "hash_ids": [{}]}})"
-          "\n",
-          next->seconds() * 1e3, reply.tokens_per_segment() * next->ids_size(),
-          fmt::join(next->ids(), ", "));
+      lines += TraceLine(*next, reply.tokens_per_segment());
+      has_size = has_size || next->position_bytes() > 0;
+      has_prefill = has_prefill || next->prefill_seconds() > 0;
     }
     if (std::fputs(lines.c_str(), file.get()) < 0 || std::fflush(file.get()) != 0)
       return SystemError(errno, "cannot write {}", options.path);
   }
   fmt::print(stderr, "Recorded {} requests.\n", written);
-  if (written > 0)
-    fmt::print(stderr, "Read them with --block-tokens {}.\n", reply.tokens_per_segment());
+  if (written > 0 && !has_size)
+    fmt::print(stderr, "No KV was stored, so simulate them with your model's --bytes-per-token.\n");
+  if (written > 0 && !has_prefill)
+    fmt::print(stderr, "No prefill was reported, so simulate them with your --prefill-us.\n");
   if (reply.left_out() > 0)
     fmt::print(stderr, "Left out {} with another block size; record those with --model.\n",
                reply.left_out());

@@ -90,6 +90,20 @@ std::string RemoteLines(const v1::RemoteStatus& remote) {
   return text;
 }
 
+std::string SizingLines(const v1::SizingStatus& sizing) {
+  constexpr const char* kRow = "{:<5}{:>11}{:>11}{:>10}{:>10}{}\n";
+  const auto rate = [](double share) { return fmt::format("{:.1f}%", 100 * share); };
+  std::string text;
+  for (const v1::SizeEstimate& estimate : sizing.estimates()) {
+    if (text.empty()) text = fmt::format(kRow, "size", "ram", "ssd", "hit rate", "from ram", "");
+    text += fmt::format(kRow, fmt::format("{:g}x", estimate.scale()), Size(estimate.ram_bytes()),
+                        Size(estimate.ssd_bytes()), rate(estimate.hit_rate()),
+                        rate(estimate.ram_hit_rate()),
+                        estimate.scale() == 1 ? "  measured" : "  estimated");
+  }
+  return fmt::format("\n{}{}\n", text, sizing.advice());
+}
+
 }  // namespace
 
 std::string ReloadTroubles(const v1::ReloadStatus& reload) {
@@ -134,6 +148,7 @@ std::string StatusText(const v1::StatusReply& status) {
   text += ReloadTroubles(status.reload());
   if (!status.metrics_address().empty())
     text += fmt::format("Metrics: http://{}/metrics\n", status.metrics_address());
+  if (status.has_sizing()) text += SizingLines(status.sizing());
   return text;
 }
 

@@ -363,6 +363,17 @@ const NamespaceRecord* Cache::RecordOf(WorkerId worker, const Digest& space) con
   return found.ok() ? &(*found)->record : nullptr;
 }
 
+SizingFacts Cache::SizingFactsOf(WorkerId worker, const Digest& space) const {
+  const absl::StatusOr<Namespace*> found = parts_->spaces.Resolve(worker, {space});
+  if (!found.ok()) return {};
+  const Namespace& opened = **found;
+  return {absl::HashOf(space, opened.record.generation),
+          {opened.shape().tokens_per_segment, opened.MeanPositionSize()},
+          parts_->context.costs.ReportedPrefill(opened.id()),
+          {parts_->ram.capacity(), parts_->ssd.capacity()},
+          PublishTotalsOf(parts_->context.counters)};
+}
+
 const NamespaceRecord* Cache::RecordOf(LeaseId lease) const {
   const std::shared_ptr<Lease> live = parts_->leases.Find(lease);
   return live ? &live->space.record : nullptr;

@@ -6,6 +6,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "daemon/cache/orders.h"
+#include "daemon/cache/sizing_facts.h"
 #include "daemon/cache/status.h"
 #include "daemon/cache/survey.h"
 #include "daemon/cache/sweep.h"
@@ -134,6 +135,8 @@ class Cache {
   const NamespaceRecord* RecordOf(WorkerId worker, const Digest& space) const;
   const NamespaceRecord* RecordOf(LeaseId lease) const;
   std::vector<const NamespaceRecord*> OpenedBy(WorkerId worker) const;
+  // Empty unless the worker has opened the namespace.
+  SizingFacts SizingFactsOf(WorkerId worker, const Digest& space) const;
   // Writes that have waited since before `time` and are not ordered yet.
   uint64_t WritesQueuedBefore(Time time) const;
 

@@ -187,6 +187,9 @@ void Inventory::Count(const Segment& segment, bool add) {
     count(segment.in_ram(), totals.used[Tier::kRam], padded);
     count(segment.on_ssd(), totals.used[Tier::kSsd], on_ssd);
   });
+  Namespace& space = *segment.node().space;
+  count(true, space.stored_bytes, padded);
+  count(segment.slot() == space.first_needed_slot(), space.stored_positions, uint64_t{1});
   count(true, unique_bytes_, segment.size());
   count(segment.pinned(), pinned_bytes_, padded);
   count(IsOnProbation(segment), probation_bytes_, padded);

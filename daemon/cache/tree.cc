@@ -51,6 +51,13 @@ Namespace::Namespace(NamespaceRecord description, CoreContext& context)
   ChooseSeries();
 }
 
+Bytes Namespace::MeanPositionSize() const {
+  // Without full attention, most positions of a prompt have no segment.
+  const uint64_t positions =
+      RuleOf(first_needed_slot_) == HitRule::kEverySegment ? stored_positions : nodes_.size();
+  return positions == 0 ? Bytes() : stored_bytes / positions;
+}
+
 Namespace::~Namespace() {
   context_.costs.CloseSpace(id_);
   std::erase(tenant_->spaces, this);

@@ -81,6 +81,8 @@ class Namespace {
   void Erase(Node& node);
   bool empty() const { return nodes_.empty(); }
   std::vector<Segment*> Segments() const;
+  // What a position takes on average, in all slots. Zero while none is stored.
+  Bytes MeanPositionSize() const;
   // Null if the position has none.
   Note NoteOf(const Node& node) const;
   void SetNote(const Node& node, Note note) { notes_[&node] = std::move(note); }
@@ -89,6 +91,8 @@ class Namespace {
   std::optional<UnixTime> last_use;
   std::vector<std::string> differing_fields;  // Of the latest miss that another namespace had.
   uint64_t tree_entries = 0;                  // What its tenant is charged for its nodes and notes.
+  Bytes stored_bytes;                         // As allocated, counting each segment once.
+  uint64_t stored_positions = 0;              // Segments in first_needed_slot().
   uint32_t openers = 0;
   uint64_t closed_at = 0;    // Orders the namespaces by when a worker last had them open.
   bool outdated = false;     // Its generation has been raised, so no lookup reaches it.

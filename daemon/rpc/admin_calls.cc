@@ -3,6 +3,7 @@
 #include "base/errors.h"
 #include "daemon/transfer/ssd_shares.h"
 #include "daemon/transfer/store_runner.h"
+#include "policy/sizing/advice.h"
 
 namespace kvtier::daemon {
 namespace {
@@ -80,6 +81,19 @@ void DescribeRemote(const RemoteStatus& remote, const Meter::Totals& totals,
   }
 }
 
+void DescribeSizing(const Sizing& sizing, v1::SizingStatus& out) {
+  out.set_recent_requests(sizing.requests);
+  for (const SizeEstimate& estimate : sizing.estimates) {
+    v1::SizeEstimate& added = *out.add_estimates();
+    added.set_scale(estimate.scale);
+    added.set_ram_bytes(estimate.sizes.ram.count());
+    added.set_ssd_bytes(estimate.sizes.ssd.count());
+    added.set_hit_rate(estimate.hit_rate);
+    added.set_ram_hit_rate(estimate.ram_hit_rate);
+  }
+  out.set_advice(AdviceFor(sizing));
+}
+
 }  // namespace
 
 absl::Status ServeStatus(Driver& driver, const DaemonFacts& facts, v1::StatusReply& reply) {
@@ -98,6 +112,7 @@ absl::Status ServeStatus(Driver& driver, const DaemonFacts& facts, v1::StatusRep
   if (snapshot.ssd) DescribeSsd(snapshot, driver, *reply.mutable_ssd());
   if (facts.remote != nullptr)
     DescribeRemote(facts.remote->Status(), driver.meter().Read(), *reply.mutable_remote());
+  DescribeSizing(snapshot.sizing, *reply.mutable_sizing());
   reply.set_arena_touched_bytes(driver.arena().touched().count());
   reply.set_arena_pinned_bytes(snapshot.gpus.pinned.count());
   for (const GpuSnapshot::Device& device : snapshot.gpus.devices)

@@ -34,6 +34,12 @@ v1::RecordReply ReplyFor(const Recorder::Batch& batch) {
     v1::RecordedRequest& added = *reply.add_requests();
     added.set_seconds(Seconds(request.time));
     added.mutable_ids()->Add(request.ids.begin(), request.ids.end());
+    added.set_input_tokens(request.input.count());
+    added.set_namespace_number(request.space);
+    added.set_position_bytes(request.position.bytes.count());
+    if (!request.prefill) continue;
+    added.set_prefill_seconds(request.prefill->per_token);
+    added.set_prefill_seconds_at_32k(request.prefill->SecondsFor(Tokens(32768), Tokens(1)));
   }
   return reply;
 }

@@ -19,10 +19,14 @@ Time HoldDeadline(const Call& call) {
 
 absl::Status StartPublish(const Call& call, Transfer& transfer, PublishCall publish) {
   publish.deadline = HoldDeadline(call);
-  return call.driver.Start(transfer, [&](Cache& cache, TransferId id) {
+  SizingFacts facts;
+  KVTIER_RETURN_IF_ERROR(call.driver.Start(transfer, [&](Cache& cache, TransferId id) {
     publish.transfer = id;
+    facts = cache.SizingFactsOf(publish.worker, publish.chain.space);
     return cache.StartPublish(publish);
-  });
+  }));
+  call.driver.sizing().Published(facts, publish);
+  return absl::OkStatus();
 }
 
 std::vector<PlacedNote> NotesOf(const google::protobuf::RepeatedPtrField<v1::Note>& notes) {

@@ -152,16 +152,21 @@ absl::Status ServeAcquire(const Call& rpc, const v1::AcquireRequest& request,
                          NumaNodeOf(driver, *worker, request.devices()),
                          tail};
   if (rpc.remote != nullptr) rpc.remote->BeforeAcquire(*worker, call, rpc.deadline);
+  Acquired acquired;
+  SizingFacts facts;
   KVTIER_RETURN_IF_ERROR(driver.RunFor(*worker, [&](Cache& cache) -> absl::Status {
-    KVTIER_ASSIGN_OR_RETURN(const Acquired acquired, cache.Acquire(call));
+    KVTIER_ASSIGN_OR_RETURN(acquired, cache.Acquire(call));
+    facts = cache.SizingFactsOf(worker->id, chain.space);
     ToProto(acquired.hit, *reply.mutable_hit());
     reply.set_lease(static_cast<uint64_t>(acquired.lease));
     reply.set_declined(static_cast<v1::Decline>(acquired.declined));
     ToProto(acquired.miss, *reply.mutable_miss());
     if (!acquired.repeated && driver.recorder().is_on())
-      driver.recorder().Note(*cache.RecordOf(worker->id, chain.space), chain.keys, start);
+      driver.recorder().Note(*cache.RecordOf(worker->id, chain.space), facts, chain.keys, tail,
+                             start);
     return absl::OkStatus();
   }));
+  driver.sizing().Requested(facts, call, acquired);
   RecordLookup(driver, start, *reply.mutable_timings());
   return absl::OkStatus();
 }

@@ -1,5 +1,9 @@
 #include "daemon/telemetry/metrics.h"
 
+#include <fmt/format.h>
+
+#include <cmath>
+
 #include "daemon/telemetry/metric_list.h"
 
 namespace kvtier::daemon {
@@ -208,6 +212,19 @@ void AddState(const Snapshot& snapshot, MetricList& list) {
   }
 }
 
+void AddSizing(const Sizing& sizing, MetricList& list) {
+  for (size_t index = 0; index < Sizing::kScales.size(); ++index) {
+    const SizeEstimate estimate = sizing.estimates.empty()
+                                      ? SizeEstimate{.hit_rate = NAN, .ram_hit_rate = NAN}
+                                      : sizing.estimates[index];
+    const std::string scale = fmt::format("{:g}", Sizing::kScales[index]);
+    list.Gauge("estimated_hit_ratio", "Hit rate of recent requests with both tiers scaled.",
+               estimate.hit_rate, {{"scale", scale}, {"from", "any"}});
+    list.Gauge("estimated_hit_ratio", "", estimate.ram_hit_rate,
+               {{"scale", scale}, {"from", "ram"}});
+  }
+}
+
 void AddCheck(const std::vector<Finding>& findings, MetricList& list) {
   for (const Finding& finding : findings) {
     list.Gauge("check_samples", "Samples in the check's window.", finding.samples,
@@ -239,6 +256,7 @@ std::vector<prometheus::MetricFamily> MetricsOf(const Snapshot& snapshot) {
   AddServing(snapshot.totals.serving, snapshot.criteria, list);
   AddState(snapshot, list);
   AddTenants(snapshot, list);
+  AddSizing(snapshot.sizing, list);
   AddCheck(snapshot.findings, list);
   return std::move(list).Take();
 }

@@ -5,6 +5,12 @@
 #include "policy/types.h"
 
 namespace kvtier::daemon {
+namespace {
+
+// The rest of a request takes as much room as this many ids.
+constexpr size_t kIdsPerRequest = sizeof(Recorder::Request) / sizeof(uint64_t);
+
+}  // namespace
 
 absl::Status Recorder::Start(std::string model, Time now) {
   const Lock lock(mutex_);
@@ -27,38 +33,59 @@ void Recorder::Stop() {
   on_ = false;
 }
 
-void Recorder::Note(const NamespaceRecord& space, KeySpan keys, Time now) {
+void Recorder::Note(const NamespaceRecord& space, const SizingFacts& facts, KeySpan keys,
+                    Tokens tail, Time now) {
   const Lock lock(mutex_);
   if (!recording_ || !recording_->batch.end.ok()) return;
-  auto& [model, start, latest, ids, parents, batch, unsent_ids] = *recording_;
-  if (!model.empty() && model != space.model) return;
+  if (!recording_->model.empty() && recording_->model != space.model) return;
+  Batch& batch = recording_->batch;
   if (batch.tokens_per_segment == Tokens(0))
     batch.tokens_per_segment = space.shape.tokens_per_segment;
   if (batch.tokens_per_segment != space.shape.tokens_per_segment) {
     ++batch.left_out;
-  } else if (ids.size() + keys.size() > kMostKeys) {
+  } else if (recording_->parents.size() + keys.size() > kMostKeys) {
     batch.end = Error(Code::kResourceExhausted,
                       "the recording has reached {} distinct keys, which is the limit", kMostKeys);
-  } else if ((unsent_ids += keys.size() + 1) > kMostUnsentIds) {
+  } else if (recording_->spaces.size() == kMaxNamespaces) {
+    batch.end =
+        Error(Code::kResourceExhausted,
+              "the recording has reached {} namespaces, which is the limit", kMaxNamespaces);
+  } else if (recording_->unsent_ids + keys.size() > kMostUnsentIds) {
     batch.end = absl::ResourceExhaustedError("the recording was not read as fast as requests came");
   } else {
-    latest = std::max(latest, now);
-    Request& request = batch.requests.emplace_back(Request{latest - start});
-    for (size_t i = 0; i < keys.size(); ++i) {
-      const auto [entry, is_new] =
-          ids.try_emplace(HashOfKey(absl::HashOf(space.digest), keys[i]), ids.size());
-      if (is_new) parents.push_back(request.ids.empty() ? entry->second : request.ids.back());
-      request.ids.push_back(entry->second);
-    }
-    if (request.ids.empty()) return;
-    // A trace's lines start at the root, though a call may start in mid-chain.
+    recording_->Add(facts, keys, tail, now);
+  }
+}
+
+void Recorder::Recording::Add(const SizingFacts& facts, KeySpan keys, Tokens tail, Time now) {
+  std::vector<uint64_t> chain;
+  const auto next_id = [&] {
+    parents.push_back(chain.empty() ? parents.size() : chain.back());
+    return parents.size() - 1;
+  };
+  for (size_t i = 0; i < keys.size(); ++i) {
+    const auto [entry, is_new] = ids.try_emplace(HashOfKey(facts.space, keys[i]));
+    if (is_new) entry->second = next_id();
+    chain.push_back(entry->second);
+  }
+  // A trace's lines start at the root, though a call may start in mid-chain.
+  if (!chain.empty()) {
     std::vector<uint64_t> above;
-    for (uint64_t id = request.ids.front();
+    for (uint64_t id = chain.front();
          parents[id] != id && above.size() + keys.size() < kMaxKeysPerCall;)
       above.push_back(id = parents[id]);
-    request.ids.insert(request.ids.begin(), above.rbegin(), above.rend());
-    unsent_ids += above.size();
+    chain.insert(chain.begin(), above.rbegin(), above.rend());
   }
+  // An engine that keeps its last segment to itself may give a tail of a segment or more.
+  const Tokens block = batch.tokens_per_segment;
+  const Tokens input = std::min(block * chain.size() + tail, block * kMaxKeysPerCall);
+  while (block * chain.size() < input) chain.push_back(next_id());
+
+  unsent_ids += chain.size() + kIdsPerRequest;
+  latest = std::max(latest, now);
+  batch.requests.push_back({latest - start,
+                            spaces.try_emplace(facts.space, spaces.size()).first->second,
+                            facts.position, facts.prefill, input, std::move(chain)});
 }
 
 }  // namespace kvtier::daemon

@@ -8,13 +8,14 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/statusor.h"
 #include "base/mutex.h"
+#include "daemon/cache/sizing_facts.h"
 #include "kvtier/keys.h"
 #include "storage/ssd/index_records.h"
 
 namespace kvtier::daemon {
 
-// Turns live requests into a trace. Each key becomes the next unused number, so a trace shows which
-// requests share a prefix and nothing else about them.
+// Turns live requests into a trace. Each key becomes the next unused number, so a trace shows how
+// long the requests are and which share a prefix, and nothing of their content.
 //
 // Thread-safe.
 class Recorder {
@@ -25,7 +26,11 @@ class Recorder {
 
   struct Request {
     Duration time;
-    std::vector<uint64_t> ids;
+    uint64_t space;  // Numbers the recording's namespaces.
+    PositionSize position;
+    std::optional<PrefillCurve> prefill;
+    Tokens input;
+    std::vector<uint64_t> ids;  // The tail has an id of its own, as in Mooncake's traces.
   };
 
   struct Batch {
@@ -42,13 +47,17 @@ class Recorder {
   void Stop();
 
   bool is_on() const { return on_; }
-  void Note(const NamespaceRecord& space, KeySpan keys, Time now);
+  void Note(const NamespaceRecord& space, const SizingFacts& facts, KeySpan keys, Tokens tail,
+            Time now);
 
  private:
   struct Recording {
+    void Add(const SizingFacts& facts, KeySpan keys, Tokens tail, Time now);
+
     std::string model;
     Time start;
     Time latest = start;
+    absl::flat_hash_map<uint64_t, uint64_t> spaces;
     absl::flat_hash_map<uint64_t, uint64_t> ids;
     std::vector<uint32_t> parents;  // By id. A root is its own parent.
     Batch batch;

@@ -41,6 +41,7 @@ struct Snapshot {
   CacheStatus cache;
   std::map<SeriesTable::Labels, Series> series;
   Quotas quotas;
+  Sizing sizing;
   Meter::Totals totals;
   TimedMutex::Times lock;
   GpuSnapshot gpus;

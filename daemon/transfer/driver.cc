@@ -34,6 +34,7 @@ Driver::Driver(std::unique_ptr<Arena> arena, const Config& config)
       keeps_notes_(config.keep_notes),
       ledger_(std::make_unique<Ledger>(config.state_dir, config.runtime_dir)),
       meter_(config.criteria),
+      sizing_(config.policy.kind),
       gpus_(std::make_unique<Gpus>(config.gpu, *arena_)),
       mapper_(std::make_unique<RegionMapper>(*gpus_, *arena_)),
       cpu_(*arena_) {}
@@ -401,6 +402,8 @@ Snapshot Driver::TakeSnapshot() {
   }
   const Time now = Clock::now();
   snapshot.totals = meter_.Read();
+  snapshot.sizing =
+      sizing_.Estimate({snapshot.cache.capacity[Tier::kRam], snapshot.cache.capacity[Tier::kSsd]});
   // Neither has reached the meter, and behind a hung disk neither will.
   Meter::Window window = meter_.ReadWindow(now);
   if (snapshot.ssd) {

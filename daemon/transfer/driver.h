@@ -9,6 +9,7 @@
 #include "absl/functional/function_ref.h"
 #include "daemon/cache/cache.h"
 #include "daemon/config.h"
+#include "daemon/telemetry/live_sizing.h"
 #include "daemon/telemetry/recorder.h"
 #include "daemon/telemetry/snapshot.h"
 #include "daemon/transfer/fault_log.h"
@@ -99,6 +100,7 @@ class Driver {
   Ledger& ledger() { return *ledger_; }
   Meter& meter() { return meter_; }
   Recorder& recorder() { return recorder_; }
+  LiveSizing& sizing() { return sizing_; }
   CopyThreads& copy_threads() { return cpu_; }
 
   const Arena& arena() const { return *arena_; }
@@ -148,6 +150,7 @@ class Driver {
   const std::unique_ptr<Ledger> ledger_;
   Meter meter_;
   Recorder recorder_;
+  LiveSizing sizing_;
   std::atomic<Time> last_tick_ = Clock::now();
   FaultLog faults_;
 

@@ -112,9 +112,9 @@ TEST_CASE("a recording has renumbered ids and can be simulated") {
   REQUIRE(Eventually([&] { return std::ranges::count(ReadFile(trace), '\n') == 3; }));
   recorder.Signal(SIGINT);
   CHECK(recorder.Wait() == 0);
-  CHECK_THAT(recorder.err(), Contains("3 requests") && Contains("--block-tokens 16"));
+  CHECK_THAT(recorder.err(), Contains("3 requests") && Contains("--bytes-per-token"));
   CHECK_THAT(ReadFile(trace), Contains("[0, 1]") && Contains("[2]") && Contains("[0, 1, 3]"));
-  CHECK(RunForJson({"kvtier-bench", "simulate", trace, "--block-tokens", "16", "--policy", "lru",
+  CHECK(RunForJson({"kvtier-bench", "simulate", trace, "--policy", "lru",
                     "--settle"})["hit_tokens"] == 32);
 }
 

@@ -7,7 +7,8 @@ import tomllib
 import yaml
 from chart import CHART, EVERY_VALUE, Refused, helm, render, run
 from cloudcoil.models.prometheus_operator.v1 import PodMonitor
-from pods import checked_settings, pod_of, start_daemon
+from node import eventually
+from pods import checked_settings, launch, pod_of, start_daemon
 
 ODD_NAMES = ["a.b", 'say "hi"', "x]\n[y", "007", "no", "$$(HOME)", "{{ 1 }}", "<é😀>\\", "\t\u2028"]
 
@@ -109,10 +110,28 @@ def test_the_daemon_reads_every_key_of_a_tenant(node):
     assert found["all"]["ssd"] == {"reserve_bytes": 64 << 20, "limit_bytes": 1 << 30}
 
 
-def test_a_secret_becomes_the_daemons_environment(node):
-    objects = render("credentialsSecret: store")
-    secrets = {"store": {"KVTIER_POLICY": "benefit"}}
-    assert checked_settings(node, objects, secrets=secrets)["policy"] == "benefit"
+def test_a_shared_store_gets_its_credentials_from_the_secret(node):
+    # The address is the pod's own loopback, where nothing listens.
+    variables = {"AWS_ENDPOINT_URL": "http://127.0.0.1:9000"}
+    objects = render("{config: {remote: 's3://bucket/prefix'}, credentialsSecret: store}")
+    with pytest.raises(Refused, match="S3 needs credentials"):
+        checked_settings(node, objects, secrets={"store": variables})
+    variables |= {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "hunter2"}
+    settings = checked_settings(node, objects, secrets={"store": variables})
+    assert settings["remote"] == "s3://bucket/prefix"
+    assert "hunter2" not in str(settings)
+
+
+@pytest.mark.parametrize("remote", ["s3://bucket", "valkey://127.0.0.1"])
+def test_a_shared_store_that_is_down_fails_no_probe(node, remote):
+    variables = {"AWS_ENDPOINT_URL": "http://127.0.0.1:9000", "AWS_ACCESS_KEY_ID": "test"}
+    variables |= dict.fromkeys(["AWS_SECRET_ACCESS_KEY", "VALKEYCLI_AUTH"], "hunter2")
+    objects = render(f"{{config: {{remote: '{remote}'}}, credentialsSecret: store}}")
+    daemon = launch(node, objects, secrets={"store": variables})
+    eventually(lambda: daemon.probe("startup"))
+    assert daemon.probe("liveness")
+    assert daemon.stop() == 0
+    assert "hunter2" not in daemon.log
 
 
 def test_odd_paths_reach_the_init_container_and_the_daemon_unchanged(node):

@@ -1,10 +1,12 @@
 // What requests have asked for and got, by namespace and by the labels of the metrics.
 #pragma once
 
+#include <algorithm>
 #include <map>
 #include <string>
 #include <utility>
 
+#include "base/text.h"
 #include "daemon/cache/tenants.h"
 
 namespace kvtier::daemon {
@@ -38,7 +40,10 @@ class SeriesTable {
 
   // The series stays where it is until its tenant is forgotten.
   Series& For(const Tenant& tenant, const std::string& model) {
-    Labels labels(LabelOf(tenant), model);
+    // Prometheus's format escapes a line break, but would pass a terminal's escape sequences on.
+    const bool is_plain =
+        std::ranges::none_of(model, [](unsigned char byte) { return std::iscntrl(byte); });
+    Labels labels(LabelOf(tenant), is_plain ? model : Quoted(model));
     const auto first = series_.lower_bound({labels.first, ""});
     const auto end = series_.lower_bound({labels.first + '\0', ""});
     if (!series_.contains(labels) &&

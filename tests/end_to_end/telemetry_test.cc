@@ -199,7 +199,8 @@ std::vector<std::string> EncodingsOf(std::string_view secret) {
   return forms;
 }
 
-TEST_CASE("no key shows in the log or metrics or status and workers' names add no series") {
+TEST_CASE(
+    "no key shows in the log or metrics or status and workers' names add only so many series") {
   TestDaemon daemon(
       {"--ram", "1MiB", "--ssd", "8MiB", "--metrics", "127.0.0.1:0", "--log-level", "debug"});
   const KeyChain keys = ChainNamed(1, 4);
@@ -223,16 +224,17 @@ TEST_CASE("no key shows in the log or metrics or status and workers' names add n
   const Lease held =
       worker.client.Acquire(worker.space, keys, {.request_id = keys.packed.substr(0, 32)});
 
-  const std::string before = Scrape(daemon.Status()).text;
   const std::string hostile = "\"} 1\nkvtier_planted{a=\"\x1b[2J";
-  for (int i = 0; i < 20; ++i) {
-    Client named({daemon.runtime_dir(), hostile + std::to_string(i)});
-    Must(named.Open(
-        {.model = hostile + std::to_string(i), .tenant = hostile, .shape = {Tokens(1)}}));
-  }
-  const std::string after = Scrape(daemon.Status()).text;
-  CHECK(std::count(after.begin(), after.end(), '\n') ==
-        std::count(before.begin(), before.end(), '\n'));
+  const auto series_after_names_from = [&](int first) {
+    for (int i = first; i < first + 20; ++i) {
+      const std::string name = hostile + std::to_string(i);
+      Client named({daemon.runtime_dir(), name});
+      Must(named.Open({.model = name, .tenant = name, .shape = {Tokens(1)}}));
+    }
+    return std::ranges::count(Scrape(daemon.Status()).text, '\n');
+  };
+  const auto at_bound = series_after_names_from(0);
+  CHECK(series_after_names_from(20) == at_bound);
   look();
   REQUIRE_THAT(shown, Contains("damaged segment") && Contains("conflicting parent") &&
                           Contains("kvtier_planted"));

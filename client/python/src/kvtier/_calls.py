@@ -12,7 +12,13 @@ from kvtier.results import LoadResult, PublishResult, load_result_of, publish_re
 from kvtier.v1 import cache_pb2 as pb
 
 # Only the daemon gives these codes, and only for a load that it never started.
-_REFUSALS = (Code.INVALID_ARGUMENT, Code.OUT_OF_RANGE, Code.NOT_FOUND, Code.UNAUTHENTICATED)
+_REFUSALS = (
+    Code.INVALID_ARGUMENT,
+    Code.OUT_OF_RANGE,
+    Code.NOT_FOUND,
+    Code.UNAUTHENTICATED,
+    Code.PERMISSION_DENIED,
+)
 
 
 class LoadCall:

@@ -192,7 +192,7 @@ void WriteTrace(const Trace& trace, std::ostream& out) {
 
 KeyChain KeysOf(const TraceRequest& request) {
   KeyChain chain;
-  Digest key{};
+  Digest key = request.model == 0 ? Digest{} : FieldHasher().Add("model", request.model).Finish();
   for (const uint64_t id : request.ids) {
     key = FieldHasher().Add("parent", AsText(key)).Add("id", id).Finish();
     chain.packed += AsText(key);

@@ -133,7 +133,8 @@ struct CacheCounters {
   Bytes transient_peak;
   Duration blocked{};
   uint64_t revoked_claims = 0;
-  Bytes removed_from_ssd;  // For an operator.
+  uint64_t overdue_segments = 0;  // Of publishes that passed their deadline.
+  Bytes removed_from_ssd;         // For an operator.
   PerTier<TierCounters> tiers;
 };
 

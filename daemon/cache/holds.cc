@@ -360,8 +360,11 @@ void Holds::CancelAllOf(WorkerId worker) {
 }
 
 void Holds::CancelExpired() {
-  while (!by_deadline_.empty() && by_deadline_.begin()->first <= context_.now)
-    Cancel(by_deadline_.begin()->second);
+  while (!by_deadline_.empty() && by_deadline_.begin()->first <= context_.now) {
+    const Hold& hold = holds_.at(by_deadline_.begin()->second);
+    context_.counters.overdue_segments += hold.items.size() - hold.confirmed;
+    Cancel(hold.id);
+  }
 }
 
 void Holds::CancelOutdated() {

@@ -20,9 +20,9 @@ struct SizingFacts {
 
 inline PublishTotals PublishTotalsOf(const CacheCounters& counters) {
   const auto& ram = counters.tiers[Tier::kRam].tallies;
-  const uint64_t abandoned = ram[Tally::kRefusedAbandoned];
-  return {ram[Tally::kAdmittedPublish] + ram[Tally::kRefusedByPolicy] + abandoned,
-          abandoned + counters.tiers[Tier::kSsd].tallies[Tally::kRefusedRamNeeded]};
+  const uint64_t overdue = counters.overdue_segments;
+  return {ram[Tally::kAdmittedPublish] + ram[Tally::kRefusedByPolicy] + overdue,
+          overdue + counters.tiers[Tier::kSsd].tallies[Tally::kRefusedRamNeeded]};
 }
 
 }  // namespace kvtier::daemon

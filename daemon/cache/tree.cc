@@ -159,6 +159,7 @@ absl::Status CheckLinks(KeySpan keys, const std::vector<Node*>& nodes) {
   // A new link starts at a key without a parent. A cycle needs such a key to come twice, or to be
   // the root above the chain's first key.
   absl::flat_hash_set<std::string_view> parentless;
+  bool has_first = false;
   for (size_t i = 1; i < nodes.size(); ++i) {
     if (nodes[i] != nullptr && nodes[i]->parent != nullptr) {
       if (nodes[i]->parent == nodes[i - 1]) continue;
@@ -167,8 +168,11 @@ absl::Status CheckLinks(KeySpan keys, const std::vector<Node*>& nodes) {
           "must stand for its whole prefix",
           i);
     }
-    if (parentless.empty())
+    // The way to the root can be long, and a new key cannot be that root.
+    if (!has_first && (nodes[0] == nullptr || nodes[i] != nullptr)) {
+      has_first = true;
       parentless.insert(nodes[0] == nullptr ? keys[0] : RootOf(*nodes[0]).key());
+    }
     if (!parentless.insert(keys[i]).second) {
       return Invalid(
           "chain.keys: the key at position {} would be its own ancestor, which is a cycle", i);

@@ -47,7 +47,10 @@ class ObjectStore {
 
   // Fails with kNotFound if there is no such object, and with kDataLoss if a part of it is gone.
   virtual absl::Status Get(const std::string& name, ObjectSink& sink) = 0;
-  virtual absl::Status Put(const std::string& name, std::span<const std::string_view> pieces) = 0;
+  // `is_intact` is asked once the pieces have been read for the last time. If it says no, the
+  // object is not created, and the call fails with kAborted.
+  virtual absl::Status Put(const std::string& name, std::span<const std::string_view> pieces,
+                           absl::FunctionRef<bool()> is_intact) = 0;
   // Which of the objects exist. Where the server allows it, that also renews their expiry.
   virtual absl::StatusOr<std::vector<bool>> Has(std::span<const std::string> names) = 0;
   virtual absl::Status Delete(const std::string& name) = 0;
@@ -69,6 +72,10 @@ absl::StatusOr<std::unique_ptr<ObjectStore>> OpenValkey(const RemoteAddress& add
 
 // The most that an answer other than an object may hold.
 inline constexpr Bytes kLargestStoreAnswer = MiB(32);
+
+inline absl::Status SourceHasChanged() {
+  return absl::AbortedError("the cache took the segment back");
+}
 
 // The value of the first of these variables that is set and not empty.
 std::string FirstInEnvironment(std::initializer_list<const char*> names);

@@ -10,13 +10,18 @@ namespace kvtier::daemon {
 namespace {
 
 constexpr std::chrono::seconds kLeastStoreTimeout{2};
+constexpr size_t kMostSharedSegments = 131072;
 
 std::optional<SharedPrompt> DescribePrompt(const Cache& cache, WorkerId worker,
                                            const ChainRef& chain) {
   const NamespaceRecord* space = cache.RecordOf(worker, chain.space);
   if (space == nullptr || chain.keys.size() == 0) return std::nullopt;
+  // The core looks at each of the prompt's segments under its lock, so an enormous prompt is shared
+  // only in part.
+  const size_t most = kMostSharedSegments / (space->shape.groups.size() * space->shape.shards());
   return SharedPrompt{*space,
-                      {std::string(chain.keys.packed), chain.keys.key_bytes},
+                      {std::string(chain.keys.First(std::min(chain.keys.size(), most)).packed),
+                       chain.keys.key_bytes},
                       cache.PrefillOf(worker, chain.space)};
 }
 
@@ -77,12 +82,13 @@ void Remote::BeforeAcquire(const Worker& worker, const AcquireCall& call, Time d
       prompt = DescribePrompt(cache, worker.id, call.chain);
     });
     if (!prompt) return;
+    const size_t length = prompt->keys.size();
     if (is_first && hit > call.have) {
       SharedPrompt used{prompt->space, prompt->keys, prompt->prefill};
-      used.keys.packed.resize(hit * used.keys.key_bytes);
+      used.keys.packed.resize(std::min<size_t>(hit, length) * used.keys.key_bytes);
       parts_->uploader.Offer(std::move(used), Uploader::Occasion::kHit);
     }
-    again = hit < call.chain.keys.size() &&
+    again = hit < length &&
             parts_->fetcher.Fetch({*std::move(prompt), call.have, hit, began, deadline});
   }
 }
@@ -94,9 +100,7 @@ void Remote::AfterPublish(const Worker& worker, const ChainRef& chain) {
   if (prompt) parts_->uploader.Offer(*std::move(prompt), Uploader::Occasion::kPublish);
 }
 
-void Remote::BeforeRaise() {
-  if (parts_->link.Check().ok()) parts_->generations.Exchange().IgnoreError();
-}
+void Remote::BeforeRaise() { parts_->generations.Exchange().IgnoreError(); }
 
 absl::Status Remote::AfterRaise(const Scope& scope, absl::FunctionRef<bool()> give_up) {
   if (const absl::Status told = parts_->generations.Exchange(); !told.ok()) {

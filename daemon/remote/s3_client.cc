@@ -110,7 +110,11 @@ class S3Exchange {
     const size_t count = self.piece_.copy(room, size);
     self.piece_.remove_prefix(count);
     self.timer_.NoteProgress();
-    return count;
+    // A body that lacks its end creates no object.
+    const bool is_end = count > 0 && self.piece_.empty() && self.unsent_.empty();
+    if (!is_end || !self.request_.is_intact || (*self.request_.is_intact)()) return count;
+    self.refused_ = SourceHasChanged();
+    return CURL_READFUNC_ABORT;
   }
 
   // libcurl begins again when it finds that the server has closed an idle connection.

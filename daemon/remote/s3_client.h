@@ -18,6 +18,8 @@ struct S3Request {
   std::span<const std::string_view> body;
   ObjectSink* sink = nullptr;  // Without one, the answer goes to `answer`.
 
+  std::optional<absl::FunctionRef<bool()>> is_intact;  // As for ObjectStore::Put.
+
   bool found = false;  // False if the server has no such object.
   std::string answer;
 };

@@ -1,11 +1,16 @@
 // Objects in a bucket. A collection of records is a folder, with an object for each record.
 #include "absl/container/flat_hash_set.h"
-#include "absl/strings/str_replace.h"
 #include "base/errors.h"
 #include "daemon/remote/s3_client.h"
 
 namespace kvtier::daemon {
 namespace {
+
+std::string EscapedForUrl(const std::string& text) {
+  const std::unique_ptr<char, decltype(&curl_free)> escaped(
+      curl_easy_escape(nullptr, text.data(), static_cast<int>(text.size())), curl_free);
+  return escaped.get();
+}
 
 // The objects that were there a short while ago. S3 charges for every look, and each turn of a
 // conversation would look at all of its earlier segments again.
@@ -55,8 +60,10 @@ class S3Store final : public ObjectStore {
     return request.found ? absl::OkStatus() : absl::NotFoundError("there is no such object");
   }
 
-  absl::Status Put(const std::string& name, std::span<const std::string_view> pieces) override {
+  absl::Status Put(const std::string& name, std::span<const std::string_view> pieces,
+                   absl::FunctionRef<bool()> is_intact) override {
     S3Request request{Method::kPut, Target(name), pieces};
+    request.is_intact.emplace(is_intact);
     KVTIER_RETURN_IF_ERROR(client_.Perform(request));
     seen_.Note(name, request.found);
     return request.found ? absl::OkStatus() : NotS3();
@@ -86,16 +93,17 @@ class S3Store final : public ObjectStore {
   }
 
   absl::Status DeleteAll(const std::string& prefix, absl::FunctionRef<bool()> give_up) override {
-    for (Page page{.has_more = true}; page.has_more;) {
+    Page page;
+    do {
       if (give_up()) return absl::CancelledError("the call was cancelled");
-      KVTIER_ASSIGN_OR_RETURN(page, List(prefix, page.last));
+      KVTIER_ASSIGN_OR_RETURN(page, List(prefix, page.next));
       std::vector<S3Request> requests;
       for (const std::string& name : page.names) {
         seen_.Note(name, false);
         requests.push_back({Method::kDelete, Target(name)});
       }
       KVTIER_RETURN_IF_ERROR(client_.Perform(requests));
-    }
+    } while (!page.next.empty());
     return absl::OkStatus();
   }
 
@@ -120,7 +128,7 @@ class S3Store final : public ObjectStore {
 
   absl::Status PutRecord(const std::string& collection, const std::string& id,
                          std::string_view record) override {
-    return Put(collection + "/" + id, {&record, 1});
+    return Put(collection + "/" + id, {&record, 1}, [] { return true; });
   }
 
   absl::Status DeleteRecord(const std::string& collection, const std::string& id) override {
@@ -133,8 +141,7 @@ class S3Store final : public ObjectStore {
 
   struct Page {
     std::vector<std::string> names;
-    std::string last;
-    bool has_more = false;
+    std::string next;  // Names the next page; empty for the last. Even an empty page can have one.
   };
 
   static absl::Status NotS3() {
@@ -144,12 +151,10 @@ class S3Store final : public ObjectStore {
   std::string Target(const std::string& name) const { return "/" + prefix_ + name; }
 
   // Leaves out the names that kvtier would not have chosen, which would need escaping.
-  absl::StatusOr<Page> List(const std::string& prefix, const std::string& after) {
-    const auto escaped = [this](const std::string& name) {
-      return absl::StrReplaceAll(prefix_ + name, {{"/", "%2F"}});
-    };
-    S3Request request{.target = "?list-type=2&prefix=" + escaped(prefix) +
-                                (after.empty() ? "" : "&start-after=" + escaped(after))};
+  absl::StatusOr<Page> List(const std::string& prefix, const std::string& token) {
+    S3Request request{
+        .target = "?" + (token.empty() ? "" : "continuation-token=" + EscapedForUrl(token) + "&") +
+                  "list-type=2&prefix=" + EscapedForUrl(prefix_ + prefix)};
     KVTIER_RETURN_IF_ERROR(client_.Perform(request));
     if (!request.found || request.answer.find("<ListBucketResult") == std::string::npos)
       return NotS3();
@@ -158,10 +163,12 @@ class S3Store final : public ObjectStore {
       if (key.starts_with(prefix_ + prefix) &&
           key.find_first_not_of("0123456789abcdef/", prefix_.size() + prefix.size()) ==
               std::string::npos)
-        page.last = page.names.emplace_back(key.substr(prefix_.size()));
+        page.names.push_back(key.substr(prefix_.size()));
     }
-    page.has_more = page.last > after &&
-                    XmlTexts(request.answer, "IsTruncated") == std::vector<std::string>{"true"};
+    if (XmlTexts(request.answer, "IsTruncated") != std::vector<std::string>{"true"}) return page;
+    const std::vector<std::string> next = XmlTexts(request.answer, "NextContinuationToken");
+    if (next.size() != 1 || next.front().empty() || next.front() == token) return NotS3();
+    page.next = next.front();
     return page;
   }
 

@@ -82,13 +82,17 @@ void Uploader::Run(const std::stop_token& stop) {
       queued_keys_ -= Bytes(prompt.keys.packed.size());
       is_sharing_ = true;
     }
-    if (!Share(std::move(prompt), stop).ok()) link_.Count(RemoteEvent::kUploadDropped);
+    const auto batch = std::make_shared<Batch>();
+    batch->prompt = std::move(prompt);
+    if (!Share(batch, stop).ok()) GiveUp(*batch);
   }
 }
 
-absl::Status Uploader::Share(SharedPrompt prompt, const std::stop_token& stop) {
-  const auto batch = std::make_shared<Batch>();
-  batch->prompt = std::move(prompt);
+void Uploader::GiveUp(Batch& batch) {
+  if (!batch.has_failed.exchange(true)) link_.Count(RemoteEvent::kUploadDropped);
+}
+
+absl::Status Uploader::Share(const std::shared_ptr<Batch>& batch, const std::stop_token& stop) {
   KVTIER_ASSIGN_OR_RETURN(batch->opened, local_.Open(batch->prompt));
   const Survey& survey = batch->opened->survey;
   const std::vector<Group>& groups = batch->prompt.space.shape.groups;
@@ -137,7 +141,7 @@ absl::Status Uploader::ShareSome(const std::shared_ptr<Batch>& batch,
     if (batch->has_failed || !AwaitTurn(names[i], size, stop))
       return absl::AbortedError("the rest of the prompt is not uploaded");
     senders_.Post([this, batch, place = asked[i], name = names[i]] {
-      if (!Upload(*batch, place, name).ok()) batch->has_failed = true;
+      if (!Upload(*batch, place, name).ok()) GiveUp(*batch);
       const Lock lock(mutex_);
       sending_.erase(name);
       changed_.NotifyAll();
@@ -168,20 +172,18 @@ absl::Status Uploader::Upload(const Batch& batch, SegmentPlace place, const std:
   const std::string header =
       id.Encode({loan->size, static_cast<uint32_t>(loan->note.size()),
                  id.Checksum(loan->note, loan->size, arena.at(Bytes(0)), loan->extents)});
-  // The checksum is now known to be that of the right bytes, so it exposes any later change.
-  if (!loan->IsIntact()) return absl::AbortedError("the cache took the segment back");
   std::vector<std::string_view> pieces = {header, loan->note};
   ExtentCursor(loan->extents).Consume(loan->size, [&](Extent piece) {
     pieces.emplace_back(reinterpret_cast<const char*>(arena.at(piece.offset)), piece.size.count());
   });
-  absl::Status status = store_.Put(name, pieces);
-  if (absl::IsCancelled(status)) return status;
+  absl::Status status = store_.Put(name, pieces, [&] { return loan->IsIntact(); });
+  if (absl::IsCancelled(status) || absl::IsAborted(status)) return status;
   local_.driver().meter().RecordRemote(
       TierOp::kWrite, status.ok() ? std::optional(Clock::now() - start) : std::nullopt, loan->size);
   link_.NoteUpload(status);
   faults_.Note("an upload to the shared store failed", status);
-  // It may have been cleared meanwhile, or its RAM may have been given to another segment.
-  if (status.ok() && !loan->IsIntact()) store_.Delete(name).IgnoreError();
+  // Its tenant may have been cleared meanwhile, and even a write that has failed may have arrived.
+  if (!loan->IsIntact()) store_.Delete(name).IgnoreError();
   return status;
 }
 

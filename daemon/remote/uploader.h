@@ -35,7 +35,8 @@ class Uploader {
   struct Batch;
 
   void Run(const std::stop_token& stop);
-  absl::Status Share(SharedPrompt prompt, const std::stop_token& stop);
+  void GiveUp(Batch& batch);
+  absl::Status Share(const std::shared_ptr<Batch>& batch, const std::stop_token& stop);
   absl::Status ShareSome(const std::shared_ptr<Batch>& batch, std::span<const SegmentPlace> places,
                          const std::stop_token& stop);
   // Waits for the rate limit and for a free connection. False on a stop.

@@ -13,6 +13,11 @@ namespace {
 
 constexpr std::string_view kLineEnd = "\r\n";
 
+int IsStopping(void* stop, curl_off_t /*to_get*/, curl_off_t /*got*/, curl_off_t /*to_send*/,
+               curl_off_t /*sent*/) {
+  return static_cast<const std::stop_token*>(stop)->stop_requested() ? 1 : 0;
+}
+
 absl::Status NotValkey() {
   return absl::UnavailableError("its answer is not Valkey's or Redis's; check the port");
 }
@@ -68,6 +73,9 @@ ValkeyConnection::ValkeyConnection(const RemoteAddress& address, const ObjectSto
   curl_.Set(CURLOPT_CONNECT_ONLY, 1);
   curl_.Set(CURLOPT_SSL_ENABLE_ALPN, 0L);
   curl_.Set(CURLOPT_CONNECTTIMEOUT_MS, limits.silence / std::chrono::milliseconds(1));
+  curl_.Set(CURLOPT_NOPROGRESS, 0L);
+  curl_.Set(CURLOPT_XFERINFOFUNCTION, &IsStopping);
+  curl_.Set(CURLOPT_XFERINFODATA, &limits_.stop);
   if (!address.certificate_file.empty()) curl_.Set(CURLOPT_SSLCERT, address.certificate_file);
   if (!address.key_file.empty()) curl_.Set(CURLOPT_SSLKEY, address.key_file);
 }

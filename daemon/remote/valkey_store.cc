@@ -49,7 +49,8 @@ class ValkeyStore final : public ObjectStore {
     return found ? absl::OkStatus() : absl::NotFoundError("there is no such object");
   }
 
-  absl::Status Put(const std::string& name, std::span<const std::string_view> pieces) override {
+  absl::Status Put(const std::string& name, std::span<const std::string_view> pieces,
+                   absl::FunctionRef<bool()> is_intact) override {
     size_t size = sizeof(PartCount);
     for (const std::string_view piece : pieces) size += piece.size();
     const auto parts = static_cast<PartCount>((size + kValueBytes - 1) / kValueBytes);
@@ -67,6 +68,8 @@ class ValkeyStore final : public ObjectStore {
         }
         KVTIER_RETURN_IF_ERROR(server.SendWithValue({"SETEX", Key(name, part), expiry_}, value));
       }
+      if (!is_intact())
+        return SourceHasChanged();  // Closing the connection discards the transaction.
       server.Queue({"EXEC"});
       return ReadReplies(server, parts + 2);
     });

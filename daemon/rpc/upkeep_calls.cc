@@ -44,8 +44,11 @@ absl::Status RaiseEverywhere(const Call& call, const Scope& scope,
                              absl::FunctionRef<absl::Status()> raise_here) {
   if (call.remote == nullptr) return raise_here();
   call.remote->BeforeRaise();
-  KVTIER_RETURN_IF_ERROR(raise_here());
-  return call.remote->AfterRaise(scope, call.is_cancelled);
+  // The raise has taken effect even if this node's disks have failed to follow.
+  Problems problems = {raise_here()};
+  problems.push_back(call.remote->AfterRaise(scope, call.is_cancelled));
+  std::erase(problems, absl::OkStatus());
+  return Combined(problems);
 }
 
 absl::StatusOr<Sweep> SweepOf(const v1::PinRequest& request) {

@@ -13,6 +13,7 @@ constexpr double kMissesWorthFixing = 0.1;
 constexpr double kGainWorthBuying = 0.03;
 constexpr double kLargeShortfall = 0.1;
 constexpr double kNegligibleLoss = 0.01;
+constexpr double kMuchIsNew = 0.25;
 constexpr double kNextToNoHits = 0.02;
 
 struct Remedy {
@@ -60,14 +61,20 @@ std::string SizeAdvice(const Sizing& sizing) {
         "while an unlimited cache would reach about {}.",
         tiers, Rate(four_times), Rate(four_times + sizing.gain_beyond));
   }
+  if (sizing.times_filled < 1)
+    return "The traffic has not filled the cache yet, so more space would not have helped so far.";
+  // What is new may belong to a larger working set that has not come round again yet.
+  if (sizing.times_filled < Sizing::kScales.back() && 1 - four_times >= kMuchIsNew)
+    return "More space would not have helped so far, but it is too early to tell until the traffic "
+           "has filled the cache four times.";
   if (four_times < kNextToNoHits)
     return "Recent prompts have hardly ever repeated a whole segment, so more space would not "
            "help.";
-  if (!sizing.has_filled)
-    return "The traffic has not filled the cache yet, so more space would not have helped so far.";
   if (now - half < kNegligibleLoss) {
-    return fmt::format("Half the {} would do: the hit rate would stay at about {}.", tiers,
-                       Rate(half));
+    const bool needs_its_ram =
+        sizing.estimates[1].ram_hit_rate - sizing.estimates[0].ram_hit_rate >= kGainWorthBuying;
+    return fmt::format("Half the {} would do: the hit rate would stay at about {}.",
+                       has_ssd && needs_its_ram ? "SSD" : tiers, Rate(half));
   }
   return fmt::format(
       "The size is right: half the {} would lower the hit rate from {} to about {}, and more would "
@@ -89,8 +96,7 @@ std::string AdviceFor(const Sizing& sizing) {
   if (!sizing.loses_publishes()) return SizeAdvice(sizing);
   return fmt::format(
       "{} of recently published segments were given up before they reached the SSD, so add a "
-      "faster "
-      "disk or give publishes more time before you add space.",
+      "faster disk or give publishes more time before you add space.",
       Rate(sizing.lost_publishes));
 }
 

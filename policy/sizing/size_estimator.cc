@@ -32,7 +32,8 @@ SampledPrompt::SampledPrompt(uint64_t space, KeySpan prompt, PositionSize of_pos
 
 void SizeEstimator::Counts::Halve() {
   curve.Scale(0.5);
-  for (double* count : {&requests, &tokens, &hits, &ram_hits, &offered, &lost}) *count /= 2;
+  for (double* count : {&requests, &lookups, &tokens, &hits, &ram_hits, &offered, &lost})
+    *count /= 2;
   for (size_t index = 0; index < kMissReasonCount; ++index)
     misses[static_cast<MissReason>(index)] /= 2;
 }
@@ -74,6 +75,7 @@ void SizeEstimator::Requested(const SampledPrompt& prompt, const RealAnswer& ans
   const uint32_t hit = answer.hit.length - answer.have;
   ++since_halving_;
   ++counts_.requests;
+  counts_.lookups += prompt.keys.size() > answer.have ? 1 : 0;
   ++counts_.misses[answer.miss];
   counts_.tokens += requested;
   counts_.hits += tokens_in(hit);
@@ -104,7 +106,8 @@ double SizeEstimator::Project(double measured, Bytes size, Bytes other) const {
 Sizing SizeEstimator::Estimate(TierSizes sizes, Time now) {
   Advance(sizes, now);
   Sizing sizing{.requests = static_cast<uint64_t>(counts_.requests),
-                .has_filled = sample_.depth() >= HeldIn(sizes)};
+                .times_filled = static_cast<double>(sample_.depth().count()) /
+                                static_cast<double>(HeldIn(sizes).count())};
   if (const double most = counts_.curve.most_hits(); most > 0) {
     sizing.lru_hit_rate = std::min(counts_.curve.HitsAt(HeldIn(sizes)) / counts_.tokens, 1.0);
     sizing.unlimited_hit_rate = std::min(most / counts_.tokens, 1.0);
@@ -115,7 +118,7 @@ Sizing SizeEstimator::Estimate(TierSizes sizes, Time now) {
   if (sizing.requests < Sizing::kLeastRequests) return sizing;
   for (size_t index = 0; index < kMissReasonCount; ++index) {
     const auto miss = static_cast<MissReason>(index);
-    sizing.misses[miss] = counts_.misses[miss] / counts_.requests;
+    sizing.misses[miss] = counts_.misses[miss] / std::max(counts_.lookups, 1.0);
   }
   for (const double scale : Sizing::kScales) {
     const TierSizes scaled{Times(scale, sizes.ram), Times(scale, sizes.ssd)};

@@ -62,10 +62,10 @@ struct Sizing {
   // At each of kScales; the second is measured. Empty with fewer than
   // kLeastRequests.
   std::vector<SizeEstimate> estimates;
-  PerMissReason misses;       // Shares of the requests.
+  PerMissReason misses;       // Shares of the requests that looked a segment up.
   double lost_publishes = 0;  // A share of the offered segments. Zero without an SSD.
-  bool has_filled = false;
-  double gain_beyond = 0;  // What an unlimited cache would add to the last estimate.
+  double times_filled = 0;  // The distinct bytes published, as a multiple of what the cache holds.
+  double gain_beyond = 0;   // What an unlimited cache would add to the last estimate.
 
   // These come from the sample alone.
   double lru_hit_rate = 0;  // At the present size.
@@ -96,6 +96,7 @@ class SizeEstimator {
 
     HitCurve curve;
     double requests = 0;
+    double lookups = 0;  // The requests that lacked a whole segment.
     double tokens = 0;
     double hits = 0;
     double ram_hits = 0;

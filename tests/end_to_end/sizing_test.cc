@@ -34,8 +34,9 @@ TEST_CASE("a running daemon estimates the hit rates that simulate finds at other
                                 daemon.runtime_dir(), "--bytes-per-token", "8"});
   CHECK(daemon.Status().requested_tokens() == live["input_tokens"]);
 
-  const json simulated = RunForJson({"kvtier-bench", "simulate", trace, "--bytes-per-token", "8",
-                                     "--policy", "lru", "--settle", "--ram", "1m,2m,4m,8m", "--ssd", "0"});
+  const json simulated =
+      RunForJson({"kvtier-bench", "simulate", trace, "--bytes-per-token", "8", "--policy", "lru",
+                  "--settle", "--ram", "1m,2m,4m,8m", "--ssd", "0"});
   CHECK(HitRateIn(simulated[3]) > HitRateIn(simulated[0]) + 0.2);
   const json sizing = SizingOf(daemon);
   REQUIRE(sizing["estimates"].size() == 4);

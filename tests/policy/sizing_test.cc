@@ -114,7 +114,7 @@ TEST_CASE_METHOD(Loop, "no size hits what is not published or is in another name
   publishes = GENERATE(false, true);
   for (int round = 0; round < 5; ++round, space += publishes ? 1 : 0) Run(100, 100, false);
   CHECK(RateAt(3) == 0);
-  CHECK_THAT(Advice(), Contains("would not help"));
+  CHECK_THAT(Advice(), Contains(publishes ? "would not help" : "has not filled"));
 }
 
 TEST_CASE_METHOD(Loop, "what the engine had already counts for nothing") {
@@ -158,6 +158,19 @@ TEST_CASE_METHOD(Loop, "a fault that no size would cure comes before advice on t
   Run(100, 800, false);
   Run(100, 200, false, answer);
   CHECK_THAT(Advice(), Contains(words));
+}
+
+TEST_CASE_METHOD(Loop,
+                 "a working set that has not come round yet is no reason against more space") {
+  Run(240, 240, false);
+  CHECK_THAT(Advice(), Contains("too early"));
+}
+
+TEST_CASE_METHOD(Loop, "prompts that are too short to look up do not hide a drift") {
+  Run(100, 20, false, {.miss = MissReason::kOtherNamespace});
+  for (int i = 0; i < 400; ++i)
+    estimator.Requested({0, KeyChain(), {}}, {.tail = Tokens(1)}, sizes, now);
+  CHECK_THAT(Advice(), Contains("another namespace"));
 }
 
 TEST_CASE("advice tells a right size from one that is far too small or not yet full") {

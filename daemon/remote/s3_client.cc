@@ -1,5 +1,9 @@
 #include "daemon/remote/s3_client.h"
 
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <unistd.h>
+
 #include <deque>
 
 #include "base/errors.h"
@@ -28,12 +32,30 @@ absl::Status S3Refusal(long status, std::string_view answer) {
                code.empty() ? "" : " " + Quoted(code), hint);
 }
 
+int NoteSocket(void* connections, curl_socket_t socket, curlsocktype /*purpose*/) {
+  static_cast<S3Connections*>(connections)->sockets.insert(socket);
+  return CURL_SOCKOPT_OK;
+}
+
+int CloseSocket(void* connections, curl_socket_t socket) {
+  static_cast<S3Connections*>(connections)->sockets.erase(socket);
+  return close(socket);
+}
+
+// Some servers, Garage among them, hold a small body back until its header is acknowledged, which
+// Linux would delay by 40 ms.
+void AcknowledgeNow(const S3Connections& connections) {
+  const int on = 1;
+  for (const curl_socket_t socket : connections.sockets)
+    setsockopt(socket, IPPROTO_TCP, TCP_QUICKACK, &on, sizeof on);
+}
+
 // One request, while libcurl works on it.
 class S3Exchange {
  public:
-  S3Exchange(CURLM* multi, S3Request& request, const AwsServer& server, const std::string& bucket,
-             const AwsCredentials& credentials, CallTimer& timer)
-      : multi_(multi),
+  S3Exchange(S3Connections& connections, S3Request& request, const AwsServer& server,
+             const std::string& bucket, const AwsCredentials& credentials, CallTimer& timer)
+      : multi_(connections.multi.get()),
         request_(request),
         timer_(timer),
         curl_(server.endpoint + "/" + bucket + request.target, server.ca_file),
@@ -47,6 +69,10 @@ class S3Exchange {
     curl_.Set(CURLOPT_USERNAME, credentials.key_id);
     curl_.Set(CURLOPT_PASSWORD, credentials.secret);
     curl_.Set(CURLOPT_HTTP_VERSION, CURL_HTTP_VERSION_1_1);
+    curl_.Set(CURLOPT_SOCKOPTFUNCTION, &NoteSocket);
+    curl_.Set(CURLOPT_SOCKOPTDATA, &connections);
+    curl_.Set(CURLOPT_CLOSESOCKETFUNCTION, &CloseSocket);
+    curl_.Set(CURLOPT_CLOSESOCKETDATA, &connections);
     curl_.Set(CURLOPT_PRIVATE, this);
     curl_.Set(CURLOPT_WRITEFUNCTION, &Receive);
     curl_.Set(CURLOPT_WRITEDATA, this);
@@ -161,23 +187,24 @@ void S3Client::SetCredentials(AwsCredentials credentials) {
 }
 
 absl::Status S3Client::Perform(std::span<S3Request> requests) {
-  std::unique_ptr<Multi> multi = idle_.Take();
-  if (multi == nullptr) {
-    multi = std::make_unique<Multi>();
-    curl_multi_setopt(multi->handle.get(), CURLMOPT_MAXCONNECTS, long{kRequestsTogether});
+  std::unique_ptr<S3Connections> connections = idle_.Take();
+  if (connections == nullptr) {
+    connections = std::make_unique<S3Connections>();
+    curl_multi_setopt(connections->multi.get(), CURLMOPT_MAXCONNECTS, long{kRequestsTogether});
   }
   while (!requests.empty()) {
     const size_t count = std::min(requests.size(), kRequestsTogether);
-    const absl::Status status = PerformTogether(multi->handle.get(), requests.first(count));
+    const absl::Status status = PerformTogether(*connections, requests.first(count));
     if (absl::IsDeadlineExceeded(status)) idle_.Clear();
     KVTIER_RETURN_IF_ERROR(status);
     requests = requests.subspan(count);
   }
-  idle_.Give(std::move(multi));
+  idle_.Give(std::move(connections));
   return absl::OkStatus();
 }
 
-absl::Status S3Client::PerformTogether(CURLM* multi, std::span<S3Request> requests) {
+absl::Status S3Client::PerformTogether(S3Connections& connections, std::span<S3Request> requests) {
+  CURLM* multi = connections.multi.get();
   const S3Request::Method method = requests.front().method;
   CallTimer timer(limits_,
                   method == S3Request::Method::kPut || method == S3Request::Method::kDelete);
@@ -185,7 +212,7 @@ absl::Status S3Client::PerformTogether(CURLM* multi, std::span<S3Request> reques
   {
     const Lock lock(mutex_);
     for (S3Request& request : requests)
-      exchanges.emplace_back(multi, request, server_, bucket_, credentials_, timer);
+      exchanges.emplace_back(connections, request, server_, bucket_, credentials_, timer);
   }
   while (true) {
     int running = 0;
@@ -200,6 +227,7 @@ absl::Status S3Client::PerformTogether(CURLM* multi, std::span<S3Request> reques
     }
     if (running == 0) return absl::OkStatus();
     KVTIER_RETURN_IF_ERROR(timer.Check());
+    AcknowledgeNow(connections);
     curl_multi_poll(multi, nullptr, 0, CallTimer::kPollMilliseconds, nullptr);
   }
 }

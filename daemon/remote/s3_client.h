@@ -2,6 +2,8 @@
 
 #include <curl/curl.h>
 
+#include <set>
+
 #include "daemon/remote/aws_settings.h"
 #include "daemon/remote/idle_pool.h"
 #include "daemon/remote/object_store.h"
@@ -24,6 +26,13 @@ struct S3Request {
   std::string answer;
 };
 
+// Open connections, for one caller at a time.
+struct S3Connections {
+  std::set<curl_socket_t> sockets;
+  std::unique_ptr<CURLM, decltype(&curl_multi_cleanup)> multi{curl_multi_init(),
+                                                              curl_multi_cleanup};
+};
+
 // Sends signed requests to one bucket, with path-style URLs.
 //
 // Thread-safe.
@@ -38,18 +47,12 @@ class S3Client {
   void SetCredentials(AwsCredentials credentials);
 
  private:
-  // It holds the open connections.
-  struct Multi {
-    std::unique_ptr<CURLM, decltype(&curl_multi_cleanup)> handle{curl_multi_init(),
-                                                                 curl_multi_cleanup};
-  };
-
-  absl::Status PerformTogether(CURLM* multi, std::span<S3Request> requests);
+  absl::Status PerformTogether(S3Connections& connections, std::span<S3Request> requests);
 
   const AwsServer server_;
   const std::string bucket_;
   const ObjectStore::Limits limits_;
-  IdlePool<Multi> idle_;
+  IdlePool<S3Connections> idle_;
   Mutex mutex_;
   AwsCredentials credentials_ ABSL_GUARDED_BY(mutex_);
 };

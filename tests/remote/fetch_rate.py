@@ -7,6 +7,7 @@ no client of its own, so curl fetches the daemon's objects, and discards them.
 """
 
 import contextlib
+import os
 import statistics
 import subprocess
 import sys
@@ -28,12 +29,17 @@ def valkey_client(store, size):
     count = TOTAL // size
     command = [program("valkey-benchmark"), "-h", "127.0.0.1", "-p", str(store.port), "--csv"]
     command += ["-c", str(CONNECTIONS), "-n", str(count), "-r", str(count), "--sequential"]
-    subprocess.run([*command, "-t", "set", "-d", str(size)], check=True, capture_output=True)
+    value = os.urandom(size)
+    for number in range(count):
+        store.write(f"key:{number:012}", value)
+
+    def bytes_sent():
+        return int(store.ask("INFO", "stats").split(b"total_net_output_bytes:")[1].split()[0])
 
     def rate():
-        misses = store.ask("INFO", "stats").split(b"keyspace_misses:")[1].split()[0]
+        before = bytes_sent()
         ran = subprocess.run([*command, "-t", "get"], check=True, capture_output=True, text=True)
-        assert b"keyspace_misses:" + misses + b"\r" in store.ask("INFO", "stats")
+        assert bytes_sent() - before >= count * size, "some of its GETs missed"
         return float(ran.stdout.splitlines()[-1].split(",")[1].strip('"')) * size
 
     return rate

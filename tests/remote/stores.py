@@ -119,7 +119,7 @@ class Valkey(Server):
         return int(rest) if kind == b":" else rest
 
     def answers(self):
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, AssertionError):  # It refuses while it loads its data.
             return self.ask("PING") == b"PONG"
         return False
 

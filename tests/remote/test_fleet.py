@@ -109,5 +109,8 @@ def test_with_a_store_they_match_one_cache(
 
     faults = [nodes[0].restart, restart_store, nodes[1].restart, restart_store, nodes[2].restart]
     hits = replay(trace, nodes, faults if kills else ())
-    assert report(f"{kind}, {'kills' if kills else 'calm'}", hits, hits_of_one, trace) >= 0.9
+    ratio = report(f"{kind}, {'kills' if kills else 'calm'}", hits, hits_of_one, trace)
+    late = sum(node.remote()["fetch_late"] for node in nodes)
+    print(f"{late} lookups did not wait for their fetch")
+    assert ratio >= 0.9
     assert all(node.remote()["reads"] > 0 for node in nodes)

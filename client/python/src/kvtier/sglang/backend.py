@@ -4,6 +4,7 @@ Start-up may raise. The calls from SGLang's storage threads never do: an excepti
 thread for good, and leave the other ranks waiting for it.
 """
 
+import secrets
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
@@ -89,7 +90,9 @@ class KvtierStorage(HiCacheStorage):  # type: ignore[misc, unused-ignore]
         return self._or_miss("lookup", False, lambda stores: stores[_KV].probe([key]) == 1)
 
     def batch_exists(self, keys: list[str], extra_info: ExtraInfo = None) -> int:
-        return self._or_miss("lookup", 0, lambda stores: _look_up(stores, keys, extra_info))
+        return self._or_miss(
+            "lookup", 0, lambda stores: _look_up(stores, keys, extra_info, secrets.token_bytes(16))
+        )
 
     def batch_get_v1(
         self, keys: list[str], host_indices: torch.Tensor, extra_info: ExtraInfo = None
@@ -181,14 +184,16 @@ class KvtierStorage(HiCacheStorage):  # type: ignore[misc, unused-ignore]
         return stores
 
 
-def _look_up(stores: Stores, keys: list[str], extra_info: ExtraInfo) -> int:
-    return stores[_KV].look_up(keys, _parent(extra_info), prompt_lengths().tail_tokens())
+def _look_up(stores: Stores, keys: list[str], extra_info: ExtraInfo, request_id: bytes) -> int:
+    tail_tokens = prompt_lengths().tail_tokens()
+    return stores[_KV].look_up(keys, _parent(extra_info), tail_tokens, request_id)
 
 
 def _look_up_in_all(
     stores: Stores, keys: list[str], transfers: list[PoolTransfer], extra_info: ExtraInfo
 ) -> PoolTransferResult:
-    length = _look_up(stores, keys, extra_info)
+    request_id = secrets.token_bytes(16)
+    length = _look_up(stores, keys, extra_info, request_id)
     # Block groups are an optional second form of the KV, which SGLang can do without.
     names = [str(t.name) for t in transfers if t.hit_policy != PoolHitPolicy.BLOCK_GROUPS]
     hits = {_KV: length}
@@ -197,7 +202,7 @@ def _look_up_in_all(
     while length != checked:
         checked = length
         for name in names:
-            length = length and stores[name].probe(keys[:length])
+            length = length and stores[name].probe_or_fetch(keys[:length], request_id)
             hits.setdefault(name, length)
     is_dense = all(stores[name].needs_every_page for name in names)
     restorable = list(range(1, length + 1))

@@ -33,6 +33,11 @@ _ARGUMENTS = (
     "weight_version",
 )
 
+# The namespaces of one server differ in these. Another pool or stage also has another shape.
+_PLACES = {"extras.rank", "extras.context", "extras.stage", "extras.pool"}
+_PLACES_WITH_A_SHAPE = {"extras.stage", "extras.pool"}
+_SHAPE = {"layout", "first_layer", "groups"}
+
 
 def describe_model(config: HiCacheStorageConfig, settings: Settings) -> NamespaceSpec:
     """What all of this rank's pools have in common."""
@@ -48,6 +53,7 @@ def describe_model(config: HiCacheStorageConfig, settings: Settings) -> Namespac
     extras = {
         "model": digest_json([model.hf_config.to_dict(), model.dtype, config.model_name]),
         "arguments": digest_json({name: arguments.get(name) for name in _ARGUMENTS}),
+        "split": f"{config.tp_size} {config.pp_size} {config.attn_cp_size}",
         "stage": f"{config.pp_rank} of {config.pp_size}",
         "context": f"{config.attn_cp_rank} of {config.attn_cp_size}",
         "adapters": digest_json(
@@ -92,6 +98,12 @@ def describe_pool(
         extras={**model.extras, "pool": name, "rank": f"{rank} of {config.tp_size}"},
         groups=[_group(name, pool.page_size)],
     )
+
+
+def is_drift(fields: Sequence[str]) -> bool:
+    """False if a namespace that differs in these could be this server's other rank or pool."""
+    usual = _PLACES | _SHAPE if _PLACES_WITH_A_SHAPE.intersection(fields) else _PLACES
+    return not (fields and usual.issuperset(fields))
 
 
 def _group(name: str, page_tokens: int) -> Group:

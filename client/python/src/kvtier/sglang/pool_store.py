@@ -2,7 +2,6 @@
 
 import collections
 import hashlib
-import secrets
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -11,6 +10,7 @@ import torch
 from kvtier import Client, HitRule, Namespace, Outcome
 from kvtier._engines.faults import FaultLog
 from kvtier._engines.settings import Settings
+from kvtier.sglang.identity import is_drift
 from kvtier.sglang.page_copier import PageCopier
 
 _PRESENT = (Outcome.STORED, Outcome.DUPLICATE, Outcome.BEING_PUBLISHED)
@@ -49,12 +49,13 @@ class PoolStore:
     def needs_every_page(self) -> bool:
         return self.space.spec.groups[0].rule == HitRule.EVERY_SEGMENT
 
-    def look_up(self, keys: Sequence[str], parent: Sequence[str], tail_tokens: int) -> int:
+    def look_up(
+        self, keys: Sequence[str], parent: Sequence[str], tail_tokens: int, request_id: bytes
+    ) -> int:
         """As `probe`, but the daemon counts the request, a miss too, and may decline the hit.
 
         SGLang never says when it drops a hit, so the lease ends at once.
         """
-        request_id = secrets.token_bytes(16)
         with self._client.acquire(
             self.space,
             _chain(parent, keys),
@@ -64,12 +65,31 @@ class PoolStore:
             timeout=self._settings.lookup_timeout,
         ) as lease:
             length = lease.length - len(parent)
-        self._faults.note_miss(lease.miss)
+        if is_drift(lease.miss.differing_fields):
+            self._faults.note_miss(lease.miss)
         if lease.error:
             self._faults.note("lookup", lease.error)
         if length:
             self._lookups.appendleft((frozenset(keys[:length]), request_id))
         return length
+
+    def probe_or_fetch(self, keys: Sequence[str], request_id: bytes) -> int:
+        """As `probe`, but what this node lacks may come from a shared store.
+
+        Only an Acquire asks that store. The daemon does not count one that repeats the id of a
+        `look_up`, even in another pool.
+        """
+        if (length := self.probe(keys)) == len(keys):
+            return length
+        with self._client.acquire(
+            self.space,
+            _chain([], keys),
+            request_id=request_id,
+            timeout=self._settings.lookup_timeout,
+        ) as lease:
+            if lease.error:
+                self._faults.note("lookup", lease.error)
+            return max(length, lease.length)
 
     def probe(self, keys: Sequence[str]) -> int:
         """The longest length at which this pool can be restored."""

@@ -4,19 +4,20 @@ A step that goes on without an answer runs with less work than it could. So each
 allowance for waiting, which prompt answers top up.
 """
 
-import queue
 import threading
 import time
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from kvtier import Client, Decline, Lease, MissReason, Namespace
 from kvtier._engines.faults import FaultLog
 from kvtier.vllm.keys import RequestKeys
+from kvtier.vllm.lookup_threads import LookupThreads
 from kvtier.vllm.startup import VllmSettings
 from kvtier.vllm.stats import Recorder
 
-_THREADS = 4
+_MOST_PASSING_PER_STEP = 64
 _WAIT_SECONDS_PER_STEP = 0.005
 _WAIT_SECONDS_PER_ANSWER = 0.001
 _RENEW_AFTER_SECONDS = 10
@@ -81,23 +82,29 @@ class Lookups:
         self._silent_since: float | None = None
         """When a wait first ran out, if no lookup has ended since."""
         self._is_closed = False
-        self._queue: queue.SimpleQueue[tuple[Lookup, Question] | None] = queue.SimpleQueue()
-        for _ in range(_THREADS):
-            threading.Thread(target=self._serve, name="kvtier-lookup", daemon=True).start()
+        self._has_met_held_up = False
+        """Whether this step lacks an answer that an earlier step needed too."""
+        self._started_in_step = 0
+        self._threads = LookupThreads()
 
     def start(self, question: Question) -> Lookup:
         lookup = Lookup(question.have)
-        self._queue.put((lookup, question))
+        self._started_in_step += 1
+        self._threads.add(
+            partial(self._run, lookup, question), partial(self._is_on_this_node, lookup, question)
+        )
         return lookup
 
     def are_behind(self) -> bool:
         """Whether this step should start no more of them.
 
         Once a step has stopped waiting, vLLM asks about every request in its queue. Their lookups
-        would lease too much too early, and time out behind each other. Only if the daemon has
+        would lease too much too early, and time out behind each other. But some must pass a lookup
+        that is held up, as by the shared store, since they may be hits. Only if the daemon has
         stalled do they all start, so that their timeouts run at the same time.
         """
-        if self._wait_left > 0:
+        may_pass = self._has_met_held_up and self._started_in_step < _MOST_PASSING_PER_STEP
+        if self._wait_left > 0 or may_pass:
             return False
         since, patience = self._silent_since, self._settings.lookup_timeout
         return since is None or time.monotonic() - since < patience * _STALL_SHARE_OF_TIMEOUT
@@ -105,6 +112,7 @@ class Lookups:
     def wait_briefly(self, lookup: Lookup) -> bool:
         """Returns whether it is done. Only the first step that needs it waits."""
         is_new, lookup.was_needed = not lookup.was_needed, True
+        self._has_met_held_up |= not is_new
         if is_new and self._wait_left > 0:
             began = time.monotonic()
             if lookup.running.acquire(timeout=self._wait_left):
@@ -116,6 +124,7 @@ class Lookups:
 
     def note_step(self) -> None:
         self._wait_left = _WAIT_SECONDS_PER_STEP
+        self._has_met_held_up, self._started_in_step = False, 0
 
     def has_timed_out(self, lookup: Lookup) -> bool:
         """Counts the wait for a thread too."""
@@ -126,13 +135,20 @@ class Lookups:
 
     def close(self) -> None:
         self._is_closed = True
-        for _ in range(_THREADS):
-            self._queue.put(None)
+        self._threads.close()
 
-    def _serve(self) -> None:
-        while job := self._queue.get():
-            self._run(*job)
-            del job  # A lease ends with its last reference.
+    def _is_on_this_node(self, lookup: Lookup, question: Question) -> bool:
+        """A probe never waits for the shared store, nor does the lookup of a full hit."""
+        if self._is_closed or self.has_timed_out(lookup):
+            return False
+        try:
+            question.keys.read_inputs()
+            keys, timeout = question.keys.first(question.length), self._settings.lookup_timeout
+            have = min(question.have, len(keys))
+            hit = self._client.probe(question.space, keys, have=have, timeout=timeout)
+            return hit.length == len(keys)
+        except Exception:  # The lookup itself will meet it, and report it.
+            return False
 
     def _run(self, lookup: Lookup, question: Question) -> None:
         try:
@@ -186,4 +202,6 @@ def _result_of(lease: Lease) -> str:
         return "error"
     if lease.declined != Decline.NONE:
         return "declined"
-    return "hit" if lease.miss.reason == MissReason.NONE else lease.miss.reason.name
+    if lease.miss.reason != MissReason.NONE:
+        return lease.miss.reason.name
+    return "hit" if lease.is_hit else "not_needed"

@@ -29,7 +29,7 @@ class _Metric(NamedTuple):
 
 _METRICS = {
     "lookups": _Metric(
-        "result", "Lookups in kvtier: hit, declined, error, or why they found no more."
+        "result", "Lookups in kvtier: hit, not_needed, declined, error, or why they found no more."
     ),
     "hit_tokens": _Metric("tier", "Tokens that vLLM began to load from kvtier."),
     "loads": _Metric("result", "Loads from kvtier, for each rank."),

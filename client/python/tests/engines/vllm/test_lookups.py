@@ -176,6 +176,37 @@ def test_behind_a_stalled_daemon_the_whole_queue_times_out_together(
     assert len(started) == 30
 
 
+@pytest.mark.parametrize(("misses", "threads"), [(30, 30), (100, 64)])
+def test_a_hit_passes_the_misses_that_a_shared_store_holds_up(
+    start_engine, started, monkeypatch, misses, threads
+):
+    """With the larger number, the misses have taken every thread."""
+    start_engine().run(PROMPT)
+    started.clear()
+    go_on, held_up, acquire = threading.Event(), [], Client.acquire
+
+    def acquire_misses_later(client, space, keys, **options):
+        if client.probe(space, keys, timeout=60).length < len(keys):
+            held_up.append(keys)
+            go_on.wait()
+        return acquire(client, space, keys, **options)
+
+    monkeypatch.setattr(Client, "acquire", acquire_misses_later)
+    engine = start_engine({"lookup_timeout": 300})
+    requests, hit = burst(engine, misses), engine.submit(PROMPT)
+    try:
+        for _ in range(3):
+            engine.step()
+        assert len(started) == misses + 1
+        engine.run_until(hit.is_finished, seconds=60)
+        eventually(lambda: len(held_up) == threads)
+        assert engine.evaluated(hit) == HIT
+    finally:
+        go_on.set()
+    engine.drain()
+    assert [engine.evaluated(request) for request in requests] == [96] * misses
+
+
 def test_a_lookup_that_raises_is_a_miss(start_engine, log):
     with mock.patch.object(Client, "acquire", side_effect=RuntimeError("secret")):
         assert start_engine().run(PROMPT) == COLD

@@ -34,6 +34,13 @@ def test_what_vllm_has_itself_is_not_counted(start_engine, daemon):
     eventually(lambda: counted_tokens(daemon) == (0, sum(computed)))
 
 
+def test_a_lookup_of_what_vllm_has_itself_is_no_hit(start_engine):
+    engine = start_engine()
+    assert [engine.run(PROMPT), engine.run(PROMPT)] == [300, 12]
+    results = [key for data in engine.stats for key in data if key.startswith("lookups.")]
+    assert results == ["lookups.never_seen", "lookups.not_needed"]
+
+
 @pytest.mark.parametrize(
     ("field", "change"),
     [

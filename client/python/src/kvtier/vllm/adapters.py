@@ -1,11 +1,15 @@
 """Tells LoRA adapters apart by content. vLLM's hashes know only their names and paths."""
 
+import functools
+import sys
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from vllm.lora.request import LoRARequest
 
+from kvtier._background import Backlog
 from kvtier._engines.checkpoint import digest_files, last_change_ns, locate
 from kvtier._engines.faults import FaultLog
 
@@ -16,6 +20,7 @@ class _Files:
     inode: int
     digest: bytes = b""
     objection: str = ""
+    is_awaited: bool = False
 
 
 class Adapters:
@@ -32,10 +37,14 @@ class Adapters:
         self._started_ns = time.time_ns()
         self._old: dict[str, _Files] = {}
         self._old_by_number: dict[int, _Files] = {}
+        self._old_paths_by_name: dict[str, str] = {}
+        self._unread = Backlog(sys.maxsize)
         self._numbers_of_new = range(0)
         self._objection = ""
         self.changes = 0
-        """Rises when `digest_at` may have a new answer."""
+        """Rises when `digest_at` or `path_of` may have a new answer."""
+        self.on_read: Callable[[], None] = lambda: None
+        """Called on another thread, when a digest that `digest_at` lacked has raised `changes`."""
 
     def note_use(self, lora: LoRARequest | None) -> None:
         """Must come before vLLM can load the adapter."""
@@ -43,6 +52,7 @@ class Adapters:
             return
         number, others = lora.lora_int_id, self._numbers_of_new
         files = self._old.get(lora.lora_path) or self._find_old(lora.lora_path)
+        self._name(lora.lora_name, lora.lora_path if files else None)
         earlier = self._old_by_number.get(number)
         is_reused = earlier is not files if earlier else number in others
         if is_reused:
@@ -61,11 +71,21 @@ class Adapters:
         self._objection = "a call to the workers may have changed it"
 
     def digest_at(self, path: str) -> bytes | None:
-        """As `identify`, but it logs nothing, and does not look for changed files again."""
+        """As `identify`, but it logs nothing and touches no file.
+
+        For files that have not been read yet, it gives None and has them read in the background.
+        """
         files = self._old.get(path)
-        if files and not files.digest and not (files.objection or self._objection):
-            self._check(files)
-        return files.digest if files and not (files.objection or self._objection) else None
+        if not files or files.objection or self._objection:
+            return None
+        if not (digest := files.digest) and not files.is_awaited:
+            files.is_awaited = True
+            self._unread.add(functools.partial(self._read, files))
+        return digest or None
+
+    def path_of(self, name: str) -> str | None:
+        """What the name last stood for. A router knows an adapter by its name alone."""
+        return self._old_paths_by_name.get(name)
 
     def identify(self, lora: LoRARequest | None) -> bytes | None:
         """Empty for the base model, and None for an adapter that must not use the cache."""
@@ -82,11 +102,23 @@ class Adapters:
         )
         return None
 
+    def _name(self, name: str, old_path: str | None) -> None:
+        if self._old_paths_by_name.pop(name, None) != old_path:
+            self.changes += 1
+        if old_path is not None:
+            self._old_paths_by_name[name] = old_path
+
+    def _read(self, files: _Files) -> None:
+        self._check(files)
+        self.changes += 1
+        self.on_read()
+
     def _check(self, files: _Files) -> None:
         try:
-            files.digest = files.digest or digest_files(files.path)
+            digest = files.digest or digest_files(files.path)
             if files.path.stat().st_ino != files.inode or self._is_new(files.path):
                 self._object(files, "its files have changed since the engine started")
+            files.digest = digest
         except OSError as error:
             self._object(files, str(error))
 
@@ -99,7 +131,6 @@ class Adapters:
             path = locate(name)
             if not self._is_new(path):
                 self._old[name] = _Files(path, path.stat().st_ino)
-                self.changes += 1
         except (OSError, RuntimeError, ValueError):
             return None
         return self._old.get(name)

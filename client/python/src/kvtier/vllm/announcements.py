@@ -21,7 +21,6 @@ _FEWEST_SPARE_NOTES = 4096
 @dataclass(slots=True)
 class _Position:
     parent: bytes = b""
-    is_stored: bool = False
     in_ram: bool = False
     on_ssd: bool = False
     note: bytes = b""
@@ -42,14 +41,19 @@ class Announcements:
         self._positions: dict[bytes, _Position] = {}
         self._children: dict[bytes, set[bytes]] = {}
         self._marked: OrderedDict[bytes, None] = OrderedDict()
-        self._not_in_snapshot: set[bytes] = set()
+        self._last_seen: OrderedDict[bytes, int] = OrderedDict()
+        """The number of the snapshot in or after which each was last stored, the lowest first."""
+        self._snapshot = self._ended_snapshot = 0
+        self._may_have_lost_some = False
+        """A position that an ended snapshot lacks is lost, and `take` comes to it in its time."""
+        self._adapter_roots: set[bytes] = set()
         self._spare_notes: OrderedDict[bytes, bytes] = OrderedDict()
         """For positions that are about to be stored, or that a restarted daemon may bring back."""
         self._most_positions = 0
 
     @property
     def are_behind(self) -> bool:
-        return bool(self._marked)
+        return bool(self._marked) or self._may_have_lost_some
 
     def knows(self, key: bytes) -> bool:
         position = self._positions.get(key)
@@ -57,7 +61,7 @@ class Announcements:
 
     def is_stored_without_note(self, key: bytes) -> bool:
         position = self._positions.get(key)
-        return bool(position and position.is_stored and not position.daemon_has_note)
+        return bool(position and self._is_stored(key) and not position.daemon_has_note)
 
     def learn(self, key: bytes, note: bytes) -> None:
         if (position := self._positions.get(key)) is None:
@@ -69,21 +73,21 @@ class Announcements:
     def apply(self, update: WatchUpdate) -> None:
         """Of a new snapshot, routers hear only how it differs from what they know."""
         if update.reset != Reset.NONE:
-            self._not_in_snapshot = set(self._positions)
+            self._snapshot += 1
         for news in update.positions:
-            self._not_in_snapshot.discard(news.key)
             if news.stored:
                 self._store(news)
             else:
                 self._remove(news.key)
         if update.ends_snapshot or update.reset == Reset.LOST:
-            for key in self._not_in_snapshot:
-                self._remove(key)
-            self._not_in_snapshot = set()
+            self._ended_snapshot, self._may_have_lost_some = self._snapshot, bool(self._last_seen)
 
     def review_adapters(self) -> None:
-        """A prompt has one adapter, so a change in those that are usable begins at the roots."""
-        self._mark(self._children.get(b"", ()))
+        """A prompt has one adapter, so a change in those that are usable begins at the roots.
+
+        Withdrawals come first, because a router cannot tell two adapters of one name apart.
+        """
+        self._mark(sorted(self._adapter_roots, key=lambda key: not self._positions[key].media))
 
     def repeat_all(self) -> None:
         """For when the routers have forgotten everything."""
@@ -93,10 +97,22 @@ class Announcements:
         self._mark(self._children.get(b"", ()))
 
     def take(self, most_positions: int) -> list[KVCacheEvent]:
-        while self._marked and most_positions:
-            self._announce(self._marked.popitem(last=False)[0])
-            most_positions -= 1
+        for _ in range(most_positions):
+            if lost := self._next_lost():
+                self._announce(lost)
+            elif self._marked:
+                self._announce(self._marked.popitem(last=False)[0])
+            else:
+                break
         return self._events.take()
+
+    def _is_stored(self, key: bytes) -> bool:
+        return self._last_seen.get(key, -1) >= self._ended_snapshot
+
+    def _next_lost(self) -> bytes | None:
+        oldest = next(iter(self._last_seen), None)
+        self._may_have_lost_some = oldest is not None and not self._is_stored(oldest)
+        return oldest if self._may_have_lost_some else None
 
     def _store(self, news: WatchedPosition) -> None:
         if (position := self._positions.get(news.key)) is None:
@@ -105,7 +121,9 @@ class Announcements:
             self._most_positions = max(self._most_positions, len(self._positions))
         self._unlink(news.key, position)
         self._children.setdefault(news.parent, set()).add(news.key)
-        position.parent, position.is_stored = news.parent, True
+        self._last_seen[news.key] = self._snapshot
+        self._last_seen.move_to_end(news.key)
+        position.parent = news.parent
         position.in_ram, position.on_ssd = news.in_ram, news.on_ssd
         position.note, position.daemon_has_note = position.note or news.note, bool(news.note)
         self._mark([news.key])
@@ -113,7 +131,7 @@ class Announcements:
     def _remove(self, key: bytes) -> None:
         if (position := self._positions.get(key)) is None:
             return
-        position.is_stored = False
+        self._last_seen.pop(key, None)
         if position.media:
             self._mark([key])
         else:
@@ -124,8 +142,11 @@ class Announcements:
         note = self._notes.read(position.note)
         if note is None:
             position.note = b""  # So that a request can teach it.
+        elif note.lora and not note.parent_hash:
+            self._adapter_roots.add(key)
+        is_stored = self._is_stored(key)
         before, was_all_in_ram = position.media, position.is_all_in_ram
-        position.media, position.is_all_in_ram = self._wanted(position, note)
+        position.media, position.is_all_in_ram = self._wanted(position, note if is_stored else None)
         if note:
             for medium in position.media:
                 if medium not in before:
@@ -135,12 +156,12 @@ class Announcements:
                     self._events.remove(note, medium)
         if bool(before) != bool(position.media) or was_all_in_ram != position.is_all_in_ram:
             self._mark(self._children.get(key, ()))
-        if not position.is_stored:
+        if not is_stored:
             self._drop(key, position)
 
     def _wanted(self, position: _Position, note: Note | None) -> tuple[tuple[str, ...], bool]:
         """Its `media` and `is_all_in_ram`."""
-        if not (position.is_stored and note and self._notes.is_usable(note)):
+        if not (note and self._notes.is_usable(note)):
             return (), False
         parent = self._positions.get(position.parent)
         if note.parent_hash and not (parent and parent.media):
@@ -155,6 +176,8 @@ class Announcements:
     def _drop(self, key: bytes, position: _Position) -> None:
         del self._positions[key]
         self._marked.pop(key, None)
+        self._last_seen.pop(key, None)
+        self._adapter_roots.discard(key)
         self._unlink(key, position)
         if position.note:
             self._keep_spare(key, position.note)

@@ -60,6 +60,12 @@ class StepJobs(KVConnectorMetadata):  # type: ignore[misc, unused-ignore]
     generation: int | None = None
     shards: dict[str, int] = field(default_factory=dict)
 
+    def anon_repr(self) -> str:
+        """What vLLM logs when a step fails. The jobs have keys, and the notes have prompts."""
+        return f"StepJobs(loads={len(self.loads)}, saves={len(self.saves)})"
+
+    __repr__ = anon_repr
+
 
 @dataclass
 class EndedJobs(KVConnectorWorkerMetadata):  # type: ignore[misc, unused-ignore]

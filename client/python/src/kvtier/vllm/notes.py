@@ -91,4 +91,9 @@ class NoteFormat:
 
     def is_usable(self, note: Note) -> bool:
         """Whether this engine would look the segment up, given a request with the note's tokens."""
-        return not note.lora or self._adapters.digest_at(note.lora.path) == note.lora.digest
+        if (lora := note.lora) is None:
+            return True
+        adapters = self._adapters
+        return adapters.path_of(lora.name) == lora.path and (
+            adapters.digest_at(lora.path) == lora.digest
+        )

@@ -49,6 +49,7 @@ class RouterEvents:
         self._lock = threading.Lock()
         self._watch: Watch | None = None
         self._reviewed_adapters = adapters.changes
+        adapters.on_read = self._wake_engine
         self._has_begun = False
         self._hook = contextlib.ExitStack()
         self._hook.enter_context(wrapped(manager, "take_events", self._around_own_events))
@@ -76,7 +77,9 @@ class RouterEvents:
     def want_a_step(self) -> bool:
         """A paused or sleeping engine must stay idle. It catches up when it resumes."""
         has_news = (
-            self._announcements.are_behind or self._reviewed_adapters != self._adapters.changes
+            not self._has_begun
+            or self._announcements.are_behind
+            or self._reviewed_adapters != self._adapters.changes
         )
         return has_news and not self._core.is_sleeping()
 
@@ -122,8 +125,7 @@ class RouterEvents:
 
     def _wake_engine(self) -> None:
         """One that is busy, or has input waiting, asks `want_a_step` before it next goes idle."""
-        inputs = getattr(
-            self._core, "input_queue", None
-        )  # An engine in the user's process has none.
+        # An engine in the user's process has no such queue.
+        inputs = getattr(self._core, "input_queue", None)
         if inputs is not None and inputs.empty() and not self._core.scheduler.running:
             inputs.put_nowait((EngineCoreRequestType.WAKEUP, None))

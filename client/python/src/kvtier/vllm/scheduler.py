@@ -408,7 +408,7 @@ class SchedulerSide:
         if self._routers:
             for position, note in notes.items():
                 self._routers.learn(keys[position], note)
-        if not self._keeps_tokens:
+        if not self._keeps_tokens or self._client.check_daemon(timeout=0):
             return {}
         most = self._client.max_note_bytes
         if (largest := max(map(len, notes.values()), default=0)) > most:

@@ -6,6 +6,7 @@ import os
 import queue
 import random
 import tempfile
+import threading
 import time
 from unittest import mock
 
@@ -17,9 +18,12 @@ from support import eventually
 from test_identity import write_adapter
 from test_media import CAT, DOG, image_of
 from vllm.config import KVEventsConfig
+from vllm.logging_utils.dump_input import prepare_object_to_dump
+from vllm.lora.request import LoRARequest
 from vllm.v1.engine import EngineCoreRequestType
 
 from kvtier import Client, Reset, Tier, WatchUpdate
+from kvtier.vllm import adapters, router_events
 from kvtier.vllm.keys import RequestKeys
 
 NOTES = ("--keep-notes", "on")
@@ -250,6 +254,45 @@ def test_an_adapters_kv_is_announced_only_while_the_engine_has_the_same_files(
     assert retrained.agree(PROMPT, lora_request=lora) == 2
 
 
+def test_an_adapters_kv_is_announced_only_under_a_name_that_stands_for_it(start_routed, tmp_path):
+    paths = [write_adapter(tmp_path / each, each).lora_path for each in ("v1", "v2")]
+    old, new = LoRARequest("sql", 1, paths[0]), LoRARequest("sql", 2, paths[1])
+    foreign = LoRARequest("chat", 1, paths[0])
+    first = start_routed(follow=False)
+    for tokens, lora in ((PROMPT, old), (PROMPT[:140], new), (PROMPT, foreign)):
+        first.run(tokens, lora_request=lora)
+
+    routed = start_routed()
+    routed.engine.core.add_lora(old)
+    routed.finds(PROMPT, 256, lora_request=old)
+    routed.finds(PROMPT, 0, lora_request=foreign)
+    for lora, expected in ((new, 128), (old, 256), (LoRARequest("sql", 3, "/no/adapter"), 0)):
+        routed.engine.core.add_lora(lora)
+        routed.finds(PROMPT, expected, lora_request=lora)
+
+
+def test_steps_go_on_while_an_adapters_files_are_read(start_routed, tmp_path, monkeypatch):
+    lora = write_adapter(tmp_path / "adapter")
+    start_routed().run(PROMPT, lora_request=lora)
+    routed, go_on, readers, digest = start_routed(), threading.Event(), [], adapters.digest_files
+
+    def digest_later(path):
+        readers.append(threading.current_thread())
+        assert readers[-1] is not threading.main_thread() and go_on.wait(60)
+        return digest(path)
+
+    monkeypatch.setattr(adapters, "digest_files", digest_later)
+    routed.engine.core.add_lora(lora)
+    routed.engine.run_until(lambda: readers, seconds=20)
+    routed.finds(PROMPT, 0, lora_request=lora)
+    routed.side._routers._watch.close()  # So that no news of the daemon wakes the engine.
+    routed.engine.core.input_queue = inputs = queue.Queue()
+    go_on.set()
+    assert inputs.get(timeout=20) == (EngineCoreRequestType.WAKEUP, None)
+    routed.finds(PROMPT, 256, lora_request=lora)
+    assert len(readers) == 1
+
+
 def test_one_media_id_with_two_contents_is_announced_once(start_routed, daemon):
     for pixels in (CAT, DOG):
         start_routed().run(PROMPT, mm_features=[image_of("id", pixels)])
@@ -303,6 +346,52 @@ def test_all_is_withdrawn_when_the_daemon_loses_it(start_routed, daemon, model_d
     else:
         daemon.command(end, *[str(model_dir)] * (end == "invalidate"), "--yes")
     routed.finds(PROMPT, 0)
+
+
+def test_a_loss_is_worked_off_step_by_step(start_routed, monkeypatch):
+    """The first engine keeps no notes, so half of the segments were never announced."""
+    start_routed(keep_tokens=False).run(prompt(300, seed=1))
+    routed = start_routed()
+    routed.run(PROMPT)
+    assert routed.agree(PROMPT) == 4
+    monkeypatch.setattr(router_events, "_POSITIONS_PER_STEP", 3)
+    routers, left = routed.side._routers, []
+    routers._stop_watching()
+    while routers.want_a_step():
+        left.append(len(routers._announcements._positions))
+        routed.engine.step()
+    assert left == [8, 5, 2]
+    routed.finds(PROMPT, 0)
+
+
+def test_an_idle_engine_with_an_empty_cache_has_routers_forget_its_previous_run(start_routed):
+    routed = start_routed()
+    routed.engine.drain()
+    assert [event["type"] for event in routed.router.events] == ["AllBlocksCleared"]
+
+
+def test_the_dump_of_a_failed_step_has_no_key_or_note(start_routed):
+    engine = start_routed().engine
+    with mock.patch.object(
+        engine.scheduler, "update_from_output", wraps=engine.scheduler.update_from_output
+    ) as update:
+        engine.run(PROMPT[:100], cache_salt="a salt")
+    steps = [call.args[0] for call in update.call_args_list]
+    (step,) = (each for each in steps if each.kv_connector_metadata.saves)
+    assert b"a salt" in step.kv_connector_metadata.saves[0].notes[0]
+    for dump in (prepare_object_to_dump(step), repr(step)):
+        assert "kv_connector_metadata=StepJobs(loads=0, saves=1)" in dump
+
+
+def test_a_daemon_that_goes_during_a_request_is_not_blamed_for_its_flags(start_routed, daemon, log):
+    routed = start_routed()
+    request = routed.engine.submit(PROMPT[:70], new_tokens=70)
+    routed.engine.run_until(lambda: request.num_output_tokens)
+    daemon.kill()
+    eventually(lambda: not routed.side._client.max_note_bytes)
+    routed.engine.drain()
+    assert routed.engine.evaluated(request) == 139
+    assert "--keep-notes" not in log.text
 
 
 def test_after_an_overflow_routers_hear_only_the_difference(start_routed, daemon):

@@ -21,8 +21,13 @@ def test_the_hit_rate_is_of_whole_prompts(attached, daemon):
     eventually(lambda: counted_tokens(daemon) == (delivered, sum(lengths)))
 
 
-def test_drift_is_named(serve, caplog):
-    assert serve(prompt_of(300))[1].miss.reason == MissReason.NEVER_SEEN
-    miss = serve(prompt_of(300), type_k=llama_cpp.GGML_TYPE_Q8_0)[1].miss
-    assert miss.reason == MissReason.OTHER_NAMESPACE and "key_dtype" in miss.differing_fields
+def test_drift_is_named_once(serve, attached, caplog):
+    prompts = [prompt_of(300), prompt_of(300, seed=1)]
+    assert [serve(each)[1].miss.reason for each in prompts] == [MissReason.NEVER_SEEN] * 2
+    llm, cache = attached(type_k=llama_cpp.GGML_TYPE_Q8_0)
+    for each in prompts:
+        llm.reset()
+        llm.eval(each)
+        miss = cache.usage.miss
+        assert miss.reason == MissReason.OTHER_NAMESPACE and "key_dtype" in miss.differing_fields
     assert caplog.text.count("'key_dtype'") == 1

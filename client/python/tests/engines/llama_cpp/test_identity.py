@@ -154,12 +154,13 @@ print(cache.usage.restored_tokens, end="")
 """
 
 
-def restored_by_a_program(daemon, model, lora="", **env):
+def restored_by_a_program(daemon, model, lora="", drift="", **env):
     """It loads the model before it imports kvtier, and neither flushes nor closes."""
     env = {**os.environ, "KVTIER_RUNTIME_DIR": str(daemon.runtime_dir), **env}
     command = [sys.executable, "-c", PROGRAM % PROMPT, model, lora]
     ran = subprocess.run(command, env=env, capture_output=True, text=True, check=True)
-    assert ran.stderr == ""
+    warnings = [f"differs in {drift!r};" in line for line in ran.stderr.splitlines()]
+    assert warnings == ([True] if drift else []), ran.stderr
     return int(ran.stdout)
 
 
@@ -170,7 +171,8 @@ def test_programs_share_kv_unless_their_builds_differ(daemon, serve, model, tmp_
         library.write(b"patched")
     assert restored_by_a_program(daemon, model) == 0
     assert restored_by_a_program(daemon, model) == HIT
-    assert restored_by_a_program(daemon, model, LLAMA_CPP_LIB_PATH=str(libraries)) == 0
+    patched = {"LLAMA_CPP_LIB_PATH": str(libraries)}
+    assert restored_by_a_program(daemon, model, drift="engine_format", **patched) == 0
     serve(PROMPT, lora_path=str(lora), lora_scale=0.3)
     assert restored_by_a_program(daemon, model, lora) == HIT
 

@@ -53,7 +53,6 @@ def describe_model(config: HiCacheStorageConfig, settings: Settings) -> Namespac
     extras = {
         "model": digest_json([model.hf_config.to_dict(), model.dtype, config.model_name]),
         "arguments": digest_json({name: arguments.get(name) for name in _ARGUMENTS}),
-        "split": f"{config.tp_size} {config.pp_size} {config.attn_cp_size}",
         "stage": f"{config.pp_rank} of {config.pp_size}",
         "context": f"{config.attn_cp_rank} of {config.attn_cp_size}",
         "adapters": digest_json(

@@ -50,8 +50,6 @@ def test_the_hit_rate_is_of_whole_prompts(start_server, daemon):
     [
         ("key_dtype", ("--kv-cache-dtype", "bfloat16"), {}),
         ("layout", (), {"kv": functools.partial(mha, torch.float16)}),
-        ("extras.split", ("--tp-size", "2"), {}),
-        ("extras.split", ("--pp-size", "2"), {}),
         ("engine_format", (), {}),
     ],
 )

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <bit>
 #include <clocale>
 #include <cwchar>
 
@@ -42,7 +43,7 @@ std::string_view LastCharacter(std::string_view text) {
 std::string Escaped(const Character& character) {
   const std::string quoted = Quoted(character.bytes);
   if (quoted[1] == '\\' || character.columns > 0) return quoted.substr(1, quoted.size() - 2);
-  const auto code = static_cast<uint32_t>(character.code);
+  const auto code = std::bit_cast<uint32_t>(character.code);
   return code <= 0xffff ? fmt::format("\\u{:04x}", code) : fmt::format("\\U{:08x}", code);
 }
 

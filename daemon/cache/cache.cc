@@ -235,11 +235,10 @@ void Cache::Complete(const OrderDone& done) {
              done);
 }
 
-absl::Status Cache::OpenNamespace(WorkerId worker, NamespaceRecord record) {
+absl::Status Cache::OpenNamespace(WorkerId worker, const NamespaceRecord& record) {
   const Digest digest = record.digest;
-  KVTIER_RETURN_IF_ERROR(
-      parts_->spaces.Open(worker, std::move(record),
-                          [this](const Namespace& unused) { parts_->sweeper.Evict(unused); }));
+  KVTIER_RETURN_IF_ERROR(parts_->spaces.Open(
+      worker, record, [this](const Namespace& unused) { parts_->sweeper.Evict(unused); }));
   parts_->ssd.CompleteRows(**parts_->spaces.Resolve(worker, {digest}));
   return absl::OkStatus();
 }

@@ -49,7 +49,7 @@ class Cache {
   // Reports the result of an order.
   void Complete(const OrderDone& done);
 
-  absl::Status OpenNamespace(WorkerId worker, NamespaceRecord record);
+  absl::Status OpenNamespace(WorkerId worker, const NamespaceRecord& record);
   void CloseNamespace(WorkerId worker, const Digest& space);
   // Cancels the worker's transfers, and leaves its leases to the backlog.
   void DetachWorker(WorkerId worker);

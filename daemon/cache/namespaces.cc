@@ -39,7 +39,7 @@ absl::Status Invalidated() {
       "the model has been invalidated; once the new weights are loaded, open the namespace anew");
 }
 
-absl::Status Namespaces::Open(WorkerId worker, NamespaceRecord record,
+absl::Status Namespaces::Open(WorkerId worker, const NamespaceRecord& record,
                               absl::FunctionRef<void(const Namespace&)> evict) {
   const Digest digest = record.digest;
   auto& opened = opened_[worker];

@@ -23,7 +23,7 @@ class Namespaces {
       : context_(context), inventory_(inventory) {}
 
   // `evict` removes a namespace's segments, unless some are pinned or in use.
-  absl::Status Open(WorkerId worker, NamespaceRecord record,
+  absl::Status Open(WorkerId worker, const NamespaceRecord& record,
                     absl::FunctionRef<void(const Namespace&)> evict);
   void Close(WorkerId worker, const Digest& digest);
   void ForgetWorker(WorkerId worker);

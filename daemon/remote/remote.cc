@@ -114,7 +114,7 @@ absl::Status Remote::AfterRaise(const Scope& scope, absl::FunctionRef<bool()> gi
   if (!scope.tenant) return absl::OkStatus();
   const absl::Status deleted =
       store_->DeleteAll(FolderOfObjects(*scope.tenant, scope.model), give_up);
-  if (deleted.ok()) return deleted;
+  if (deleted.ok()) return absl::OkStatus();
   return Error(Code::kUnavailable,
                "no node fetches the tenant's objects any more, but some are still in the shared "
                "store: {}. Run the command again, or let them expire",

@@ -1,4 +1,6 @@
 // List: who uses the cache.
+#include <fmt/format.h>
+
 #include <set>
 
 #include "base/limits.h"

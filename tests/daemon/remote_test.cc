@@ -213,6 +213,7 @@ TEST_CASE_METHOD(TwoNodesAndRedis,
     REQUIRE(Eventually([&] { return one.Status().remote().writes() == 8 * round; }));
     std::array<uint32_t, 4> lengths{};
     std::vector<std::jthread> askers;
+    askers.reserve(lengths.size());
     for (uint32_t& length : lengths) {
       askers.emplace_back([&] {
         length = reader.client.Acquire(reader.space, keys, {.timeout = std::chrono::minutes(1)})

@@ -156,6 +156,7 @@ TEST_CASE_METHOD(ListingRig, "top fits the terminal and sets none of its modes")
   TestWorker busy = Join("zebra", "m");
   busy.Restore(ChainNamed(1, 1));
   std::vector<Namespace> idle;
+  idle.reserve(30);
   for (int i = 0; i < 30; ++i)
     idle.push_back(Must(busy.client.Open(
         {.model = std::string(200, 'm'), .tenant = std::to_string(i), .shape = {Tokens(16)}})));

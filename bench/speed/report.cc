@@ -43,7 +43,7 @@ std::string RemarksOn(const Comparison& row) {
 }  // namespace
 
 std::string ToText(const SpeedReport& report) {
-  constexpr const char* kRow = "{:<34}{:>8}{:>14}{:>13}{:>7}{:>13}{:>7}{:>9}  {}\n";
+  constexpr const char* kRow = "{:<34}{:>8}{:>25}{:>13}{:>7}{:>13}{:>7}{:>9}  {}\n";
   std::string text = fmt::format(
       "A prefix of {}; medians of {} alternating pairs. CPU is worker and daemon together.\n",
       FormatSize(report.prefix), report.pairs);

@@ -102,3 +102,20 @@ if os.fork() == 0:
 print(os.wait()[1])
 """)
     assert parent.communicate(timeout=30)[0] == "None payload\n0\n"
+
+
+def test_closing_the_last_client_starts_no_shutdown_of_grpc_that_a_fork_could_interrupt(run):
+    parent = run("""
+import contextlib, pathlib
+def grpc_runs():
+    for thread in pathlib.Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):  # The thread has ended.
+            if (thread / "comm").read_text().startswith("grpc"):
+                return True
+    return False
+print(grpc_runs())
+client.close()
+time.sleep(0.5)
+print(grpc_runs())
+""")
+    assert parent.communicate(timeout=30)[0] == "True\nTrue\n"

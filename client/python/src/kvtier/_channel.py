@@ -1,5 +1,6 @@
 """The client's only contact with gRPC. Callers see messages, deadlines and CacheError."""
 
+import functools
 import threading
 import urllib.parse
 import weakref
@@ -71,6 +72,16 @@ class Stream(Generic[Reply]):
             raise _translate(error) from None
 
 
+@functools.cache
+def _keep_grpc_running() -> grpc.Channel:
+    """Holds a channel that never connects.
+
+    When its last channel closes, gRPC shuts down on another thread, under a lock. A child that is
+    forked at that moment inherits the lock, and hangs when it makes a channel.
+    """
+    return grpc.insecure_channel("unix:///dev/null", _OPTIONS)
+
+
 class Channel:
     """A connection to cache.sock. Raises at once if nobody listens.
 
@@ -79,6 +90,7 @@ class Channel:
 
     def __init__(self, path: str) -> None:
         check_listening(path)
+        _keep_grpc_running()
         self._channel = grpc.insecure_channel(f"unix://{urllib.parse.quote(path)}", _OPTIONS)
 
     def close(self) -> None:
